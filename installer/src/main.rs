@@ -1,0 +1,3 @@
+//! The `strata-setup` command.
+
+fn main() {}

@@ -1,0 +1,158 @@
+//! The seam between a model and whatever computes it.
+//!
+//! A model hands its tensors to a [`Backend`] once and keeps the handles. Each [`Pass`] then takes some rows
+//! (tokens) through the coarse operations of [`Ops`]. A row's result has the same bits whatever else is in its window.
+
+mod layers;
+mod ops;
+mod pass;
+
+pub use layers::*;
+pub use ops::*;
+pub use pass::*;
+
+use std::ops::Range;
+
+use crate::Result;
+use crate::gguf::Rows;
+
+/// The most rows in a window, and the most rows that get logits from one pass.
+pub const MAX_WINDOW: usize = 32;
+/// The most rows of one conversation that can wait for [`Backend::commit`].
+pub const MAX_TENTATIVE: usize = 8;
+
+/// A weight matrix in the backend's memory. It takes `columns` values to `rows` values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Matrix {
+    pub id: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+/// Constant f32 values in the backend's memory: norm weights, convolution taps, rotary frequencies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Vector {
+    pub id: usize,
+    pub len: usize,
+}
+
+/// `width` f32 activations for each row of a pass. They keep their values until an operation overwrites them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buffer {
+    pub id: usize,
+    pub width: usize,
+}
+
+/// One layer's routed experts. Ids count from 0 in the order of loading.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Experts {
+    pub id: usize,
+    pub count: usize,
+    /// The width of an expert's hidden layer.
+    pub width: usize,
+}
+
+/// What one layer remembers of each conversation slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Memory {
+    pub id: usize,
+}
+
+/// Where each expert's three matrices lie in the model's files.
+#[derive(Debug, Clone)]
+pub struct ExpertRows {
+    pub gate: Rows,
+    pub up: Rows,
+    pub down: Rows,
+}
+
+/// How much a backend must hold. It is fixed when the backend is made.
+#[derive(Debug, Clone, Copy)]
+pub struct Capacity {
+    /// Conversations that can be in progress at once.
+    pub slots: usize,
+    /// Positions in each of them.
+    pub context: usize,
+}
+
+/// Told the bytes loaded so far and in all. An error, such as a cancellation, ends the load.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
+
+/// The operations of a pass, in order. For equal [`Pass::shape`]s they are equal, so a backend may record and replay.
+pub type Program<'a> = &'a dyn Fn(&mut dyn Ops) -> Result<()>;
+
+/// Memory that a backend takes, in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub ram: u64,
+    pub vram: u64,
+    pub experts_in_vram: usize,
+    pub experts: usize,
+}
+
+/// Running totals since the backend was loaded.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Counters {
+    /// Routed (row, expert) pairs, by where their weights were read.
+    pub routed_to_vram: u64,
+    pub routed_to_link: u64,
+    pub routed_to_cpu: u64,
+    /// Experts copied to VRAM between windows.
+    pub swaps: u64,
+    /// Seconds that the CPU pool spent on missed experts.
+    pub cpu_expert_seconds: f64,
+}
+
+/// A device with a model's weights and its conversations' state.
+///
+/// The declaring methods only take notes, so that [`Backend::footprint`] can answer before anything is read.
+pub trait Backend: Send {
+    /// The device, for people: "CPU (AVX2, 8 threads)".
+    fn describe(&self) -> String;
+
+    fn declare_matrix(&mut self, source: Rows) -> Matrix;
+    fn declare_vector(&mut self, values: Vec<f32>) -> Vector;
+    fn declare_buffer(&mut self, width: usize) -> Buffer;
+    /// The experts of one layer agree in shape and formats, and a row is routed to `used` of them.
+    fn declare_experts(&mut self, sources: Vec<ExpertRows>, used: usize) -> Experts;
+    fn declare_memory(&mut self, shape: MemoryShape) -> Memory;
+
+    /// What [`Backend::load`] takes for the declarations so far, or why they do not fit. `vocabulary` sizes the logits.
+    fn footprint(&self, vocabulary: usize) -> Result<Footprint>;
+    /// Allocates and reads everything declared.
+    fn load(&mut self, vocabulary: usize, progress: Progress) -> Result<()>;
+
+    /// The most rows in a pass; at least [`MAX_WINDOW`]. Passes longer than a window may round differently.
+    fn max_rows(&self) -> usize;
+
+    /// Computes one pass. When it returns, the logits of `pass.outputs` can be read.
+    fn run(&mut self, pass: &Pass, program: Program) -> Result<()>;
+
+    /// Makes the first `rows` of the slot's tentative rows part of its recurrent state, and forgets the others.
+    /// It must follow each tentative run before the slot's next trunk pass or checkpoint.
+    fn commit(&mut self, slot: usize, rows: usize);
+
+    /// The best tokens of the last pass's output number `output`, counted from the start of `pass.outputs`.
+    fn summary(&self, output: usize) -> Summary<'_>;
+    /// All logits of that output.
+    fn logits(&mut self, output: usize) -> Result<&[f32]>;
+
+    /// Copies out the state that cannot be rewound, as it is after the slot's committed rows: DeltaNet matrices and
+    /// the recent inputs of convolutions and the indexer. It is empty for models with plain attention alone.
+    fn checkpoint(&mut self, slot: usize) -> Result<Vec<u8>>;
+    /// Puts a checkpoint of any slot into `slot`, whose cells up to that position must be the same conversation's.
+    fn restore(&mut self, slot: usize, checkpoint: &[u8]) -> Result<()>;
+
+    /// Copies out the attention cells of some pages of [`PAGE`] positions, to park a conversation.
+    fn read_pages(&mut self, slot: usize, pages: Range<usize>) -> Result<Vec<u8>>;
+    /// Puts such pages back, into any slot, at the same positions.
+    fn write_pages(&mut self, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Fixes the share of missed experts that the GPU reads over the link; `None` returns to the configured rule.
+    fn set_link_share(&mut self, _share: Option<f32>) {}
+
+    /// No work is waiting: workers may sleep, and what was learned may be saved.
+    fn rest(&mut self) {}
+
+    fn counters(&self) -> Counters;
+}

@@ -1,0 +1,73 @@
+//! What goes into one pass over the weights, and what comes out.
+
+use std::ops::Range;
+
+/// Positions in a page of attention cells.
+pub const PAGE: usize = 256;
+/// The most candidates in a [`Summary`].
+pub const CANDIDATES: usize = 64;
+
+/// One token's place. The rows of a slot stand together in a pass, at consecutive positions.
+///
+/// A row at position 0 starts its slot afresh. Cells at later positions than a row's are stale and never read.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Row {
+    pub slot: usize,
+    pub position: usize,
+    /// Whether the row waits for [`Backend::commit`](super::Backend::commit). A slot's rows in a pass all agree.
+    /// Draft rows need no commit: they are simply computed again, from at most `MAX_TENTATIVE` positions back.
+    pub tentative: bool,
+    /// The row of an earlier pass that [`Ops::gather`](super::Ops::gather) reads for this one.
+    pub source: usize,
+}
+
+/// Which part of the model a pass runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Stage {
+    Trunk,
+    /// The output matrix alone, for further rows of the last trunk pass.
+    Head,
+    /// The draft layer, fed by the last trunk pass.
+    Draft,
+    /// The draft layer, fed by its own last pass.
+    Chain,
+}
+
+/// The inputs of one pass.
+#[derive(Debug, Clone)]
+pub struct Pass<'a> {
+    pub stage: Stage,
+    pub rows: &'a [Row],
+    /// The rows that get logits; at most [`MAX_WINDOW`](super::MAX_WINDOW), perhaps none.
+    pub outputs: Range<usize>,
+    /// Each row's token embedding, one after another.
+    pub embeddings: &'a [f32],
+    /// Each row's n-gram embedding; empty where the stage has no use for them.
+    pub ngrams: &'a [f32],
+}
+
+/// All of a pass that its operations may depend on.
+pub type PassShape = (Stage, usize, Range<usize>);
+
+impl Pass<'_> {
+    pub fn shape(&self) -> PassShape {
+        (self.stage, self.rows.len(), self.outputs.clone())
+    }
+}
+
+/// A token and its logit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Candidate {
+    pub token: u32,
+    pub logit: f32,
+}
+
+/// Enough of a row's logits for most sampling, so that the whole row seldom leaves the device.
+#[derive(Debug, Clone, Copy)]
+pub struct Summary<'a> {
+    /// The highest logits, best first, the lower token on a tie: from one to [`CANDIDATES`] of them.
+    pub best: &'a [Candidate],
+    /// Over the whole row. It is not finite, and `best` means nothing, if any logit is not.
+    pub log_sum_exp: f32,
+}

@@ -1,0 +1,5 @@
+//! The GGUF container.
+
+mod rows;
+
+pub use rows::{Rows, Shard};

@@ -1,0 +1,51 @@
+//! Where some rows of a tensor lie on disk.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::error::error;
+use crate::quant::Format;
+
+/// One open file of a model.
+#[derive(Debug)]
+pub struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+}
+
+/// Consecutive rows of a tensor, in the file's block format. Cheap to clone, and readable from any thread.
+#[derive(Debug, Clone)]
+pub struct Rows {
+    pub shard: Arc<Shard>,
+    pub offset: u64,
+    pub format: Format,
+    pub count: usize,
+    pub columns: usize,
+}
+
+impl Rows {
+    pub fn row_bytes(&self) -> usize {
+        self.format.bytes(self.columns)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count * self.row_bytes()
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.count);
+        Self { offset: self.offset + (rows.start * self.row_bytes()) as u64, count: rows.len(), ..self.clone() }
+    }
+
+    /// Fills `out` with the bytes that start at row `first`.
+    pub fn read(&self, first: usize, out: &mut [u8]) -> Result<()> {
+        let start = first * self.row_bytes();
+        assert!(start + out.len() <= self.bytes());
+        let Shard { path, file } = &*self.shard;
+        file.read_exact_at(out, self.offset + start as u64).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+    }
+}

@@ -1,0 +1,33 @@
+//! Strata runs large mixture-of-experts models on one GPU plus RAM.
+
+mod backend;
+
+mod config;
+
+mod cpu;
+
+mod decode;
+
+mod engine;
+
+mod error;
+pub use error::{Error, ErrorKind, Result};
+
+mod experts;
+
+mod gguf;
+
+mod gpu;
+
+mod log;
+pub use log::{Level, Log};
+
+mod model;
+
+mod os;
+
+mod prompt;
+
+mod quant;
+
+mod text;
