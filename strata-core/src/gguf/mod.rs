@@ -1,5 +1,86 @@
-//! The GGUF container.
+//! The GGUF container: a model's keys and tensors, in one file or split over several.
 
+mod header;
 mod rows;
+mod split;
+mod value;
+mod writer;
 
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use header::{Header, TensorEntry};
 pub use rows::{Rows, Shard};
+pub use value::{FromValue, Value};
+pub use writer::Writer;
+
+use crate::Result;
+use crate::error::{ensure, error};
+
+/// A tensor that lies whole within its file, in a format that Strata reads.
+#[derive(Debug, Clone)]
+pub struct Tensor {
+    /// Fastest axis first, without trailing ones: a single value has an empty shape.
+    pub shape: Vec<usize>,
+    /// Every row; the experts of a stack come one after another.
+    pub rows: Rows,
+}
+
+/// The headers of a model's files. No tensor data is read.
+#[derive(Debug)]
+pub struct Gguf {
+    first: Arc<Shard>,
+    keys: HashMap<String, Value>,
+    tensors: HashMap<String, (Arc<Shard>, TensorEntry)>,
+}
+
+impl Gguf {
+    /// Opens a model, given its only file or any one of its shards.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (first, others) = split::gather(Header::read(path)?)?;
+        let mut gguf = Self { first: first.shard.clone(), keys: first.keys, tensors: HashMap::new() };
+        gguf.add_tensors(&first.shard, first.tensors)?;
+        for Header { shard, tensors, .. } in others {
+            gguf.add_tensors(&shard, tensors)?;
+        }
+        Ok(gguf)
+    }
+
+    fn add_tensors(&mut self, shard: &Arc<Shard>, tensors: Vec<(String, TensorEntry)>) -> Result<()> {
+        let path = shard.path.display();
+        for (name, entry) in tensors {
+            ensure!(!self.tensors.contains_key(&name), File, "{path}: the model already has a tensor named {name}");
+            self.tensors.insert(name, (shard.clone(), entry));
+        }
+        Ok(())
+    }
+
+    /// The file that holds the keys: the first shard of a split model.
+    pub fn path(&self) -> &Path {
+        &self.first.path
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
+    /// A key's value, or `None` if the file lacks the key. A value of another type is an error.
+    pub fn get<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
+        value::lookup(&self.keys, key).map_err(|error| error.about(self.path().display()))
+    }
+
+    pub fn require<T: FromValue>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| error!(File, "{}: the key {key} is missing", self.path().display()))
+    }
+
+    /// The tensor of that name in any shard. One in a format that Strata does not read is an error.
+    pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        let Some((shard, entry)) = self.tensors.get(name) else { return Ok(None) };
+        let format = entry.format().map_err(|error| error.about(format!("{}: tensor {name}", shard.path.display())))?;
+        let columns = entry.shape.first().copied().unwrap_or(1);
+        let count = entry.shape.iter().skip(1).product();
+        let rows = Rows { shard: shard.clone(), offset: entry.offset, format, count, columns };
+        Ok(Some(Tensor { shape: entry.shape.clone(), rows }))
+    }
+}
