@@ -3,6 +3,7 @@
 mod backend;
 
 mod config;
+pub use config::{Config, Effect, Setting, Source};
 
 mod cpu;
 

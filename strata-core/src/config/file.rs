@@ -1,0 +1,92 @@
+//! The run config: where it is found and how its TOML is read.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use toml_edit::{DocumentMut, Item, Value};
+
+use crate::Result;
+use crate::error::{ensure, error};
+
+const VERSION: &str = "1";
+const MOST_BYTES: u64 = 1 << 20;
+
+/// A run config's entries as text, in the file's order.
+#[derive(Default)]
+pub struct Entries {
+    pub settings: Vec<(String, String)>,
+    pub environment: Vec<(String, String)>,
+}
+
+/// The folder above the one that holds the running library, or the program that it is linked into.
+pub fn installed_prefix() -> Option<PathBuf> {
+    let code = installed_prefix as fn() -> Option<PathBuf> as usize;
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let module = Path::new(&line[line.find('/').filter(|_| range.contains(&code))?..]);
+        Some(module.parent()?.parent()?.to_owned())
+    })
+}
+
+/// The run config that applies when the caller names none.
+pub fn find() -> Option<PathBuf> {
+    if let Some(path) = std::env::var_os("STRATA_CONFIG").filter(|path| !path.is_empty()) {
+        return Some(path.into());
+    }
+    let default_prefix = std::env::home_dir().map(|home| home.join(".local/share/strata"));
+    let prefixes = [installed_prefix(), default_prefix];
+    prefixes.into_iter().flatten().map(|prefix| prefix.join("etc/strata.toml")).find(|path| path.is_file())
+}
+
+pub fn read(path: &Path) -> Result<Entries> {
+    let mut text = String::new();
+    File::open(path)
+        .and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text))
+        .map_err(|cause| error!(Config, "cannot read the run config: {cause}"))?;
+    ensure!(text.len() as u64 <= MOST_BYTES, Config, "a run config has at most {MOST_BYTES} bytes");
+    let document: DocumentMut = text.parse().map_err(|cause| error!(Config, "{}", format!("{cause}").trim_end()))?;
+
+    if let Some(version) = document.get("version") {
+        let version = text_of("version", version)?;
+        ensure!(version == VERSION, Config, "version is {version}, but this Strata reads only version {VERSION}");
+    }
+    let mut entries = Entries::default();
+    for (key, item) in document.iter() {
+        match (key, item.as_table_like()) {
+            // `[setup]` is the installer's own record.
+            ("version", _) | ("setup", Some(_)) => {}
+            ("env", Some(variables)) => {
+                for (name, item) in variables.iter() {
+                    let value = text_of(name, item)?;
+                    let usable = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+                    ensure!(usable, Config, "[env] {name:?} cannot be an environment variable");
+                    entries.environment.push((name.into(), value));
+                }
+            }
+            (_, Some(_)) => return Err(error!(Config, "unknown table [{key}]; settings go at the top, before [env]")),
+            (_, None) => entries.settings.push((key.into(), text_of(key, item)?)),
+        }
+    }
+    Ok(entries)
+}
+
+/// A value as it would be typed after `--set key=`.
+fn text_of(key: &str, item: &Item) -> Result<String> {
+    fn scalar(value: &Value) -> Option<String> {
+        match value {
+            Value::String(text) => Some(text.value().clone()),
+            Value::Integer(number) => Some(number.value().to_string()),
+            Value::Float(number) => Some(number.value().to_string()),
+            Value::Boolean(flag) => Some(flag.value().to_string()),
+            _ => None,
+        }
+    }
+    let text = match item.as_array() {
+        Some(list) => list.iter().map(scalar).collect::<Option<Vec<_>>>().map(|parts| parts.join(":")),
+        None => item.as_value().and_then(scalar),
+    };
+    text.ok_or_else(|| error!(Config, "{key} must be a string, a number, a boolean or a list of them"))
+}

@@ -1,0 +1,207 @@
+//! The kinds of value that a setting can have: how each is read from text and written back.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+/// How one setting's value is spelled.
+pub trait Syntax {
+    type Value;
+
+    /// Reads trimmed text. Relative paths start at `base`.
+    fn parse(&self, text: &str, base: &Path) -> Option<Self::Value>;
+    fn show(&self, value: &Self::Value) -> String;
+    /// What is accepted, to complete "expected ...".
+    fn expected(&self) -> String;
+}
+
+pub struct Flag;
+
+impl Syntax for Flag {
+    type Value = bool;
+
+    fn parse(&self, text: &str, _: &Path) -> Option<bool> {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "on" | "yes" => Some(true),
+            "0" | "false" | "off" | "no" => Some(false),
+            _ => None,
+        }
+    }
+
+    fn show(&self, value: &bool) -> String {
+        value.to_string()
+    }
+
+    fn expected(&self) -> String {
+        "true or false".into()
+    }
+}
+
+pub struct Whole(pub RangeInclusive<usize>);
+
+impl Syntax for Whole {
+    type Value = usize;
+
+    fn parse(&self, text: &str, _: &Path) -> Option<usize> {
+        text.strip_suffix(".0").unwrap_or(text).replace('_', "").parse().ok().filter(|value| self.0.contains(value))
+    }
+
+    fn show(&self, value: &usize) -> String {
+        value.to_string()
+    }
+
+    fn expected(&self) -> String {
+        format!("a whole number from {} to {}", self.0.start(), self.0.end())
+    }
+}
+
+pub struct Real(pub RangeInclusive<f32>);
+
+impl Syntax for Real {
+    type Value = f32;
+
+    fn parse(&self, text: &str, _: &Path) -> Option<f32> {
+        text.parse().ok().filter(|value| self.0.contains(value))
+    }
+
+    fn show(&self, value: &f32) -> String {
+        value.to_string()
+    }
+
+    fn expected(&self) -> String {
+        format!("a number from {} to {}", self.0.start(), self.0.end())
+    }
+}
+
+/// Another syntax, or `auto`, which is `None`.
+pub struct Auto<S>(pub S);
+
+impl<S: Syntax> Syntax for Auto<S> {
+    type Value = Option<S::Value>;
+
+    fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
+        if text.eq_ignore_ascii_case("auto") { Some(None) } else { self.0.parse(text, base).map(Some) }
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_ref().map_or_else(|| "auto".into(), |value| self.0.show(value))
+    }
+
+    fn expected(&self) -> String {
+        format!("auto, or {}", self.0.expected())
+    }
+}
+
+/// One of a few words.
+pub struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
+
+impl<T: Copy + PartialEq> Syntax for Choice<T> {
+    type Value = T;
+
+    fn parse(&self, text: &str, _: &Path) -> Option<T> {
+        self.0.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
+    }
+
+    fn show(&self, value: &T) -> String {
+        self.0.iter().find(|(_, other)| other == value).map_or("", |(word, _)| word).into()
+    }
+
+    fn expected(&self) -> String {
+        let words: Vec<_> = self.0.iter().map(|&(word, _)| word).collect();
+        format!("one of {}", words.join(", "))
+    }
+}
+
+/// A file or folder. Empty text is `None`.
+pub struct Location;
+
+impl Syntax for Location {
+    type Value = Option<PathBuf>;
+
+    fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
+        Some((!text.is_empty()).then(|| locate(Path::new(text), base)))
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_ref().map(|path| path.display().to_string()).unwrap_or_default()
+    }
+
+    fn expected(&self) -> String {
+        "a path".into()
+    }
+}
+
+/// Folders with colons between them, as in `PATH`.
+pub struct Folders;
+
+impl Syntax for Folders {
+    type Value = Vec<PathBuf>;
+
+    fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
+        Some(text.split(':').filter(|part| !part.is_empty()).map(|part| locate(Path::new(part), base)).collect())
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(":")
+    }
+
+    fn expected(&self) -> String {
+        "a list of folders".into()
+    }
+}
+
+/// Expands `~` and anchors a relative path at `base`.
+pub fn locate(path: &Path, base: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => base.join(path),
+    }
+}
+
+/// How many prompt tokens go through the model in one pass.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Prefill {
+    /// As many as the backend finds best, up to this limit.
+    Auto(usize),
+    Fixed(usize),
+}
+
+impl Prefill {
+    const MOST: usize = 32_768;
+    const AUTO: usize = 8192;
+
+    /// The most tokens in a pass.
+    pub fn limit(self) -> usize {
+        match self {
+            Self::Auto(tokens) | Self::Fixed(tokens) => tokens,
+        }
+    }
+}
+
+pub struct PrefillSyntax;
+
+impl Syntax for PrefillSyntax {
+    type Value = Prefill;
+
+    fn parse(&self, text: &str, base: &Path) -> Option<Prefill> {
+        let tokens = |text| Whole(1..=Prefill::MOST).parse(text, base);
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Some(Prefill::Auto(Prefill::AUTO)),
+            "0" => Some(Prefill::Fixed(1)),
+            text => text
+                .strip_prefix("auto:")
+                .map_or_else(|| tokens(text).map(Prefill::Fixed), |limit| tokens(limit).map(Prefill::Auto)),
+        }
+    }
+
+    fn show(&self, value: &Prefill) -> String {
+        match *value {
+            Prefill::Auto(Prefill::AUTO) => "auto".into(),
+            Prefill::Auto(limit) => format!("auto:{limit}"),
+            Prefill::Fixed(tokens) => tokens.to_string(),
+        }
+    }
+
+    fn expected(&self) -> String {
+        format!("auto, N or auto:N, with N from 1 to {}", Prefill::MOST)
+    }
+}

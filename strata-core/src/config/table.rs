@@ -1,0 +1,188 @@
+//! The settings table. Parsing, `strata settings`, the C API and docs/settings.md all come from it.
+//!
+//! A row reads: help; `key: type = "default", syntax, effect on output`; then `for_model` if the value belongs to
+//! one model and must not follow the run config to another.
+
+use std::path::{Path, PathBuf};
+
+use super::syntax::{Auto, Choice, Flag, Folders, Location, Prefill, PrefillSyntax, Real, Syntax, Whole};
+use super::{Effect, Source};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BackendChoice {
+    Auto,
+    Cpu,
+    Cuda,
+    Hip,
+}
+
+const BACKENDS: Choice<BackendChoice> = Choice(&[
+    ("auto", BackendChoice::Auto),
+    ("cpu", BackendChoice::Cpu),
+    ("cuda", BackendChoice::Cuda),
+    ("hip", BackendChoice::Hip),
+]);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SimdChoice {
+    Auto,
+    Avx512,
+    Avx2,
+    Portable,
+}
+
+const SIMD: Choice<SimdChoice> = Choice(&[
+    ("auto", SimdChoice::Auto),
+    ("avx512", SimdChoice::Avx512),
+    ("avx2", SimdChoice::Avx2),
+    ("portable", SimdChoice::Portable),
+]);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KvChoice {
+    Auto,
+    F32,
+    Fp16,
+    Int8,
+}
+
+const KV: Choice<KvChoice> =
+    Choice(&[("auto", KvChoice::Auto), ("f32", KvChoice::F32), ("fp16", KvChoice::Fp16), ("int8", KvChoice::Int8)]);
+
+/// One row of the table, with its type erased.
+pub struct Definition {
+    pub key: &'static str,
+    pub help: &'static str,
+    pub default: &'static str,
+    pub effect: Effect,
+    pub for_model: bool,
+    /// Returns `None` if the text is not a value of this setting.
+    pub assign: fn(&mut Settings, &str, &Path) -> Option<()>,
+    pub show: fn(&Settings) -> String,
+    pub expected: fn() -> String,
+}
+
+macro_rules! settings {
+    (@for_model for_model) => { true };
+    (@for_model) => { false };
+    ($($(#[doc = $help:literal])+ $key:ident: $type:ty = $default:literal, $syntax:expr, $effect:ident $(, $scope:ident)?;)+) => {
+        /// One engine's settings, resolved and typed. `None` stands for `auto`, or for no path.
+        #[derive(Debug, Clone)]
+        pub struct Settings {
+            $($(#[doc = $help])+ pub $key: $type,)+
+            /// Where each value came from, in the order of [`TABLE`].
+            pub sources: Vec<Source>,
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self {
+                    $($key: $syntax.parse($default, Path::new("")).expect("a default is a valid value"),)+
+                    sources: vec![Source::Default; TABLE.len()],
+                }
+            }
+        }
+
+        pub const TABLE: &[Definition] = &[$(Definition {
+            key: stringify!($key),
+            help: concat!($($help),+).trim_ascii(),
+            default: $default,
+            effect: Effect::$effect,
+            for_model: settings!(@for_model $($scope)?),
+            assign: |settings, text, base| $syntax.parse(text, base).map(|value| settings.$key = value),
+            show: |settings| $syntax.show(&settings.$key),
+            expected: || $syntax.expected(),
+        }),+];
+    };
+}
+
+settings! {
+    /// The model's GGUF file, or any shard of it.
+    model: Option<PathBuf> = "", Location, Same;
+    /// A GGUF file with the model's draft head, where the model's own file has none.
+    mtp: Option<PathBuf> = "", Location, Same, for_model;
+
+    /// What computes. `auto` takes a GPU if one works, and otherwise says why and takes the CPU.
+    backend: BackendChoice = "auto", BACKENDS, Rounding;
+    /// Which GPU, as its driver counts them.
+    gpu: usize = "0", Whole(0..=255), Same;
+    /// The folder of GPU kernels, with one folder per architecture. Unset, it is found beside the library.
+    kernel_dir: Option<PathBuf> = "", Location, Same;
+    /// Folders to search for the GPU's runtime libraries before the system's.
+    library_dirs: Vec<PathBuf> = "", Folders, Same;
+    /// CPU threads that compute. `auto` is one per physical core.
+    threads: Option<usize> = "auto", Auto(Whole(1..=1024)), Same;
+    /// The CPU's vector instructions. `auto` is the widest that it has.
+    simd: SimdChoice = "auto", SIMD, Same;
+
+    /// How attention keys and values are stored.
+    kv: KvChoice = "auto", KV, Lossy;
+    /// Positions in a conversation, prompt and answer together. `auto` is the model's own limit, up to 32,768.
+    max_context: Option<usize> = "auto", Auto(Whole(1..=16_777_216)), Same, for_model;
+    /// Conversations that are answered at once. Each takes memory for its whole context.
+    parallel: usize = "1", Whole(1..=32), Same;
+    /// Prompt tokens in one pass over the weights. `auto` goes up to 8,192, and `auto:N` up to N.
+    prefill: Prefill = "auto", PrefillSyntax, Rounding;
+    /// New text of up to this many tokens is read in decode windows.
+    short_read: usize = "64", Whole(0..=32_768), Rounding;
+    /// Makes a request's text independent of the VRAM size, of earlier requests and of those beside it.
+    reproducible: bool = "false", Flag, Rounding;
+
+    /// Experts kept in VRAM. `auto` fills the free memory.
+    expert_cache: Option<usize> = "auto", Auto(Whole(0..=16_777_216)), Same, for_model;
+    /// VRAM left free for other programs, in MiB.
+    vram_reserve_mib: usize = "700", Whole(0..=1_048_576), Same;
+    /// A file that ranks experts by use. It is read at the start and saved as the engine learns.
+    expert_profile: Option<PathBuf> = "", Location, Same, for_model;
+    /// The most experts swapped into VRAM between two windows.
+    adapt_swaps: usize = "96", Whole(0..=4096), Same;
+    /// The share of an expert's use count that survives each round of swaps.
+    adapt_decay: f32 = "0.85", Real(0.0..=1.0), Same;
+    /// The share of missed experts that the GPU reads over PCIe while the CPU computes the rest. `auto` measures.
+    pcie_frac: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Same;
+
+    /// Records each kind of window once and replays it as a GPU graph.
+    graphs: bool = "true", Flag, Same;
+    /// Synchronises at every layer, so that no kernel waits for the CPU. For sanitizers and doubtful drivers.
+    stepped: bool = "false", Flag, Same;
+    /// The longest wait for the GPU, in milliseconds, before it counts as hung.
+    gpu_timeout_ms: usize = "30000", Whole(1..=86_400_000), Same;
+
+    /// The most rows in a verify window: one token and its drafts. 1 turns drafting off.
+    spec: usize = "8", Whole(1..=8), Same;
+    /// A draft that the draft head gives a lower probability is not verified.
+    spec_min_p: f32 = "0", Real(0.0..=1.0), Same;
+    /// Mixes the residual streams for all rows of a window in one launch.
+    head_mix_multi: bool = "true", Flag, Same;
+    /// A window of one row writes the recurrent state itself and needs no commit step.
+    one_token_commit: bool = "true", Flag, Same;
+    /// Runs the draft layer's shared expert on a second stream.
+    mtp_shared_branch: bool = "true", Flag, Same;
+    /// Runs each layer's shared expert on a second stream.
+    sh_stream: bool = "true", Flag, Same;
+    /// Replaces a low-ranked missed expert by one in VRAM whose router logit is within this margin. 0 is off.
+    route_resident: f32 = "0", Real(0.0..=100.0), Lossy;
+    /// Drops a missed expert that every row of the window ranks at this place or later. 0 is off.
+    route_tail_skip: usize = "0", Whole(0..=64), Lossy;
+
+    /// Logs where the time of each answer went.
+    decode_timing: bool = "false", Flag, Same;
+    /// Logs where the time of each prompt went.
+    prefill_timing: bool = "false", Flag, Same;
+    /// Looks for values that are not finite after each operation, and logs where they first appear.
+    dbg_nan: bool = "false", Flag, Same;
+}
+
+/// Switches of the original Strata for which only one way ships here. They are accepted and change nothing.
+pub const BUILT_IN: &[(&str, &str)] = &[
+    ("lfuse", "Launches around the shared expert are merged."),
+    ("expert_v2", "Experts run in grouped kernels."),
+    ("tsum", "Several sums share one reduction across a wave."),
+    ("mmvf_rows", "A block of the matrix-vector kernel computes several rows."),
+    ("qfuse", "Activations are quantised by the kernel that makes or uses them."),
+    ("gdn_split", "A DeltaNet head is spread over several blocks."),
+    ("attn_lanecell", "Attention scores are computed one cell to a thread."),
+    ("ple_batch", "N-gram projections cover all rows of a window at once."),
+    ("q8_packed", "Q8_0 weights are laid out for the decode kernels."),
+    ("q6_packed", "Q6_K weights are laid out for the decode kernels."),
+];
