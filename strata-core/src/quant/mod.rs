@@ -1,5 +1,15 @@
-//! Block formats of weights.
+//! Block formats of weights, in plain scalar code that every kernel is checked against. See `docs/formats.md`.
 
+pub mod arithmetic;
+mod decode;
 mod format;
+pub mod grids;
+mod packed;
+#[cfg(test)]
+pub mod testing;
 
+pub use decode::decode;
 pub use format::Format;
+pub use packed::{TILE, decode_packed_row, pack, packed_bytes, packed_format};
+#[cfg(test)]
+pub use testing::{random_blocks, random_values, reference_expert, reference_product};
