@@ -1,1 +1,177 @@
+//! The architectures, each written once against [`Backend`]. `docs/models.md` gives their arithmetic.
 
+mod attention;
+mod binder;
+mod delta_net;
+mod feed_forward;
+mod llama;
+mod lookup;
+mod ngram;
+mod qwen35moe;
+mod qwen4exp;
+
+use std::ops::Range;
+
+use self::binder::Binder;
+use self::lookup::Table;
+use self::ngram::NgramTable;
+use crate::backend::{Backend, Footprint, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage};
+use crate::error::{ensure, error};
+use crate::gguf::Gguf;
+use crate::{Error, Log, Result};
+
+/// An architecture's weights, bound to a backend, and the order in which they apply.
+trait Network: Send {
+    /// Everything before the output matrix.
+    fn trunk(&self, ops: &mut dyn Ops) -> Result<()>;
+    fn head(&self, ops: &mut dyn Ops) -> Result<()>;
+    /// The draft layer. Without `predict` it only stores its cells.
+    fn draft(&self, _ops: &mut dyn Ops, _chained: bool, _predict: bool) -> Result<()> {
+        Err(no_draft_head())
+    }
+}
+
+fn no_draft_head() -> Error {
+    error!(Internal, "the model has no draft head")
+}
+
+/// What binding an architecture yields.
+struct Bound {
+    network: Box<dyn Network>,
+    embeddings: Table,
+    ngrams: Option<NgramTable>,
+}
+
+/// The new tokens of one conversation in a pass.
+#[derive(Debug, Clone, Copy)]
+pub struct Run<'a> {
+    pub slot: usize,
+    /// The whole conversation, the new tokens included.
+    pub tokens: &'a [u32],
+    /// The first new position.
+    pub start: usize,
+    /// Whether the rows wait for [`Backend::commit`].
+    pub tentative: bool,
+}
+
+/// A model on a backend.
+pub struct Model {
+    backend: Box<dyn Backend>,
+    bound: Bound,
+    has_draft: bool,
+    // Kept from pass to pass, so that decoding allocates nothing.
+    rows: Vec<Row>,
+    indices: Vec<usize>,
+    embeddings: Vec<f32>,
+    ngrams: Vec<f32>,
+}
+
+impl Model {
+    /// Checks the file's keys and tensors and declares them to the backend. The matrices are not read yet.
+    pub fn declare(
+        gguf: &Gguf,
+        draft_file: Option<&Gguf>,
+        want_draft: bool,
+        mut backend: Box<dyn Backend>,
+        log: &Log,
+    ) -> Result<Self> {
+        let mut binder = Binder::new(gguf, backend.as_mut())?;
+        let bind = match binder.architecture() {
+            "qwen4exp" => qwen4exp::bind,
+            "qwen35moe" => qwen35moe::bind,
+            "granitemoe" | "llama" => llama::bind,
+            other => {
+                return Err(binder.fault(format_args!(
+                    "the architecture {other:?} is not supported; Strata runs qwen4exp, qwen35moe, granitemoe and llama"
+                )));
+            }
+        };
+        let draft = if want_draft { binder.find_draft(draft_file)? } else { None };
+        let (bound, has_draft) = (bind(&mut binder, draft, log)?, draft.is_some());
+        Ok(Self {
+            backend,
+            bound,
+            has_draft,
+            rows: Vec::new(),
+            indices: Vec::new(),
+            embeddings: Vec::new(),
+            ngrams: Vec::new(),
+        })
+    }
+
+    pub fn footprint(&self) -> Result<Footprint> {
+        self.backend.footprint(self.vocabulary())
+    }
+
+    pub fn load(&mut self, progress: Progress) -> Result<()> {
+        self.backend.load(self.vocabulary(), progress)
+    }
+
+    pub fn backend(&mut self) -> &mut dyn Backend {
+        self.backend.as_mut()
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.bound.embeddings.len()
+    }
+
+    /// Whether [`Model::draft`] can be called.
+    pub fn has_draft(&self) -> bool {
+        self.has_draft
+    }
+
+    /// Takes the runs' new tokens through the trunk as one pass. `outputs` counts rows over all runs.
+    pub fn forward(&mut self, runs: &[Run], outputs: Range<usize>) -> Result<()> {
+        self.rows.clear();
+        self.indices.clear();
+        for &Run { slot, tokens, start, tentative } in runs {
+            ensure!(!tentative || tokens.len() - start <= MAX_TENTATIVE, Internal, "too many tentative rows");
+            self.rows.extend((start..tokens.len()).map(|position| Row { slot, position, tentative, source: 0 }));
+            self.indices.extend(tokens[start..].iter().map(|&token| token as usize));
+        }
+        self.bound.embeddings.look_up(&self.indices, &mut self.embeddings)?;
+        if let Some(ngrams) = &self.bound.ngrams {
+            self.indices.clear();
+            for run in runs {
+                (run.start..run.tokens.len()).for_each(|last| ngrams.rows(&run.tokens[..=last], &mut self.indices));
+            }
+            ngrams.table.look_up(&self.indices, &mut self.ngrams)?;
+        }
+        self.run(Stage::Trunk, outputs)
+    }
+
+    /// Gives logits to other rows of the last [`Model::forward`], before any [`Model::draft`].
+    pub fn more_logits(&mut self, outputs: Range<usize>) -> Result<()> {
+        self.run(Stage::Head, outputs)
+    }
+
+    /// Computes draft cells. The cell at a position takes the token after that position, and the hidden state of
+    /// row `source` in the last trunk pass (`Stage::Draft`) or the last draft pass that had outputs (`Stage::Chain`).
+    pub fn draft(&mut self, stage: Stage, cells: &[(Row, u32)], outputs: Range<usize>) -> Result<()> {
+        self.rows.clear();
+        self.indices.clear();
+        self.rows.extend(cells.iter().map(|&(row, _)| row));
+        self.indices.extend(cells.iter().map(|&(_, token)| token as usize));
+        self.bound.embeddings.look_up(&self.indices, &mut self.embeddings)?;
+        self.run(stage, outputs)
+    }
+
+    fn run(&mut self, stage: Stage, outputs: Range<usize>) -> Result<()> {
+        let count = self.rows.len();
+        ensure!(
+            (1..=self.backend.max_rows()).contains(&count) && outputs.len() <= MAX_WINDOW && outputs.end <= count,
+            Internal,
+            "a pass cannot have {count} rows and the outputs {outputs:?}"
+        );
+        let predict = !outputs.is_empty();
+        let outputs = if predict { outputs } else { 0..0 };
+        let ngrams = if stage == Stage::Trunk { &self.ngrams[..] } else { &[] };
+        let network = &self.bound.network;
+        let pass = Pass { stage, rows: &self.rows, outputs, embeddings: &self.embeddings, ngrams };
+        self.backend.run(&pass, &|ops| match stage {
+            Stage::Trunk => network.trunk(ops).and_then(|()| if predict { network.head(ops) } else { Ok(()) }),
+            Stage::Head => network.head(ops),
+            Stage::Draft | Stage::Chain => network.draft(ops, stage == Stage::Chain, predict),
+        })
+    }
+}

@@ -1,0 +1,214 @@
+//! Checks a file's keys and tensors once, and turns them into a backend's handles.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use super::lookup::Table;
+use crate::backend::{Backend, Buffer, Matrix, Norm, Vector};
+use crate::error::error;
+use crate::gguf::{FromValue, Gguf, Rows};
+use crate::{Error, Result, quant};
+
+/// No width or count of a real model comes near this, and products of three such sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 20;
+const MAX_LAYERS: usize = 1024;
+
+pub struct Binder<'a> {
+    pub backend: &'a mut dyn Backend,
+    gguf: &'a Gguf,
+    architecture: String,
+    /// What tensor names start with: nothing, or `blk.<layer>.`.
+    scope: String,
+    buffers: HashMap<(&'static str, usize), Buffer>,
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(gguf: &'a Gguf, backend: &'a mut dyn Backend) -> Result<Self> {
+        let architecture = gguf.require("general.architecture")?;
+        Ok(Self { backend, gguf, architecture, scope: String::new(), buffers: HashMap::new() })
+    }
+
+    pub fn architecture(&self) -> &str {
+        &self.architecture
+    }
+
+    /// An error about the file being read.
+    pub fn fault(&self, cause: impl Display) -> Error {
+        error!(File, "{}: {cause}", self.gguf.path().display())
+    }
+
+    pub fn check(&self, holds: bool, otherwise: impl Display) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.fault(otherwise)) }
+    }
+
+    /// A key under the architecture's prefix.
+    pub fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
+        self.gguf.get(&format!("{}.{key}", self.architecture))
+    }
+
+    pub fn key<T: FromValue>(&self, key: &str) -> Result<T> {
+        self.gguf.require(&format!("{}.{key}", self.architecture))
+    }
+
+    /// A width or a count.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        let size = self.key(key)?;
+        let prefix = &self.architecture;
+        self.check((1..=MAX_SIZE).contains(&size), format_args!("{prefix}.{key} is {size}, not 1 to {MAX_SIZE}"))?;
+        Ok(size)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        if self.optional::<usize>(key)?.is_some() { self.size(key) } else { Ok(default) }
+    }
+
+    /// D: the width of a residual stream.
+    pub fn width(&self) -> Result<usize> {
+        self.size("embedding_length")
+    }
+
+    /// L: the trunk's layers.
+    pub fn layers(&self) -> Result<usize> {
+        let blocks = self.size("block_count")?;
+        let layers = blocks.saturating_sub(self.optional("nextn_predict_layers")?.unwrap_or(0));
+        self.check((1..=MAX_LAYERS).contains(&layers), format_args!("{layers} layers is not 1 to {MAX_LAYERS}"))?;
+        Ok(layers)
+    }
+
+    /// The file that holds the draft head, if any does.
+    pub fn find_draft(&self, side_file: Option<&'a Gguf>) -> Result<Option<&'a Gguf>> {
+        let layers = self.layers()?;
+        let file = side_file.unwrap_or(self.gguf);
+        let architecture: String = file.require("general.architecture")?;
+        let found = architecture == self.architecture
+            && architecture.starts_with("qwen")
+            && file.tensor(&format!("blk.{layers}.nextn.eh_proj.weight"))?.is_some();
+        if side_file.is_some() && !found {
+            return Err(error!(
+                File,
+                "{}: this {architecture} file holds no draft head for a {} model of {layers} layers; set `mtp` to the \
+                 file made for this model, or leave it unset",
+                file.path().display(),
+                self.architecture
+            ));
+        }
+        Ok(found.then_some(file))
+    }
+
+    /// Binds one block's tensors.
+    pub fn layer<T>(&mut self, layer: usize, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outer = std::mem::replace(&mut self.scope, format!("blk.{layer}."));
+        let bound = bind(self);
+        self.scope = outer;
+        bound
+    }
+
+    /// Binds the block after the trunk, from the file that holds it.
+    pub fn draft_layer<T>(&mut self, file: &'a Gguf, bind: impl FnOnce(&mut Self, usize) -> Result<T>) -> Result<T> {
+        let (layer, width) = (self.layers()?, self.width()?);
+        let main = std::mem::replace(&mut self.gguf, file);
+        self.check(self.width()? == width, "this draft head belongs to a model of another width")?;
+        let bound = self.layer(layer, |binder| bind(binder, layer));
+        self.gguf = main;
+        bound
+    }
+
+    /// Activations. Layers run one after another, so all that ask for the same name and width share them.
+    pub fn buffer(&mut self, name: &'static str, width: usize) -> Buffer {
+        *self.buffers.entry((name, width)).or_insert_with(|| self.backend.declare_buffer(width))
+    }
+
+    /// Names are given less the scope and, unless they have their own ending, less `.weight`.
+    fn full_name(&self, name: &str) -> String {
+        let complete = name == "ssm_a" || name.ends_with(".bias") || name.ends_with(".scale");
+        format!("{}{name}{}", self.scope, if complete { "" } else { ".weight" })
+    }
+
+    pub fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.gguf.tensor(&self.full_name(name))?.is_some())
+    }
+
+    /// A tensor's rows, whatever their number.
+    pub fn table(&self, name: &str, columns: usize, scale: f32) -> Result<Table> {
+        let count = self.gguf.tensor(&self.full_name(name))?.map_or(1, |tensor| tensor.rows.count);
+        Ok(Table::new(self.rows(name, &[columns, count])?, scale))
+    }
+
+    /// A tensor of exactly this shape, fastest axis first.
+    pub fn rows(&self, name: &str, shape: &[usize]) -> Result<Rows> {
+        let name = self.full_name(name);
+        let tensor = self.gguf.tensor(&name)?.ok_or_else(|| self.fault(format_args!("tensor {name} is missing")))?;
+        let significant = |shape: &[usize]| shape.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1);
+        self.check(
+            tensor.shape[..significant(&tensor.shape)] == shape[..significant(shape)],
+            format_args!("tensor {name} has the shape {:?}, but the model's keys imply {shape:?}", tensor.shape),
+        )?;
+        Ok(tensor.rows)
+    }
+
+    /// As [`Binder::rows`], for weights that multiply activations.
+    pub fn matrix_rows(&self, name: &str, shape: &[usize]) -> Result<Rows> {
+        let rows = self.rows(name, shape)?;
+        let name = self.full_name(name);
+        self.check(
+            rows.columns.is_multiple_of(32),
+            format_args!("tensor {name} has rows of {} values; Strata needs a multiple of 32", rows.columns),
+        )?;
+        Ok(rows)
+    }
+
+    pub fn matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<Matrix> {
+        let source = self.matrix_rows(name, &[columns, rows])?;
+        Ok(self.backend.declare_matrix(source))
+    }
+
+    /// Matrices that a file holds either apart or stacked under one name.
+    pub fn stack<const N: usize>(
+        &mut self,
+        stacked: &str,
+        columns: usize,
+        parts: [(&str, usize); N],
+    ) -> Result<[Matrix; N]> {
+        let total = parts.iter().map(|&(_, rows)| rows).sum();
+        let whole = self.has(stacked)?.then(|| self.matrix_rows(stacked, &[columns, total])).transpose()?;
+        let mut matrices = [Matrix { id: 0, rows: 0, columns }; N];
+        let mut first = 0;
+        for (matrix, (name, rows)) in matrices.iter_mut().zip(parts) {
+            *matrix = match &whole {
+                Some(whole) => self.backend.declare_matrix(whole.slice(first..first + rows)),
+                None => self.matrix(name, columns, rows)?,
+            };
+            first += rows;
+        }
+        Ok(matrices)
+    }
+
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let rows = self.rows(name, shape)?;
+        let mut bytes = vec![0; rows.bytes()];
+        rows.read(0, &mut bytes)?;
+        let mut values = vec![0.0; shape.iter().product()];
+        quant::decode(rows.format, &bytes, &mut values);
+        Ok(values)
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
+        let values = self.values(name, shape)?;
+        Ok(self.backend.declare_vector(values))
+    }
+
+    /// A norm over `groups` runs of `group` values.
+    pub fn norm(&mut self, name: &str, group: usize, groups: usize) -> Result<Norm> {
+        let epsilon = self.key("attention.layer_norm_rms_epsilon")?;
+        Ok(Norm { weight: self.vector(name, &[group * groups])?, group, epsilon })
+    }
+
+    /// The token embeddings, and the output matrix, which may be the same tensor.
+    pub fn vocabulary(&mut self, embedding_scale: f32) -> Result<(Table, Matrix)> {
+        let width = self.width()?;
+        let embeddings = self.table("token_embd", width, embedding_scale)?;
+        let output = if self.has("output")? { "output" } else { "token_embd" };
+        let output = self.matrix(output, width, embeddings.len())?;
+        Ok((embeddings, output))
+    }
+}

@@ -1,0 +1,51 @@
+//! Binds the weights of feed-forward networks and mixtures of them.
+
+use super::binder::Binder;
+use crate::Result;
+use crate::backend::{ExpertRows, Ffn, Moe, SharedExpert};
+
+/// `suffix` follows `ffn_gate`, `ffn_up` and `ffn_down` in the tensors' names.
+pub fn bind_ffn(binder: &mut Binder, suffix: &str, hidden: usize) -> Result<Ffn> {
+    let width = binder.width()?;
+    Ok(Ffn {
+        gate: binder.matrix(&format!("ffn_gate{suffix}"), width, hidden)?,
+        up: binder.matrix(&format!("ffn_up{suffix}"), width, hidden)?,
+        down: binder.matrix(&format!("ffn_down{suffix}"), hidden, width)?,
+    })
+}
+
+/// Routed experts whose width is under `width_key`, with Qwen's gated shared expert if `shared`.
+pub fn bind_moe(binder: &mut Binder, width_key: &str, shared: bool) -> Result<Moe> {
+    let (width, hidden) = (binder.width()?, binder.size(width_key)?);
+    let (count, used) = (binder.size("expert_count")?, binder.size("expert_used_count")?);
+    binder.check(used <= count, format_args!("a token cannot use {used} of {count} experts"))?;
+
+    // Either way, expert e's gate starts at row e * stride of one tensor, and its up likewise.
+    let (gates, ups, stride) = if binder.has("ffn_gate_up_exps")? {
+        let both = binder.matrix_rows("ffn_gate_up_exps", &[width, 2 * hidden, count])?;
+        (both.clone(), both.slice(hidden..both.count), 2 * hidden)
+    } else {
+        let shape = [width, hidden, count];
+        (binder.matrix_rows("ffn_gate_exps", &shape)?, binder.matrix_rows("ffn_up_exps", &shape)?, hidden)
+    };
+    let downs = binder.matrix_rows("ffn_down_exps", &[hidden, width, count])?;
+    let sources = (0..count).map(|expert| ExpertRows {
+        gate: gates.slice(expert * stride..expert * stride + hidden),
+        up: ups.slice(expert * stride..expert * stride + hidden),
+        down: downs.slice(expert * width..(expert + 1) * width),
+    });
+    Ok(Moe {
+        router: binder.matrix("ffn_gate_inp", width, count)?,
+        experts: binder.backend.declare_experts(sources.collect(), used),
+        used,
+        shared: shared.then(|| bind_shared(binder)).transpose()?,
+    })
+}
+
+fn bind_shared(binder: &mut Binder) -> Result<SharedExpert> {
+    let (width, hidden) = (binder.width()?, binder.size("expert_shared_feed_forward_length")?);
+    Ok(SharedExpert {
+        ffn: bind_ffn(binder, "_shexp", hidden)?,
+        weight: binder.matrix("ffn_gate_inp_shexp", width, 1)?,
+    })
+}

@@ -1,0 +1,209 @@
+//! The models against the oracle, and against themselves, on every backend.
+
+mod repack;
+
+use std::path::{Path, PathBuf};
+
+use super::*;
+use crate::backend::{Capacity, PAGE};
+use crate::config::{BackendChoice, Settings};
+use crate::cpu::CpuBackend;
+
+const FIXTURES: [&str; 2] = ["qwen4exp-tiny", "qwen35moe-tiny"];
+/// The oracle's last draft cells read the draft layer's own output.
+const CHAINED: usize = 3;
+
+fn backends() -> Vec<Settings> {
+    vec![Settings { backend: BackendChoice::Cpu, threads: Some(2), ..Settings::default() }]
+}
+
+/// The oracle's bounds: for f32 arithmetic, and with an f16 cache.
+fn tolerance(settings: &Settings) -> f32 {
+    if settings.backend == BackendChoice::Cpu { 5e-4 } else { 2e-2 }
+}
+
+fn fixture(name: &str, file: &str) -> PathBuf {
+    let root = ["fixtures", "../fixtures"].map(Path::new).into_iter().find(|root| root.is_dir());
+    root.expect("tests run in the repository").join(name).join(file)
+}
+
+fn tokens(name: &str) -> Vec<u32> {
+    std::fs::read_to_string(fixture(name, "tokens.txt")).unwrap().lines().map(|id| id.parse().unwrap()).collect()
+}
+
+fn expected(name: &str, file: &str) -> Vec<f32> {
+    bytemuck::pod_collect_to_vec(&std::fs::read(fixture(name, file)).unwrap())
+}
+
+fn open_files(settings: &Settings, model: &Path, draft: Option<&Path>) -> Result<Model> {
+    let (capacity, log) = (Capacity { slots: 2, context: 2 * PAGE }, Log::default());
+    let backend: Box<dyn Backend> = Box::new(CpuBackend::new(settings, capacity, &log)?);
+    let draft = draft.map(Gguf::open).transpose()?;
+    let mut model = Model::declare(&Gguf::open(model)?, draft.as_ref(), true, backend, &log)?;
+    model.load(&|_, _| Ok(()))?;
+    Ok(model)
+}
+
+fn open(settings: &Settings, name: &str) -> Model {
+    open_files(settings, &fixture(name, "model.gguf"), None).unwrap()
+}
+
+fn append_logits(model: &mut Model, outputs: usize, logits: &mut Vec<f32>) {
+    (0..outputs).for_each(|output| logits.extend_from_slice(model.backend().logits(output).unwrap()));
+}
+
+/// The logits of `tokens[start..]`, read in passes of `step` rows.
+fn read(model: &mut Model, slot: usize, tokens: &[u32], start: usize, step: usize) -> Vec<f32> {
+    let mut logits = Vec::new();
+    for start in (start..tokens.len()).step_by(step) {
+        let rows = step.min(tokens.len() - start);
+        let run = Run { slot, tokens: &tokens[..start + rows], start, tentative: false };
+        for first in (0..rows).step_by(MAX_WINDOW) {
+            let outputs = first..rows.min(first + MAX_WINDOW);
+            if first == 0 { model.forward(&[run], outputs.clone()) } else { model.more_logits(outputs.clone()) }
+                .unwrap();
+            append_logits(model, outputs.len(), &mut logits);
+        }
+    }
+    logits
+}
+
+/// The draft head's logits as the oracle lays them out.
+fn read_drafts(model: &mut Model, tokens: &[u32], step: usize) -> Vec<f32> {
+    let cell = |position: usize, source| (Row { slot: 0, position, tentative: false, source }, tokens[position + 1]);
+    let (fed_by_trunk, mut logits, mut last) = (tokens.len() - 1 - CHAINED, Vec::new(), 0);
+    for start in (0..fed_by_trunk).step_by(step) {
+        let end = fed_by_trunk.min(start + step);
+        model.forward(&[Run { slot: 0, tokens: &tokens[..end], start, tentative: false }], 0..0).unwrap();
+        let cells: Vec<_> = (start..end).map(|position| cell(position, position - start)).collect();
+        model.draft(Stage::Draft, &cells, 0..cells.len()).unwrap();
+        append_logits(model, cells.len(), &mut logits);
+        last = cells.len() - 1;
+    }
+    for position in fed_by_trunk..tokens.len() - 1 {
+        model.draft(Stage::Chain, &[cell(position, std::mem::take(&mut last))], 0..1).unwrap();
+        append_logits(model, 1, &mut logits);
+    }
+    logits
+}
+
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: impl std::fmt::Debug) {
+    assert_eq!(found.len(), expected.len(), "{what:?}");
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() <= tolerance, "{what:?}: value {index} is {found}, not {expected}");
+    }
+}
+
+fn on_every_backend(test: impl Fn(&Settings, &str)) {
+    backends().iter().for_each(|settings| FIXTURES.iter().for_each(|name| test(settings, name)));
+}
+
+#[test]
+fn logits_match_the_oracle_however_the_tokens_are_cut() {
+    on_every_backend(|settings, name| {
+        let (mut model, tokens) = (open(settings, name), tokens(name));
+        let single = read(&mut model, 0, &tokens, 0, 1);
+        assert_close(&single, &expected(name, "logits.f32"), tolerance(settings), (name, settings.backend));
+        for step in [7, MAX_WINDOW] {
+            assert_close(&read(&mut model, 0, &tokens, 0, step), &single, 0.0, (name, settings.backend, step));
+        }
+    });
+}
+
+#[test]
+fn draft_logits_match_the_oracle() {
+    on_every_backend(|settings, name| {
+        let logits = read_drafts(&mut open(settings, name), &tokens(name), 5);
+        assert_close(&logits, &expected(name, "mtp_logits.f32"), tolerance(settings), (name, settings.backend));
+    });
+}
+
+#[test]
+fn rejected_rows_leave_no_trace() {
+    on_every_backend(|settings, name| {
+        let (mut model, tokens) = (open(settings, name), &tokens(name)[..40]);
+        let plain = read(&mut model, 0, tokens, 0, MAX_WINDOW);
+        let (mut logits, mut start) = (Vec::new(), 0);
+        for (rows, kept) in [(8, 1), (4, 4), (1, 1), (8, 8), (5, 2), (2, 1), (8, 7), (3, 0), (8, 5), (8, 3), (8, 8)] {
+            let mut guessed = tokens[..start + kept].to_vec();
+            guessed.resize(start + rows, 77);
+            model.forward(&[Run { slot: 1, tokens: &guessed, start, tentative: true }], 0..rows).unwrap();
+            append_logits(&mut model, kept, &mut logits);
+            model.backend().commit(1, kept);
+            start += kept;
+        }
+        assert_close(&logits, &plain, 0.0, (name, settings.backend));
+    });
+}
+
+#[test]
+fn conversations_in_one_window_do_not_meet() {
+    on_every_backend(|settings, name| {
+        let (mut model, tokens) = (open(settings, name), tokens(name));
+        let (first, second) = (&tokens[..30], &tokens[50..68]);
+        let alone = [first, second].map(|tokens| read(&mut model, 0, tokens, 0, MAX_WINDOW));
+        let mut together = [Vec::new(), Vec::new()];
+        for step in 0..6 {
+            let runs = [
+                Run { slot: 1, tokens: &first[..5 * step + 5], start: 5 * step, tentative: false },
+                Run { slot: 0, tokens: &second[..3 * step + 3], start: 3 * step, tentative: true },
+            ];
+            model.forward(&runs, 0..8).unwrap();
+            (0..8).for_each(|row| together[row / 5].extend_from_slice(model.backend().logits(row).unwrap()));
+            model.backend().commit(0, 3);
+        }
+        assert_close(&together.concat(), &alone.concat(), 0.0, (name, settings.backend));
+    });
+}
+
+#[test]
+fn a_parked_conversation_resumes_in_another_slot() {
+    on_every_backend(|settings, name| {
+        let (mut model, tokens) = (open(settings, name), &tokens(name)[..48]);
+        read(&mut model, 0, &tokens[..25], 0, MAX_WINDOW);
+        model.forward(&[Run { slot: 0, tokens: &tokens[..33], start: 25, tentative: true }], 0..0).unwrap();
+        model.backend().commit(0, 5);
+        let (checkpoint, pages) =
+            (model.backend().checkpoint(0).unwrap(), model.backend().read_pages(0, 0..1).unwrap());
+        let continued = read(&mut model, 0, tokens, 30, 9);
+        model.backend().write_pages(1, 0, &pages).unwrap();
+        model.backend().restore(1, &checkpoint).unwrap();
+        assert_close(&read(&mut model, 1, tokens, 30, 9), &continued, 0.0, (name, settings.backend));
+    });
+}
+
+#[test]
+fn a_summary_holds_the_best_logits_and_their_total() {
+    on_every_backend(|settings, name| {
+        let mut model = open(settings, name);
+        let logits = read(&mut model, 0, &tokens(name)[..3], 0, 3);
+        for (output, row) in logits.chunks(model.vocabulary()).enumerate() {
+            let mut ranked: Vec<_> = (0..).zip(row.iter().copied()).collect();
+            ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+            let summary = model.backend().summary(output);
+            let best: Vec<_> = summary.best.iter().map(|best| (best.token, best.logit)).collect();
+            assert!(!best.is_empty() && ranked.starts_with(&best), "{name}: {best:?}");
+            assert_close(&[summary.log_sum_exp], &[row.iter().map(|logit| logit.exp()).sum::<f32>().ln()], 1e-4, name);
+        }
+    });
+}
+
+#[test]
+fn stacked_and_split_files_with_a_side_draft_head_give_the_same_logits() {
+    for name in FIXTURES {
+        let (settings, folder, tokens) = (&backends()[0], tempfile::tempdir().unwrap(), tokens(name));
+        let (shards, side) = repack::stack_and_split(&fixture(name, "model.gguf"), folder.path());
+        let (mut plain, mut repacked) = (open(settings, name), open_files(settings, &shards[1], Some(&side)).unwrap());
+        assert_close(&read(&mut repacked, 0, &tokens, 0, 32), &read(&mut plain, 0, &tokens, 0, 32), 0.0, name);
+        assert_close(&read_drafts(&mut repacked, &tokens, 32), &read_drafts(&mut plain, &tokens, 32), 0.0, name);
+        assert!(!open_files(settings, &shards[0], None).unwrap().has_draft());
+    }
+}
+
+#[test]
+fn another_models_draft_head_is_refused_by_name() {
+    let [model, other] = FIXTURES.map(|name| fixture(name, "model.gguf"));
+    let message = open_files(&backends()[0], &model, Some(&other)).err().unwrap().to_string();
+    assert!(message.contains("qwen35moe-tiny") && message.contains("no draft head for a qwen4exp model"), "{message}");
+}

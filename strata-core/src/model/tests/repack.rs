@@ -1,0 +1,60 @@
+//! Rewrites a fixture the way newer converters write models.
+
+use std::path::{Path, PathBuf};
+
+use crate::gguf::{Gguf, Tensor, Writer};
+
+/// A stacked tensor and its parts, first part first.
+const STACKS: [(&str, &[&str]); 6] = [
+    ("hc_attn_down_inject", &["hc_attn_down", "hc_attn_inject"]),
+    ("hc_ffn_down_inject", &["hc_ffn_down", "hc_ffn_inject"]),
+    ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
+    ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
+    ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
+    ("ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"]),
+];
+
+/// Writes the trunk as three shards with stacked projections, and the draft head as a side file.
+pub fn stack_and_split(source: &Path, folder: &Path) -> (Vec<PathBuf>, PathBuf) {
+    let gguf = Gguf::open(source).unwrap();
+    let architecture: String = gguf.require("general.architecture").unwrap();
+    let draft = format!("blk.{}.", gguf.require::<usize>(&format!("{architecture}.block_count")).unwrap() - 1);
+    let (side, trunk): (Vec<_>, Vec<_>) = gguf.tensors.keys().partition(|name| name.starts_with(&draft));
+    let write = |stem: &str, names: &[&String], shards: usize| {
+        let (mut writer, mut data, mut count) = (Writer::default(), Vec::new(), 0);
+        gguf.keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
+        for (name, parts) in names.iter().filter_map(|name| stacked(&gguf, name)) {
+            let mut shape = parts[0].shape.clone();
+            let matrices = shape.get(2).copied().unwrap_or(1);
+            if parts.len() > 1 {
+                shape[1] = parts.iter().map(|part| part.rows.count / matrices).sum();
+            }
+            writer.tensor(name, &shape, parts[0].rows.format);
+            count += 1;
+            for (matrix, Tensor { rows, .. }) in
+                (0..matrices).flat_map(|matrix| parts.iter().map(move |part| (matrix, part)))
+            {
+                let mut bytes = vec![0; rows.bytes() / matrices];
+                rows.read(matrix * rows.count / matrices, &mut bytes).unwrap();
+                data.extend(bytes);
+            }
+        }
+        let counts: Vec<_> = (0..shards).map(|shard| (count + shard) / shards).collect();
+        writer.write_split(&folder.join(stem), &counts, &data).unwrap()
+    };
+    (write("trunk", &trunk, 3), write("draft", &side, 1).remove(0))
+}
+
+/// The tensor that `name` starts, with its parts; nothing if `name` is a later part of one.
+fn stacked(gguf: &Gguf, name: &str) -> Option<(String, Vec<Tensor>)> {
+    let tensor = |name: &str| gguf.tensor(name).unwrap().unwrap();
+    for (whole, parts) in STACKS {
+        for (index, part) in parts.iter().enumerate() {
+            if let Some(block) = name.strip_suffix(&format!(".{part}.weight")) {
+                let parts = parts.iter().map(|part| tensor(&format!("{block}.{part}.weight")));
+                return (index == 0).then(|| (format!("{block}.{whole}.weight"), parts.collect()));
+            }
+        }
+    }
+    Some((name.into(), vec![tensor(name)]))
+}
