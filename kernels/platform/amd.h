@@ -1,0 +1,94 @@
+// The dialect of portable.h for RDNA 2 to 4 in 32-lane waves. The simulator runs this file too, on its own builtins.
+#pragma once
+
+#if defined(SIMULATOR)
+#include "../sim/builtins.h"
+#else
+#define KERNEL(name, max_threads, min_blocks, ...) \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, max_threads))) void name(const __VA_ARGS__ args)
+#define DEVICE inline __attribute__((device, always_inline))
+#define SHARED __attribute__((shared))
+#define TABLE static const __attribute__((device))
+
+extern SHARED Words4 dynamic_shared_words[];
+template <class T> DEVICE T* dynamic_shared() { return (T*)dynamic_shared_words; }
+#endif
+
+template <class To, class From> DEVICE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
+
+DEVICE int thread_id() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE int block_threads() { return __builtin_amdgcn_workgroup_size_x(); }
+DEVICE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+DEVICE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+DEVICE int grid_x() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+DEVICE int grid_y() { return __builtin_amdgcn_grid_size_y(); }
+
+// The bare barrier instructions order no memory; the fences do.
+DEVICE void block_sync() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+DEVICE void warp_sync() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+DEVICE u32 ballot(bool predicate) { return __builtin_amdgcn_ballot_w32(predicate); }
+DEVICE int popcount(u32 bits) { return __builtin_popcount(bits); }
+
+DEVICE int dot4(int a, int b, int sum) {
+#if defined(__GFX10__)
+    return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+    return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#endif
+}
+
+// AMD's instruction takes a byte per selector, and the high word first.
+DEVICE u32 byte_permute(u32 a, u32 b, u32 selector) {
+    u32 pairs = (selector & 0xff) | (selector & 0xff00) << 8;
+    return __builtin_amdgcn_perm(b, a, (pairs | pairs << 4) & 0x07070707);
+}
+
+DEVICE float half_to_float(u16 half) { return bit_cast<_Float16>(half); }
+DEVICE u16 float_to_half(float value) { return bit_cast<u16>((_Float16)value); }
+DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float round_even(float value) { return __builtin_rintf(value); }
+DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
+DEVICE float fast_exp(float value) { return __builtin_amdgcn_exp2f(value * 1.44269504f); }
+DEVICE float fast_log(float value) { return __builtin_amdgcn_logf(value) * 0.693147181f; }
+
+DEVICE int atomic_add(int* address, int value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
+DEVICE u32 atomic_add(u32* address, u32 value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
+DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+DEVICE void system_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
+DEVICE void spin_pause() { __builtin_amdgcn_s_sleep(1); }
+
+// The real-time counter ticks at 100 MHz. From RDNA 3 on, a message reads it.
+DEVICE u64 clock_ns() {
+#if defined(__GFX10__)
+    return __builtin_amdgcn_s_memrealtime() * 10;
+#else
+    return __builtin_amdgcn_s_sendmsg_rtnl(0x83) * 10;
+#endif
+}
+
+namespace platform {
+typedef u32 Vector4 __attribute__((ext_vector_type(4)));
+
+DEVICE u32 shuffle(u32 bits, int lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, bits); }
+DEVICE u32 shuffle_xor(u32 bits, int mask) { return shuffle(bits, __builtin_amdgcn_mbcnt_lo(~0u, 0) ^ mask); }
+
+template <class T> DEVICE T load_streaming(const T* address) { return __builtin_nontemporal_load(address); }
+DEVICE Vector4 load_streaming(const Words4* address) { return load_streaming((const Vector4*)address); }
+
+// Without `volatile`, stores linger in the second-level cache, where the host cannot see them.
+DEVICE u32 load_system(const u32* address) { return *(const volatile u32*)address; }
+DEVICE Vector4 load_system(const Words4* address) { return *(const volatile Vector4*)address; }
+DEVICE void store_system(u32* address, u32 bits) { *(volatile u32*)address = bits; }
+DEVICE void store_system(Words4* address, Words4 bits) { *(volatile Vector4*)address = bit_cast<Vector4>(bits); }
+}  // namespace platform
