@@ -27,7 +27,7 @@ template <class T> DEVICE T* dynamic_shared() { return (T*)dynamic_shared_words;
 
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void warp_sync() { __syncwarp(); }
-DEVICE u32 ballot(bool predicate) { return __ballot_sync(~0u, predicate); }
+#define ballot(...) __ballot_sync(~0u, __VA_ARGS__)  // nvcc has a deprecated function of this name
 
 DEVICE int popcount(u32 bits) { return __popc(bits); }
 DEVICE int dot4(int a, int b, int sum) { return __dp4a(a, b, sum); }

@@ -1,1 +1,1 @@
-
+mod driver;

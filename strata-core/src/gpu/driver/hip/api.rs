@@ -1,0 +1,148 @@
+//! The part of `libamdhip64` that Strata calls, and how the library is found.
+//!
+//! Signatures, constants and offsets were compared with the bindings that `cubecl-hip-sys` 7.14 publishes for
+//! HIP 6.2 and 7.14. Status codes and enums are plain integers, because newer runtimes add values.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::path::PathBuf;
+
+use crate::Result;
+
+pub type Object = *mut c_void;
+
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const HOST_PORTABLE_MAPPED: c_uint = 1 | 2;
+pub const HOST_COHERENT: c_uint = 0x4000_0000;
+pub const COPY_TO_DEVICE: c_uint = 1;
+pub const COPY_TO_HOST: c_uint = 2;
+pub const COPY_WITHIN: c_uint = 3;
+pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
+/// The keys of a launch's `extra` list: `HIP_LAUNCH_PARAM_*` in `hip_runtime_api.h`.
+pub const LAUNCH_BUFFER: usize = 1;
+pub const LAUNCH_BUFFER_SIZE: usize = 2;
+pub const LAUNCH_END: usize = 3;
+
+/// `hipDeviceProp_tR0600`, with the fields that Strata reads.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+pub struct Properties {
+    pub name: [u8; 256],
+    _identifiers: [u8; 32],
+    pub total_bytes: usize,
+    pub shared_bytes: usize,
+    _registers: c_int,
+    pub wave_size: c_int,
+    _limits: [u32; 19],
+    pub multiprocessors: c_int,
+    _timeout: c_int,
+    pub integrated: c_int,
+    _features: [[u32; 19]; 10],
+    pub arch: [u8; 256],
+    _more: [u32; 14],
+}
+
+const _: () = {
+    use std::mem::offset_of;
+    assert!(size_of::<Properties>() == 1472 && offset_of!(Properties, total_bytes) == 288);
+    assert!(offset_of!(Properties, wave_size) == 308 && offset_of!(Properties, multiprocessors) == 388);
+    assert!(offset_of!(Properties, integrated) == 396 && offset_of!(Properties, arch) == 1160);
+};
+
+macro_rules! api {
+    ($($name:ident($($parameter:ty),*) -> $result:ty;)+) => {
+        #[allow(non_snake_case)]
+        pub struct Api {
+            $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)+
+        }
+
+        impl Api {
+            /// Takes the runtime that the host has loaded, else the first in `folders`, else the system's.
+            pub fn open(folders: &[PathBuf]) -> Result<Self> {
+                // A GPU runtime leaves threads behind, so it is never unloaded.
+                let library = std::mem::ManuallyDrop::new(library::open(folders)?);
+                // SAFETY: each type is the function's published signature.
+                unsafe { Ok(Self { $($name: library::function(&library, stringify!($name))?,)+ }) }
+            }
+        }
+    };
+}
+
+api! {
+    hipInit(c_uint) -> c_uint;
+    hipGetErrorString(c_uint) -> *const c_char;
+    hipGetLastError() -> c_uint;
+    hipGetDeviceCount(*mut c_int) -> c_uint;
+    hipGetDevicePropertiesR0600(*mut Properties, c_int) -> c_uint;
+    hipGetDevice(*mut c_int) -> c_uint;
+    hipSetDevice(c_int) -> c_uint;
+    hipMemGetInfo(*mut usize, *mut usize) -> c_uint;
+    hipMalloc(*mut Object, usize) -> c_uint;
+    hipFree(Object) -> c_uint;
+    hipHostMalloc(*mut Object, usize, c_uint) -> c_uint;
+    hipHostFree(Object) -> c_uint;
+    hipHostRegister(Object, usize, c_uint) -> c_uint;
+    hipHostUnregister(Object) -> c_uint;
+    hipHostGetDevicePointer(*mut Object, Object, c_uint) -> c_uint;
+    hipMemcpyAsync(Object, *const c_void, usize, c_uint, Object) -> c_uint;
+    hipMemsetAsync(Object, c_int, usize, Object) -> c_uint;
+    hipStreamCreateWithFlags(*mut Object, c_uint) -> c_uint;
+    hipStreamDestroy(Object) -> c_uint;
+    hipStreamQuery(Object) -> c_uint;
+    hipStreamWaitEvent(Object, Object, c_uint) -> c_uint;
+    hipEventCreateWithFlags(*mut Object, c_uint) -> c_uint;
+    hipEventDestroy(Object) -> c_uint;
+    hipEventRecord(Object, Object) -> c_uint;
+    hipEventQuery(Object) -> c_uint;
+    hipEventElapsedTime(*mut f32, Object, Object) -> c_uint;
+    hipModuleLoadData(*mut Object, *const c_void) -> c_uint;
+    hipModuleUnload(Object) -> c_uint;
+    hipModuleGetFunction(*mut Object, Object, *const c_char) -> c_uint;
+    hipModuleLaunchKernel(
+        Object, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Object, *mut Object, *mut Object
+    ) -> c_uint;
+    hipStreamBeginCapture(Object, c_uint) -> c_uint;
+    hipStreamEndCapture(Object, *mut Object) -> c_uint;
+    hipGraphInstantiateWithFlags(*mut Object, Object, u64) -> c_uint;
+    hipGraphDestroy(Object) -> c_uint;
+    hipGraphExecDestroy(Object) -> c_uint;
+    hipGraphLaunch(Object, Object) -> c_uint;
+}
+
+mod library {
+    use std::error::Error;
+    use std::path::{Path, PathBuf};
+
+    use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+    use crate::Result;
+    use crate::error::error;
+
+    const NAMES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
+    /// Finds a library only if the process has it already.
+    const RTLD_NOLOAD: i32 = 4;
+
+    pub fn open(folders: &[PathBuf]) -> Result<Library> {
+        // SAFETY: the runtime's initialisers ask nothing of us.
+        let open = |path: &Path, flags| unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) };
+        let by_name = |flags| NAMES.iter().find_map(|name| open(Path::new(name), flags).ok());
+        let in_folder = |folder: &Path| {
+            let path = NAMES.iter().map(|name| folder.join(name)).find(|path| path.exists())?;
+            Some(open(&path, 0).map_err(|cause| error!(Config, "{}", cause.source().unwrap_or(&cause))))
+        };
+        by_name(RTLD_NOLOAD)
+            .map(Ok)
+            .or_else(|| folders.iter().find_map(|folder| in_folder(folder)))
+            .or_else(|| by_name(0).map(Ok))
+            .or_else(|| in_folder(Path::new("/opt/rocm/lib")))
+            .unwrap_or_else(|| Err(error!(Config, "ROCm 6 or 7 (libamdhip64) is not installed or in library_dirs")))
+    }
+
+    /// # Safety
+    /// `F` is the function's type, and the library is never closed.
+    pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
+        // SAFETY: the caller's promise.
+        let symbol = unsafe { library.get::<F>(name) };
+        symbol.map(|symbol| *symbol).map_err(|_| error!(Config, "libamdhip64 lacks {name}; it must be ROCm 6 or 7"))
+    }
+}

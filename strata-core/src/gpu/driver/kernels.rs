@@ -1,0 +1,105 @@
+//! The built kernels for one GPU: finding them, checking their stamp, and looking functions up.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::io::ErrorKind::NotFound;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::device::Owned;
+use super::{Device, Gpu, Handle, Kind};
+use crate::Result;
+use crate::config::{Settings, installed_prefix};
+use crate::error::{ensure, error};
+
+const STAMP_VERSION: u32 = 1;
+
+/// `stamp.json`, which `kernels/CMakeLists.txt` writes once every module is built.
+#[derive(Deserialize)]
+struct Stamp {
+    version: u32,
+    source: String,
+    arch: String,
+    wave_size: u32,
+    compiler: String,
+    options: BTreeMap<String, bool>,
+    /// Each file's size. A driver is not told an image's length, so it would read past the end of a short one.
+    modules: BTreeMap<String, usize>,
+}
+
+impl Stamp {
+    fn read(folder: &Path, device: &Device) -> Result<Self> {
+        let text = std::fs::read(folder.join("stamp.json")).map_err(|cause| match cause.kind() {
+            NotFound => error!(Config, "there are no kernels for the {} ({})", device.name, device.arch),
+            _ => error!(Config, "cannot read stamp.json: {cause}"),
+        })?;
+        let stamp: Self =
+            serde_json::from_slice(&text).map_err(|cause| error!(Config, "stamp.json is damaged: {cause}"))?;
+        ensure!(
+            stamp.version == STAMP_VERSION && stamp.source == env!("KERNEL_SOURCE_HASH"),
+            Config,
+            "these kernels were built from another version of Strata"
+        );
+        ensure!(stamp.arch == device.arch, Config, "these kernels are for {}, not {}", stamp.arch, device.arch);
+        let (built, actual) = (stamp.wave_size, device.wave_size);
+        ensure!(built == actual, Config, "these kernels need waves of {built} lanes, and the GPU's have {actual}");
+        Ok(stamp)
+    }
+}
+
+/// A kernel, valid for as long as the [`Kernels`] that it came from.
+#[derive(Debug, Clone, Copy)]
+pub struct Function(pub(super) Handle);
+
+/// Every module that was built for a GPU's architecture.
+pub struct Kernels {
+    stamp: Stamp,
+    modules: Vec<Owned>,
+}
+
+impl Kernels {
+    pub fn load(gpu: &Gpu, settings: &Settings) -> Result<Self> {
+        let root = settings.kernel_dir.clone().or_else(|| Some(installed_prefix()?.join("lib/strata/kernels")));
+        let root = root.ok_or_else(|| error!(Config, "cannot tell where Strata is installed; set kernel_dir"))?;
+        let folder = root.join(&gpu.device().arch);
+        let with_remedy =
+            |error| error!(Config, "{}: {error}; run strata-setup to build the kernels", folder.display());
+        let stamp = Stamp::read(&folder, gpu.device()).map_err(with_remedy)?;
+        let load = |(name, &bytes): (&String, &usize)| {
+            let image = read_module(&folder, name, bytes).map_err(with_remedy)?;
+            let module = gpu.driver().load_module(&image).map_err(|error| error.about(folder.join(name).display()))?;
+            Ok(gpu.own(Kind::Module, module))
+        };
+        Ok(Self { modules: stamp.modules.iter().map(load).collect::<Result<_>>()?, stamp })
+    }
+
+    /// Whether a build option, such as `WMMA`, was on.
+    pub fn has_option(&self, name: &str) -> bool {
+        self.stamp.options.get(name) == Some(&true)
+    }
+
+    /// The name and version of what built them.
+    pub fn compiler(&self) -> &str {
+        &self.stamp.compiler
+    }
+
+    /// The kernel of this name, if any module has one. The driver may load its code now, and may wait for running
+    /// kernels to do so, so look up everything before any kernel waits for the host.
+    pub fn find(&self, name: &str) -> Result<Option<Function>> {
+        let Ok(symbol) = CString::new(name) else { return Ok(None) };
+        let mut found = self.modules.iter().map(|module| module.driver().function(module.handle, &symbol));
+        Ok(found.find_map(Result::transpose).transpose()?.map(Function))
+    }
+
+    /// [`Kernels::find`] for a kernel that every build has.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        self.find(name)?.ok_or_else(|| error!(Internal, "no module has the kernel {name}"))
+    }
+}
+
+fn read_module(folder: &Path, name: &str, bytes: usize) -> Result<Vec<u8>> {
+    let image = std::fs::read(folder.join(name)).map_err(|cause| error!(Config, "cannot read {name}: {cause}"))?;
+    ensure!(image.len() == bytes, Config, "{name} has {} bytes, but was built with {bytes}", image.len());
+    Ok(image)
+}

@@ -1,0 +1,178 @@
+//! The seam between the GPU backend and a vendor's runtime: [`Driver`], and owned handles on top of it.
+
+mod cuda;
+mod device;
+mod hip;
+mod kernels;
+mod memory;
+mod stream;
+
+use std::ffi::CStr;
+use std::time::Duration;
+
+pub use device::Gpu;
+pub use kernels::{Function, Kernels};
+pub use memory::{DeviceMemory, PinnedMemory, Registration};
+pub use stream::{Event, Graph, Stream};
+
+use crate::config::{BackendChoice, Settings};
+use crate::error::error;
+use crate::{Error, ErrorKind, Result};
+
+/// A place in the GPU's address space, which is what a kernel's pointers hold.
+pub type Address = u64;
+
+/// What a GPU is.
+#[derive(Debug, Clone)]
+pub struct Device {
+    pub name: String,
+    /// Such as `sm_90` or `gfx1201`.
+    pub arch: String,
+    pub multiprocessors: u32,
+    /// The most shared memory that one block may use.
+    pub shared_bytes: u32,
+    /// Lanes in a warp or wave.
+    pub wave_size: u32,
+    pub total_bytes: usize,
+    /// Whether its memory is the host's RAM.
+    pub integrated: bool,
+}
+
+/// The shape of one launch.
+#[derive(Debug, Clone, Copy)]
+pub struct Launch {
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// The size of `dynamic_shared`.
+    pub shared_bytes: u32,
+}
+
+/// Opens the GPU that `backend` and `gpu` name. With `auto`, an error gives each vendor's reason.
+pub fn open(settings: &Settings) -> Result<Gpu> {
+    let cuda = || cuda::open(settings.gpu);
+    let hip = || hip::open(settings.gpu, &settings.library_dirs);
+    let driver = match settings.backend {
+        BackendChoice::Cuda => cuda(),
+        BackendChoice::Hip => hip(),
+        BackendChoice::Auto => cuda().or_else(|cuda| hip().map_err(|hip| error!(Config, "{cuda}; {hip}"))),
+        BackendChoice::Cpu => Err(error!(Config, "backend is cpu")),
+    }?;
+    Ok(Gpu::new(driver, Duration::from_millis(settings.gpu_timeout_ms as u64)))
+}
+
+/// Takes device `index` from a vendor's list. An error lists what there is.
+fn choose(vendor: &str, mut devices: Vec<Device>, index: usize) -> Result<Device> {
+    if index < devices.len() {
+        return Ok(devices.swap_remove(index));
+    }
+    let list: Vec<_> = devices.iter().enumerate().map(|(index, device)| format!("{index} ({})", device.name)).collect();
+    Err(match list.as_slice() {
+        [] => error!(Config, "no {vendor} GPU: the driver finds no device"),
+        list => error!(Config, "gpu is {index}, but the {vendor} GPUs are {}", list.join(", ")),
+    })
+}
+
+/// A driver's object. Only the driver that made one is ever given it, and never after its release.
+#[derive(Debug, Clone, Copy)]
+struct Handle(usize);
+
+impl Handle {
+    fn new<T>(pointer: *mut T) -> Self {
+        Self(pointer.expose_provenance())
+    }
+
+    fn pointer<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+/// The kinds of object that must be released.
+#[derive(Debug, Clone, Copy)]
+enum Kind {
+    Memory,
+    Pinned,
+    Registration,
+    Stream,
+    Event,
+    Module,
+    Graph,
+}
+
+/// One copy's direction, destination and source.
+#[derive(Clone, Copy)]
+enum Transfer {
+    ToDevice(Address, *const u8),
+    ToHost(*mut u8, Address),
+    Within(Address, Address),
+}
+
+/// One open GPU. Any thread may call it, and finds its own current device unchanged afterwards.
+trait Driver: Send + Sync {
+    fn device(&self) -> &Device;
+    fn free_bytes(&self) -> Result<usize>;
+    fn release(&self, kind: Kind, handle: Handle) -> Result<()>;
+
+    fn allocate(&self, bytes: usize) -> Result<Handle>;
+    /// Host memory that is mapped, and coherent with a running kernel.
+    fn allocate_pinned(&self, bytes: usize) -> Result<Handle>;
+    fn register(&self, host: Handle, bytes: usize) -> Result<()>;
+    fn mapped_address(&self, host: Handle) -> Result<Address>;
+    /// # Safety
+    /// Both ranges stay valid until the stream has passed the copy.
+    unsafe fn copy(&self, stream: Handle, transfer: Transfer, bytes: usize) -> Result<()>;
+    fn fill(&self, stream: Handle, to: Address, value: u8, bytes: usize) -> Result<()>;
+
+    fn create_stream(&self) -> Result<Handle>;
+    fn stream_is_idle(&self, stream: Handle) -> Result<bool>;
+    fn create_event(&self, timed: bool) -> Result<Handle>;
+    fn record(&self, stream: Handle, event: Handle) -> Result<()>;
+    fn wait(&self, stream: Handle, event: Handle) -> Result<()>;
+    fn event_is_done(&self, event: Handle) -> Result<bool>;
+    fn elapsed_milliseconds(&self, start: Handle, end: Handle) -> Result<f32>;
+
+    fn load_module(&self, image: &[u8]) -> Result<Handle>;
+    /// The function is allowed all the dynamic shared memory that the device has room for.
+    fn function(&self, module: Handle, name: &CStr) -> Result<Option<Handle>>;
+    /// # Safety
+    /// See [`Stream::launch`].
+    unsafe fn launch(&self, stream: Handle, function: Handle, launch: Launch, arguments: &[u8]) -> Result<()>;
+
+    /// The capture is local to this thread.
+    fn begin_capture(&self, stream: Handle) -> Result<()>;
+    /// Returns a graph that is ready to launch.
+    fn end_capture(&self, stream: Handle) -> Result<Handle>;
+    fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()>;
+}
+
+/// What a runtime's function returned. CUDA and HIP agree on the codes that are told apart here.
+struct Outcome {
+    call: &'static str,
+    code: u32,
+    /// The runtime's text for a code other than 0.
+    message: String,
+}
+
+impl Outcome {
+    const OUT_OF_MEMORY: u32 = 2;
+    const NOT_FOUND: u32 = 500;
+    const NOT_READY: u32 = 600;
+
+    fn check(self) -> Result<()> {
+        let kind = match self.code {
+            0 => return Ok(()),
+            Self::OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Device,
+        };
+        Err(Error::new(kind, format!("{} failed: {} ({})", self.call, self.message, self.code)))
+    }
+
+    /// For a question, to which `code` means no.
+    fn unless(self, code: u32) -> Result<bool> {
+        if self.code == code { Ok(false) } else { self.check().map(|()| true) }
+    }
+}
+
+/// The text in a C array.
+fn text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
