@@ -1,0 +1,105 @@
+//! Holds a reply to a grammar, by masking the tokens that would leave it.
+
+mod lark;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub(super) use lark::{Calls, source};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
+
+use super::Tokenizer;
+use crate::error::error;
+use crate::{Error, Result};
+
+/// The form that an answer must have.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Constraint {
+    JsonSchema(Value),
+    /// Matches the whole answer.
+    Regex(String),
+}
+
+/// The tokens as they appear in a reply.
+struct Vocabulary {
+    tokenizer: Arc<Tokenizer>,
+    trie: TokTrie,
+}
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    /// Text that the grammar forces is cut into the tokens that the model is used to.
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        let appears = |_, token| !self.tokenizer.reply_bytes(token).is_empty();
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+            let tokens = self.tokenizer.encode_where(text, appears);
+            // Normalisation may have changed the text.
+            if self.trie.decode_raw(&tokens) == text.as_bytes() {
+                tokens
+            } else {
+                self.trie.greedy_tokenize(text.as_bytes())
+            }
+        })
+    }
+}
+
+pub(super) struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    pub fn new(tokenizer: Arc<Tokenizer>) -> Result<Self> {
+        let ends = tokenizer.end_tokens();
+        let end = ends.first().ok_or_else(|| error!(InvalidInput, "this model has no end token to end a grammar"))?;
+        let count = tokenizer.vocabulary_size() as u32;
+        // A token without bytes is never allowed, but for the end tokens once the grammar is satisfied.
+        let words: Vec<Vec<u8>> = (0..count).map(|token| tokenizer.reply_bytes(token).to_vec()).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(count, *end), &words).with_eos_tokens(ends);
+        let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer, trie });
+        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(|cause| error!(Internal, "{cause}"))?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    pub fn compile(&self, lark: String) -> Result<Grammar> {
+        let matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        match matcher.get_error() {
+            Some(cause) => {
+                Err(error!(InvalidInput, "the schema, regex or tools cannot be enforced: {}", summary(&cause)))
+            }
+            None => Ok(Grammar(matcher)),
+        }
+    }
+}
+
+/// A grammar, and how far a reply has come in it.
+pub(super) struct Grammar(Matcher);
+
+impl Grammar {
+    pub fn restrict(&mut self, logits: &mut [f32]) -> Result<()> {
+        let allowed = self.0.compute_mask_or_eos().map_err(stuck)?;
+        allowed.iter_unset_entries(|token| logits[token] = f32::NEG_INFINITY);
+        Ok(())
+    }
+
+    pub fn advance(&mut self, token: u32) -> Result<()> {
+        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(stuck) }
+    }
+}
+
+fn stuck(cause: impl ToString) -> Error {
+    error!(InvalidInput, "the reply cannot be held to the schema, regex or tools: {}", summary(&cause.to_string()))
+}
+
+/// Leaves out the excerpt of the generated grammar, which the user has never seen.
+fn summary(message: &str) -> String {
+    let is_excerpt = |line: &&str| {
+        line.split_once('|').is_some_and(|(number, _)| number.chars().all(|c| c == ' ' || c.is_ascii_digit()))
+    };
+    message.lines().filter(|line| !is_excerpt(line)).map(str::trim).collect::<Vec<_>>().join(" ")
+}

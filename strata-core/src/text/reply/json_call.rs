@@ -1,0 +1,72 @@
+//! Reads tool calls that are written as JSON.
+
+use serde_json::{Map, Value};
+
+use crate::text::ToolCall;
+use crate::text::tools::Tool;
+
+/// Finds the end of a JSON object or list, and mends the slips that models make in one.
+pub(super) struct JsonScanner {
+    json: String,
+    /// The brackets that are still owed, innermost last.
+    owed: Vec<char>,
+    in_string: bool,
+    escaped: bool,
+}
+
+impl JsonScanner {
+    pub fn new(opening_bracket: &str) -> Self {
+        let closing = if opening_bracket == "{" { '}' } else { ']' };
+        Self { json: opening_bracket.to_owned(), owed: vec![closing], in_string: false, escaped: false }
+    }
+
+    /// The whole value, once this character ends it.
+    pub fn push(&mut self, character: char) -> Option<String> {
+        if self.in_string {
+            self.push_in_string(character);
+            return None;
+        }
+        match character {
+            '"' => self.in_string = true,
+            '{' => self.owed.push('}'),
+            '[' => self.owed.push(']'),
+            '}' | ']' => {
+                self.owed.pop();
+                self.json.truncate(self.json.trim_end().trim_end_matches(',').len());
+            }
+            '<' => return Some(self.json.chars().chain(self.owed.drain(..).rev()).collect()),
+            _ => {}
+        }
+        self.json.push(character);
+        self.owed.is_empty().then(|| std::mem::take(&mut self.json))
+    }
+
+    fn push_in_string(&mut self, character: char) {
+        match character {
+            '\0'..' ' if !self.escaped => self.json += &format!("\\u{:04x}", u32::from(character)),
+            _ => self.json.push(character),
+        }
+        self.in_string = self.escaped || character != '"';
+        self.escaped = !self.escaped && character == '\\';
+    }
+}
+
+/// The calls in an object or a list of them. Without a tag before it, JSON is a call only if it names an offered tool.
+pub(super) fn parse(json: &str, tools: &[Tool], tagged: bool) -> Option<Vec<ToolCall>> {
+    let items = match serde_json::from_str(json).ok()? {
+        Value::Array(items) => items,
+        item => vec![item],
+    };
+    let call = |item: &Value| {
+        let function = item.get("function").filter(|function| function.is_object()).unwrap_or(item);
+        let name = function["name"].as_str().filter(|name| !name.is_empty())?;
+        let arguments = match function.get("arguments").or(function.get("parameters")) {
+            Some(Value::Object(arguments)) => arguments.clone(),
+            Some(Value::String(text)) => serde_json::from_str(text).ok()?,
+            Some(Value::Null) | None if tagged => Map::new(),
+            _ => return None,
+        };
+        (tagged || tools.iter().any(|tool| tool.name == name)).then(|| ToolCall::new(name, arguments))
+    };
+    items.iter().map(call).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())
+}

@@ -1,0 +1,178 @@
+//! Follows a reply token by token: what may come next, and what the tokens so far mean.
+
+mod json_call;
+mod parser;
+mod stop;
+#[cfg(test)]
+mod tests;
+mod utf8;
+mod xml_call;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+pub(super) use parser::Parser;
+use stop::StopStrings;
+use utf8::Utf8Decoder;
+
+use super::grammar::Grammar;
+use super::{Rules, Tokenizer, ToolCall, marker};
+use crate::Result;
+
+/// A piece of a reply. Text comes in whole characters and is never empty.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Part {
+    Reasoning(String),
+    Text(String),
+    ToolCall(ToolCall),
+}
+
+/// For each row of a window in turn: [`Reply::restrict`] its logits, sample, and [`Reply::push`] the token.
+/// Only accepted tokens are pushed, so drafts need no rollback.
+pub struct Reply {
+    tokenizer: Arc<Tokenizer>,
+    decoder: Utf8Decoder,
+    parser: Parser,
+    stop: StopStrings,
+    /// Applies from the end of the reasoning.
+    grammar: Option<Grammar>,
+    reasoning_budget: Option<usize>,
+    reasoning_tokens: usize,
+    /// The tokens that close the reasoning once its budget is spent.
+    forced: VecDeque<u32>,
+    single_call: bool,
+    called_tool: bool,
+    stopped: bool,
+}
+
+impl Reply {
+    pub(super) fn new(
+        tokenizer: Arc<Tokenizer>,
+        parser: Parser,
+        grammar: Option<Grammar>,
+        rules: &Rules,
+        single_call: bool,
+    ) -> Result<Self> {
+        let mut reply = Self {
+            tokenizer,
+            decoder: Utf8Decoder::default(),
+            parser,
+            stop: StopStrings::new(&rules.stop)?,
+            grammar,
+            reasoning_budget: rules.reasoning_budget,
+            reasoning_tokens: 0,
+            forced: VecDeque::new(),
+            single_call,
+            called_tool: false,
+            stopped: false,
+        };
+        reply.enforce_budget();
+        Ok(reply)
+    }
+
+    /// Whether [`Reply::restrict`] can ever change a logit.
+    pub fn is_constrained(&self) -> bool {
+        self.grammar.is_some() || self.reasoning_budget.is_some()
+    }
+
+    /// Sets the logit of every token that may not come next to minus infinity.
+    pub fn restrict(&mut self, logits: &mut [f32]) -> Result<()> {
+        if let Some(&forced) = self.forced.front() {
+            logits.fill(f32::NEG_INFINITY);
+            logits[forced as usize] = 0.0;
+        } else if let Some(grammar) = &mut self.grammar {
+            if self.parser.is_reasoning() {
+                self.tokenizer.end_tokens().iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
+            } else {
+                grammar.restrict(logits)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the next token, and returns the parts that are now certain. An end token adds nothing.
+    pub fn push(&mut self, token: u32) -> Result<Vec<Part>> {
+        let was_reasoning = self.parser.is_reasoning();
+        self.forced.pop_front();
+        if was_reasoning {
+            self.reasoning_tokens += 1;
+        } else if let Some(grammar) = &mut self.grammar {
+            grammar.advance(token)?;
+        }
+        for character in self.decoder.push(self.tokenizer.reply_bytes(token)).chars() {
+            // The rest of a token that closes the reasoning has not passed the grammar.
+            if was_reasoning && self.grammar.is_some() && !self.parser.is_reasoning() {
+                break;
+            }
+            self.parser.push(character);
+        }
+        self.enforce_budget();
+        Ok(self.take_parts())
+    }
+
+    /// Ends the reply, for whatever reason, and returns what was held back.
+    pub fn finish(&mut self) -> Vec<Part> {
+        self.decoder.finish().chars().for_each(|character| self.parser.push(character));
+        self.parser.finish();
+        let mut parts = self.take_parts();
+        parts.extend(text_part(self.stop.flush()));
+        parts
+    }
+
+    /// Whether the reply has ended by itself: at a stop string, or after the only call that it may make.
+    pub fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+
+    pub fn called_tool(&self) -> bool {
+        self.called_tool
+    }
+
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning_tokens
+    }
+
+    fn enforce_budget(&mut self) {
+        if !self.parser.is_reasoning() {
+            self.forced.clear();
+        } else if self.forced.is_empty() && self.reasoning_budget.is_some_and(|budget| self.reasoning_tokens >= budget)
+        {
+            self.forced = self.tokenizer.encode(&format!("\n{}", marker::THINK_END), true).into();
+        }
+    }
+
+    fn take_parts(&mut self) -> Vec<Part> {
+        let mut parts = Vec::new();
+        for part in self.parser.take_parts() {
+            match part {
+                _ if self.stopped => break,
+                Part::Reasoning(_) => parts.push(part),
+                Part::Text(text) => {
+                    let (certain, stopped) = self.stop.push(&text);
+                    parts.extend(text_part(certain));
+                    self.stopped = stopped;
+                }
+                Part::ToolCall(_) => {
+                    parts.extend(text_part(self.stop.flush()));
+                    parts.push(part);
+                    self.called_tool = true;
+                    self.stopped = self.single_call;
+                }
+            }
+        }
+        parts
+    }
+}
+
+fn text_part(text: String) -> Option<Part> {
+    (!text.is_empty()).then_some(Part::Text(text))
+}
+
+/// Where the longest ending of `text` starts that could still grow into one of `patterns`.
+fn partial_start(text: &str, patterns: &[impl AsRef<str>]) -> usize {
+    let longest = patterns.iter().map(|pattern| pattern.as_ref().len()).max().unwrap_or(0);
+    (text.len().saturating_sub(longest)..text.len())
+        .filter(|&start| text.is_char_boundary(start))
+        .find(|&start| patterns.iter().any(|pattern| pattern.as_ref().starts_with(&text[start..])))
+        .unwrap_or(text.len())
+}

@@ -1,0 +1,134 @@
+//! The tools that a model may call, and what their schemas say about arguments.
+
+use std::hash::{BuildHasher, RandomState};
+
+use serde_json::{Map, Value, json};
+
+use super::marker;
+use crate::Result;
+use crate::error::{ensure, error};
+
+/// Bounds the search through `$ref` and `anyOf`, which may form cycles.
+const MAX_SCHEMA_STEPS: usize = 256;
+
+/// Whether the model must call a tool.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// The model is not told of the tools.
+    None,
+    /// The reply is one or more calls that fit their schemas.
+    Required,
+    /// The reply is one call of this tool that fits its schema.
+    Named(String),
+}
+
+/// A call that the model made.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// Ties the tool's result to this call.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// A JSON object.
+    pub arguments: String,
+}
+
+impl ToolCall {
+    pub(super) fn new(name: &str, arguments: Map<String, Value>) -> Self {
+        let id = format!("call_{:016x}", RandomState::new().hash_one(name));
+        Self { id, name: name.to_owned(), arguments: Value::Object(arguments).to_string() }
+    }
+}
+
+/// How a model was trained to write calls.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum CallSyntax {
+    /// `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, as Qwen 3.5 and later do.
+    Xml,
+    /// `<tool_call>{"name": ..., "arguments": ...}</tool_call>`.
+    JsonObject,
+    /// `<|tool_call|>[{"name": ..., "arguments": ...}]`, as Granite does.
+    JsonList,
+}
+
+impl CallSyntax {
+    pub fn of_template(source: &str) -> Self {
+        if source.contains(marker::FUNCTION) {
+            Self::Xml
+        } else if source.contains(marker::CALL_LIST) {
+            Self::JsonList
+        } else {
+            Self::JsonObject
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Tool {
+    pub name: String,
+    /// The JSON Schema of the arguments: an object.
+    pub schema: Value,
+}
+
+impl Tool {
+    /// Reads `{"type": "function", "function": {"name": ..., "parameters": ...}}`, or the inner object alone.
+    pub fn parse(definition: &Value) -> Result<Self> {
+        let function = definition.get("function").unwrap_or(definition);
+        let name = function["name"].as_str().ok_or_else(|| error!(InvalidInput, "a tool needs a function name"))?;
+        let is_plain = !name.is_empty() && !name.contains(['<', '>', '\n']) && name.trim() == name;
+        ensure!(is_plain, InvalidInput, "the name {name:?} is empty, padded, or holds `<`, `>` or a line break");
+        let mut schema = match &function["parameters"] {
+            Value::Null => json!({"additionalProperties": false}),
+            schema @ Value::Object(_) => schema.clone(),
+            _ => return Err(error!(InvalidInput, "the parameters of {name} must be a JSON Schema object")),
+        };
+        schema["type"] = "object".into();
+        Ok(Self { name: name.to_owned(), schema })
+    }
+
+    pub fn parameters(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.schema["properties"].as_object().into_iter().flatten()
+    }
+
+    pub fn parameter(&self, key: &str) -> Option<&Value> {
+        self.schema["properties"].get(key)
+    }
+
+    pub fn requires(&self, key: &str) -> bool {
+        self.schema["required"].as_array().is_some_and(|keys| keys.iter().any(|required| required == key))
+    }
+
+    /// The schemas of which a parameter's value must fit one, found by following references and unions.
+    pub fn alternatives<'a>(&'a self, parameter: &'a Value) -> Vec<&'a Value> {
+        let (mut pending, mut found) = (vec![parameter], Vec::new());
+        for _ in 0..MAX_SCHEMA_STEPS {
+            let Some(schema) = pending.pop() else { break };
+            let target = schema["$ref"].as_str().and_then(|path| self.schema.pointer(path.strip_prefix('#')?));
+            let only_part = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
+            match (target, schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(only_part)) {
+                (Some(target), _) => pending.push(target),
+                (None, Some(options)) if schema.get("type").is_none() => pending.extend(options),
+                _ => found.push(schema),
+            }
+        }
+        found
+    }
+}
+
+/// The values that a schema lists, if it admits no others.
+pub(super) fn listed_values(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
+}
+
+/// The type names that a schema lists; none if it admits any type.
+pub(super) fn listed_types(schema: &Value) -> Vec<&str> {
+    match &schema["type"] {
+        Value::Array(names) => names.iter().filter_map(Value::as_str).collect(),
+        name => name.as_str().into_iter().collect(),
+    }
+}
