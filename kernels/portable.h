@@ -17,8 +17,20 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-struct alignas(16) Words4 { u32 w[4]; };
-struct alignas(16) Floats4 { float f[4]; };
+// Clang checks the alignment of a struct's copy only if that is not trivial, so in the simulator it is not.
+#if defined(SIMULATOR)
+struct CheckedCopy {
+    CheckedCopy() = default;
+    CheckedCopy(const CheckedCopy&) {}
+    void operator=(const CheckedCopy&) {}
+};
+#define CHECKED_COPY [[no_unique_address]] CheckedCopy checked;
+#else
+#define CHECKED_COPY
+#endif
+
+struct alignas(16) Words4 { u32 w[4]; CHECKED_COPY };
+struct alignas(16) Floats4 { float f[4]; CHECKED_COPY };
 
 // Each platform defines the macros KERNEL, DEVICE (functions), SHARED (block-wide variables) and TABLE (constant
 // arrays in global memory), and these functions:

@@ -8,10 +8,11 @@ use sha2::{Digest, Sha256};
 fn main() -> io::Result<()> {
     let root = Path::new("../kernels");
     let mut names = Vec::new();
-    for folder in ["", "platform/"] {
-        for entry in fs::read_dir(root.join(folder))? {
-            names.push(format!("{folder}{}", entry?.file_name().display()));
+    for name in list(root)? {
+        if root.join(&name).is_dir() && !["sim", "tests"].contains(&name.as_str()) {
+            names.extend(list(&root.join(&name))?.iter().map(|inner| format!("{name}/{inner}")));
         }
+        names.push(name);
     }
     names.retain(|name| [".cu", ".cuh", ".h"].iter().any(|extension| name.ends_with(extension)));
     names.sort();
@@ -22,6 +23,10 @@ fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed={}", root.display());
     println!("cargo::rustc-env=KERNEL_SOURCE_HASH={}", hash(listing.as_bytes()));
     Ok(())
+}
+
+fn list(folder: &Path) -> io::Result<Vec<String>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string())).collect()
 }
 
 fn hash(bytes: &[u8]) -> String {

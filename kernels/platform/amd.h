@@ -14,7 +14,12 @@ extern SHARED Words4 dynamic_shared_words[];
 template <class T> DEVICE T* dynamic_shared() { return (T*)dynamic_shared_words; }
 #endif
 
-template <class To, class From> DEVICE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
+template <class To, class From> DEVICE To bit_cast(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    __builtin_memcpy((void*)&to, &from, sizeof to);
+    return to;
+}
 
 DEVICE int thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int block_threads() { return __builtin_amdgcn_workgroup_size_x(); }

@@ -6,6 +6,10 @@ mod hip;
 mod kernels;
 mod memory;
 mod stream;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::CStr;
 use std::time::Duration;

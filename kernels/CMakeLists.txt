@@ -1,0 +1,107 @@
+# Builds every *.cu here into one module per architecture, in KERNEL_DIR/<arch>/, with the stamp that the engine checks.
+#
+#     cmake -S kernels -B build -DARCHS="sm_89;gfx1201" -DKERNEL_DIR=$PREFIX/lib/strata/kernels
+#     cmake --build build --parallel
+#
+# ARCHS          sm_75 and later, or RDNA 2 to 4, separated by semicolons
+# KERNEL_DIR     where the modules go; by default `kernels` in the build folder
+# NVCC           NVIDIA's compiler, by default from PATH; NVCC_HOST names its host C++ compiler if it needs telling
+# CLANG          a clang of version 17 or later for AMD, by default from PATH; lld must be beside it
+# PREFILL_MMQ    prompt kernels that multiply the packed blocks as 8-bit integers
+# MMQ_KQUANTS    the same for the K-quants
+# WMMA           AMD's matrix instructions; has no effect on an architecture without them
+# TEST_KERNELS   adds tests/*.cu
+# SIMULATOR      builds for the CPU instead; see sim/CMakeLists.txt
+#
+# The kernels see the three options as macros of 0 or 1. `cmake --install` only copies KERNEL_DIR into the prefix.
+cmake_minimum_required(VERSION 3.20)
+project(StrataKernels LANGUAGES NONE)
+
+set(ARCHS "" CACHE STRING "Architectures to build for")
+set(KERNEL_DIR "${CMAKE_BINARY_DIR}/kernels" CACHE PATH "Where the modules go")
+set(NVCC_HOST "" CACHE FILEPATH "nvcc's host compiler")
+option(PREFILL_MMQ "Integer prompt kernels" ON)
+option(MMQ_KQUANTS "Integer prompt kernels for the K-quants" ON)
+option(WMMA "AMD's matrix instructions" ON)
+option(TEST_KERNELS "The kernels that only tests use" OFF)
+option(SIMULATOR "Build for the simulator" OFF)
+
+# strata-core/build.rs hashes the same files.
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cu)
+file(GLOB hashed CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cu *.h *.cuh */*.h */*.cuh)
+list(FILTER hashed EXCLUDE REGEX "^(sim|tests)/")
+if(TEST_KERNELS)
+    file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" tests/*.cu)
+    list(APPEND sources ${test_sources})
+endif()
+
+# Sets `compiler`, `flags` and `extension`. Contraction is off because results must not depend on the compiler.
+macro(choose_compiler arch)
+    if(arch MATCHES "^sm_(7[5-9]|[89][0-9]|1[0-9][0-9])$")
+        find_program(NVCC nvcc REQUIRED)
+        set(compiler "${NVCC}")
+        set(flags -cubin -arch=${arch} -O3 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
+            --expt-relaxed-constexpr)
+        if(NVCC_HOST)
+            list(APPEND flags -ccbin "${NVCC_HOST}")
+        endif()
+        set(extension cubin)
+    elseif(arch MATCHES "^gfx(103[0-2]|110[0-3]|115[01]|120[01])$")
+        find_program(CLANG NAMES clang-19 clang REQUIRED)
+        set(compiler "${CLANG}")
+        set(flags -x hip --offload-arch=${arch} --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib
+            -mcode-object-version=5 -mno-wavefrontsize64 -fuse-cuid=none -O3 -ffp-contract=off -fno-strict-aliasing
+            -fno-gpu-flush-denormals-to-zero -fhip-fp32-correctly-rounded-divide-sqrt)
+        set(extension hsaco)
+    else()
+        message(FATAL_ERROR "${arch} is not supported. Strata runs on sm_75 and later, gfx1030 to gfx1032, "
+            "gfx1100 to gfx1103, gfx1150, gfx1151, gfx1200 and gfx1201.")
+    endif()
+endmacro()
+
+if(NOT ARCHS)
+    message(FATAL_ERROR "Set ARCHS, as in -DARCHS=\"sm_89;gfx1201\".")
+endif()
+if(SIMULATOR)
+    add_subdirectory(sim)
+endif()
+
+foreach(arch IN LISTS ARCHS)
+    if(SIMULATOR)
+        choose_simulator(${arch})
+    else()
+        choose_compiler(${arch})
+    endif()
+
+    set(options)
+    foreach(option PREFILL_MMQ MMQ_KQUANTS WMMA)
+        if(NOT ${option} OR (option STREQUAL "WMMA" AND NOT arch MATCHES "^gfx1[12]"))
+            list(APPEND options ${option}=0)
+        else()
+            list(APPEND options ${option}=1)
+        endif()
+    endforeach()
+    list(TRANSFORM options PREPEND -D OUTPUT_VARIABLE definitions)
+
+    set(folder "${KERNEL_DIR}/${arch}")
+    file(MAKE_DIRECTORY "${folder}")
+    set(modules)
+    foreach(source IN LISTS sources)
+        get_filename_component(name "${source}" NAME_WE)
+        set(module "${folder}/${name}.${extension}")
+        set(depfile "${CMAKE_BINARY_DIR}/${arch}-${name}.d")
+        add_custom_command(OUTPUT "${module}"
+            COMMAND "${compiler}" ${flags} -std=c++17 ${definitions} -MD -MF "${depfile}" -MT "${module}"
+                "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
+            DEPENDS "${source}" DEPFILE "${depfile}" COMMENT "Compiling ${source} for ${arch}" VERBATIM)
+        list(APPEND modules "${module}")
+    endforeach()
+
+    add_custom_command(OUTPUT "${folder}/stamp.json"
+        COMMAND "${CMAKE_COMMAND}" "-DARCH=${arch}" "-DCOMPILER=${compiler}" "-DOPTIONS=${options}"
+            "-DHASHED=${hashed}" "-DMODULES=${modules}" "-DSTAMP=${folder}/stamp.json" -P stamp.cmake
+        WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+        DEPENDS ${modules} ${hashed} stamp.cmake COMMENT "Stamping ${arch}" VERBATIM)
+    add_custom_target(${arch} ALL DEPENDS "${folder}/stamp.json")
+    install(DIRECTORY "${folder}" DESTINATION lib/strata/kernels)
+endforeach()

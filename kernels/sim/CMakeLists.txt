@@ -1,0 +1,28 @@
+# The simulator: a stand-in libamdhip64, and the flags that turn a *.cu into a module for it. It is never installed.
+#
+# SANITIZE       adds AddressSanitizer, whose shared runtime the process must preload
+
+option(SANITIZE "Build the simulator with AddressSanitizer" OFF)
+find_program(CLANG NAMES clang-19 clang REQUIRED)
+
+set(common -shared -fPIC -fvisibility=hidden -Wall -Wno-pass-failed -fno-crash-diagnostics)
+if(SANITIZE)
+    list(APPEND common -gline-tables-only -fsanitize=address -fsanitize-address-use-after-return=never -shared-libasan)
+endif()
+set(simulator_flags ${common} PARENT_SCOPE)
+
+# A GPU faults on a misaligned access and x86 does not, so the compiler checks each one.
+macro(choose_simulator arch)
+    string(SUBSTRING ${arch} 3 2 generation)
+    set(compiler "${CLANG}")
+    set(flags -x c++ ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -O2 -march=x86-64-v3 -ffp-contract=off
+        -fno-math-errno -fno-strict-aliasing -fno-exceptions -fsanitize=alignment -fno-sanitize-recover=alignment -lm)
+    set(extension so)
+endmacro()
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS *.cpp)
+set(runtime "${CMAKE_BINARY_DIR}/libamdhip64.so.7")
+add_custom_command(OUTPUT "${runtime}"
+    COMMAND "${CLANG}" --driver-mode=g++ -std=c++17 -O1 ${common} -pthread ${runtime_sources} -o "${runtime}"
+    DEPENDS ${runtime_sources} lanes.h runtime.h COMMENT "Compiling the simulator's runtime" VERBATIM)
+add_custom_target(runtime ALL DEPENDS "${runtime}")

@@ -1,0 +1,182 @@
+// The simulated GPU's description, its injected failures, and its memory.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "runtime.h"
+
+namespace sim {
+Knobs* knobs;
+std::atomic<Status> device_fault;
+
+bool is_due(std::atomic<long>& countdown) { return countdown > 0 && --countdown == 0; }
+
+Status begin_call(Status injected) {
+    knobs->calls++;
+    return is_due(knobs->fail_in) ? injected : device_fault.load();
+}
+
+Status refuse(Status status, const char* format, ...) {
+    char message[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "simulator: %s\n", message);
+    return status;
+}
+
+namespace {
+__attribute__((constructor)) void map_knobs() {
+    Dl_info self;
+    dladdr(&knobs, &self);
+    std::string path = self.dli_fname;
+    int file = open(path.replace(path.rfind('/') + 1, path.npos, "knobs").c_str(), O_RDWR | O_CLOEXEC);
+    if (file < 0) return;
+    knobs = (Knobs*)mmap(nullptr, sizeof(Knobs), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+}
+
+enum Place { VRAM, PINNED, REGISTERED };
+
+struct Region {
+    size_t bytes;
+    Place place;
+    Counted counted;
+};
+
+// Never destroyed, because a stream's thread may outlive `main`.
+struct Memory {
+    std::mutex mutex;
+    std::map<const char*, Region> regions;
+    size_t vram_used = 0;
+
+    size_t vram_free() const { return std::max<long>(knobs->vram_bytes - vram_used, 0); }
+
+    // The region that starts last at or before `address`, if it holds that address.
+    const std::pair<const char* const, Region>* find(const void* address) const {
+        auto after = regions.upper_bound((const char*)address);
+        if (after == regions.begin()) return nullptr;
+        auto& entry = *--after;
+        return address < entry.first + entry.second.bytes ? &entry : nullptr;
+    }
+}& memory = *new Memory;
+
+Status allocate(void** result, size_t bytes, Place place) {
+    TRY(begin_call(OUT_OF_MEMORY));
+    TRY(outside_capture("an allocation"));
+    std::lock_guard lock(memory.mutex);
+    if ((place == VRAM && bytes > memory.vram_free()) || posix_memalign(result, 256, bytes)) return OUT_OF_MEMORY;
+    memset(*result, POISON, bytes);
+    memory.vram_used += place == VRAM ? bytes : 0;
+    memory.regions.emplace((char*)*result, Region{bytes, place, {}});
+    return SUCCESS;
+}
+
+Status release(void* start, Place place) {
+    TRY(outside_capture("freeing memory"));
+    drain();
+    std::lock_guard lock(memory.mutex);
+    auto region = memory.regions.find((char*)start);
+    if (region == memory.regions.end() || region->second.place != place) return refuse(INVALID_VALUE, "a bad free");
+    memory.vram_used -= place == VRAM ? region->second.bytes : 0;
+    memory.regions.erase(region);
+    if (place != REGISTERED) free(start);
+    return SUCCESS;
+}
+
+// A device's side of a copy lies in one region of VRAM. The host's side is in no VRAM, and if it starts in a pinned
+// region it ends there too, as the real runtimes demand.
+Status check_range(const void* start, size_t bytes, bool on_device) {
+    std::lock_guard lock(memory.mutex);
+    auto region = memory.find(start);
+    bool in_vram = region && region->second.place == VRAM;
+    bool overruns = region && (const char*)start + bytes > region->first + region->second.bytes;
+    if (bytes == 0 || (in_vram == on_device && !overruns)) return SUCCESS;
+    return refuse(INVALID_VALUE, "%zu bytes at %p are not one %s region", bytes, start, on_device ? "device" : "host");
+}
+}  // namespace
+
+EXPORT Status hipInit(unsigned) { return knobs && knobs->arch ? SUCCESS : NO_DEVICE; }
+EXPORT Status hipGetLastError() { return SUCCESS; }
+EXPORT Status hipGetDeviceCount(int* count) { return *count = 1, SUCCESS; }
+EXPORT Status hipGetDevice(int* device) { return *device = 0, SUCCESS; }
+EXPORT Status hipSetDevice(int device) { return device == 0 ? SUCCESS : INVALID_VALUE; }
+
+EXPORT const char* hipGetErrorString(Status status) {
+    switch (status) {
+    case OUT_OF_MEMORY: return "out of memory";
+    case NO_DEVICE: return "no ROCm-capable device is detected";
+    case LAUNCH_FAILURE: return "unspecified launch failure";
+    default: return "refused by the simulator";
+    }
+}
+
+// Fills hipDeviceProp_tR0600 by offset.
+EXPORT Status hipGetDevicePropertiesR0600(char* properties, int) {
+    TRY(begin_call());
+    memset(properties, 0, 1472);
+    strcpy(properties, "Simulated GPU");
+    *(size_t*)(properties + 288) = knobs->vram_bytes;
+    *(size_t*)(properties + 296) = knobs->shared_bytes;
+    *(int*)(properties + 308) = knobs->wave_size;
+    *(int*)(properties + 388) = 4;  // multiprocessors
+    snprintf(properties + 1160, 256, "gfx%lx:xnack-", knobs->arch.load());
+    return SUCCESS;
+}
+
+EXPORT Status hipMemGetInfo(size_t* free, size_t* total) {
+    TRY(begin_call());
+    std::lock_guard lock(memory.mutex);
+    *free = memory.vram_free(), *total = knobs->vram_bytes;
+    return SUCCESS;
+}
+
+EXPORT Status hipMalloc(void** result, size_t bytes) { return allocate(result, bytes, VRAM); }
+EXPORT Status hipFree(void* start) { return release(start, VRAM); }
+EXPORT Status hipHostMalloc(void** result, size_t bytes, unsigned) { return allocate(result, bytes, PINNED); }
+EXPORT Status hipHostFree(void* start) { return release(start, PINNED); }
+EXPORT Status hipHostUnregister(void* start) { return release(start, REGISTERED); }
+
+EXPORT Status hipHostRegister(char* start, size_t bytes, unsigned) {
+    TRY(begin_call(OUT_OF_MEMORY));
+    TRY(outside_capture("hipHostRegister"));
+    if (knobs->refuse_pinning) return OUT_OF_MEMORY;
+    if (bytes == 0) return INVALID_VALUE;
+    std::lock_guard lock(memory.mutex);
+    auto next = memory.regions.lower_bound(start);
+    if (memory.find(start) || (next != memory.regions.end() && next->first < start + bytes)) return ALREADY_REGISTERED;
+    memory.regions.emplace(start, Region{bytes, REGISTERED, {}});
+    return SUCCESS;
+}
+
+EXPORT Status hipHostGetDevicePointer(void** mapped, void* host, unsigned) {
+    TRY(begin_call());
+    std::lock_guard lock(memory.mutex);
+    *mapped = host;
+    return memory.find(host) ? SUCCESS : NOT_REGISTERED;
+}
+
+// Bit 0 of `direction` says that the copy goes to the device, and bit 1 that it comes from there.
+EXPORT Status hipMemcpyAsync(void* to, const void* from, size_t bytes, unsigned direction, Stream* stream) {
+    TRY(begin_call());
+    TRY(check_range(to, bytes, direction & 1));
+    TRY(check_range(from, bytes, direction & 2));
+    return enqueue(stream, [=](Multiprocessor&) { memcpy(to, from, bytes); });
+}
+
+EXPORT Status hipMemsetAsync(void* to, int value, size_t bytes, Stream* stream) {
+    TRY(begin_call());
+    TRY(check_range(to, bytes, true));
+    return enqueue(stream, [=](Multiprocessor&) { memset(to, value, bytes); });
+}
+}  // namespace sim

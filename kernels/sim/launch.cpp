@@ -1,0 +1,215 @@
+// Modules, which are shared objects here, and the scheduler that runs a kernel's blocks one after another.
+//
+// A warp runs as far as it can before the next one starts, and every other block takes its warps backwards,
+// so a missing barrier gives a wrong answer every time instead of now and then.
+#include <dlfcn.h>
+#include <elf.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <mutex>
+#include <string>
+
+#include "runtime.h"
+
+// The dynamic linker's way to this thread's copy of a module's thread-local variables.
+extern "C" void* __tls_get_addr(const size_t module_and_offset[2]);
+
+namespace sim {
+namespace {
+constexpr size_t ALL_STACKS = (MOST_THREADS + 1) * STACK_BYTES;
+constexpr size_t PAGE = 4096;
+constexpr int EAGER_SPINS = 200;
+
+[[noreturn]] void lane_main() {
+    for (const Block& block = *lane().block;; stop(DONE)) block.kernel->run(block.arguments);
+}
+
+struct Module;
+
+struct Function {
+    const Kernel* kernel;
+    const Module* module;
+};
+
+struct Module {
+    // The file stays open so that no other module gets its name.
+    int file = memfd_create("kernels", MFD_CLOEXEC);
+    void* library = nullptr;
+    size_t shared_id = 0, shared_bytes = 0;
+    std::mutex mutex;
+    std::list<Function> functions;
+    Counted counted;
+
+    ~Module() {
+        if (library) dlclose(library);
+        close(file);
+    }
+
+    void poison_shared() const {
+        const size_t start[2] = {shared_id, 0};
+        if (shared_bytes) memset(__tls_get_addr(start), POISON, shared_bytes);
+    }
+};
+
+thread_local bool in_kernel;
+struct sigaction earlier_handler;
+
+// A stray access in a kernel fails its launch, as on a GPU. AddressSanitizer has more to say, so it keeps its handler.
+void on_stray_access(int signal, siginfo_t* information, void* context) {
+    if (in_kernel) fault("an access outside any allocation", nullptr, 0);
+    if (earlier_handler.sa_flags & SA_SIGINFO) return earlier_handler.sa_sigaction(signal, information, context);
+    sigaction(signal, &earlier_handler, nullptr);
+}
+
+__attribute__((constructor)) void catch_stray_accesses() {
+    struct sigaction action {};
+    action.sa_sigaction = on_stray_access, action.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK;
+    if (!dlsym(RTLD_DEFAULT, "__asan_init")) sigaction(SIGSEGV, &action, &earlier_handler);
+}
+
+Status report(const Block& block) {
+    std::string place = block.file ? " at " + std::string(block.file) + ":" + std::to_string(block.line) : "";
+    return refuse(LAUNCH_FAILURE, "%s, block (%u, %u, %u): %s%s", block.kernel->name, block.index[0], block.index[1],
+                  block.index[2], block.fault, place.c_str());
+}
+}  // namespace
+
+Multiprocessor::~Multiprocessor() {
+    if (stacks) munmap(stacks, ALL_STACKS);
+}
+
+Status Multiprocessor::run(Block block, size_t shared_bytes) {
+    if (posix_memalign(&block.dynamic_shared, 16, shared_bytes)) return OUT_OF_MEMORY;
+    std::unique_ptr<void, void (*)(void*)> shared(block.dynamic_shared, free);
+    prepare(block);
+    bool backwards = false;
+    auto& [x, y, z] = block.index;
+    for (z = 0; z < block.grid[2]; z++)
+        for (y = 0; y < block.grid[1]; y++)
+            for (x = 0; x < block.grid[0]; x++, backwards = !backwards) {
+                memset(block.dynamic_shared, POISON, shared_bytes);
+                if (!run_block(block, backwards)) return report(block);
+            }
+    return SUCCESS;
+}
+
+// Gives each thread a stack, with a guard page at its bottom, on which it starts at `lane_main`.
+void Multiprocessor::prepare(Block& block) {
+    if (!stacks) {
+        stacks = (char*)mmap(nullptr, ALL_STACKS, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    }
+    auto bottom = [&](unsigned thread) { return ((uintptr_t)stacks / STACK_BYTES + 1 + thread) * STACK_BYTES; };
+    for (; guarded < block.threads; guarded++) {
+        mprotect((char*)bottom(guarded) + PAGE, STACK_BYTES - PAGE, PROT_READ | PROT_WRITE);
+    }
+    warps.resize((block.threads + WARP - 1) / WARP);
+    for (Scheduled& scheduled : warps) {
+        scheduled.all = scheduled.linked = 0;
+        scheduled.warp.offering = scheduled.warp.buffers[0], scheduled.warp.offered = scheduled.warp.buffers[1];
+    }
+    for (unsigned thread = 0; thread < block.threads; thread++) {
+        Scheduled& scheduled = warps[thread / WARP];
+        Lane* lane = scheduled.lanes[thread % WARP] = lane_of_stack(bottom(thread));
+        Context start{(void*)lane_main, (void**)lane - 1 /* aligned as after a call */, nullptr, nullptr};
+        *lane = {start, nullptr, &scheduled.warp, &block, (int)thread, 1u << thread % WARP};
+        scheduled.all |= lane->bit;
+    }
+}
+
+bool Multiprocessor::run_block(Block& block, bool backwards) {
+    for (Scheduled& scheduled : warps) memset(scheduled.warp.stopped, 0, sizeof scheduled.warp.stopped);
+    for (int spins = 0;;) {
+        unsigned spinning = 0, at_barrier = 0;
+        for (size_t turn = 0; turn < warps.size(); turn++) {
+            Scheduled& scheduled = warps[backwards ? warps.size() - 1 - turn : turn];
+            advance(block, scheduled);
+            if (block.fault) return false;
+            spinning |= scheduled.warp.stopped[SPIN], at_barrier |= scheduled.warp.stopped[BARRIER];
+        }
+        if (!spinning && !at_barrier) return true;
+        if (spinning) spins++ < EAGER_SPINS ? sched_yield() : usleep(50);
+        for (Scheduled& scheduled : warps) scheduled.warp.stopped[spinning ? SPIN : BARRIER] = 0;
+    }
+}
+
+// Runs a warp until each lane is at a barrier, is done, spins, or waits for one that spins.
+void Multiprocessor::advance(Block& block, Scheduled& scheduled) {
+    Warp& warp = scheduled.warp;
+    unsigned* stopped = warp.stopped;
+    while (unsigned ready = scheduled.all & ~(stopped[EXCHANGE] | stopped[BARRIER] | stopped[DONE])) {
+        if (ready != scheduled.linked) {
+            Context* next = &block.scheduler;
+            for (int at = WARP - 1; at >= 0; at--)
+                if (ready >> at & 1) scheduled.lanes[at]->next = next, next = &scheduled.lanes[at]->context;
+            scheduled.linked = ready;
+        }
+        jump(&block.scheduler, &scheduled.lanes[__builtin_ctz(ready)]->context);
+        if (stopped[FAULT] || stopped[SPIN] || !stopped[EXCHANGE]) return;
+        if (stopped[BARRIER]) {
+            block.fault = "some lanes of a warp wait at block_sync while others wait for the warp";
+            return;
+        }
+        warp.present = stopped[EXCHANGE], stopped[EXCHANGE] = 0;
+        std::swap(warp.offering, warp.offered);
+    }
+}
+
+EXPORT Status hipModuleLoadData(Module** result, const char* image) {
+    TRY(begin_call());
+    if (memcmp(image, ELFMAG, SELFMAG) != 0) return INVALID_IMAGE;
+    auto& header = *(const Elf64_Ehdr*)image;
+    auto module = std::make_unique<Module>();
+    ssize_t bytes = header.e_shoff + header.e_shnum * header.e_shentsize;
+    if (write(module->file, image, bytes) != bytes) return OUT_OF_MEMORY;
+    std::string path = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(module->file);
+    module->library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (!module->library) return refuse(INVALID_IMAGE, "%s", dlerror());
+    dlinfo(module->library, RTLD_DI_TLS_MODID, &module->shared_id);
+    auto segments = (const Elf64_Phdr*)(image + header.e_phoff);
+    for (int at = 0; at < header.e_phnum; at++)
+        if (segments[at].p_type == PT_TLS) module->shared_bytes = segments[at].p_memsz;
+    *result = module.release();
+    return SUCCESS;
+}
+
+EXPORT Status hipModuleUnload(Module* module) { return drain(), delete module, SUCCESS; }
+
+EXPORT Status hipModuleGetFunction(Function** result, Module* module, const char* name) {
+    auto kernel = (const Kernel*)dlsym(module->library, ("kernel_" + std::string(name)).c_str());
+    if (!kernel) return NOT_FOUND;
+    std::lock_guard lock(module->mutex);
+    *result = &module->functions.emplace_back(Function{kernel, module});
+    return SUCCESS;
+}
+
+EXPORT Status hipModuleLaunchKernel(const Function* function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                                    unsigned, unsigned, unsigned shared_bytes, Stream* stream, void**, void** extra) {
+    TRY(begin_call());
+    const Kernel& kernel = *function->kernel;
+    auto arguments = (const char*)extra[1];
+    size_t bytes = *(size_t*)extra[3];
+    if (bytes != kernel.argument_bytes) {
+        return refuse(INVALID_VALUE, "%s takes %u bytes, not %zu", kernel.name, kernel.argument_bytes, bytes);
+    }
+    // The grid's limits are NVIDIA's, which are the tighter.
+    if (threads == 0 || threads > std::min<unsigned>(kernel.most_threads, MOST_THREADS) || y > 65535 || z > 65535 ||
+        shared_bytes > knobs->shared_bytes) {
+        return refuse(INVALID_CONFIGURATION, "%s cannot run as (%u, %u, %u) blocks of %u threads and %u shared bytes",
+                      kernel.name, x, y, z, threads, shared_bytes);
+    }
+    return enqueue(stream, [=, copy = std::vector<char>(arguments, arguments + bytes)](Multiprocessor& processor) {
+        knobs->kernels++;
+        function->module->poison_shared();
+        Block block{{}, {x, y, z}, threads, nullptr, {}, function->kernel, copy.data(), nullptr, nullptr, 0};
+        in_kernel = true;
+        if (Status status = processor.run(block, shared_bytes)) device_fault = status;
+        in_kernel = false;
+    });
+}
+}  // namespace sim

@@ -1,0 +1,104 @@
+// What the parts of the stand-in libamdhip64 share. Each copy of the library is one GPU.
+#pragma once
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "lanes.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace sim {
+// HIP's own numbers.
+enum Status : unsigned {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    INVALID_CONFIGURATION = 9,
+    NO_DEVICE = 100,
+    INVALID_IMAGE = 200,
+    INVALID_HANDLE = 400,
+    ILLEGAL_STATE = 401,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713,
+    LAUNCH_FAILURE = 719,
+    FORBIDDEN_IN_CAPTURE = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_UNJOINED = 904,
+    CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
+};
+
+// The file `knobs` beside the library, mapped so that a test in any process can turn and read them.
+// `Knob` in src/lib.rs has the same order, and says what each means.
+struct Knobs {
+    std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, refuse_pinning, fail_in, hang_in, hanging,
+        delayed_stream, delay_microseconds, calls, kernels, objects;
+};
+
+extern Knobs* knobs;
+
+// Fresh memory reads as NaN in every floating-point format, and as -1.
+constexpr int POISON = 0xff;
+
+// A kernel's fault, which every later call returns.
+extern std::atomic<Status> device_fault;
+
+// Opens a call that can fail: gives the device's fault, or `injected` if it is this call's turn, or SUCCESS.
+Status begin_call(Status injected = LAUNCH_FAILURE);
+
+// Counts a knob down, and tells when it reaches 0.
+bool is_due(std::atomic<long>& countdown);
+
+// Prints why a call is refused, since a status alone would leave the test's author guessing.
+__attribute__((format(printf, 2, 3))) Status refuse(Status status, const char* format, ...);
+
+// A member that counts its owner among the live objects.
+struct Counted {
+    Counted() { knobs->objects++; }
+    Counted(const Counted&) : Counted() {}
+    ~Counted() { knobs->objects--; }
+};
+
+// The lanes' stacks of one stream, and the scheduler that runs a grid on them.
+class Multiprocessor {
+public:
+    ~Multiprocessor();
+    Status run(Block block, size_t shared_bytes);
+
+private:
+    struct Scheduled {
+        Warp warp;
+        Lane* lanes[WARP];
+        unsigned all, linked;
+    };
+
+    void prepare(Block& block);
+    bool run_block(Block& block, bool backwards);
+    void advance(Block& block, Scheduled& warp);
+
+    char* stacks = nullptr;
+    unsigned guarded = 0;
+    std::vector<Scheduled> warps;
+};
+
+struct Stream;
+using Work = std::function<void(Multiprocessor&)>;
+
+// Queues work on a stream, or records it if the stream is being captured.
+Status enqueue(Stream* stream, Work work);
+
+// Refuses, and spoils the capture, if this thread is capturing.
+Status outside_capture(const char* call);
+
+// Waits for every stream, as freeing memory does on a real GPU.
+void drain();
+}  // namespace sim
+
+#define TRY(...) \
+    if (sim::Status status = (__VA_ARGS__)) return status

@@ -1,0 +1,168 @@
+//! GPUs for tests: the simulator, built on demand, or a real one. Failures panic, as befits a test.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `TEST_KERNEL_DIR` | Built kernels for this machine's GPU, which then takes the simulator's place |
+//! | `TEST_FORMS` | The architectures to simulate, separated by commas |
+//! | `TEST_SANITIZE` | Builds the simulator with AddressSanitizer, whose runtime must be preloaded |
+
+use std::collections::HashSet;
+use std::env;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+const DEFAULT_FORM: &str = "gfx1201";
+const RUNTIME: &str = "libamdhip64.so.7";
+
+/// The keys and values that make an engine use one GPU.
+pub type GpuSettings = Vec<(&'static str, String)>;
+
+/// The repository's root: the working folder or one above it, so that a test binary can be carried to another machine.
+pub fn repository() -> PathBuf {
+    let here = env::current_dir().expect("there is a working folder");
+    let root = here.ancestors().find(|folder| folder.join("kernels/portable.h").is_file());
+    root.expect("tests run inside the repository").to_owned()
+}
+
+/// Whether the GPU under test is a real one. That machine may lack the tools that build the simulator.
+pub fn is_real_gpu() -> bool {
+    env::var_os("TEST_KERNEL_DIR").is_some()
+}
+
+/// Each GPU under test.
+pub fn gpus() -> Vec<GpuSettings> {
+    match env::var("TEST_KERNEL_DIR") {
+        Ok(folder) => vec![vec![("backend", "auto".into()), ("kernel_dir", text(&repository().join(folder)))]],
+        Err(_) => forms().iter().map(|form| Simulator::of_form(form).settings()).collect(),
+    }
+}
+
+fn forms() -> Vec<String> {
+    env::var("TEST_FORMS").unwrap_or(DEFAULT_FORM.into()).split(',').map(str::to_owned).collect()
+}
+
+/// What a test can turn or read on a [`Simulator`], in the order of `Knobs` in `runtime.h`.
+#[derive(Debug, Clone, Copy)]
+pub enum Knob {
+    /// As hexadecimal, such as `0x1201`. With 0 there is no device.
+    Arch,
+    WaveSize,
+    SharedBytes,
+    VramBytes,
+    /// Unless 0, the host's own memory cannot be pinned.
+    RefusePinning,
+    /// Counts down with [`Knob::Calls`], and the call that takes it to 0 fails.
+    FailIn,
+    /// Counts down with each kernel or copy that runs, and the one that takes it to 0 hangs.
+    HangIn,
+    /// 1 during a hang. Setting it to 0 resets the GPU: streams that exist then drop all their work.
+    Hanging,
+    /// The stream that is delayed, from 0 in the order of creation.
+    DelayedStream,
+    /// The pause before each of that stream's kernels and copies.
+    DelayMicroseconds,
+    /// The calls so far that could have failed: allocations, copies, launches and the like, but no polls.
+    Calls,
+    /// The kernels that have run.
+    Kernels,
+    /// The allocations, registrations, streams, events, modules and graphs that exist now.
+    Objects,
+}
+
+/// One simulated GPU, apart from every other: it is a copy of the runtime, with its knobs in a file beside it.
+/// It works until this process ends, here or in a child.
+pub struct Simulator {
+    folder: PathBuf,
+    kernels: PathBuf,
+    knobs: File,
+}
+
+impl Default for Simulator {
+    /// The first form under test.
+    fn default() -> Self {
+        Self::of_form(&forms()[0])
+    }
+}
+
+impl Simulator {
+    /// A GPU of an architecture such as `gfx1030`, with 4 GiB.
+    pub fn of_form(form: &str) -> Self {
+        let build = built(form);
+        let devices = build.join("devices").join(process::id().to_string());
+        fs::create_dir_all(&devices).expect("the build folder is writable");
+        let folder = tempfile::tempdir_in(devices).expect("the build folder is writable").keep();
+        fs::copy(build.join(RUNTIME), folder.join(RUNTIME)).expect("the runtime is built");
+        let knobs = File::create_new(folder.join("knobs")).expect("the folder is new");
+        let simulator = Self { folder, kernels: build.join("kernels"), knobs };
+        let arch = form.strip_prefix("gfx").and_then(|digits| i64::from_str_radix(digits, 16).ok());
+        simulator.set(Knob::Arch, arch.expect("a form is an AMD architecture"));
+        simulator.set(Knob::WaveSize, 32);
+        simulator.set(Knob::SharedBytes, 64 << 10);
+        simulator.set(Knob::VramBytes, 4 << 30);
+        simulator.set(Knob::Objects, 0);
+        simulator
+    }
+
+    pub fn settings(&self) -> GpuSettings {
+        vec![
+            ("backend", "hip".into()),
+            ("library_dirs", text(&self.folder)),
+            ("kernel_dir", text(&self.kernels)),
+            ("gpu_timeout_ms", "600000".into()),
+        ]
+    }
+
+    pub fn set(&self, knob: Knob, value: i64) {
+        self.knobs.write_all_at(&value.to_ne_bytes(), knob as u64 * 8).expect("the knobs are writable");
+    }
+
+    pub fn get(&self, knob: Knob) -> i64 {
+        let mut bytes = [0; 8];
+        self.knobs.read_exact_at(&mut bytes, knob as u64 * 8).expect("the knobs are readable");
+        i64::from_ne_bytes(bytes)
+    }
+}
+
+/// Brings a form's modules and the runtime up to date, once per process, and returns the build folder.
+fn built(form: &str) -> PathBuf {
+    static FRESH: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
+
+    let (root, sanitize) = (repository(), env::var_os("TEST_SANITIZE").is_some());
+    let build = root.join(if sanitize { "target/simulator-sanitized" } else { "target/simulator" });
+    let mut fresh = FRESH.lock().unwrap_or_else(PoisonError::into_inner);
+    if !fresh.contains(form) {
+        fs::create_dir_all(&build).expect("the target folder is writable");
+        let other_processes = File::create(build.join("lock")).expect("the build folder is writable");
+        other_processes.lock().expect("files can be locked");
+        remove_old_devices(&build.join("devices"));
+        let options = [format!("-DARCHS={form}"), format!("-DSANITIZE={sanitize}")];
+        let source = text(&root.join("kernels"));
+        cmake(&build, &["-GNinja", "-S", &source, "-DSIMULATOR=ON", "-DTEST_KERNELS=ON", &options[0], &options[1]]);
+        cmake(&build, &["--build", "."]);
+        fresh.insert(form.to_owned());
+    }
+    build
+}
+
+fn cmake(build: &Path, arguments: &[&str]) {
+    let output = Command::new("cmake").args(arguments).current_dir(build).env_remove("LD_PRELOAD").output();
+    let output = output.expect("cmake is installed; scripts/test installs what the tests need");
+    let (out, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "the simulator does not build:\n{out}{errors}");
+}
+
+/// Each process keeps its GPUs in a folder named by its id.
+fn remove_old_devices(devices: &Path) {
+    for entry in fs::read_dir(devices).into_iter().flatten().flatten() {
+        if !Path::new("/proc").join(entry.file_name()).exists() {
+            fs::remove_dir_all(entry.path()).expect("the build folder is writable");
+        }
+    }
+}
+
+fn text(path: &Path) -> String {
+    path.display().to_string()
+}

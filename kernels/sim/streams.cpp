@@ -1,0 +1,271 @@
+// Streams, each a thread that runs behind its caller, with events, capture and graphs.
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "runtime.h"
+
+namespace sim {
+using Clock = std::chrono::steady_clock;
+using Lock = std::unique_lock<std::mutex>;
+
+// One recording of an event.
+struct Marker {
+    bool passed = false;
+    Clock::time_point time;
+};
+
+struct Node {
+    Work work;
+    std::vector<size_t> after;
+};
+
+struct Capture {
+    std::vector<Node> nodes;
+    bool spoilt = false, ended = false;
+};
+
+// Where a stream or an event stands in a capture: the nodes that whatever comes next must follow.
+struct Branch {
+    std::shared_ptr<Capture> capture;
+    std::vector<size_t> tails;
+
+    bool is_open() const { return capture && !capture->ended; }
+};
+
+struct Event {
+    bool timed;
+    std::shared_ptr<Marker> marker;
+    Branch branch;
+    Counted counted;
+};
+
+// A graph runs on one thread, in turn with its forked branches last and first, so that a missing edge shows.
+struct Graph {
+    std::shared_ptr<std::vector<Work>> orders[2];
+    unsigned launches = 0;
+    Counted counted;
+};
+
+struct Stream {
+    // The order of creation among the live streams.
+    long number = 0;
+    // The front stays queued while it runs.
+    std::deque<std::function<void()>> queue;
+    std::condition_variable queued;
+    bool closing = false;
+    std::atomic<bool> was_reset = false;
+    Branch branch;
+    Multiprocessor processor;
+    std::thread thread;
+    Counted counted;
+};
+
+namespace {
+// One lock guards every stream and event. Never destroyed, because a stream's thread may outlive `main`.
+struct Streams {
+    std::mutex mutex;
+    std::condition_variable progress;
+    std::vector<Stream*> all;
+}& streams = *new Streams;
+
+thread_local Capture* own_capture;
+
+void serve(Stream& stream) {
+    Lock lock(streams.mutex);
+    for (;;) {
+        stream.queued.wait(lock, [&] { return stream.closing || !stream.queue.empty(); });
+        if (stream.queue.empty()) return;
+        auto& step = stream.queue.front();
+        lock.unlock();
+        step();
+        lock.lock();
+        stream.queue.pop_front();
+        if (stream.queue.empty()) streams.progress.notify_all();
+    }
+}
+
+Status push(Stream& stream, std::function<void()> step) {
+    stream.queue.push_back(std::move(step));
+    stream.queued.notify_one();
+    return SUCCESS;
+}
+
+// A hang ends as with a real driver's reset: the streams that exist then never run anything again.
+void hang() {
+    for (knobs->hanging = 1; knobs->hanging;) usleep(1000);
+    Lock lock(streams.mutex);
+    for (Stream* stream : streams.all) stream->was_reset = true;
+}
+
+void perform(Stream& stream, const Work& work) {
+    if (knobs->delay_microseconds && knobs->delayed_stream == stream.number) usleep(knobs->delay_microseconds);
+    if (is_due(knobs->hang_in)) hang();
+    if (!stream.was_reset && !device_fault) work(stream.processor);
+}
+
+// Lists the nodes that `tails` lead back to, each after those that it follows.
+void order(const Capture& capture, std::vector<size_t> tails, bool forks_first, std::vector<bool>& listed,
+           std::vector<Work>& result) {
+    if (forks_first) std::reverse(tails.begin(), tails.end());
+    for (size_t node : tails) {
+        if (listed[node]) continue;
+        listed[node] = true;
+        order(capture, capture.nodes[node].after, forks_first, listed, result);
+        result.push_back(capture.nodes[node].work);
+    }
+}
+
+Status progress_of(bool done) { return device_fault ? device_fault.load() : done ? SUCCESS : NOT_READY; }
+}  // namespace
+
+Status enqueue(Stream* stream, Work work) {
+    Lock lock(streams.mutex);
+    Branch& branch = stream->branch;
+    if (!branch.is_open()) return push(*stream, [stream, work = std::move(work)] { perform(*stream, work); });
+    branch.capture->nodes.push_back({std::move(work), branch.tails});
+    branch.tails = {branch.capture->nodes.size() - 1};
+    return SUCCESS;
+}
+
+Status outside_capture(const char* call) {
+    if (!own_capture) return SUCCESS;
+    own_capture->spoilt = true;
+    return refuse(FORBIDDEN_IN_CAPTURE, "%s during a capture", call);
+}
+
+void drain() {
+    Lock lock(streams.mutex);
+    streams.progress.wait(lock, [] {
+        return std::all_of(streams.all.begin(), streams.all.end(), [](Stream* stream) { return stream->queue.empty(); });
+    });
+}
+
+EXPORT Status hipStreamCreateWithFlags(Stream** result, unsigned) {
+    TRY(begin_call(OUT_OF_MEMORY));
+    Lock lock(streams.mutex);
+    Stream* stream = *result = new Stream;
+    stream->number = streams.all.size();
+    stream->thread = std::thread(serve, std::ref(*stream));
+    streams.all.push_back(stream);
+    return SUCCESS;
+}
+
+EXPORT Status hipStreamDestroy(Stream* stream) {
+    Lock lock(streams.mutex);
+    streams.progress.wait(lock, [&] { return stream->queue.empty(); });
+    streams.all.erase(std::find(streams.all.begin(), streams.all.end(), stream));
+    stream->closing = true;
+    stream->queued.notify_one();
+    lock.unlock();
+    stream->thread.join();
+    return delete stream, SUCCESS;
+}
+
+EXPORT Status hipStreamQuery(Stream* stream) {
+    TRY(outside_capture("waiting for a stream"));
+    Lock lock(streams.mutex);
+    return progress_of(stream->queue.empty());
+}
+
+EXPORT Status hipEventCreateWithFlags(Event** result, unsigned flags) {
+    TRY(begin_call(OUT_OF_MEMORY));
+    return *result = new Event{!(flags & 2 /* hipEventDisableTiming */), {}, {}, {}}, SUCCESS;
+}
+
+EXPORT Status hipEventDestroy(Event* event) { return delete event, SUCCESS; }
+
+EXPORT Status hipEventRecord(Event* event, Stream* stream) {
+    TRY(begin_call());
+    Lock lock(streams.mutex);
+    event->branch = stream->branch.is_open() ? stream->branch : Branch{};
+    if (event->branch.capture) return SUCCESS;
+    return push(*stream, [marker = event->marker = std::make_shared<Marker>()] {
+        Lock lock(streams.mutex);
+        *marker = {true, Clock::now()};
+        streams.progress.notify_all();
+    });
+}
+
+EXPORT Status hipStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    TRY(begin_call());
+    Lock lock(streams.mutex);
+    Branch &own = stream->branch, &other = event->branch;
+    if (other.is_open()) {
+        if (!own.is_open()) own = {other.capture, {}};
+        own.tails.insert(own.tails.end(), other.tails.begin(), other.tails.end());
+        return SUCCESS;
+    }
+    if (other.capture) return refuse(CAPTURED_EVENT, "waiting for an event that was last recorded in a capture");
+    if (!event->marker) return SUCCESS;
+    if (own.is_open()) return refuse(CAPTURE_ISOLATION, "a captured stream waits for work outside its capture");
+    return push(*stream, [marker = event->marker] {
+        Lock lock(streams.mutex);
+        streams.progress.wait(lock, [&] { return marker->passed; });
+    });
+}
+
+EXPORT Status hipEventQuery(Event* event) {
+    TRY(outside_capture("waiting for an event"));
+    Lock lock(streams.mutex);
+    if (event->branch.capture) return refuse(CAPTURED_EVENT, "asking about an event that was recorded in a capture");
+    return progress_of(!event->marker || event->marker->passed);
+}
+
+EXPORT Status hipEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+    Lock lock(streams.mutex);
+    for (Event* event : {start, end}) {
+        if (!event->timed || !event->marker || event->branch.capture) return INVALID_HANDLE;
+        if (!event->marker->passed) return NOT_READY;
+    }
+    *milliseconds = std::chrono::duration<float, std::milli>(end->marker->time - start->marker->time).count();
+    return SUCCESS;
+}
+
+EXPORT Status hipStreamBeginCapture(Stream* stream, unsigned) {
+    TRY(begin_call());
+    Lock lock(streams.mutex);
+    if (stream->branch.is_open()) return ILLEGAL_STATE;
+    stream->branch = {std::make_shared<Capture>(), {}};
+    own_capture = stream->branch.capture.get();
+    return SUCCESS;
+}
+
+EXPORT Status hipStreamEndCapture(Stream* stream, Graph** result) {
+    Lock lock(streams.mutex);
+    if (!stream->branch.is_open()) return ILLEGAL_STATE;
+    Capture& capture = *stream->branch.capture;
+    capture.ended = true, own_capture = nullptr;
+    if (capture.spoilt) return CAPTURE_INVALIDATED;
+    Graph graph;
+    for (bool forks_first : {false, true}) {
+        std::vector<bool> listed(capture.nodes.size());
+        auto& works = *(graph.orders[forks_first] = std::make_shared<std::vector<Work>>());
+        order(capture, stream->branch.tails, forks_first, listed, works);
+        if (works.size() != capture.nodes.size()) return refuse(CAPTURE_UNJOINED, "a forked stream was not joined");
+    }
+    return *result = new Graph(graph), SUCCESS;
+}
+
+EXPORT Status hipGraphInstantiateWithFlags(Graph** result, Graph* graph, unsigned long long) {
+    TRY(begin_call(OUT_OF_MEMORY));
+    return *result = new Graph(*graph), SUCCESS;
+}
+
+EXPORT Status hipGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
+EXPORT Status hipGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; }
+
+EXPORT Status hipGraphLaunch(Graph* graph, Stream* stream) {
+    TRY(begin_call());
+    Lock lock(streams.mutex);
+    if (stream->branch.is_open()) return refuse(FORBIDDEN_IN_CAPTURE, "launching a graph during a capture");
+    return push(*stream, [stream, works = graph->orders[graph->launches++ % 2]] {
+        for (const Work& work : *works) perform(*stream, work);
+    });
+}
+}  // namespace sim

@@ -1,0 +1,19 @@
+//! [`Settings`] for the GPUs that tests run on. `strata_sim` says which those are.
+
+use strata_sim::GpuSettings;
+
+use crate::config::{Config, Settings};
+
+/// Each GPU under test: a fresh simulator, or the real one.
+pub fn gpus() -> Vec<Settings> {
+    strata_sim::gpus().iter().map(settings).collect()
+}
+
+/// The defaults, on one GPU such as [`strata_sim::Simulator::settings`] gives.
+pub fn settings(gpu: &GpuSettings) -> Settings {
+    let mut config = Config::new();
+    for (key, value) in gpu {
+        config.set(key, value).expect("a GPU's settings are valid");
+    }
+    config.resolve().expect("the environment's settings are valid")
+}

@@ -1,0 +1,329 @@
+//! The drivers and the kernel dialect on every GPU under test, then what only the simulator can stage.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use half::f16;
+use strata_sim::{Knob, Simulator};
+
+use super::*;
+
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+struct ProbeArgs {
+    out: Address,
+    input: Address,
+    value: u32,
+    count: u32,
+}
+
+/// A GPU with a stream and the kernels of `kernels/tests/probes.cu`.
+struct Bench {
+    stream: Stream,
+    kernels: Kernels,
+    gpu: Gpu,
+}
+
+impl Bench {
+    fn open(settings: &Settings) -> Result<Self> {
+        let gpu = open(settings)?;
+        Ok(Self { kernels: Kernels::load(&gpu, settings)?, stream: Stream::new(&gpu)?, gpu })
+    }
+
+    fn all() -> impl Iterator<Item = Self> {
+        testing::gpus().into_iter().map(|settings| Self::open(&settings).unwrap())
+    }
+
+    fn simulated(simulator: &Simulator) -> Result<Self> {
+        Self::open(&testing::settings(&simulator.settings()))
+    }
+
+    fn holding(&self, words: &[u32]) -> Result<DeviceMemory> {
+        let memory = DeviceMemory::new(&self.gpu, size_of_val(words))?;
+        self.stream.upload(memory.address(), bytemuck::cast_slice(words)).map(|()| memory)
+    }
+
+    fn read(&self, memory: &DeviceMemory) -> Result<Vec<u32>> {
+        let mut words = vec![0; memory.len() / 4];
+        self.stream.download(bytemuck::cast_slice_mut(&mut words), memory.address()).map(|()| words)
+    }
+
+    fn launch(&self, stream: &Stream, name: &str, grid: [u32; 3], threads: u32, arguments: ProbeArgs) -> Result<()> {
+        let launch = Launch { grid, threads, shared_bytes: 50 << 10 };
+        // SAFETY: every probe takes this struct, and each test sizes its buffers for its grid.
+        unsafe { stream.launch(self.kernels.function(name)?, launch, bytemuck::bytes_of(&arguments)) }
+    }
+
+    /// Queues `out = input + value`.
+    fn add(&self, stream: &Stream, out: &DeviceMemory, input: &DeviceMemory, value: u32) -> Result<()> {
+        let arguments = ProbeArgs { out: out.address(), input: input.address(), value, count: out.len() as u32 / 4 };
+        self.launch(stream, "probe_add", [arguments.count.div_ceil(64), 1, 1], 64, arguments)
+    }
+
+    /// Runs a probe that writes `results` words for each thread.
+    fn probe(
+        &self,
+        name: &str,
+        grid: [u32; 3],
+        input: &[u32],
+        results: u32,
+        [value, count]: [u32; 2],
+    ) -> Result<Vec<u32>> {
+        let threads = 64;
+        let out = self.holding(&vec![0; (grid.iter().product::<u32>() * threads * results) as usize])?;
+        let input = self.holding(input)?;
+        let arguments = ProbeArgs { out: out.address(), input: input.address(), value, count };
+        self.launch(&self.stream, name, grid, threads, arguments)?;
+        self.read(&out)
+    }
+
+    /// Captures `a += 1`, then `b = a + 10` on a fork beside `c = a + 100`, and runs it twice.
+    fn forked_graph(&self) -> Result<[u32; 3]> {
+        let (side, event) = (Stream::new(&self.gpu)?, Event::new(&self.gpu)?);
+        let [a, b, c] = [self.holding(&[0])?, self.holding(&[0])?, self.holding(&[0])?];
+        let graph = self.stream.capture(|| {
+            self.add(&self.stream, &a, &c, 1)?;
+            self.stream.record(&event)?;
+            side.wait(&event)?;
+            self.add(&side, &b, &a, 10)?;
+            self.add(&self.stream, &c, &a, 100)?;
+            side.record(&event)?;
+            self.stream.wait(&event)
+        })?;
+        assert_eq!(self.read(&a)?, [0], "a capture runs nothing");
+        self.stream.launch_graph(&graph)?;
+        self.stream.launch_graph(&graph)?;
+        Ok([self.read(&a)?[0], self.read(&b)?[0], self.read(&c)?[0]])
+    }
+}
+
+fn noise(count: usize) -> Vec<u32> {
+    (1..=count as u32).map(|index| index.wrapping_mul(0x9e37_79b9).rotate_left(13).wrapping_mul(0x85eb_ca6b)).collect()
+}
+
+fn failure<T>(result: Result<T>) -> String {
+    result.err().expect("this should fail").to_string()
+}
+
+#[test]
+fn arithmetic_has_the_hosts_bits() {
+    let mut input = noise(4 * 64 * 12);
+    for words in input.as_chunks_mut::<4>().0 {
+        // Every eighth x is a tie for rounding, and some of the y are subnormal.
+        let x = if words[2] % 8 == 0 { (words[2] >> 28) as f32 - 7.5 } else { words[2] as i32 as f32 / 3e8 };
+        let y = if words[3] % 16 == 0 { f32::from_bits(words[3] >> 10) } else { words[3] as f32 / 1e8 };
+        [words[2], words[3]] = [x.to_bits(), y.to_bits()];
+    }
+    for bench in Bench::all() {
+        let out = bench.probe("probe_arithmetic", [2, 3, 2], &input, 12, [0, 0]).unwrap();
+        for (&[a, b, x_bits, y_bits], out) in input.as_chunks().0.iter().zip(out.chunks(12)) {
+            let (x, y, bytes) = (f32::from_bits(x_bits), f32::from_bits(y_bits), [a, b].map(u32::to_le_bytes));
+            let dot: i32 = (0..4).map(|at| i32::from(bytes[0][at] as i8) * i32::from(bytes[1][at] as i8)).sum();
+            let permuted = [0, 4, 8, 12].map(|shift| bytes.as_flattened()[(x_bits >> shift & 7) as usize]);
+            let half = f16::from_f32(x).to_bits().into();
+            assert_eq!(out[..4], [(dot + 7) as u32, u32::from_le_bytes(permuted), a.count_ones(), half]);
+            let widened = f16::from_bits(a as u16 & 0xbfff).to_f32();
+            let exact = [widened, x.mul_add(y, x), x * y + x, x / y, y.sqrt(), x.round_ties_even()];
+            assert_eq!(out[4..10], exact.map(f32::to_bits), "x = {x}, y = {y}");
+            assert!((f32::from_bits(out[10]) / x.exp() - 1.0).abs() < 1e-5);
+            assert!(y.is_subnormal() || (f32::from_bits(out[11]) - y.ln()).abs() < 1e-5);
+        }
+    }
+}
+
+#[test]
+fn lanes_cooperate_after_others_have_left() {
+    let (input, staying) = (noise(64 * 3), 40);
+    for bench in Bench::all() {
+        let out = bench.probe("probe_neighbours", [3, 1, 1], &input, 4, [0, staying as u32]).unwrap();
+        for (input, out) in input.chunks(64).zip(out.chunks(64 * 4)) {
+            let total = input[..staying].iter().fold(0u32, |total, &word| total.wrapping_add(word));
+            for thread in 0..staying {
+                let warp = input[..staying].chunks(32).nth(thread / 32).unwrap();
+                let odd = warp.iter().enumerate().map(|(lane, word)| (word & 1) << lane).sum();
+                let expected = [input[thread ^ 1].wrapping_add(warp[0]), odd, input[staying - 1 - thread], total];
+                assert_eq!(out[thread * 4..][..4], expected, "thread {thread}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_running_kernel_and_the_host_wait_for_each_other() {
+    for bench in Bench::all() {
+        let [out, input] = [(); 2].map(|()| PinnedMemory::new(&bench.gpu, 32).unwrap());
+        let arguments = ProbeArgs { out: out.address(), input: input.address(), value: 5, count: 60_000 };
+        bench.launch(&bench.stream, "probe_handshake", [1; 3], 64, arguments).unwrap();
+        bench.gpu.wait_until(|| Ok(out.words()[0].load(Acquire) == 5)).unwrap();
+        assert!(!bench.stream.is_idle().unwrap());
+        input.words()[7].store(41, Release);
+        input.words()[0].store(5, Release);
+        bench.stream.synchronize().unwrap();
+        assert_eq!(out.words()[7].load(Acquire), 42);
+
+        // Nobody answers this one, so its own clock must end it.
+        let [start, end] = [(); 2].map(|()| Event::timed(&bench.gpu).unwrap());
+        bench.stream.record(&start).unwrap();
+        bench
+            .launch(&bench.stream, "probe_handshake", [1; 3], 64, ProbeArgs { value: 6, count: 20, ..arguments })
+            .unwrap();
+        bench.stream.record(&end).unwrap();
+        end.synchronize().unwrap();
+        assert!(end.since(&start).unwrap() > Duration::from_millis(15));
+    }
+}
+
+#[test]
+fn copies_and_kernels_reach_registered_memory() {
+    for bench in Bench::all() {
+        let mut host = noise(1 << 20);
+        let (first, start) = (host[0], host.as_mut_ptr().cast::<u8>());
+        let [a, b] = [bench.holding(&[0; 3]).unwrap(), bench.holding(&[0; 3]).unwrap()];
+        // SAFETY: `host` outlives the registration and is left alone until the stream is idle.
+        unsafe {
+            let registration = Registration::new(&bench.gpu, start, 4 << 20).unwrap();
+            let arguments = ProbeArgs { out: a.address(), input: registration.address(), value: 1, count: 1 };
+            bench.launch(&bench.stream, "probe_add", [1; 3], 32, arguments).unwrap();
+            bench.stream.copy_to_device(a.address() + 4, start, 4).unwrap();
+            bench.stream.fill(a.address() + 8, 3, 2).unwrap();
+            bench.stream.copy_within(b.address(), a.address(), 12).unwrap();
+            bench.stream.copy_to_host(start.add(4), b.address(), 12).unwrap();
+            bench.stream.synchronize().unwrap();
+        }
+        assert_eq!(host[1..4], [first + 1, first, 0x0303]);
+    }
+}
+
+#[test]
+fn a_graph_replays_its_forks() {
+    for bench in Bench::all() {
+        assert_eq!(bench.forked_graph().unwrap(), [102, 112, 202]);
+    }
+}
+
+#[test]
+fn too_large_an_allocation_is_out_of_memory() {
+    for bench in Bench::all() {
+        assert!(bench.gpu.free_bytes().unwrap() <= bench.gpu.device().total_bytes);
+        let error = DeviceMemory::new(&bench.gpu, bench.gpu.device().total_bytes * 4).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+        assert!(bench.kernels.find("no_such_kernel").unwrap().is_none());
+    }
+}
+
+mod simulated {
+    use super::*;
+
+    #[test]
+    fn an_event_orders_streams_and_its_absence_shows() {
+        for ordered in [true, false] {
+            let simulator = Simulator::default();
+            let bench = Bench::simulated(&simulator).unwrap();
+            let (side, event) = (Stream::new(&bench.gpu).unwrap(), Event::new(&bench.gpu).unwrap());
+            let [a, b] = [bench.holding(&[1]).unwrap(), bench.holding(&[2]).unwrap()];
+            simulator.set(Knob::DelayedStream, 1);
+            simulator.set(Knob::DelayMicroseconds, if ordered { 50_000 } else { 2_000_000 });
+            bench.add(&side, &b, &a, 10).unwrap();
+            side.record(&event).unwrap();
+            if ordered {
+                bench.stream.wait(&event).unwrap();
+            }
+            assert_eq!(bench.read(&b).unwrap(), [if ordered { 11 } else { 2 }]);
+        }
+    }
+
+    #[test]
+    fn mistakes_in_kernels_show() {
+        let mistake =
+            |which| Bench::simulated(&Simulator::default())?.probe("probe_mistake", [1; 3], &[0; 8], 1, [which, 0]);
+        assert!(failure(mistake(0)).contains("launch failure"), "a misaligned load");
+        assert!(failure(mistake(1)).contains("launch failure"), "a divergent barrier");
+        assert_eq!(mistake(2).unwrap(), [u32::MAX; 64], "shared memory starts poisoned");
+        assert_ne!(mistake(3).unwrap(), [1; 64], "a missing barrier");
+        assert!(failure(mistake(4)).contains("launch failure"), "a stray store");
+    }
+
+    #[test]
+    fn mistakes_in_captures_are_refused_and_leave_the_stream_usable() {
+        let bench = Bench::simulated(&Simulator::default()).unwrap();
+        let (side, event) = (Stream::new(&bench.gpu).unwrap(), Event::new(&bench.gpu).unwrap());
+        let memory = bench.holding(&[0]).unwrap();
+        assert!(failure(bench.stream.capture(|| bench.stream.synchronize())).contains("hipStreamQuery"));
+        let unjoined = bench.stream.capture(|| {
+            bench.stream.record(&event)?;
+            side.wait(&event)?;
+            side.fill(memory.address(), 1, 4)
+        });
+        assert!(failure(unjoined).contains("(904)"));
+        assert!(failure(bench.stream.fill(memory.address(), 1, 5)).contains("hipMemsetAsync"));
+        assert_eq!(bench.read(&memory).unwrap(), [0]);
+    }
+
+    #[test]
+    fn any_call_may_fail_without_a_leak() {
+        let simulator = Simulator::default();
+        let work = || Bench::simulated(&simulator)?.forked_graph();
+        work().unwrap();
+        for call in 1..=simulator.get(Knob::Calls) {
+            simulator.set(Knob::FailIn, call);
+            assert!(failure(work()).contains(" failed: "), "call {call}");
+            assert_eq!(simulator.get(Knob::Objects), 0, "call {call}");
+        }
+        work().unwrap();
+    }
+
+    #[test]
+    fn a_hung_gpu_holds_nobody_up_and_is_released_once_it_is_reset() {
+        let simulator = Simulator::default();
+        let bench = Bench::open(&Settings { gpu_timeout_ms: 300, ..testing::settings(&simulator.settings()) }).unwrap();
+        let memory = DeviceMemory::new(&bench.gpu, 4).unwrap();
+        simulator.set(Knob::HangIn, 1);
+        bench.add(&bench.stream, &memory, &memory, 1).unwrap();
+        assert!(failure(bench.read(&memory)).contains("within 300 ms"));
+        drop((memory, bench));
+        let start = Instant::now();
+        while simulator.get(Knob::Objects) > 0 {
+            assert!(start.elapsed() < Duration::from_secs(60));
+            simulator.set(Knob::Hanging, 0);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Bench::simulated(&simulator).unwrap().forked_graph().unwrap();
+    }
+
+    #[test]
+    fn the_wrong_gpu_is_refused_by_name() {
+        let refusal = |knob, value| {
+            let simulator = Simulator::default();
+            simulator.set(knob, value);
+            failure(Bench::simulated(&simulator))
+        };
+        assert!(refusal(Knob::Arch, 0).contains("no AMD GPU: hipInit failed: no ROCm-capable device"));
+        assert!(refusal(Knob::Arch, 0x90a).contains("is gfx90a; Strata runs on gfx1030"));
+        assert!(refusal(Knob::Arch, 0x1151).contains("no kernels for the Simulated GPU (gfx1151)"));
+        assert!(refusal(Knob::WaveSize, 64).contains("waves of 32 lanes, and the GPU's have 64"));
+        let second = Settings { gpu: 1, ..testing::settings(&Simulator::default().settings()) };
+        assert_eq!(failure(open(&second)), "gpu is 1, but the AMD GPUs are 0 (Simulated GPU)");
+    }
+
+    #[test]
+    fn stale_or_damaged_kernels_are_refused() {
+        let mut settings = testing::settings(&Simulator::default().settings());
+        let (gpu, root) = (open(&settings).unwrap(), tempfile::tempdir().unwrap());
+        let built = settings.kernel_dir.replace(root.path().into()).unwrap().join(&gpu.device().arch);
+        let copy = root.path().join(&gpu.device().arch);
+        std::fs::create_dir(&copy).unwrap();
+        for entry in built.read_dir().unwrap().flatten() {
+            std::fs::copy(entry.path(), copy.join(entry.file_name())).unwrap();
+        }
+        assert!(Kernels::load(&gpu, &settings).unwrap().has_option("PREFILL_MMQ"));
+        let refusal = |file, content: &str| {
+            std::fs::write(copy.join(file), content).unwrap();
+            failure(Kernels::load(&gpu, &settings))
+        };
+        let stamp = std::fs::read_to_string(copy.join("stamp.json")).unwrap();
+        assert!(refusal("probes.so", "\x7fELF").contains("probes.so has 4 bytes"));
+        assert!(refusal("stamp.json", &stamp.replace(env!("KERNEL_SOURCE_HASH"), "0")).contains("another version"));
+        assert!(refusal("stamp.json", &stamp.replace("\"gfx1", "\"gfx2")).contains("these kernels are for gfx2"));
+        assert!(refusal("stamp.json", "{").contains("damaged"));
+    }
+}
