@@ -136,8 +136,8 @@ settings! {
     expert_profile: Option<PathBuf> = "", Location, Same, for_model;
     /// The most experts swapped into VRAM between two windows.
     adapt_swaps: usize = "96", Whole(0..=4096), Same;
-    /// The share of an expert's use count that survives each round of swaps.
-    adapt_decay: f32 = "0.85", Real(0.0..=1.0), Same;
+    /// The share of an expert's use count that survives each window.
+    adapt_decay: f32 = "0.96", Real(0.0..=1.0), Same;
     /// The share of missed experts that the GPU reads over PCIe while the CPU computes the rest. `auto` measures.
     pcie_frac: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Same;
 

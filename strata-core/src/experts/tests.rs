@@ -1,0 +1,269 @@
+//! The tier against a model of VRAM and a synthetic router, the link's controller, and profile files.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::*;
+
+const UNLIMITED: Budget = Budget { bytes: usize::MAX, slots: usize::MAX, fetches: 16 };
+const DECAY: f32 = 0.96;
+
+fn layers(shapes: &[(usize, usize)]) -> Vec<Layer> {
+    shapes.iter().map(|&(experts, expert_bytes)| Layer { experts, expert_bytes }).collect()
+}
+
+fn fresh(layers: &[Layer], budget: Budget) -> Tier {
+    Tier::new(layers, budget, &Profile::uniform(layers), DECAY)
+}
+
+fn place(tier: &mut Tier, layer: usize, routed: &[Routed], link_share: f32) -> Vec<Place> {
+    let mut places = vec![Place::Cpu; routed.len()];
+    tier.place(layer, routed, link_share, &mut places);
+    places
+}
+
+fn routed(rows: impl IntoIterator<Item = u32>) -> Vec<Routed> {
+    (0..).zip(rows).filter(|&(_, rows)| rows > 0).map(|(expert, rows)| Routed { expert, rows }).collect()
+}
+
+fn residents(tier: &Tier) -> Vec<(usize, usize)> {
+    tier.residents().map(|load| (load.layer, load.expert)).collect()
+}
+
+#[test]
+fn slots_fit_the_budget_and_spread_over_the_layers() {
+    let layers = layers(&[(4, 100), (0, 0), (4, 300), (4, 100)]);
+    let some = fresh(&layers, Budget { bytes: 1750, slots: usize::MAX, fetches: 2 });
+    assert_eq!(residents(&some), [(0, 0), (0, 1), (0, 2), (2, 0), (2, 1), (3, 0), (3, 1)]);
+    assert_eq!((some.offset(0, 0), some.bytes(), some.holds_all()), (Some(600), 1700, false));
+    assert_eq!(residents(&fresh(&layers, Budget { slots: 3, ..UNLIMITED })), [(0, 0), (2, 0), (3, 0)]);
+    let all = fresh(&layers, Budget { bytes: 2000, ..UNLIMITED });
+    assert_eq!((all.offset(2, 1), all.bytes(), all.holds_all()), (Some(700), 2000, true));
+    let mut none = fresh(&layers, Budget { bytes: 0, ..UNLIMITED });
+    assert_eq!((none.bytes(), place(&mut none, 2, &routed([1]), 1.0)), (0, vec![Place::Cpu]));
+}
+
+#[test]
+fn the_link_gets_its_share_of_lone_misses_and_the_busiest_first() {
+    let mut tier = fresh(&layers(&[(4, 8)]), Budget { slots: 0, ..UNLIMITED });
+    assert_eq!(
+        place(&mut tier, 0, &routed([1, 4, 1, 2]), 0.5),
+        [Place::Cpu, Place::Fetch(0), Place::Cpu, Place::Fetch(8)]
+    );
+    assert_eq!((0..100).filter(|_| place(&mut tier, 0, &routed([1]), 0.25) != [Place::Cpu]).count(), 25);
+}
+
+#[test]
+fn a_prompt_draws_its_experts_in() {
+    let mut tier = fresh(&layers(&[(4, 8), (4, 8)]), Budget { slots: 2, ..UNLIMITED });
+    tier.count_prompt(1, &[0, 0, 60, 40], 100);
+    tier.rank(10);
+    let swaps: Vec<_> = tier.swaps().collect();
+    assert_eq!(residents(&tier), []);
+    swaps.into_iter().for_each(|swap| tier.landed(swap));
+    assert_eq!(residents(&tier), [(1, 2), (1, 3)]);
+}
+
+/// Performs every copy on a model of VRAM, with swaps that land late, and checks each answer against it.
+#[test]
+fn every_offset_holds_the_expert_that_it_is_said_to() {
+    let mut random = Rng::with_seed(1);
+    let (mut admitted, mut swapped) = (0, 0);
+    for _ in 0..200 {
+        let shapes: Vec<_> = (0..random.usize(1..5)).map(|_| (random.usize(0..24), random.usize(1..4))).collect();
+        let budget = Budget { bytes: random.usize(0..150), slots: random.usize(0..70), fetches: random.usize(0..6) };
+        let mut tier = fresh(&layers(&shapes), budget);
+        let slots = tier.residents().count();
+        assert!(tier.bytes() <= budget.bytes && slots <= budget.slots);
+        let (mut vram, mut in_flight) = (vec![None; tier.bytes()], Vec::<Load>::new());
+        let bytes = |load: &Load| load.offset..load.offset + shapes[load.layer].1;
+        let write = |vram: &mut [_], load: Load| vram[bytes(&load)].fill(Some((load.layer, load.expert)));
+        let holds =
+            |vram: &[_], load: Load| vram[bytes(&load)].iter().all(|&byte| byte == Some((load.layer, load.expert)));
+        tier.residents().for_each(|load| write(&mut vram, load));
+        for _ in 0..50 {
+            for (layer, &(experts, _)) in shapes.iter().enumerate() {
+                for swap in in_flight.extract_if(.., |_| random.u8(..4) == 0) {
+                    write(&mut vram, swap);
+                    tier.landed(swap);
+                }
+                let routed = routed((0..experts).map(|_| random.u32(..20).saturating_sub(15)));
+                let mut on_gpu = Vec::new();
+                for (routed, place) in routed.iter().zip(place(&mut tier, layer, &routed, random.f32())) {
+                    let (Place::Resident(offset) | Place::Fetch(offset)) = place else { continue };
+                    let load = Load { layer, expert: routed.expert as usize, offset };
+                    if place == Place::Fetch(offset) {
+                        assert!(in_flight.iter().all(|swap| swap.offset != offset));
+                        write(&mut vram, load);
+                        admitted += usize::from(tier.offset(layer, load.expert).is_some());
+                    }
+                    on_gpu.push(load);
+                }
+                assert!(on_gpu.into_iter().all(|load| holds(&vram, load)));
+            }
+            tier.rank(random.usize(0..5));
+            for swap in tier.swaps() {
+                vram[bytes(&swap)].fill(None);
+                in_flight.push(swap);
+                swapped += 1;
+            }
+            assert!(tier.residents().all(|load| holds(&vram, load)));
+            assert_eq!(tier.residents().count() + in_flight.len(), slots);
+        }
+    }
+    assert!(admitted > 100 && swapped > 100, "{admitted} admitted and {swapped} swapped");
+}
+
+const LAYERS: usize = 4;
+const EXPERTS: usize = 512;
+
+/// Windows of four rows, of which 2.8 are kept on average. A row takes each layer's ten highest sums of a fixed
+/// preference, one that is drawn anew for each conversation of 512 tokens, and one that fades from token to token.
+fn synthetic_windows(count: usize) -> Vec<Vec<Vec<Routed>>> {
+    let mut random = Rng::with_seed(2);
+    let mut noise = random.fork();
+    let mut normals = || -> Vec<f32> {
+        (0..LAYERS * EXPERTS).map(|_| (noise.f32() + noise.f32() + noise.f32() - 1.5) * 2.0).collect()
+    };
+    let (fixed, mut conversation, mut last_token, mut tokens) = (normals(), normals(), normals(), 0);
+    let window = |_| {
+        let kept = 1 + (0..3).take_while(|_| random.f32() < 0.76).count();
+        tokens += kept;
+        if tokens > 512 {
+            (conversation, tokens) = (normals(), 0);
+        }
+        let (mut rows, mut token) = (vec![0; LAYERS * EXPERTS], last_token.clone());
+        for row in 1..=4 {
+            token.iter_mut().zip(normals()).for_each(|(value, new)| *value = 0.6 * *value + 0.8 * new);
+            if row == kept {
+                last_token.clone_from(&token);
+            }
+            let mut logits: Vec<_> =
+                (0..rows.len()).map(|at| (0.6 * fixed[at] + 0.5 * conversation[at] + token[at], at)).collect();
+            for layer in logits.chunks_mut(EXPERTS) {
+                let best = layer.select_nth_unstable_by(10, |a, b| b.0.total_cmp(&a.0)).0;
+                best.iter().for_each(|&(_, at)| rows[at] += 1);
+            }
+        }
+        rows.chunks(EXPERTS).map(|rows| routed(rows.iter().copied())).collect()
+    };
+    (0..count).map(window).collect()
+}
+
+fn hits(tier: &mut Tier, windows: &[Vec<Vec<Routed>>], link_share: f32, swaps: usize) -> usize {
+    let mut hits = 0;
+    for window in windows {
+        for (layer, routed) in window.iter().enumerate() {
+            hits += place(tier, layer, routed, link_share).iter().filter(|at| matches!(at, Place::Resident(_))).count();
+        }
+        tier.rank(swaps);
+        tier.swaps().collect::<Vec<_>>().into_iter().for_each(|swap| tier.landed(swap));
+    }
+    hits
+}
+
+/// The hits of a cache that fetches every miss and evicts whatever was used longest ago.
+fn least_recently_used_hits(windows: &[Vec<Vec<Routed>>], slots: usize) -> usize {
+    let (mut by_time, mut times, mut hits) = (BTreeMap::new(), vec![0; LAYERS * EXPERTS], 0);
+    for (layer, routed) in windows.iter().flat_map(|window| window.iter().enumerate()) {
+        for index in routed.iter().map(|routed| layer * EXPERTS + routed.expert as usize) {
+            let now = by_time.last_key_value().map_or(1, |(time, ())| time + 1);
+            hits += usize::from(by_time.remove(&std::mem::replace(&mut times[index], now)).is_some());
+            by_time.insert(now, ());
+        }
+        while by_time.len() > slots {
+            by_time.pop_first();
+        }
+    }
+    hits
+}
+
+#[test]
+fn adapting_beats_a_fixed_profile_and_least_recently_used() {
+    let (layers, windows) = (layers(&[(EXPERTS, 1); LAYERS]), synthetic_windows(1500));
+    let (earlier, later) = windows.split_at(900);
+    let budget = Budget { slots: LAYERS * EXPERTS / 6, ..UNLIMITED };
+    let mut learner = fresh(&layers, budget);
+    hits(&mut learner, earlier, 0.0, 0);
+    let run = |share, swaps| hits(&mut Tier::new(&layers, budget, &learner.profile(), DECAY), later, share, swaps);
+    let (blind, fixed) = (hits(&mut fresh(&layers, budget), later, 0.0, 0), run(0.0, 0));
+    let plain = least_recently_used_hits(later, budget.slots);
+    assert!(fixed > blind * 2, "{fixed} against {blind}");
+    for adaptive in [run(0.5, 0), run(0.0, 2 * LAYERS), run(0.5, 2 * LAYERS)] {
+        assert!(adaptive > fixed.max(plain) * 108 / 100, "{adaptive} against {fixed} and {plain}");
+    }
+}
+
+#[test]
+fn the_link_share_settles_where_both_sides_end_together() {
+    let mut controller = LinkShare::new(25e9, 5, 1 << 20);
+    assert!((controller.share() - 0.5).abs() < 1e-3);
+    for cpu_microseconds in [120.0, 15.0] {
+        let ends = |fetched: f32| [60.0 + 40.0 * fetched, cpu_microseconds * (100.0 - fetched)];
+        for _ in 0..500 {
+            let fetched = (controller.share() * 100.0).round();
+            let [link, cpu] = ends(fetched).map(|time| Duration::from_secs_f32(time / 1e6));
+            controller.measure_link(fetched as usize, link);
+            controller.measure_cpu(100 - fetched as usize, cpu);
+        }
+        let settled = controller.share();
+        let [link, cpu] = ends(settled * 100.0);
+        assert!((link / cpu - 1.0).abs() < 0.02, "{link} and {cpu}");
+        controller.measure_cpu(5, Duration::from_secs(1));
+        assert!(controller.share() - settled < 0.01, "one stall changes little");
+    }
+}
+
+fn original_profile(shape: [u32; 2], ranking: &[[u32; 2]]) -> Vec<u8> {
+    let header = [u32::from_le_bytes(*b"STRP"), 1, shape[0], shape[1], 0, ranking.len() as u32];
+    let pairs = ranking.iter().map(|[layer, expert]| layer | expert << 16);
+    header.into_iter().chain(pairs).chain(0..shape[0] * shape[1]).flat_map(u32::to_le_bytes).collect()
+}
+
+#[test]
+fn the_originals_profile_is_read_and_learning_is_saved_beside_it() {
+    let (folder, layers) = (tempfile::tempdir().unwrap(), layers(&[(3, 1), (3, 1)]));
+    let (path, original) = (folder.path().join("shipped.bin"), original_profile([2, 3], &[[1, 2], [0, 1], [1, 0]]));
+    assert_eq!(Profile::load(&path, &layers).unwrap(), Profile::uniform(&layers));
+    std::fs::write(&path, &original).unwrap();
+    let load = || Tier::new(&layers, Budget { slots: 2, ..UNLIMITED }, &Profile::load(&path, &layers).unwrap(), DECAY);
+    let mut tier = load();
+    assert_eq!(residents(&tier), [(0, 1), (1, 2)]);
+    tier.count_prompt(0, &[0, 0, 5000], 5000);
+    tier.profile().save(&path).unwrap();
+    assert_eq!(load().profile(), tier.profile());
+    assert_eq!(residents(&load()), [(0, 2), (1, 2)]);
+    assert_eq!((std::fs::read(&path).unwrap(), folder.path().read_dir().unwrap().count()), (original, 2));
+}
+
+#[test]
+fn a_bad_profile_is_refused_with_its_cause_and_never_panics() {
+    let (folder, shape) = (tempfile::tempdir().unwrap(), layers(&[(3, 1), (3, 1)]));
+    let path = folder.path().join("new/profile");
+    Profile::uniform(&shape).save(&path).unwrap();
+    let ours = std::fs::read(&path).unwrap();
+    let refusal = |bytes: &[u8]| {
+        std::fs::write(&path, bytes).unwrap();
+        Profile::load(&path, &shape).unwrap_err().to_string()
+    };
+    assert!(refusal(b"<html>").ends_with("new/profile: this is not an expert profile"));
+    assert!(refusal(&ours[..ours.len() - 1]).contains("cut short"));
+    assert!(refusal(&original_profile([48, 3], &[])).contains("a model with 48 layers, and this has 2"));
+    assert!(refusal(&original_profile([2, 3], &[[0, 3]])).contains("expert 3 of layer 0"));
+
+    let (mut random, samples) = (Rng::with_seed(3), [ours, original_profile([2, 3], &[[1, 2], [0, 1]])]);
+    for round in 0..100_000 {
+        let mut bytes = samples[round % 2].clone();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = random.u8(..) >> random.u8(..8);
+        }
+        let mut profile = Profile::uniform(&shape);
+        if profile.parse(&bytes[..bytes.len() - random.usize(..3)]).is_ok() {
+            assert!(profile.counts().iter().all(|count| count.is_finite() && count.is_sign_positive()));
+            assert_eq!(Tier::new(&shape, Budget { slots: 2, ..UNLIMITED }, &profile, DECAY).residents().count(), 2);
+        }
+    }
+}

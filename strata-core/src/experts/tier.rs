@@ -1,0 +1,300 @@
+//! The VRAM slots: their layout, who holds each, and who is evicted for whom.
+
+use std::ops::Range;
+
+use super::Profile;
+use super::score::{Scores, Usage};
+
+/// The lowest-ranked residents of a size class that are lined up for eviction in one window.
+const MOST_VICTIMS: usize = 1024;
+/// A swap's newcomer scores at least this many times its victim. Against 1, that about halves the swaps of a small
+/// cache at the same hit rate. A fetch needs no such margin, because its bytes cross the link anyway.
+const SWAP_GAIN: f32 = 1.6;
+
+/// One layer's routed experts.
+#[derive(Debug, Clone, Copy)]
+pub struct Layer {
+    pub experts: usize,
+    /// The size of each one's slot. Offsets are sums of these, so they share its alignment.
+    pub expert_bytes: usize,
+}
+
+/// What the tier may take.
+#[derive(Debug, Clone, Copy)]
+pub struct Budget {
+    /// For slots and staging together.
+    pub bytes: usize,
+    /// Resident experts.
+    pub slots: usize,
+    /// Experts fetched in one layer. Each needs a staging slot, unless all experts are resident.
+    pub fetches: usize,
+}
+
+/// An expert that a window routes to.
+#[derive(Debug, Clone, Copy)]
+pub struct Routed {
+    pub expert: u32,
+    pub rows: u32,
+}
+
+/// Who computes a routed expert, and from which offset of the VRAM region.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Resident(usize),
+    /// The GPU copies it there first. The tier counts on that copy, so after a failed window it must be rebuilt.
+    Fetch(usize),
+    Cpu,
+}
+
+/// An expert and its slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Load {
+    pub layer: usize,
+    pub expert: usize,
+    pub offset: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Home {
+    Ram,
+    /// A swap is copying it to this offset.
+    Arriving(usize),
+    Resident(usize),
+}
+
+struct Expert {
+    usage: Usage,
+    last_window: u32,
+    home: Home,
+}
+
+/// A score and an index. Scores are never negative, so their bits sort as they do, and ties go by index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ranked(u64);
+
+impl Ranked {
+    fn new(score: f32, index: usize) -> Self {
+        Self(u64::from(score.to_bits()) << 32 | index as u64)
+    }
+
+    fn score(self) -> f32 {
+        f32::from_bits((self.0 >> 32) as u32)
+    }
+
+    fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// A layer's part of the experts, and its size class: the layers of one class trade slots.
+struct Span {
+    experts: Range<usize>,
+    class: usize,
+}
+
+/// The experts in one VRAM region. A window calls [`place`](Self::place) for each layer and then
+/// [`rank`](Self::rank), and may be followed by [`swaps`](Self::swaps). Nothing allocates after `new`.
+pub struct Tier {
+    experts: Vec<Expert>,
+    spans: Vec<Span>,
+    scores: Scores,
+    /// For each size class, the next to be evicted last.
+    victims: Vec<Vec<Ranked>>,
+    /// Experts in RAM that may deserve a slot, the best last.
+    candidates: Vec<Ranked>,
+    misses: Vec<Ranked>,
+    staging: Vec<usize>,
+    bytes: usize,
+    window: u32,
+    /// The fraction of a fetch that earlier layers owe the link.
+    owed: f32,
+}
+
+impl Tier {
+    /// Gives the profile's best experts a slot each, in the order of layer and number. `decay` is `adapt_decay`.
+    pub fn new(layers: &[Layer], budget: Budget, profile: &Profile, decay: f32) -> Self {
+        let counts = profile.counts();
+        let sizes: Vec<_> = layers.iter().flat_map(|layer| vec![layer.expert_bytes; layer.experts]).collect();
+        assert_eq!(counts.len(), sizes.len(), "the profile is for these layers");
+        let largest = sizes.iter().copied().max().unwrap_or(1);
+        let all_fit = sizes.iter().sum::<usize>() <= budget.bytes && sizes.len() <= budget.slots;
+        let staging_slots = if all_fit { 0 } else { budget.fetches.min(budget.bytes / largest) };
+        let mut bytes = staging_slots * largest;
+
+        let (mut room, mut slots, mut chosen) = (budget.bytes - bytes, budget.slots, vec![false; sizes.len()]);
+        for index in profile.ranking() {
+            if slots > 0 && sizes[index] <= room {
+                (room, slots, chosen[index]) = (room - sizes[index], slots - 1, true);
+            }
+        }
+        let experts = (0..sizes.len()).map(|index| {
+            let home = if chosen[index] { Home::Resident(bytes) } else { Home::Ram };
+            bytes += if chosen[index] { sizes[index] } else { 0 };
+            Expert { usage: Usage::new(counts[index]), last_window: 0, home }
+        });
+        let experts: Vec<_> = experts.collect();
+
+        let mut classes: Vec<_> = layers.iter().map(|layer| layer.expert_bytes).collect();
+        classes.sort_unstable();
+        classes.dedup();
+        let spans = layers.iter().scan(0, |next, layer| {
+            let experts = *next..*next + layer.experts;
+            *next = experts.end;
+            Some(Span { experts, class: classes.partition_point(|&bytes| bytes < layer.expert_bytes) })
+        });
+        let class_size = |class| sizes.iter().filter(|&size| size == class).count();
+        Self {
+            spans: spans.collect(),
+            scores: Scores::new(counts, decay),
+            victims: classes.iter().map(|class| Vec::with_capacity(class_size(class))).collect(),
+            candidates: Vec::with_capacity(experts.len()),
+            misses: Vec::with_capacity(layers.iter().map(|layer| layer.experts).max().unwrap_or(0)),
+            staging: (0..staging_slots).map(|slot| slot * largest).collect(),
+            experts,
+            bytes,
+            window: 1,
+            owed: 0.0,
+        }
+    }
+
+    /// The size of the VRAM region.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether every expert is resident, and so always will be, each layer's side by side.
+    pub fn holds_all(&self) -> bool {
+        self.residents().count() == self.experts.len()
+    }
+
+    /// The experts that count as being in VRAM. After `new`, the caller puts them there.
+    pub fn residents(&self) -> impl Iterator<Item = Load> {
+        self.spans.iter().enumerate().flat_map(move |(layer, span)| {
+            let load = move |expert| Some(Load { layer, expert, offset: self.offset(layer, expert)? });
+            (0..span.experts.len()).filter_map(load)
+        })
+    }
+
+    /// Where an expert is, if it is resident.
+    pub fn offset(&self, layer: usize, expert: usize) -> Option<usize> {
+        match self.experts[self.spans[layer].experts.clone()][expert].home {
+            Home::Resident(offset) => Some(offset),
+            Home::Ram | Home::Arriving(_) => None,
+        }
+    }
+
+    /// Decides who computes each of a layer's distinct routed experts. The link gets `link_share` of the misses,
+    /// and of them those most worth keeping. A fetch never overwrites an expert that this window or the last has used.
+    pub fn place(&mut self, layer: usize, routed: &[Routed], link_share: f32, places: &mut [Place]) {
+        let Span { experts: span, class } = &self.spans[layer];
+        let (first, class, experts) = (span.start, *class, &mut self.experts[span.clone()]);
+        self.misses.clear();
+        for (position, routed) in routed.iter().enumerate() {
+            let expert = &mut experts[routed.expert as usize];
+            self.scores.count(&mut expert.usage, routed.rows);
+            expert.last_window = self.window;
+            places[position] = Place::Cpu;
+            match expert.home {
+                Home::Resident(offset) => places[position] = Place::Resident(offset),
+                Home::Ram => self.misses.push(Ranked::new(self.scores.of(&expert.usage), position)),
+                Home::Arriving(_) => self.misses.push(Ranked::new(0.0, position)),
+            }
+        }
+
+        let wanted = self.owed + link_share * self.misses.len() as f32;
+        let fetches = (wanted as usize).min(self.misses.len()).min(self.staging.len());
+        self.owed = wanted.fract();
+        self.misses.sort_unstable();
+        for turn in 0..fetches {
+            let miss = self.misses[self.misses.len() - 1 - turn];
+            let index = first + routed[miss.index()].expert as usize;
+            let slot = self.evict_below(class, miss.score());
+            if let Some(offset) = slot {
+                self.experts[index].home = Home::Resident(offset);
+            }
+            places[miss.index()] = Place::Fetch(slot.unwrap_or(self.staging[turn]));
+        }
+    }
+
+    /// Frees the slot of a size class's least valuable resident, if that scores below `score`.
+    fn evict_below(&mut self, class: usize, score: f32) -> Option<usize> {
+        while let Some(victim) = self.victims[class].pop_if(|victim| victim.score() < score) {
+            let expert = &mut self.experts[victim.index()];
+            if let (Home::Resident(offset), false) = (expert.home, expert.last_window == self.window) {
+                expert.home = Home::Ram;
+                return Some(offset);
+            }
+        }
+        None
+    }
+
+    /// Learns from a chunk of `tokens` prompt tokens, of which `rows[e]` went to expert `e` of this layer.
+    pub fn count_prompt(&mut self, layer: usize, rows: &[u32], tokens: usize) {
+        let usages = self.experts[self.spans[layer].experts.clone()].iter_mut().map(|expert| &mut expert.usage);
+        self.scores.count_prompt(usages.zip(rows.iter().copied()), tokens);
+    }
+
+    /// Ends a window or a prompt chunk: ages the scores, and lines up victims and `most_swaps` candidates.
+    /// This is the one call that visits every expert, so make it while the GPU is busy.
+    pub fn rank(&mut self, most_swaps: usize) {
+        self.scores.end_window();
+        self.candidates.clear();
+        self.victims.iter_mut().for_each(Vec::clear);
+        for span in &self.spans {
+            for (index, expert) in span.experts.clone().zip(&mut self.experts[span.experts.clone()]) {
+                let ranked = Ranked::new(self.scores.of(&expert.usage), index);
+                self.scores.age(&mut expert.usage);
+                match expert.home {
+                    Home::Ram => self.candidates.push(ranked),
+                    Home::Resident(_) if expert.last_window != self.window => self.victims[span.class].push(ranked),
+                    Home::Resident(_) | Home::Arriving(_) => {}
+                }
+            }
+        }
+        self.window = self.window.wrapping_add(1);
+        keep_last(&mut self.candidates, most_swaps, |ranked| *ranked);
+        for victims in &mut self.victims {
+            keep_last(victims, MOST_VICTIMS.max(most_swaps), |ranked| std::cmp::Reverse(*ranked));
+        }
+    }
+
+    /// Starts the swaps that the last ranking found worthwhile, best first and only as far as the caller iterates.
+    /// Each victim is gone at once, and each newcomer stays a miss until it has [`landed`](Self::landed).
+    pub fn swaps(&mut self) -> impl Iterator<Item = Load> {
+        std::iter::from_fn(|| {
+            while let Some(candidate) = self.candidates.pop() {
+                let index = candidate.index();
+                let layer = self.spans.partition_point(|span| span.experts.end <= index);
+                if self.experts[index].home == Home::Ram
+                    && let Some(offset) = self.evict_below(self.spans[layer].class, candidate.score() / SWAP_GAIN)
+                {
+                    self.experts[index].home = Home::Arriving(offset);
+                    return Some(Load { layer, expert: index - self.spans[layer].experts.start, offset });
+                }
+            }
+            None
+        })
+    }
+
+    /// Says that a swap's bytes are in VRAM.
+    pub fn landed(&mut self, swap: Load) {
+        let expert = &mut self.experts[self.spans[swap.layer].experts.start + swap.expert];
+        debug_assert_eq!(expert.home, Home::Arriving(swap.offset));
+        expert.home = Home::Resident(swap.offset);
+    }
+
+    /// What has been learned, on top of the profile that the tier began with.
+    pub fn profile(&self) -> Profile {
+        let layers = self.spans.iter().map(|span| span.experts.len()).collect();
+        Profile::new(layers, self.experts.iter().map(|expert| expert.usage.lifetime).collect())
+    }
+}
+
+/// Keeps the `count` entries with the largest keys, in ascending order.
+fn keep_last<K: Ord>(entries: &mut Vec<Ranked>, count: usize, key: impl Fn(&Ranked) -> K) {
+    if let Some(last_dropped) = entries.len().checked_sub(count.saturating_add(1)) {
+        entries.select_nth_unstable_by_key(last_dropped, &key);
+        entries.drain(..=last_dropped);
+    }
+    entries.sort_unstable_by_key(key);
+}
