@@ -1,1 +1,16 @@
+//! The CPU: SIMD kernels, a pool of threads, the experts that a GPU misses, and a whole backend. See `docs/cpu.md`.
 
+mod activations;
+mod compute;
+mod disjoint;
+mod experts;
+mod lanes;
+mod load;
+mod pool;
+mod product;
+mod unpack;
+
+pub use compute::Compute;
+pub use experts::{ExpertLayout, Route};
+pub use load::packed_size;
+pub use pool::Pool;

@@ -15,25 +15,40 @@ pub const fn span(format: Format) -> usize {
 }
 
 /// The scale of a group of activations and the factor that takes them to codes, from the bits of the largest `|x|`.
+#[inline(always)]
 pub fn activation_scales(largest_bits: u32) -> (f32, f32) {
     let largest = f32::from_bits(largest_bits);
     (largest / 127.0, if largest < 1e-30 { 0.0 } else { 127.0 / largest })
 }
 
+/// Adding this rounds a small number half to even and leaves the integer in the low bits. It vectorises; `as` does not.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
 /// [`exp`] clamps its argument to these, so that its result is a normal number.
-pub const EXP_RANGE: (f32, f32) = (-87.0, 88.0);
+const EXP_RANGE: (f32, f32) = (-87.0, 88.0);
 /// ln 2 as a sum whose first part has few bits.
-pub const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// Taylor coefficients, the highest first.
-pub const EXP_POLYNOMIAL: [f32; 8] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+const EXP_POLYNOMIAL: [f32; 8] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
 /// `e^x` to about one unit in the last place, with the same bits on every device.
+#[inline(always)]
 pub fn exp(x: f32) -> f32 {
     let x = x.clamp(EXP_RANGE.0, EXP_RANGE.1);
-    let twos = (x * std::f32::consts::LOG2_E).round_ties_even();
-    let rest = LN_2_PARTS.iter().fold(x, |rest, part| twos.mul_add(-part, rest));
-    let series = EXP_POLYNOMIAL[1..].iter().fold(EXP_POLYNOMIAL[0], |sum, &next| sum.mul_add(rest, next));
-    series * f32::from_bits(((twos as i32 + 127) as u32) << 23)
+    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+    let twos = rounded - ROUNDER;
+    let rest = twos.mul_add(-LN_2_PARTS[1], twos.mul_add(-LN_2_PARTS[0], x));
+    let mut series = EXP_POLYNOMIAL[0];
+    for &coefficient in &EXP_POLYNOMIAL[1..] {
+        series = series.mul_add(rest, coefficient);
+    }
+    series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
+}
+
+/// `x σ(x)`
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::arithmetic::{GROUP, activation_scales, exp, span};
+use super::arithmetic::{GROUP, activation_scales, silu, span};
 use super::decode::{Group, groups};
 use super::{Format, decode};
 
@@ -44,7 +44,7 @@ pub fn random_blocks(format: Format, values: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
-fn set_scales(format: Format, block: &mut [u8], scale: f32) {
+pub fn set_scales(format: Format, block: &mut [u8], scale: f32) {
     let mut set = |offset: usize, value| block[offset..offset + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
     match format {
         Format::Q4_1 | Format::Q5_1 => [(0, scale), (2, -9.0 * scale)].into_iter().for_each(|(at, x)| set(at, x)),
@@ -94,7 +94,7 @@ pub fn reference_expert([gate, up, down]: [(Format, &[u8]); 3], columns: usize, 
         reference_product(format, bytes, columns, x, &mut out);
         out
     });
-    let hidden: Vec<f32> = gate.iter().zip(up).map(|(&gate, up)| gate / (1.0 + exp(-gate)) * up).collect();
+    let hidden: Vec<f32> = gate.iter().zip(up).map(|(&gate, up)| silu(gate) * up).collect();
     reference_product(down.0, down.1, width, &hidden, out);
 }
 

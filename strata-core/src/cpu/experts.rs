@@ -1,0 +1,246 @@
+//! Experts on the CPU, for its own backend and for those that a GPU misses.
+
+use std::ops::Range;
+
+use super::activations::{Inputs, Quantised, quantise};
+use super::compute::{Compute, STRIP, Strips};
+use super::disjoint::Disjoint;
+use super::lanes::{Simd, with_lanes};
+use super::load::packed_size;
+use super::pool::Stage;
+use super::product::{BATCH, CACHE_LINE, Packed};
+use crate::Result;
+use crate::backend::ExpertRows;
+use crate::gguf::Rows;
+use crate::os::Pages;
+use crate::quant::Format;
+use crate::quant::arithmetic::{GROUP, silu};
+
+/// How the experts of a layer lie in their blobs: packed gate, up and down, each on a cache line.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ExpertLayout {
+    /// Of the input and the output.
+    pub columns: usize,
+    /// Of the hidden layer.
+    pub width: usize,
+    /// Of gate, up and down in the file.
+    pub formats: [Format; 3],
+    /// Of gate, up and down in the blob.
+    pub offsets: [usize; 3],
+    /// Of a blob; a multiple of 64.
+    pub bytes: usize,
+}
+
+impl ExpertLayout {
+    pub fn of(ExpertRows { gate, up, down }: &ExpertRows) -> Self {
+        let sizes = [gate, up, down].map(|source| packed_size(source).next_multiple_of(CACHE_LINE));
+        Self {
+            columns: gate.columns,
+            width: gate.count,
+            formats: [gate.format, up.format, down.format],
+            offsets: [0, sizes[0], sizes[0] + sizes[1]],
+            bytes: sizes.iter().sum(),
+        }
+    }
+
+    /// An expert's matrices with their places in its blob, for [`Pool::load`](super::Pool::load).
+    pub fn places<'a>(&self, source: &ExpertRows, blob: &'a mut [u8]) -> [(Rows, &'a mut [u8]); 3] {
+        let (front, down) = blob.split_at_mut(self.offsets[2]);
+        let (gate, up) = front.split_at_mut(self.offsets[1]);
+        [(source.gate.clone(), gate), (source.up.clone(), up), (source.down.clone(), down)]
+    }
+
+    /// Gate, up and down.
+    pub fn matrices<'a>(&self, blob: &'a [u8]) -> [Packed<'a>; 3] {
+        let matrix = |n: usize, rows, columns| Packed::new(self.formats[n], rows, columns, &blob[self.offsets[n]..]);
+        let Self { columns, width, .. } = *self;
+        [matrix(0, width, columns), matrix(1, width, columns), matrix(2, columns, width)]
+    }
+}
+
+/// One row through one expert.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Route {
+    pub expert: usize,
+    /// The row of the input, and the row of the output, which no other route has.
+    pub input: usize,
+    pub output: usize,
+}
+
+/// What experts need between their stages. It grows to the largest job so far.
+#[derive(Default)]
+pub struct ExpertScratch {
+    /// The routes of each expert.
+    runs: Vec<Range<usize>>,
+    /// The rows of the input that some route reads, and of the output that one writes.
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+    hidden: Pages<f32>,
+    hidden_groups: Pages<Quantised>,
+}
+
+impl ExpertScratch {
+    fn plan(&mut self, routes: &[Route]) {
+        self.runs.clear();
+        for run in routes.chunk_by(|a, b| a.expert == b.expert) {
+            let first = self.runs.last().map_or(0, |last| last.end);
+            self.runs.push(first..first + run.len());
+        }
+        let distinct = |rows: &mut Vec<usize>, row: fn(&Route) -> usize| {
+            rows.clear();
+            rows.extend(routes.iter().map(row));
+            rows.sort_unstable();
+            rows.dedup();
+        };
+        distinct(&mut self.inputs, |route| route.input);
+        distinct(&mut self.outputs, |route| route.output);
+        assert!(self.outputs.len() == routes.len(), "two routes share an output");
+    }
+}
+
+impl Compute {
+    /// Sets each route's row of `out` to its expert's unweighted output for its row of `x`. Other rows are not touched.
+    ///
+    /// The routes of one expert must stand together; its weights are then read once. `weights` gives an expert's gate,
+    /// up and down, which agree with the others' in shape and formats. Only the largest job so far allocates.
+    pub fn experts<'a>(
+        &mut self,
+        out: &mut [f32],
+        x: &[f32],
+        routes: &[Route],
+        weights: &(dyn Fn(usize) -> [Packed<'a>; 3] + Sync),
+    ) -> Result<()> {
+        let Some(first) = routes.first() else { return Ok(()) };
+        let [gate, up, down] = weights(first.expert);
+        let (simd, columns, width) = (self.simd, gate.columns, gate.rows);
+        let groups = if gate.format.is_quantised() || up.format.is_quantised() { columns / GROUP } else { 0 };
+        let hidden_groups = if down.format.is_quantised() { width / GROUP } else { 0 };
+
+        self.expert_scratch.plan(routes);
+        let ExpertScratch { runs, inputs, hidden, hidden_groups: quantised_hidden, .. } = &mut self.expert_scratch;
+        let quantised_x = Disjoint::new(self.groups.scratch(x.len() / columns * groups)?);
+        let quantised_hidden = Disjoint::new(quantised_hidden.scratch(routes.len() * hidden_groups)?);
+        let hidden = Disjoint::new(hidden.scratch(routes.len() * width)?);
+        let out = Disjoint::new(out);
+
+        // A task is one strip of one expert's matrix: this gives its routes, its first row, and the matrices.
+        let strip = |task: usize, rows: usize| {
+            let (run, strip) = (runs[task / rows.div_ceil(STRIP)].clone(), task % rows.div_ceil(STRIP));
+            (run.clone(), strip * STRIP, weights(routes[run.start].expert))
+        };
+        let batches =
+            |run: Range<usize>| run.clone().step_by(BATCH).map(move |first| first..run.end.min(first + BATCH));
+
+        let quantise_input = |task: usize, _| {
+            let row = inputs[task];
+            // SAFETY: each task has its own row.
+            quantise(simd, unsafe { quantised_x.write(row * groups, groups) }, &x[row * columns..][..columns]);
+        };
+        let gate_and_up = |task, _| {
+            let (run, row, [gate, up, _]) = strip(task, width);
+            // SAFETY: only the stage before writes it.
+            let x = Inputs { columns, values: x, groups: unsafe { quantised_x.read() } };
+            for batch in batches(run) {
+                let inputs = routes[batch.clone()].iter().map(|route| x.get(route.input));
+                let (mut gates, mut ups) = (Strips::new(), Strips::new());
+                let gates = gates.multiply(simd, gate, row, inputs.clone());
+                activate(simd, gates, ups.multiply(simd, up, row, inputs));
+                for (route, values) in batch.zip(gates) {
+                    // SAFETY: each task has its own strip of its own routes.
+                    unsafe {
+                        if hidden_groups > 0 {
+                            quantise(simd, quantised_hidden.write(route * hidden_groups + row / GROUP, 1), values);
+                        } else {
+                            let len = STRIP.min(width - row);
+                            hidden.write(route * width + row, len).copy_from_slice(&values[..len]);
+                        }
+                    }
+                }
+            }
+        };
+        let down = |task, _| {
+            let (run, row, [.., down]) = strip(task, columns);
+            // SAFETY: only the stage before writes them.
+            let hidden = unsafe { Inputs { columns: width, values: hidden.read(), groups: quantised_hidden.read() } };
+            let len = STRIP.min(columns - row);
+            for batch in batches(run) {
+                let mut results = Strips::new();
+                let results = results.multiply(simd, down, row, batch.clone().map(|route| hidden.get(route)));
+                for (route, values) in routes[batch].iter().zip(results) {
+                    // SAFETY: `plan` saw that each route has its own row, and each task has its own strip of it.
+                    unsafe { out.write(route.output * columns + row, len) }.copy_from_slice(&values[..len]);
+                }
+            }
+        };
+        let reads = |matrix: usize, rows: usize| {
+            move |task| {
+                let (_, row, matrices) = strip(task, rows);
+                matrices[matrix].slice(row..rows).bytes
+            }
+        };
+        self.pool.run(&[
+            Stage { tasks: if groups > 0 { inputs.len() } else { 0 }, work: &quantise_input, reads: None },
+            Stage { tasks: runs.len() * width.div_ceil(STRIP), work: &gate_and_up, reads: Some(&reads(0, width)) },
+            Stage { tasks: runs.len() * columns.div_ceil(STRIP), work: &down, reads: Some(&reads(2, columns)) },
+        ]);
+        Ok(())
+    }
+}
+
+fn activate(simd: Simd, gates: &mut [[f32; STRIP]], ups: &[[f32; STRIP]]) {
+    with_lanes!(simd, |_| {
+        for (gate, up) in gates.as_flattened_mut().iter_mut().zip(ups.as_flattened()) {
+            *gate = silu(*gate) * up;
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::Pool;
+    use crate::quant::{pack, packed_bytes, random_blocks, random_values, reference_expert};
+
+    #[test]
+    fn an_expert_gives_the_reference_bits_at_every_width_and_thread_count() {
+        use Format::*;
+        let cases = [
+            ([Q2_0, Q2_0, Q2_0], 320, 192),
+            ([IQ3_S, IQ2_XS, IQ4_NL], 512, 96),
+            ([Q4_K, F16, Q6_K], 256, 256),
+            ([Q8_0, Q8_0, BF16], 96, 41),
+            ([F32, F8_E4M3, Q5_1], 75, 64),
+        ];
+        for (formats, columns, width) in cases {
+            let shapes = [(width, columns), (width, columns), (columns, width)];
+            let files =
+                [0, 3, 6].map(|seed| [0, 1, 2].map(|n| random_blocks(formats[n], columns * width, seed + n as u64)));
+            let packed = files.each_ref().map(|files| {
+                [0, 1, 2].map(|n| {
+                    let mut packed = vec![0; packed_bytes(formats[n], shapes[n].0, shapes[n].1)];
+                    pack(formats[n], &files[n], shapes[n].1, &mut packed);
+                    packed
+                })
+            });
+            let weights =
+                |e: usize| [0, 1, 2].map(|n| Packed::new(formats[n], shapes[n].0, shapes[n].1, &packed[e][n]));
+
+            let x = random_values((BATCH + 4) * columns, 9);
+            let pairs = [(2, 7), (0, 1), (0, 7)].into_iter().chain((1..BATCH + 4).map(|input| (1, input)));
+            let routes: Vec<_> =
+                (0..).zip(pairs).map(|(n, (expert, input))| Route { expert, input, output: 50 - n }).collect();
+            let mut expected = vec![7.0; 52 * columns];
+            for &Route { expert, input, output } in &routes {
+                let (x, out) = (&x[input * columns..][..columns], &mut expected[output * columns..][..columns]);
+                reference_expert([0, 1, 2].map(|n| (formats[n], &files[expert][n][..])), columns, x, out);
+            }
+            for (simd, threads) in Simd::available().flat_map(|simd| [(simd, 1), (simd, 3)]) {
+                let mut found = vec![7.0; expected.len()];
+                Compute::with(simd, Pool::new(Some(threads)).unwrap())
+                    .experts(&mut found, &x, &routes, &weights)
+                    .unwrap();
+                assert!(found == expected, "{formats:?} on {simd} with {threads} threads");
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Reads matrices from a model's files into the packed layout.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::Pool;
+use crate::Result;
+use crate::gguf::Rows;
+use crate::quant::{TILE, pack, packed_bytes};
+
+/// About how much is read at once; it stays in the second-level cache until it is packed.
+const READ_BYTES: usize = 256 << 10;
+/// About how much of a matrix one thread takes before another may help.
+const PIECE_BYTES: usize = 8 << 20;
+
+/// The size of `source` once packed.
+pub fn packed_size(source: &Rows) -> usize {
+    packed_bytes(source.format, source.count, source.columns)
+}
+
+/// Cuts a matrix and its place into whole tiles of about `bytes`.
+fn cut<'a>(source: Rows, out: &'a mut [u8], bytes: usize) -> impl Iterator<Item = (Rows, &'a mut [u8])> {
+    let rows = bytes.div_ceil(source.row_bytes()).next_multiple_of(TILE);
+    let pieces = out[..packed_size(&source)].chunks_mut(packed_bytes(source.format, rows, source.columns));
+    pieces.enumerate().map(move |(piece, out)| (source.slice(piece * rows..source.count.min((piece + 1) * rows)), out))
+}
+
+impl Pool {
+    /// Reads and packs each matrix into the start of its slice. `advance` is told each piece's bytes in the file, by
+    /// one thread at a time, and may end the load with an error.
+    pub fn load<'a>(
+        &mut self,
+        matrices: impl IntoIterator<Item = (Rows, &'a mut [u8]), IntoIter: Send>,
+        advance: impl FnMut(u64) -> Result<()> + Send,
+    ) -> Result<()> {
+        // Pieces are taken in order, so that the disk is read nearly in sequence.
+        let pieces = Mutex::new(matrices.into_iter().flat_map(|(source, out)| cut(source, out, PIECE_BYTES)));
+        let progress = Mutex::new((advance, Ok(())));
+        self.for_each(self.threads(), |_, _| {
+            let mut buffer = Vec::new();
+            let next = || lock(&pieces).next();
+            while let Some((source, out)) = next() {
+                let bytes = source.bytes() as u64;
+                let read = cut(source, out, READ_BYTES).try_for_each(|(source, out)| {
+                    buffer.resize(source.bytes(), 0);
+                    source.read(0, &mut buffer).map(|()| pack(source.format, &buffer, source.columns, out))
+                });
+                let (advance, outcome) = &mut *lock(&progress);
+                *outcome = outcome.clone().and(read).and_then(|()| advance(bytes));
+                if outcome.is_err() {
+                    return;
+                }
+            }
+        });
+        progress.into_inner().unwrap_or_else(PoisonError::into_inner).1
+    }
+}
+
+/// The pool reports the panic that poisons a lock.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::ErrorKind;
+    use crate::error::error;
+    use crate::gguf::Shard;
+    use crate::quant::{Format, random_blocks};
+
+    #[test]
+    fn a_matrix_read_in_pieces_is_packed_whole_and_errors_end_the_load() {
+        let (format, count, columns) = (Format::BF16, 4501, 1000);
+        let (bytes, mut file) = (random_blocks(format, count * columns, 1), tempfile::tempfile().unwrap());
+        file.write_all(&bytes).unwrap();
+        let shard = Arc::new(Shard { path: "weights".into(), file });
+        let source = Rows { shard, offset: 0, format, count, columns };
+        let (mut expected, mut found) = (vec![0; packed_size(&source)], vec![1; packed_size(&source)]);
+        pack(format, &bytes, columns, &mut expected);
+
+        let (mut pool, mut pieces) = (Pool::new(Some(2)).unwrap(), Vec::new());
+        let note = |bytes| {
+            pieces.push(bytes);
+            Ok(())
+        };
+        pool.load([(source.clone(), &mut found[..])], note).unwrap();
+        assert!(found == expected && pieces.len() > 1 && pieces.iter().sum::<u64>() == bytes.len() as u64);
+
+        let cancelled = pool.load([(source.clone(), &mut found[..])], |_| Err(error!(Cancelled, "enough")));
+        assert_eq!(cancelled.unwrap_err().kind(), ErrorKind::Cancelled);
+        let short = pool.load([(Rows { offset: 1, ..source }, &mut found[..])], |_| Ok(()));
+        assert!(short.unwrap_err().to_string().starts_with("weights: "));
+    }
+}

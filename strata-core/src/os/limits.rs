@@ -1,0 +1,86 @@
+//! How much more memory this process can take.
+
+use std::fs::read_to_string;
+use std::path::Path;
+
+/// The bytes of RAM that are free or hold only cached files, within the limits of the process's control groups.
+pub fn available_memory() -> Option<u64> {
+    available_under(Path::new("/"))
+}
+
+/// Where a version of control groups keeps its figures.
+struct Version {
+    controller: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    cache: [&'static str; 2],
+}
+
+const VERSIONS: [Version; 2] = [
+    Version { controller: "", limit: "memory.max", usage: "memory.current", cache: ["active_file", "inactive_file"] },
+    Version {
+        controller: "memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        cache: ["total_active_file", "total_inactive_file"],
+    },
+];
+
+fn available_under(root: &Path) -> Option<u64> {
+    let system = field(&root.join("proc/meminfo"), "MemAvailable:").map(|kibibytes| kibibytes << 10);
+    let groups = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    // A line reads `4:memory:/path` in version 1 and `0::/path` in version 2.
+    let groups = groups.lines().filter_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        Some((VERSIONS.iter().find(|version| version.controller == controllers)?, Path::new(path)))
+    });
+    let rooms = groups.flat_map(|(version, path)| {
+        let mount = root.join("sys/fs/cgroup").join(version.controller);
+        path.ancestors().filter_map(move |group| room(version, &mount.join(group)))
+    });
+    rooms.chain(system).min()
+}
+
+fn room(version: &Version, group: &Path) -> Option<u64> {
+    let number = |name| read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
+    let cache: u64 = version.cache.iter().filter_map(|key| field(&group.join("memory.stat"), key)).sum();
+    Some(number(version.limit)?.saturating_sub(number(version.usage)?.saturating_sub(cache)))
+}
+
+/// The number after `key` in a file of such lines.
+fn field(file: &Path, key: &str) -> Option<u64> {
+    read_to_string(file).ok()?.split_whitespace().skip_while(|&word| word != key).nth(1)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_limit_counts_and_cached_files_do_not() {
+        let root = tempfile::tempdir().unwrap();
+        let after_writing = |files: &[(&str, &str)]| {
+            for (name, text) in files {
+                let path = root.path().join(name);
+                std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+                std::fs::write(path, text).unwrap();
+            }
+            available_under(root.path())
+        };
+        assert_eq!(after_writing(&[]), None);
+        assert_eq!(after_writing(&[("proc/meminfo", "MemTotal:  90 kB\nMemAvailable:  10 kB\n")]), Some(10_240));
+        let second = [
+            ("proc/self/cgroup", "4:memory:/box\n3:cpu:/\n0::/outer/inner\n"),
+            ("sys/fs/cgroup/outer/inner/memory.max", "max\n"),
+            ("sys/fs/cgroup/outer/memory.max", "8000\n"),
+            ("sys/fs/cgroup/outer/memory.current", "7000\n"),
+            ("sys/fs/cgroup/outer/memory.stat", "anon 4000\ninactive_file 2000\nactive_file 1000\n"),
+        ];
+        assert_eq!(after_writing(&second), Some(4000));
+        let first = [
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "900\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "100\n"),
+        ];
+        assert_eq!(after_writing(&first), Some(800));
+    }
+}
