@@ -10,6 +10,10 @@ mod cpu;
 mod decode;
 
 mod engine;
+pub use engine::{
+    Done, Engine, Event, FinishReason, Input, Plan, Request, Response, ScoreOptions, Scores, Statistics, Stream,
+    Timings, Token, Usage,
+};
 
 mod error;
 pub use error::{Error, ErrorKind, Result};
@@ -32,3 +36,4 @@ mod prompt;
 mod quant;
 
 mod text;
+pub use text::{Constraint, Prompt, Tokenizer, ToolCall, ToolChoice};

@@ -8,7 +8,7 @@ mod syntax;
 mod table;
 
 pub(crate) use file::installed_prefix;
-pub(crate) use syntax::Prefill;
+pub(crate) use syntax::{Prefill, parse_flag};
 pub(crate) use table::{BackendChoice, KvChoice, Settings, SimdChoice};
 
 use std::path::{Path, PathBuf};

@@ -14,17 +14,22 @@ pub trait Syntax {
     fn expected(&self) -> String;
 }
 
+/// A yes or a no, in any of the ways that people write them.
+pub fn parse_flag(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Some(true),
+        "0" | "false" | "off" | "no" => Some(false),
+        _ => None,
+    }
+}
+
 pub struct Flag;
 
 impl Syntax for Flag {
     type Value = bool;
 
     fn parse(&self, text: &str, _: &Path) -> Option<bool> {
-        match text.to_ascii_lowercase().as_str() {
-            "1" | "true" | "on" | "yes" => Some(true),
-            "0" | "false" | "off" | "no" => Some(false),
-            _ => None,
-        }
+        parse_flag(text)
     }
 
     fn show(&self, value: &bool) -> String {

@@ -121,10 +121,16 @@ settings! {
     max_context: Option<usize> = "auto", Auto(Whole(1..=16_777_216)), Same, for_model;
     /// Conversations that are answered at once. Each takes memory for its whole context.
     parallel: usize = "1", Whole(1..=32), Same;
+    /// Requests that may wait for their turn. One more is refused at once.
+    max_queue: usize = "64", Whole(0..=65_536), Same;
     /// Prompt tokens in one pass over the weights. `auto` goes up to 8,192, and `auto:N` up to N.
     prefill: Prefill = "auto", PrefillSyntax, Rounding;
     /// New text of up to this many tokens is read in decode windows.
     short_read: usize = "64", Whole(0..=32_768), Rounding;
+    /// Checkpoints kept for each conversation, to resume it from. `auto` fills 1 GiB; 0 turns prefix reuse off.
+    prompt_cache: Option<usize> = "auto", Auto(Whole(0..=1024)), Rounding;
+    /// RAM for conversations that wait without a slot, in MiB.
+    parked_mib: usize = "2048", Whole(0..=16_777_216), Rounding;
     /// Makes a request's text independent of the VRAM size, of earlier requests and of those beside it.
     reproducible: bool = "false", Flag, Rounding;
 

@@ -1,1 +1,226 @@
+//! A loaded model that answers requests. One thread owns the model; any thread may call the engine.
 
+mod answer;
+mod event;
+mod launch;
+mod openai;
+mod plan;
+mod queue;
+mod report;
+mod request;
+mod score;
+mod stream;
+mod worker;
+
+pub use event::{Done, Event, FinishReason, Timings, Token, Usage};
+pub use openai::Response;
+pub use plan::Plan;
+pub use queue::Statistics;
+pub use request::{Input, Request};
+pub use score::{ScoreOptions, Scores};
+pub use stream::Stream;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::mpsc::sync_channel;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use self::answer::Answer;
+use self::launch::{Loading, Thread};
+use self::plan::Files;
+use self::queue::{Job, Task};
+use self::score::Scoring;
+use crate::config::Settings;
+use crate::decode::{Sampler, Sampling};
+use crate::error::{ensure, error};
+use crate::gguf::Gguf;
+use crate::text::{Language, Prompt, Reply, Tokenizer};
+use crate::{Config, Log, Result};
+
+/// For a model whose file suggests none.
+const DEFAULT_TEMPERATURE: f32 = 0.7;
+
+/// A loaded model. Clones share it, and it is freed with the last clone or [`Stream`].
+///
+/// ```no_run
+/// use strata_core::{Config, Engine, Event, Request};
+///
+/// let engine = Engine::open(&Config::load(None)?)?;
+/// engine.submit(&Request::ask("Why is the sky blue?"))?.read_all(|event| {
+///     if let Event::Text(text) = event {
+///         print!("{text}");
+///     }
+///     Ok::<_, strata_core::Error>(())
+/// })?;
+/// # Ok::<_, strata_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Engine(Arc<Inner>);
+
+struct Inner {
+    thread: Thread,
+    plan: Plan,
+    language: Arc<Language>,
+    sampling: Sampling,
+    reproducible: bool,
+}
+
+impl Engine {
+    /// Loads the config's model, silently.
+    pub fn open(config: &Config) -> Result<Self> {
+        Self::open_with(config, Log::default(), |_, _| true)
+    }
+
+    /// Loads the config's model. `progress` is told the bytes loaded and in all, on this thread, and returns whether
+    /// to go on.
+    pub fn open_with(config: &Config, log: Log, mut progress: impl FnMut(u64, u64) -> bool) -> Result<Self> {
+        let settings = resolve(config, &log)?;
+        let (files, reproducible) = (Arc::new(Files::open(&settings)?), settings.reproducible);
+        let loading = Loading::start(files.clone(), settings, log.clone())?;
+        let (language, sampling) = (Language::from_gguf(&files.model)?, suggested_sampling(&files.model)?);
+        drop(files);
+        let (thread, plan) = loading.finish(&mut progress)?;
+        log.info(format_args!("{} on {}, with a context of {}", plan.model, plan.device, plan.context));
+        Ok(Self(Arc::new(Inner { thread, plan, language: Arc::new(language), sampling, reproducible })))
+    }
+
+    /// What the model is, what computes it and how much memory it takes.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        self.0.language.tokenizer()
+    }
+
+    /// The totals so far.
+    pub fn statistics(&self) -> Statistics {
+        self.0.thread.queue.statistics()
+    }
+
+    /// The fault that stopped the engine for good, such as a failed GPU, if there was one.
+    pub fn health(&self) -> Result<()> {
+        self.0.thread.queue.check_open()
+    }
+
+    /// The prompt that the model would read for a request.
+    pub fn render(&self, request: &Request) -> Result<Prompt> {
+        Ok(match &request.input {
+            Input::Messages(messages) => self.0.language.render(&request.chat(messages))?,
+            Input::Text(text) => Prompt { text: text.clone(), tokens: self.tokenizer().encode_prompt(text) },
+            Input::Tokens(tokens) => Prompt { text: self.tokenizer().decode(tokens, true)?, tokens: tokens.clone() },
+        })
+    }
+
+    /// Checks a request and queues it. The prompt is rendered and tokenized on this thread.
+    pub fn submit(&self, request: &Request) -> Result<Stream> {
+        let Inner { plan, language, sampling, reproducible, .. } = &*self.0;
+        request.check(plan.vocabulary)?;
+        let (prompt, reply) = self.prepare(request)?;
+        self.check_prompt(&prompt, 1)?;
+        let seed = if *reproducible { 0 } else { RandomState::new().hash_one(()) };
+        let sampler = Sampler::new(request.sampling(&Sampling { seed, ..sampling.clone() }), &prompt);
+        let answer = Answer::new(request, language.clone(), sampler, reply, plan.context - prompt.len());
+        let stream = Stream::new(answer.channel.clone(), self.clone());
+        self.enqueue(prompt, Task::Answer(Box::new(answer)))?;
+        Ok(stream)
+    }
+
+    /// The log-probability of each token given those before it. It waits its turn among the requests.
+    pub fn score(&self, tokens: &[u32]) -> Result<Scores> {
+        self.score_with(tokens, ScoreOptions::default())
+    }
+
+    /// The logits after the last token. What an earlier call or request has read is not read again.
+    pub fn logits(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let options = ScoreOptions { first: tokens.len().saturating_sub(1), ..ScoreOptions::default() };
+        Ok(self.score_with(tokens, options)?.last_logits)
+    }
+
+    /// [`Engine::score`] for a part of the tokens, or with all their logits.
+    pub fn score_with(&self, tokens: &[u32], options: ScoreOptions) -> Result<Scores> {
+        self.check_prompt(tokens, 0)?;
+        let (first, count) = (options.first, tokens.len());
+        ensure!(first < count, InvalidInput, "scoring cannot start at position {first} of {count} tokens");
+        ensure!(
+            options.draft_logits.is_none() || self.plan().draft_head,
+            InvalidInput,
+            "draft logits need a draft head; the model has none, or spec = 1 left it out"
+        );
+        let (reply, scores) = sync_channel(1);
+        self.enqueue(tokens.to_vec(), Task::Score(Box::new(Scoring::new(options, reply))))?;
+        scores.recv().map_err(|_| error!(Internal, "the engine stopped while scoring"))?
+    }
+
+    fn prepare(&self, request: &Request) -> Result<(Vec<u32>, Reply)> {
+        let (language, rules) = (&self.0.language, request.rules());
+        match &request.input {
+            Input::Messages(messages) => language.chat(&request.chat(messages), &rules),
+            Input::Text(text) => Ok((self.tokenizer().encode_prompt(text), language.completion(&rules)?)),
+            Input::Tokens(tokens) => Ok((tokens.clone(), language.completion(&rules)?)),
+        }
+    }
+
+    /// `room` is the fewest positions that must stay free after the prompt.
+    fn check_prompt(&self, prompt: &[u32], room: usize) -> Result<()> {
+        let Plan { context, vocabulary, .. } = *self.plan();
+        let tokens = prompt.len();
+        ensure!(tokens > 0, InvalidInput, "the prompt is empty");
+        ensure!(
+            tokens + room <= context,
+            ContextFull,
+            "the prompt has {tokens} tokens, which leaves no room in the context of {context}; shorten it or raise max_context"
+        );
+        match prompt.iter().position(|&token| token as usize >= vocabulary) {
+            Some(index) => Err(error!(
+                InvalidInput,
+                "token {} at position {index} is not in the vocabulary of {vocabulary}", prompt[index]
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn enqueue(&self, prompt: Vec<u32>, task: Task) -> Result<()> {
+        let turn_ends = (1..=prompt.len()).filter(|&end| self.tokenizer().is_end(prompt[end - 1])).collect();
+        self.0.thread.queue.push(Job { prompt, turn_ends, task })
+    }
+}
+
+impl Plan {
+    /// What [`Engine::open`] would take, or why it would fail, without reading the weights.
+    pub fn new(config: &Config, log: &Log) -> Result<Self> {
+        let settings = resolve(config, log)?;
+        Ok(plan::place(&Files::open(&settings)?, &settings, log, None)?.1)
+    }
+}
+
+impl Tokenizer {
+    /// The tokenizer of the config's model. It needs only the file's tokenizer keys, whatever the architecture.
+    pub fn open(config: &Config) -> Result<Self> {
+        Self::from_gguf(&Gguf::open(plan::model_path(&config.resolve()?)?)?)
+    }
+}
+
+fn resolve(config: &Config, log: &Log) -> Result<Settings> {
+    config.warnings().for_each(|warning| log.warn(warning));
+    config.resolve()
+}
+
+fn suggested_sampling(gguf: &Gguf) -> Result<Sampling> {
+    let number = |name: &str, most: f32| {
+        let value = gguf.get::<f32>(&format!("general.sampling.{name}"))?;
+        Ok::<_, crate::Error>(value.filter(|value| (0.0..=most).contains(value)))
+    };
+    Ok(Sampling {
+        temperature: number("temp", 100.0)?.unwrap_or(DEFAULT_TEMPERATURE),
+        top_k: number("top_k", f32::MAX)?.unwrap_or(0.0) as usize,
+        top_p: number("top_p", 1.0)?.unwrap_or(1.0),
+        min_p: number("min_p", 1.0)?.unwrap_or(0.0),
+        ..Sampling::default()
+    })
+}
+
+/// What these locks guard stays valid through a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

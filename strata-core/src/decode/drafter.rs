@@ -1,0 +1,152 @@
+//! Makes the drafts for the next window, with the model's draft head and by suffix matching.
+
+use super::gain::{Draft, Gain};
+use super::suffix::SuffixIndex;
+use super::{Sequence, Writer};
+use crate::Result;
+use crate::backend::{MAX_WINDOW, Row, Stage, Summary};
+use crate::model::Model;
+
+/// One sequence's guesses at its next tokens.
+#[derive(Default)]
+pub struct Drafts {
+    chain: Vec<Draft>,
+    /// The most that `chain` may grow to.
+    room: usize,
+    /// While the draft head can extend the chain: this sequence's last row in the head's last pass.
+    head_row: Option<usize>,
+    /// The first draft of the drafter that was not followed. It is still judged, so that it can win later.
+    passed_over: Option<Draft>,
+    suffixes: SuffixIndex,
+}
+
+impl Drafts {
+    pub fn worth_verifying(&self, gain: &Gain) -> impl Iterator<Item = u32> {
+        self.chain[..gain.worth_verifying(&self.chain)].iter().map(|draft| draft.token)
+    }
+
+    /// Whether draft `index` guessed `token`, given that those before it were right.
+    pub fn check(&mut self, index: usize, token: u32, gain: &mut Gain) -> bool {
+        let draft = self.chain.get(index).copied();
+        draft.into_iter().chain(self.passed_over.take()).for_each(|draft| gain.observe_draft(draft, token));
+        draft.is_some_and(|draft| draft.token == token)
+    }
+
+    /// Follows an earlier match in the conversation instead of the draft head, if that promises more.
+    fn weigh_suffix(&mut self, tokens: &[u32], gain: &Gain) {
+        let copies = self.suffixes.continuation(tokens).take(self.room);
+        let mut copies = copies.map(|(token, matched)| Draft::from_suffix(token, matched)).peekable();
+        let Some(&copy) = copies.peek() else { return };
+        let rival = self.chain.first().copied();
+        let to_beat = match rival {
+            Some(draft) if draft.token == copy.token => gain.head_chance(),
+            Some(draft) => gain.chance(draft),
+            None => 0.0,
+        };
+        if gain.chance(copy) > to_beat {
+            (self.passed_over, self.head_row) = (rival, None);
+            self.chain.clear();
+            self.chain.extend(copies);
+        } else {
+            self.passed_over = Some(copy);
+        }
+    }
+}
+
+pub struct Drafter {
+    min_probability: f32,
+    cells: Vec<(Row, u32)>,
+}
+
+impl Drafter {
+    pub fn new(min_probability: f32) -> Self {
+        Self { min_probability, cells: Vec::new() }
+    }
+
+    /// Gives each sequence up to `most` drafts, right after a trunk pass. Returns the draft head's steps.
+    pub fn draft<W: Writer>(
+        &mut self,
+        model: &mut Model,
+        sequences: &mut [Sequence<W>],
+        most: usize,
+        gain: &Gain,
+    ) -> Result<usize> {
+        for sequence in sequences.iter_mut() {
+            sequence.drafts.chain.clear();
+            sequence.drafts.room = if sequence.has_ended() { 0 } else { most.min(sequence.writer.remaining() - 1) };
+        }
+        if model.has_draft() {
+            self.catch_up(model, sequences)?;
+        }
+        for Sequence { drafts, conversation, .. } in sequences.iter_mut().filter(|sequence| sequence.drafts.room > 0) {
+            drafts.weigh_suffix(&conversation.tokens, gain);
+        }
+        let mut steps = usize::from(model.has_draft());
+        while self.extend(model, sequences, gain)? {
+            steps += 1;
+        }
+        Ok(steps)
+    }
+
+    /// Computes the draft cells of the rows just kept. The last of each sequence gives its first draft.
+    fn catch_up<W>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
+        self.cells.clear();
+        for Sequence { conversation, kept, drafts, .. } in sequences.iter_mut() {
+            self.cells.extend(conversation.draft_cells(conversation.held - kept.len(), kept.start));
+            drafts.head_row = (drafts.room > 0).then(|| self.cells.len() - 1);
+        }
+        // A pass with outputs runs the whole layer for each row, which is too much for the rows of a prompt.
+        if let ([sequence], true) = (&mut *sequences, self.cells.len() > MAX_WINDOW) {
+            let last = self.cells.len() - 1;
+            model.draft(Stage::Draft, &self.cells[..last], 0..0)?;
+            self.cells.drain(..last);
+            sequence.drafts.head_row = sequence.drafts.head_row.and(Some(0));
+        }
+        if self.cells.is_empty() { Ok(()) } else { self.step(model, Stage::Draft, sequences) }
+    }
+
+    /// Adds a draft to each chain that the head can extend, if that is worth a step.
+    fn extend<W>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>], gain: &Gain) -> Result<bool> {
+        self.cells.clear();
+        let mut expected = 0.0;
+        for Sequence { conversation, drafts, .. } in sequences.iter_mut() {
+            let (Some(source), Some(last)) = (drafts.head_row.take(), drafts.chain.last()) else { continue };
+            let tokens = gain.of_extending(&drafts.chain);
+            if drafts.chain.len() < drafts.room && tokens > 0.0 {
+                let position = conversation.held + drafts.chain.len() - 1;
+                drafts.head_row = Some(self.cells.len());
+                self.cells.push((Row { slot: conversation.slot, position, tentative: false, source }, last.token));
+                expected += tokens;
+            }
+        }
+        let pays = expected > gain.step_price();
+        if pays {
+            self.step(model, Stage::Chain, sequences)?;
+        }
+        Ok(pays)
+    }
+
+    /// Runs the draft head over `cells` and appends its guess to the chain of each sequence with a `head_row`.
+    fn step<W>(&self, model: &mut Model, stage: Stage, sequences: &mut [Sequence<W>]) -> Result<()> {
+        let mut wanted = sequences.iter().filter_map(|sequence| sequence.drafts.head_row);
+        // Several outputs are taken as all, which keeps the kinds of pass, and so the graphs, few.
+        let outputs = match (wanted.next(), wanted.next()) {
+            (None, _) => 0..0,
+            (Some(row), None) if row + 1 == self.cells.len() => row..row + 1,
+            _ => 0..self.cells.len(),
+        };
+        model.draft(stage, &self.cells, outputs.clone())?;
+        for Sequence { drafts, .. } in sequences {
+            let Some(row) = drafts.head_row else { continue };
+            let Summary { best, log_sum_exp } = model.backend().summary(row - outputs.start);
+            let guess = best.first().filter(|_| log_sum_exp.is_finite());
+            match guess.map(|best| (best.token, (best.logit - log_sum_exp).exp())) {
+                Some((token, probability)) if probability >= self.min_probability => {
+                    drafts.chain.push(Draft::from_head(token, probability));
+                }
+                _ => drafts.head_row = None,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,184 @@
+//! Decides how many drafts are worth making and verifying, from what earlier windows cost and gave.
+//!
+//! While the engine makes `r` tokens a second and one more row takes `b` seconds, a row costs `r * b` tokens. So a
+//! draft joins the window exactly when its chance of being kept is above that. None of this can change the text.
+
+use std::time::Duration;
+
+use super::suffix::SHORTEST;
+use crate::backend::MAX_WINDOW;
+
+/// Drafts from the draft head fall into classes by its probability, and copied ones by the length of their match.
+const HEAD_CLASSES: usize = 16;
+const SUFFIX_PRIORS: [f32; 5] = [0.35, 0.55, 0.75, 0.85, 0.92];
+/// Until windows of several sizes have been timed, a row is taken to cost this share of a one-row window.
+const PRIOR_ROW_COST: f32 = 0.25;
+/// The spread of window sizes, as a variance, at which measurement and that guess count alike.
+const PRIOR_VARIANCE: f32 = 0.25;
+
+/// A guessed token.
+#[derive(Debug, Clone, Copy)]
+pub struct Draft {
+    pub token: u32,
+    class: usize,
+}
+
+impl Draft {
+    pub fn from_head(token: u32, probability: f32) -> Self {
+        Self { token, class: ((probability * HEAD_CLASSES as f32) as usize).min(HEAD_CLASSES - 1) }
+    }
+
+    pub fn from_suffix(token: u32, matched: usize) -> Self {
+        let doublings = (matched / SHORTEST).max(1).ilog2() as usize;
+        Self { token, class: HEAD_CLASSES + doublings.min(SUFFIX_PRIORS.len() - 1) }
+    }
+}
+
+/// A mean that forgets: exact at first, then over about the last `memory` samples.
+#[derive(Debug, Clone, Copy)]
+struct Mean {
+    value: f32,
+    samples: f32,
+    memory: f32,
+}
+
+impl Mean {
+    /// Starts as if `samples` of `value` had been seen.
+    const fn new(value: f32, samples: f32, memory: f32) -> Self {
+        Self { value, samples, memory }
+    }
+
+    fn add(&mut self, sample: f32) {
+        self.samples = (self.samples + 1.0).min(self.memory);
+        self.value += (sample - self.value) / self.samples;
+    }
+}
+
+/// The line that best fits recent windows' seconds against their rows.
+struct Cost {
+    rows: Mean,
+    seconds: Mean,
+    rows_squared: Mean,
+    product: Mean,
+    /// A size's first window also pays for recording its graph, and is left out.
+    seen: [bool; MAX_WINDOW + 1],
+}
+
+impl Cost {
+    fn add(&mut self, rows: usize, seconds: f32) -> Option<f32> {
+        if !std::mem::replace(&mut self.seen[rows], true) {
+            return None;
+        }
+        let rows = rows as f32;
+        // One stall of the machine must not bend the line for long.
+        let expected = self.seconds.value + self.per_row() * (rows - self.rows.value).max(0.0);
+        let seconds = if self.rows.samples > 0.0 { seconds.min(2.0 * expected) } else { seconds };
+        self.rows.add(rows);
+        self.seconds.add(seconds);
+        self.rows_squared.add(rows * rows);
+        self.product.add(rows * seconds);
+        Some(seconds)
+    }
+
+    fn per_row(&self) -> f32 {
+        let (rows, seconds) = (self.rows.value, self.seconds.value);
+        let prior = seconds * PRIOR_ROW_COST / (1.0 + PRIOR_ROW_COST * (rows - 1.0));
+        let variance = (self.rows_squared.value - rows * rows).max(0.0);
+        let slope = (self.product.value - rows * seconds + PRIOR_VARIANCE * prior) / (variance + PRIOR_VARIANCE);
+        slope.max(0.1 * prior).min(seconds / rows)
+    }
+}
+
+/// What an engine has learned about its drafts and its windows.
+pub struct Gain {
+    /// For each class, how often a draft is right when those before it were.
+    chances: [Mean; HEAD_CLASSES + SUFFIX_PRIORS.len()],
+    /// How often the draft head's drafts fall into each of its classes.
+    shares: [Mean; HEAD_CLASSES],
+    cost: Cost,
+    step_seconds: Mean,
+    round_tokens: Mean,
+    round_seconds: Mean,
+}
+
+impl Default for Gain {
+    fn default() -> Self {
+        let prior = |class: usize| match class.checked_sub(HEAD_CLASSES) {
+            Some(suffix) => SUFFIX_PRIORS[suffix],
+            None => (class as f32 + 0.5) / HEAD_CLASSES as f32,
+        };
+        let (slow, fast) = (Mean::new(1.0, 0.0, 96.0), Mean::new(1.0, 0.0, 32.0));
+        Self {
+            chances: std::array::from_fn(|class| Mean::new(prior(class), 6.0, 64.0)),
+            shares: [Mean::new(1.0 / HEAD_CLASSES as f32, 4.0, 64.0); HEAD_CLASSES],
+            cost: Cost { rows: slow, seconds: slow, rows_squared: slow, product: slow, seen: [false; MAX_WINDOW + 1] },
+            step_seconds: Mean::new(0.0, 0.0, 32.0),
+            round_tokens: fast,
+            round_seconds: fast,
+        }
+    }
+}
+
+impl Gain {
+    /// The chance that a draft is right if those before it are.
+    pub fn chance(&self, draft: Draft) -> f32 {
+        self.chances[draft.class].value
+    }
+
+    /// The chance of a draft that the head has yet to make.
+    pub fn head_chance(&self) -> f32 {
+        self.head_classes().map(|(share, chance)| share * chance).sum()
+    }
+
+    /// How many of these drafts should join the next window.
+    pub fn worth_verifying(&self, drafts: &[Draft]) -> usize {
+        let (price, mut survival) = (self.row_price(), 1.0);
+        let pays = |&&draft: &&Draft| {
+            survival *= self.chance(draft);
+            survival > price
+        };
+        drafts.iter().take_while(pays).count()
+    }
+
+    /// The tokens that one more draft from the head is expected to gain after these, net of its row.
+    pub fn of_extending(&self, drafts: &[Draft]) -> f32 {
+        let (price, survival) = (self.row_price(), drafts.iter().map(|&draft| self.chance(draft)).product::<f32>());
+        self.head_classes().map(|(share, chance)| share * (survival * chance - price).max(0.0)).sum()
+    }
+
+    /// The tokens that the time of one draft step would otherwise make.
+    pub fn step_price(&self) -> f32 {
+        self.rate() * self.step_seconds.value
+    }
+
+    /// Notes the model's own token at a draft's place, whether or not the draft was in the window.
+    pub fn observe_draft(&mut self, draft: Draft, token: u32) {
+        self.chances[draft.class].add(f32::from(draft.token == token));
+        if draft.class < HEAD_CLASSES {
+            self.shares.iter_mut().enumerate().for_each(|(class, share)| share.add(f32::from(class == draft.class)));
+        }
+    }
+
+    /// Notes a window and the drafting after it, which took `steps` passes of the draft head.
+    pub fn observe_round(&mut self, rows: usize, tokens: usize, window: Duration, drafting: Duration, steps: usize) {
+        let Some(window) = self.cost.add(rows, window.as_secs_f32()) else { return };
+        let drafting = drafting.as_secs_f32().min(window);
+        self.round_tokens.add(tokens as f32);
+        self.round_seconds.add(window + drafting);
+        if steps > 0 {
+            self.step_seconds.add(drafting / steps as f32);
+        }
+    }
+
+    fn head_classes(&self) -> impl Iterator<Item = (f32, f32)> {
+        self.shares.iter().zip(&self.chances).map(|(share, chance)| (share.value, chance.value))
+    }
+
+    fn rate(&self) -> f32 {
+        self.round_tokens.value / self.round_seconds.value
+    }
+
+    fn row_price(&self) -> f32 {
+        self.rate() * self.cost.per_row()
+    }
+}

@@ -1,0 +1,232 @@
+//! Picks a token from a row of logits.
+//!
+//! The order is bias and penalties, temperature, top-k, top-p, min-p. A pick walks down the ranking, so a prefix of the
+//! ranking either gives the very pick of the whole row or shows that it is too short. The random number is a function
+//! of the seed and the position alone, so drafts cannot change the text.
+
+use std::collections::HashMap;
+
+use super::logits::{Logits, candidates, rank, rank_best};
+use crate::Result;
+use crate::backend::{Candidate, Summary};
+use crate::error::{ensure, error};
+
+/// How a request's tokens are picked.
+#[derive(Debug, Clone)]
+pub struct Sampling {
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Divides the logits of tokens in the prompt or the answer.
+    pub repetition_penalty: f32,
+    /// Subtracted for tokens in the answer: once, and for each use.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub bias: Vec<(u32, f32)>,
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            bias: Vec::new(),
+            seed: 0,
+        }
+    }
+}
+
+impl Sampling {
+    fn penalises(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    /// Whether a token outside a summary could climb into it.
+    fn can_raise(&self) -> bool {
+        self.repetition_penalty < 1.0
+            || self.presence_penalty < 0.0
+            || self.frequency_penalty < 0.0
+            || self.bias.iter().any(|&(_, bias)| bias > 0.0)
+    }
+
+    /// Whether a pick depends on the weight of the whole row.
+    fn needs_total(&self) -> bool {
+        self.temperature > 0.0 && self.top_k == 0 && (self.top_p < 1.0 || self.min_p == 0.0)
+    }
+
+    fn weight(&self, logit: f32, best: f32) -> f64 {
+        ((f64::from(logit) - f64::from(best)) / f64::from(self.temperature)).exp()
+    }
+
+    /// Picks from the head of the ranking, or returns `None` if the pick may lie further down. `complete` says that
+    /// there is nothing further down; `total` is the weight of the whole row, if known.
+    fn choose(&self, ranked: &[Candidate], complete: bool, mut total: Option<f64>, draw: f64) -> Option<u32> {
+        let best = ranked.first()?;
+        if self.temperature == 0.0 {
+            return Some(best.token);
+        }
+        let weight = |candidate: &Candidate| self.weight(candidate.logit, best.logit);
+        let reach = |kept: &[Candidate], target: f64| {
+            let mut sum = 0.0;
+            kept.iter().position(|candidate| {
+                sum += weight(candidate);
+                sum >= target
+            })
+        };
+        let (mut kept, mut closed) = (ranked, complete);
+        if self.top_k > 0 {
+            kept = ranked.get(..self.top_k).or(complete.then_some(ranked))?;
+            (closed, total) = (true, Some(kept.iter().map(weight).sum()));
+        }
+        if self.top_p < 1.0
+            && let Some(last) = reach(kept, f64::from(self.top_p) * total?)
+        {
+            (kept, closed) = (&kept[..=last], true);
+        }
+        if let Some(end) = kept.iter().position(|candidate| weight(candidate) < f64::from(self.min_p)) {
+            (kept, closed) = (&kept[..end], true);
+        }
+        if self.top_p < 1.0 || self.min_p > 0.0 {
+            total = closed.then(|| kept.iter().map(weight).sum());
+        }
+        let index = reach(kept, draw * total?).or(closed.then_some(kept.len() - 1))?;
+        Some(kept[index].token)
+    }
+}
+
+/// What is known of a token whose logit a request changes.
+#[derive(Default)]
+struct Adjustment {
+    bias: f32,
+    seen: bool,
+    uses: u32,
+}
+
+/// One request's sampler.
+pub struct Sampler {
+    options: Sampling,
+    can_raise: bool,
+    adjustments: HashMap<u32, Adjustment>,
+    ranked: Vec<Candidate>,
+}
+
+impl Sampler {
+    pub fn new(options: Sampling, prompt: &[u32]) -> Self {
+        let mut adjustments = HashMap::<u32, Adjustment>::new();
+        options.bias.iter().for_each(|&(token, bias)| adjustments.entry(token).or_default().bias += bias);
+        if options.repetition_penalty != 1.0 {
+            prompt.iter().for_each(|&token| adjustments.entry(token).or_default().seen = true);
+        }
+        Self { can_raise: options.can_raise(), options, adjustments, ranked: Vec::new() }
+    }
+
+    /// Notes a token of the answer, for the penalties.
+    pub fn accept(&mut self, token: u32) {
+        if self.options.penalises() {
+            let adjustment = self.adjustments.entry(token).or_default();
+            adjustment.seen = true;
+            adjustment.uses += 1;
+        }
+    }
+
+    /// The token for `position`.
+    pub fn pick(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32> {
+        let draw = uniform(self.options.seed, 2 * position as u64);
+        let summary = logits.summary();
+        // Untouched logits have their total in the summary. Both ways must use the same one.
+        let untouched = self.adjustments.is_empty() && self.options.temperature == 1.0;
+        let total = summary.best.first().filter(|_| untouched);
+        let total = total.map(|best| self.options.weight(summary.log_sum_exp, best.logit));
+        match self.pick_from_summary(summary, total, draw) {
+            Some(token) => Ok(token),
+            None => self.pick_from_row(logits.whole()?, &|_| true, total, draw),
+        }
+    }
+
+    /// Draws again among the allowed tokens, after the first pick was refused. Together the two draws follow the
+    /// model's distribution over those tokens.
+    pub fn pick_among(
+        &mut self,
+        logits: &mut dyn Logits,
+        position: usize,
+        allowed: &dyn Fn(u32) -> bool,
+    ) -> Result<u32> {
+        self.pick_from_row(logits.whole()?, allowed, None, uniform(self.options.seed, 2 * position as u64 + 1))
+    }
+
+    fn pick_from_summary(&mut self, summary: Summary, total: Option<f64>, draw: f64) -> Option<u32> {
+        if self.adjustments.is_empty() {
+            return self.options.choose(summary.best, false, total, draw);
+        }
+        // Every token outside the summary ranks after its last, so those still at or before it are the true head.
+        let last = summary.best.last().filter(|_| !self.can_raise)?;
+        self.ranked.clear();
+        for &Candidate { token, logit } in summary.best {
+            let logit = self.adjustments.get(&token).map_or(logit, |adjustment| adjustment.apply(logit, &self.options));
+            self.ranked.extend(Some(Candidate { token, logit }).filter(|adjusted| rank(adjusted, last).is_le()));
+        }
+        self.ranked.sort_unstable_by(rank);
+        self.options.choose(&self.ranked, false, total, draw)
+    }
+
+    fn pick_from_row(
+        &mut self,
+        row: &[f32],
+        allowed: &dyn Fn(u32) -> bool,
+        total: Option<f64>,
+        draw: f64,
+    ) -> Result<u32> {
+        let Self { options, adjustments, ranked, .. } = self;
+        ranked.clear();
+        ranked.extend(candidates(row));
+        for (&token, adjustment) in adjustments.iter() {
+            if let Some(candidate) = ranked.get_mut(token as usize) {
+                candidate.logit = adjustment.apply(candidate.logit, options);
+            }
+        }
+        ranked.retain(|candidate| candidate.logit > f32::NEG_INFINITY && allowed(candidate.token));
+        ensure!(!ranked.is_empty(), InvalidInput, "the request's format and logit_bias leave no token to pick");
+
+        let total = total.or_else(|| {
+            let best = ranked.iter().fold(f32::NEG_INFINITY, |best, candidate| best.max(candidate.logit));
+            options.needs_total().then(|| ranked.iter().map(|candidate| options.weight(candidate.logit, best)).sum())
+        });
+        let all = ranked.len();
+        let token = [256, 4096, all].into_iter().find_map(|count| {
+            let head = rank_best(ranked, count);
+            options.choose(head, head.len() == all, total, draw)
+        });
+        token.ok_or_else(|| error!(Internal, "sampling found no token"))
+    }
+}
+
+impl Adjustment {
+    fn apply(&self, mut logit: f32, options: &Sampling) -> f32 {
+        if self.seen {
+            logit = if logit > 0.0 { logit / options.repetition_penalty } else { logit * options.repetition_penalty };
+        }
+        if self.uses > 0 {
+            logit -= options.presence_penalty + options.frequency_penalty * self.uses as f32;
+        }
+        logit + self.bias
+    }
+}
+
+/// Number `counter` of the SplitMix64 sequence that the seed selects, in [0, 1).
+pub fn uniform(seed: u64, counter: u64) -> f64 {
+    fn mix(mut bits: u64) -> u64 {
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ (bits >> 31)
+    }
+    let bits = mix(mix(seed).wrapping_add((counter + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+    (bits >> 11) as f64 / (1u64 << 53) as f64
+}

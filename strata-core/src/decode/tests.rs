@@ -1,0 +1,181 @@
+//! Sampling and the drafting policy, on made-up logits and times. Whole answers are tested with the engine.
+
+use std::time::Duration;
+
+use super::gain::{Draft, Gain};
+use super::logits::{candidates, rank_best};
+use super::sampler::uniform;
+use super::suffix::SuffixIndex;
+use super::*;
+use crate::backend::{Candidate, Summary};
+
+struct Row {
+    logits: Vec<f32>,
+    best: Vec<Candidate>,
+    whole_reads: usize,
+}
+
+impl Row {
+    fn new(logits: &[f32], summarised: usize) -> Self {
+        let best = rank_best(&mut candidates(logits).collect::<Vec<_>>(), summarised).to_vec();
+        Self { logits: logits.to_vec(), best, whole_reads: 0 }
+    }
+}
+
+impl Logits for Row {
+    fn summary(&self) -> Summary<'_> {
+        Summary { best: &self.best, log_sum_exp: self.logits.iter().map(|logit| logit.exp()).sum::<f32>().ln() }
+    }
+
+    fn whole(&mut self) -> Result<&[f32]> {
+        self.whole_reads += 1;
+        Ok(&self.logits)
+    }
+}
+
+/// Logits with a long tail and many ties.
+fn made_up_logits(seed: u64) -> Vec<f32> {
+    (0..700).map(|token| (-(1.0 - uniform(seed, token)).ln() * 12.0).round() as f32 / 8.0 - 2.0).collect()
+}
+
+#[test]
+fn the_pick_does_not_depend_on_the_length_of_the_summary() {
+    let mut from_summary = 0;
+    for case in 0..1500 {
+        let mut counter = 0;
+        let mut one_of = |values: &[f32]| {
+            counter += 1;
+            values[(uniform(case + 7777, counter) * values.len() as f64) as usize]
+        };
+        let logits = made_up_logits(case);
+        let favourites: Vec<_> = Row::new(&logits, 6).best.iter().map(|best| best.token).collect();
+        let options = Sampling {
+            temperature: one_of(&[0.0, 0.6, 1.0, 1.0, 2.0]),
+            top_k: one_of(&[0.0, 0.0, 1.0, 20.0, 64.0, 300.0, 9000.0]) as usize,
+            top_p: one_of(&[1.0, 1.0, 0.95, 0.3, 0.0]),
+            min_p: one_of(&[0.0, 0.0, 0.05, 1.0]),
+            repetition_penalty: one_of(&[1.0, 1.0, 1.0, 1.3, 0.8]),
+            presence_penalty: one_of(&[0.0, 0.0, 0.0, 1.5, -1.0]),
+            frequency_penalty: one_of(&[0.0, 0.0, 0.0, 0.7]),
+            bias: [(5, one_of(&[0.0, 0.0, 0.0, 9.0])), (favourites[0], one_of(&[0.0, 0.0, -100.0]))]
+                .into_iter()
+                .filter(|&(_, bias)| bias != 0.0)
+                .collect(),
+            seed: case,
+        };
+        let picks = [1, 7, 64, 700].map(|summarised| {
+            let (mut sampler, mut row) =
+                (Sampler::new(options.clone(), &favourites[3..]), Row::new(&logits, summarised));
+            [favourites[1], favourites[1], 9].into_iter().for_each(|token| sampler.accept(token));
+            let token = sampler.pick(&mut row, 40).unwrap();
+            from_summary += usize::from(summarised == 64 && row.whole_reads == 0);
+            token
+        });
+        assert_eq!(picks, [picks[0]; 4], "{options:?}");
+    }
+    assert!(from_summary > 300, "only {from_summary} picks came from a summary");
+}
+
+#[test]
+fn the_usual_options_never_read_the_whole_row() {
+    let thinking = Sampling { top_k: 20, top_p: 0.95, ..Sampling::default() };
+    let direct = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, presence_penalty: 1.5, ..Sampling::default() };
+    for options in [Sampling { temperature: 0.0, ..Sampling::default() }, thinking, direct] {
+        let mut sampler = Sampler::new(options, &[]);
+        for position in 0..50 {
+            let mut row = Row::new(&made_up_logits(position), 64);
+            let token = sampler.pick(&mut row, position as usize).unwrap();
+            sampler.accept(token);
+            assert_eq!(row.whole_reads, 0);
+        }
+    }
+}
+
+#[test]
+fn picks_follow_the_filtered_distribution() {
+    let logits = [0.5f32, 0.25, 0.15, 0.1].map(f32::ln);
+    let plain = Sampling::default;
+    let cases = [
+        (plain(), None, [0.5, 0.25, 0.15, 0.1]),
+        (Sampling { temperature: 0.5, ..plain() }, None, [0.25, 0.0625, 0.0225, 0.01]),
+        (Sampling { top_k: 3, ..plain() }, None, [0.5, 0.25, 0.15, 0.0]),
+        (Sampling { top_p: 0.7, ..plain() }, None, [0.5, 0.25, 0.0, 0.0]),
+        (Sampling { min_p: 0.25, ..plain() }, None, [0.5, 0.25, 0.15, 0.0]),
+        (Sampling { bias: vec![(3, 4f32.ln())], ..plain() }, None, [0.5, 0.25, 0.15, 0.4]),
+        (plain(), Some(0), [0.0, 0.25, 0.15, 0.1]),
+    ];
+    for (options, refused, weights) in cases {
+        let (mut sampler, mut row, mut counts) = (Sampler::new(options.clone(), &[]), Row::new(&logits, 2), [0.0; 4]);
+        for position in 0..20_000 {
+            let mut token = sampler.pick(&mut row, position).unwrap();
+            if Some(token) == refused {
+                token = sampler.pick_among(&mut row, position, &|token| Some(token) != refused).unwrap();
+            }
+            counts[token as usize] += 1.0 / 20_000.0;
+        }
+        let total: f64 = weights.iter().sum();
+        let close = counts.iter().zip(weights).all(|(count, weight)| (count - weight / total).abs() < 0.012);
+        assert!(close, "{options:?} gave {counts:?}");
+    }
+}
+
+#[test]
+fn penalties_count_the_answer_and_repetition_the_prompt_too() {
+    let greedy = Sampling { temperature: 0.0, ..Sampling::default() };
+    let answer = |options| {
+        let (mut sampler, mut row) = (Sampler::new(options, &[0]), Row::new(&[3.0, 2.5, 1.2], 3));
+        [0; 5].map(|position| sampler.pick(&mut row, position).inspect(|&token| sampler.accept(token)).unwrap())
+    };
+    assert_eq!(answer(Sampling { presence_penalty: 1.0, ..greedy.clone() }), [0, 1, 0, 0, 0]);
+    assert_eq!(answer(Sampling { frequency_penalty: 1.0, ..greedy.clone() }), [0, 1, 0, 1, 2]);
+    assert_eq!(answer(Sampling { repetition_penalty: 3.0, ..greedy }), [1, 2, 0, 0, 0]);
+}
+
+#[test]
+fn log_probabilities_reach_past_the_summary() {
+    let mut row = Row::new(&[0.1f32, 0.6, 0.3].map(f32::ln), 1);
+    assert!((log_probability(&mut row, 0).unwrap().exp() - 0.1).abs() < 1e-6);
+    assert_eq!(likeliest(&mut row, 2).unwrap().iter().map(|&(token, _)| token).collect::<Vec<_>>(), [1, 2]);
+}
+
+#[test]
+fn a_suffix_draft_copies_what_followed_the_last_match() {
+    let mut index = SuffixIndex::default();
+    let tokens = [9, 1, 2, 3, 4, 5, 6, 9, 1, 2, 3, 7, 7, 7, 7];
+    let mut drafts = |end: usize| index.continuation(&tokens[..end]).take(3).collect::<Vec<_>>();
+    assert_eq!(drafts(2), []);
+    assert_eq!(drafts(9), []);
+    assert_eq!(drafts(11), [(4, 4), (5, 5), (6, 6)]);
+    assert_eq!(drafts(15), [(7, 3), (7, 4), (7, 5)]);
+}
+
+/// The window size that the policy settles on when drafts are right with `chance` and a row costs `row_cost`.
+fn settled_rows(chance: f64, row_cost: f64) -> f64 {
+    let (mut gain, drafts, mut late_rows) = (Gain::default(), [Draft::from_head(1, 0.8); 7], 0);
+    for round in 0..1000 {
+        let rows = 1 + gain.worth_verifying(&drafts);
+        let mut tokens = 0;
+        while tokens < rows {
+            let right = uniform(round, tokens as u64) < chance;
+            gain.observe_draft(drafts[0], u32::from(right));
+            tokens += 1;
+            if !right {
+                break;
+            }
+        }
+        let seconds = 0.005 * (1.0 + row_cost * (rows - 1) as f64) * (0.9 + 0.2 * uniform(round, 99));
+        gain.observe_round(rows, tokens, Duration::from_secs_f64(seconds), Duration::ZERO, 0);
+        late_rows += if round >= 500 { rows } else { 0 };
+    }
+    late_rows as f64 / 500.0
+}
+
+#[test]
+fn windows_settle_within_a_few_percent_of_the_best_size() {
+    for (chance, row_cost) in [(0.75, 0.05), (0.75, 0.3), (0.75, 0.9), (0.95, 0.1), (0.5, 0.15), (0.1, 0.3)] {
+        let speed = |rows: f64| (1.0 - f64::powf(chance, rows)) / (1.0 - chance) / (1.0 + row_cost * (rows - 1.0));
+        let best = (1..=8).map(|rows| speed(f64::from(rows))).fold(0.0, f64::max);
+        let rows = settled_rows(chance, row_cost);
+        assert!(speed(rows) > 0.95 * best, "chance {chance}, row cost {row_cost}: {rows} rows");
+    }
+}

@@ -1,0 +1,135 @@
+//! One answer as it is written: from logits to tokens, and from tokens to events.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::stream::Channel;
+use super::{Done, Event, FinishReason, Request, Timings, Token, Usage};
+use crate::Result;
+use crate::decode::{Logits, Sampler, Tally, Writer, likeliest, log_probability};
+use crate::text::{Language, Part, Reply};
+
+pub struct Answer {
+    pub channel: Arc<Channel>,
+    pub link_share: Option<f32>,
+    language: Arc<Language>,
+    sampler: Sampler,
+    reply: Reply,
+    /// Minus infinity for each token that the reply may not take next; empty if it is free.
+    mask: Vec<f32>,
+    logprobs: Option<usize>,
+    ignore_eos: bool,
+    most_tokens: usize,
+    /// Whether the model or a stop string has ended it.
+    stopped: bool,
+    events: Vec<Event>,
+    usage: Usage,
+    submitted: Instant,
+    started: Instant,
+    first_token: Option<Instant>,
+}
+
+impl Answer {
+    /// `room` is the context that the prompt leaves.
+    pub fn new(request: &Request, language: Arc<Language>, sampler: Sampler, reply: Reply, room: usize) -> Self {
+        Self {
+            channel: Arc::default(),
+            link_share: request.pcie_frac,
+            mask: vec![0.0; if reply.is_constrained() { language.tokenizer().vocabulary_size() } else { 0 }],
+            language,
+            sampler,
+            reply,
+            logprobs: request.logprobs,
+            ignore_eos: request.ignore_eos,
+            most_tokens: request.max_tokens.map_or(room, |most| most.min(room)),
+            stopped: false,
+            events: Vec::new(),
+            usage: Usage::default(),
+            submitted: Instant::now(),
+            started: Instant::now(),
+            first_token: None,
+        }
+    }
+
+    /// The request got its slot at `started`.
+    pub fn start(&mut self, started: Instant, prompt_tokens: usize, cached_tokens: usize) {
+        self.started = started;
+        self.usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
+        self.report_progress(cached_tokens);
+    }
+
+    pub fn report_progress(&self, read: usize) {
+        self.channel.send([Event::Progress { read, total: self.usage.prompt_tokens }], self.usage);
+    }
+
+    /// Sends what was held back, and returns the last event.
+    pub fn finish(&mut self, tally: Tally) -> Done {
+        let parts = self.reply.finish();
+        self.events.extend(parts.into_iter().map(event_of));
+        self.flush();
+        let reason = match (self.stopped || self.reply.is_stopped(), self.reply.called_tool()) {
+            (true, true) => FinishReason::ToolCalls,
+            (true, false) => FinishReason::Stop,
+            (false, _) if self.remaining() == 0 => FinishReason::Length,
+            (false, _) => FinishReason::Cancelled,
+        };
+        let first_token = self.first_token.unwrap_or_else(Instant::now);
+        let Tally { windows, drafts_offered, drafts_accepted, verifying, sampling, drafting } = tally;
+        let timings = Timings {
+            queued: self.started - self.submitted,
+            prompt: first_token - self.started,
+            decode: first_token.elapsed(),
+            verifying,
+            sampling,
+            drafting,
+            windows,
+            drafts_offered,
+            drafts_accepted,
+        };
+        Done { reason, usage: self.usage, timings }
+    }
+
+    fn pick(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32> {
+        let token = self.sampler.pick(logits, position)?;
+        if self.mask.is_empty() {
+            return Ok(token);
+        }
+        self.mask.fill(0.0);
+        self.reply.restrict(&mut self.mask)?;
+        let allowed = |token: u32| self.mask.get(token as usize) == Some(&0.0);
+        if allowed(token) { Ok(token) } else { self.sampler.pick_among(logits, position, &allowed) }
+    }
+}
+
+impl Writer for Answer {
+    fn write(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32> {
+        self.first_token.get_or_insert_with(Instant::now);
+        let id = self.pick(logits, position)?;
+        self.sampler.accept(id);
+        if let Some(count) = self.logprobs {
+            let token = Token { id, logprob: log_probability(logits, id)?, top: likeliest(logits, count)? };
+            self.events.push(Event::Token(token));
+        }
+        self.events.extend(self.reply.push(id)?.into_iter().map(event_of));
+        self.usage.completion_tokens += 1;
+        self.usage.reasoning_tokens = self.reply.reasoning_tokens();
+        self.stopped = self.reply.is_stopped() || !self.ignore_eos && self.language.tokenizer().is_end(id);
+        Ok(id)
+    }
+
+    fn remaining(&self) -> usize {
+        if self.stopped { 0 } else { self.most_tokens - self.usage.completion_tokens }
+    }
+
+    fn flush(&mut self) {
+        self.channel.send(self.events.drain(..), self.usage);
+    }
+}
+
+fn event_of(part: Part) -> Event {
+    match part {
+        Part::Reasoning(text) => Event::Reasoning(text),
+        Part::Text(text) => Event::Text(text),
+        Part::ToolCall(call) => Event::ToolCall(call),
+    }
+}

@@ -1,0 +1,171 @@
+//! What a caller asks of an engine.
+
+use serde_json::{Map, Value, json};
+
+use crate::Result;
+use crate::decode::Sampling;
+use crate::error::ensure;
+use crate::text::{Chat, Constraint, Rules, ToolChoice};
+
+const MOST_TOP_LOGPROBS: usize = 256;
+
+/// What the model continues.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Input {
+    /// OpenAI-style messages, which the model's chat template renders. Control strings within them stay text.
+    Messages(Vec<Value>),
+    /// Raw text, in which control strings such as `<|im_end|>` count.
+    Text(String),
+    /// Token ids, taken as they are.
+    Tokens(Vec<u32>),
+}
+
+impl Default for Input {
+    fn default() -> Self {
+        Self::Messages(Vec::new())
+    }
+}
+
+/// One prompt and how to answer it. A sampling option left at `None` takes the value that the model's file suggests.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Request {
+    /// The prompt.
+    pub input: Input,
+    /// The most tokens in the answer. The end of the context limits it too.
+    pub max_tokens: Option<usize>,
+    /// The answer ends before the first of these strings.
+    pub stop: Vec<String>,
+    /// Goes on past the model's end token, for benchmarks.
+    pub ignore_eos: bool,
+
+    /// 0 always picks the likeliest token.
+    pub temperature: Option<f32>,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: Option<usize>,
+    /// Keeps the likeliest tokens until their probabilities add up to this.
+    pub top_p: Option<f32>,
+    /// Keeps the tokens that are at least this share as likely as the best.
+    pub min_p: Option<f32>,
+    /// Divides the logits of tokens in the prompt or the answer; 1 is off.
+    pub repetition_penalty: Option<f32>,
+    /// Subtracted from the logits of tokens in the answer.
+    pub presence_penalty: Option<f32>,
+    /// Subtracted from a token's logit for each time that it is in the answer.
+    pub frequency_penalty: Option<f32>,
+    /// Added to these tokens' logits. Minus infinity bans a token.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// The same seed gives the same answer. Without one it is random, or 0 with the setting `reproducible`.
+    pub seed: Option<u64>,
+    /// Asks for an [`Event::Token`](crate::Event::Token) for each token, with this many of the likeliest beside it.
+    pub logprobs: Option<usize>,
+
+    /// OpenAI-style tools: `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    pub tools: Vec<Value>,
+    /// Whether the model must call one.
+    pub tool_choice: ToolChoice,
+    /// Ends the answer after its first tool call.
+    pub single_tool_call: bool,
+    /// Holds the answer to a JSON Schema or a regular expression.
+    pub constraint: Option<Constraint>,
+
+    /// Turns reasoning on or off, where the chat template can.
+    pub thinking: Option<bool>,
+    /// How hard to reason, such as `low`, `medium` or `high`.
+    pub reasoning_effort: Option<String>,
+    /// The most tokens of reasoning, after which the model is made to answer.
+    pub reasoning_budget: Option<usize>,
+    /// Further inputs of the chat template.
+    pub template_variables: Map<String, Value>,
+
+    /// Overrides the setting `pcie_frac` while this request is answered.
+    pub pcie_frac: Option<f32>,
+}
+
+impl Request {
+    /// A request for this prompt, with everything else at its default.
+    pub fn new(input: Input) -> Self {
+        Self { input, ..Self::default() }
+    }
+
+    /// A chat of one message from the user.
+    pub fn ask(question: &str) -> Self {
+        let mut request = Self::default();
+        request.add_message("user", question);
+        request
+    }
+
+    /// Appends a message. A raw prompt that was set before is dropped.
+    pub fn add_message(&mut self, role: &str, content: &str) {
+        let message = json!({"role": role, "content": content});
+        match &mut self.input {
+            Input::Messages(messages) => messages.push(message),
+            input => *input = Input::Messages(vec![message]),
+        }
+    }
+
+    pub(super) fn chat(&self, messages: &[Value]) -> Chat {
+        Chat {
+            messages: messages.to_vec(),
+            tools: self.tools.clone(),
+            tool_choice: self.tool_choice.clone(),
+            single_call: self.single_tool_call,
+            thinking: self.thinking,
+            effort: self.reasoning_effort.clone(),
+            variables: self.template_variables.clone(),
+        }
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        Rules { stop: self.stop.clone(), constraint: self.constraint.clone(), reasoning_budget: self.reasoning_budget }
+    }
+
+    pub(super) fn sampling(&self, defaults: &Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
+            bias: self.logit_bias.clone(),
+            seed: self.seed.unwrap_or(defaults.seed),
+        }
+    }
+
+    /// Checks every number against its range.
+    pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
+        let numbers = [
+            ("temperature", self.temperature, 0.0, 100.0),
+            ("top_p", self.top_p, 0.0, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+            ("presence_penalty", self.presence_penalty, -100.0, 100.0),
+            ("frequency_penalty", self.frequency_penalty, -100.0, 100.0),
+            ("pcie_frac", self.pcie_frac, 0.0, 1.0),
+        ];
+        for (name, value, least, most) in numbers {
+            let value = value.unwrap_or(least);
+            ensure!(
+                (least..=most).contains(&value),
+                InvalidInput,
+                "{name} is {value}, but must be from {least} to {most}"
+            );
+        }
+        for &(token, bias) in &self.logit_bias {
+            let known = (token as usize) < vocabulary;
+            ensure!(known, InvalidInput, "logit_bias names token {token}, but the vocabulary has {vocabulary}");
+            ensure!(bias <= 1e9, InvalidInput, "logit_bias is {bias} for token {token}, but must be at most 1e9");
+        }
+        ensure!(self.max_tokens != Some(0), InvalidInput, "max_tokens must be at least 1");
+        let top = self.logprobs.unwrap_or(0);
+        ensure!(
+            top <= MOST_TOP_LOGPROBS,
+            InvalidInput,
+            "{top} top logprobs are more than the limit of {MOST_TOP_LOGPROBS}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,240 @@
+//! The thread that owns the model. It gives each request a slot and shares the passes among them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::answer::Answer;
+use super::queue::{Job, Queue, Task};
+use super::{Done, report};
+use crate::backend::Counters;
+use crate::config::Settings;
+use crate::decode::{Decoder, Sequence};
+use crate::model::Model;
+use crate::prompt::{Cache, Chunking, Conversation, Reading};
+use crate::{Error, ErrorKind, Log, Result};
+
+/// Prompts go first, so that requests that arrive together are decoded together. Once answers have stood still for
+/// this long, they get a turn of `DECODE_SHARE` times as long.
+const LONGEST_STALL: Duration = Duration::from_millis(500);
+const DECODE_SHARE: f32 = 0.33;
+
+pub struct Worker {
+    model: Model,
+    queue: Arc<Queue>,
+    settings: Settings,
+    log: Log,
+    cache: Cache,
+    chunking: Chunking,
+    decoder: Decoder,
+    /// Prompts take turns, a pass at a time.
+    readings: VecDeque<(Reading, Task)>,
+    sequences: Vec<Sequence<Answer>>,
+    /// For each slot, the backend's counters when its answer began.
+    counters: Vec<Counters>,
+    /// How long prompts have held up the answers, and what is left of the answers' turn.
+    stalled: Duration,
+    turn: Duration,
+    link_share: Option<f32>,
+}
+
+impl Worker {
+    pub fn new(mut model: Model, on_gpu: bool, settings: Settings, queue: Arc<Queue>, log: Log) -> Result<Self> {
+        let chunking = Chunking::new(&settings, model.backend().max_rows());
+        Ok(Self {
+            cache: Cache::new(&settings, chunking, model.backend(), on_gpu)?,
+            decoder: Decoder::new(&settings),
+            counters: vec![Counters::default(); settings.parallel],
+            model,
+            queue,
+            settings,
+            log,
+            chunking,
+            readings: VecDeque::new(),
+            sequences: Vec::new(),
+            stalled: Duration::ZERO,
+            turn: Duration::ZERO,
+            link_share: None,
+        })
+    }
+
+    /// Works until the queue is closed, and returns why it was.
+    pub fn serve(&mut self) -> Result<()> {
+        loop {
+            self.queue.check_open()?;
+            self.retire();
+            while self.cache.has_free_slot()
+                && let Some(job) = self.queue.pop()
+            {
+                self.admit(job);
+            }
+            if self.readings.is_empty() && self.sequences.is_empty() {
+                self.model.backend().rest();
+                self.queue.wait();
+            } else if self.sequences.is_empty() || self.turn.is_zero() && !self.readings.is_empty() {
+                self.read();
+            } else {
+                self.decode();
+            }
+        }
+    }
+
+    /// Ends every request in progress with this error.
+    pub fn abandon(&mut self, error: &Error) {
+        self.readings.drain(..).for_each(|(_, task)| task.fail(error.clone()));
+        self.sequences.drain(..).for_each(|sequence| sequence.writer.channel.end(Err(error.clone())));
+        self.queue.count(|totals| totals.active = 0);
+    }
+
+    fn admit(&mut self, Job { prompt, turn_ends, mut task }: Job) {
+        let (started, tokens) = (Instant::now(), prompt.len());
+        let reusable = first_output(&task, tokens);
+        let reading = self.readings.iter().map(|(reading, _)| &reading.conversation);
+        let busy: Vec<_> = reading.chain(self.sequences.iter().map(|sequence| &sequence.conversation)).collect();
+        match self.cache.begin(self.model.backend(), (prompt, reusable), &turn_ends, &busy) {
+            Ok(reading) => {
+                if let Task::Answer(answer) = &mut task {
+                    answer.start(started, tokens, reading.cached);
+                }
+                self.readings.push_back((reading, task));
+            }
+            Err(error) => self.fail(None, task, error),
+        }
+    }
+
+    /// One pass of the prompt whose turn it is. Its request stays in a list throughout, for a panic to find.
+    fn read(&mut self) {
+        let (began, others) = (Instant::now(), !self.sequences.is_empty());
+        let chunking = if others { self.chunking.sharing() } else { self.chunking };
+        let Some((reading, task)) = self.readings.front_mut() else { return };
+        let first_output = first_output(task, reading.conversation.tokens.len());
+        let rows = reading.pass(&mut self.model, chunking, first_output).and_then(|pass| {
+            match task {
+                Task::Score(scoring) => scoring.follow(&mut self.model, reading, pass.clone())?,
+                Task::Answer(answer) => {
+                    answer.report_progress(pass.end);
+                    if !reading.is_done() {
+                        reading.remember(&mut self.model, pass.start)?;
+                    }
+                }
+            }
+            Ok(pass.len())
+        });
+
+        let Some((reading, task)) = self.readings.pop_front() else { return };
+        match (rows, task) {
+            (Err(error), task) => self.fail(Some(reading.conversation), task, error),
+            (Ok(_), task) if !reading.is_done() => self.readings.push_back((reading, task)),
+            (Ok(_), Task::Score(scoring)) => {
+                self.release(reading.conversation);
+                scoring.end(Ok(()));
+            }
+            (Ok(rows), Task::Answer(answer)) => {
+                self.counters[reading.conversation.slot] = self.model.backend().counters();
+                let sequence = self.sequences.push_mut(Sequence::new(reading.conversation, *answer));
+                if let Err(error) = self.decoder.begin(&mut self.model, sequence, rows) {
+                    sequence.outcome = Err(error);
+                }
+            }
+        }
+
+        let spent = began.elapsed();
+        self.queue.count(|totals| totals.prompt_time += spent);
+        self.stalled = if others { self.stalled + spent } else { Duration::ZERO };
+        if self.stalled >= LONGEST_STALL {
+            self.turn = std::mem::take(&mut self.stalled).mul_f32(DECODE_SHARE);
+        }
+    }
+
+    /// One window for all answers.
+    fn decode(&mut self) {
+        let began = Instant::now();
+        let link_share = self.sequences.iter().find_map(|sequence| sequence.writer.link_share);
+        if std::mem::replace(&mut self.link_share, link_share) != link_share {
+            self.model.backend().set_link_share(link_share);
+        }
+        if let Err(error) = self.decoder.window(&mut self.model, &mut self.sequences) {
+            self.sequences.iter_mut().for_each(|sequence| sequence.outcome = Err(error.clone()));
+        }
+        let spent = began.elapsed();
+        self.queue.count(|totals| totals.decode_time += spent);
+        (self.stalled, self.turn) = (Duration::ZERO, self.turn.saturating_sub(spent));
+    }
+
+    /// Frees the slots of the requests that have ended or were cancelled.
+    fn retire(&mut self) {
+        while let Some(index) = self.readings.iter().position(|(_, task)| task.is_cancelled()) {
+            self.readings.remove(index).into_iter().for_each(|(reading, _)| self.release(reading.conversation));
+        }
+        let is_over = |sequence: &Sequence<Answer>| {
+            sequence.has_ended() || sequence.writer.channel.cancelled().load(Ordering::Relaxed)
+        };
+        while let Some(index) = self.sequences.iter().position(is_over) {
+            let Sequence { writer, tally, outcome, .. } = &mut self.sequences[index];
+            let end = outcome.clone().map(|()| writer.finish(*tally));
+            let Sequence { conversation, writer, .. } = self.sequences.remove(index);
+            match end {
+                Ok(done) => {
+                    self.account(&done, conversation.slot);
+                    self.release(conversation);
+                    writer.channel.end(Ok(done));
+                }
+                Err(error) => self.fail(Some(conversation), Task::Answer(Box::new(writer)), error),
+            }
+        }
+    }
+
+    fn release(&mut self, conversation: Conversation) {
+        self.cache.end(conversation);
+        self.queue.count(|totals| totals.active -= 1);
+    }
+
+    fn fail(&mut self, conversation: Option<Conversation>, task: Task, error: Error) {
+        if let Some(mut conversation) = conversation {
+            conversation.clear();
+            self.cache.end(conversation);
+        }
+        match error.kind() {
+            // Nobody knows how far back the damage goes.
+            ErrorKind::Numeric => self.cache.clear(),
+            ErrorKind::Device => self.queue.close(&error),
+            _ => {}
+        }
+        self.queue.count(|totals| {
+            totals.active -= 1;
+            totals.failures += u64::from(error.kind() != ErrorKind::Cancelled);
+        });
+        task.fail(error);
+    }
+
+    fn account(&mut self, done: &Done, slot: usize) {
+        let counters = self.model.backend().counters();
+        self.queue.count(|totals| {
+            totals.answers += 1;
+            totals.prompt_tokens += done.usage.prompt_tokens as u64;
+            totals.cached_tokens += done.usage.cached_tokens as u64;
+            totals.completion_tokens += done.usage.completion_tokens as u64;
+            totals.drafts_offered += done.timings.drafts_offered as u64;
+            totals.drafts_accepted += done.timings.drafts_accepted as u64;
+            totals.experts_from_vram = counters.routed_to_vram;
+            totals.experts_from_link = counters.routed_to_link;
+            totals.experts_from_cpu = counters.routed_to_cpu;
+            totals.expert_swaps = counters.swaps;
+        });
+        if self.settings.prefill_timing {
+            self.log.info(report::prompt(done));
+        }
+        if self.settings.decode_timing {
+            self.log.info(report::decode(done, &self.counters[slot], &counters));
+        }
+    }
+}
+
+/// The first position of a prompt whose logits the task needs.
+fn first_output(task: &Task, tokens: usize) -> usize {
+    match task {
+        Task::Answer(_) => tokens - 1,
+        Task::Score(scoring) => scoring.options.first,
+    }
+}

@@ -1,0 +1,72 @@
+//! What a slot holds, and the earlier points that it can return to.
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::backend::{Backend, Row};
+
+/// The recurrent state after `position` tokens. Branches of a conversation share it.
+#[derive(Clone)]
+pub(super) struct Checkpoint {
+    pub position: usize,
+    pub state: Arc<Vec<u8>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Conversation {
+    pub slot: usize,
+    pub tokens: Vec<u32>,
+    /// How many of the tokens the slot's state covers.
+    pub held: usize,
+    /// How many were read in whole passes from the start, as `reproducible` would read them again.
+    pub(super) aligned: usize,
+    /// A prompt that shares this many tokens carries the conversation on. Any other is a branch or a stranger.
+    pub(super) anchor: usize,
+    /// Whether it is likely to be continued, and so worth the time that checkpoints and parking take.
+    pub(super) promising: bool,
+    /// In rising order of position.
+    pub(super) checkpoints: Vec<Checkpoint>,
+}
+
+impl Conversation {
+    /// Forgets everything, for when the slot's state cannot be trusted.
+    pub fn clear(&mut self) {
+        *self = Self { slot: self.slot, ..Self::default() };
+    }
+
+    /// The draft layer's inputs for the held positions from `start`, which was row `first_row` of the last trunk pass.
+    pub fn draft_cells(&self, start: usize, first_row: usize) -> impl Iterator<Item = (Row, u32)> {
+        let rows = (start..self.held).zip(first_row..);
+        let rows = rows.map(|(position, source)| Row { slot: self.slot, position, tentative: false, source });
+        rows.zip(self.tokens.iter().copied().skip(start + 1))
+    }
+
+    /// How many of the held tokens the prompt begins with.
+    pub(super) fn shared_with(&self, prompt: &[u32]) -> usize {
+        self.tokens[..self.held].iter().zip(prompt).take_while(|(held, new)| held == new).count()
+    }
+
+    pub(super) fn last_checkpoint(&self) -> usize {
+        self.checkpoints.last().map_or(0, |checkpoint| checkpoint.position)
+    }
+
+    /// Saves the present state, and keeps at most `most` checkpoints.
+    pub(super) fn take_checkpoint(&mut self, backend: &mut dyn Backend, most: usize) -> Result<()> {
+        self.checkpoints.push(Checkpoint { position: self.held, state: Arc::new(backend.checkpoint(self.slot)?) });
+        if self.checkpoints.len() > most {
+            self.thin_checkpoints();
+        }
+        Ok(())
+    }
+
+    /// Drops the checkpoint that leaves the smallest gap for its age, so that they lie closest near the end.
+    pub(super) fn thin_checkpoints(&mut self) {
+        let position = |index: usize| self.checkpoints[index].position as f64;
+        let relative_gap = |index: usize| {
+            let before = index.checked_sub(1).map_or(0.0, position);
+            (position(index + 1) - before) / (self.held as f64 - before)
+        };
+        let spare = (0..self.checkpoints.len() - 1).min_by(|&a, &b| relative_gap(a).total_cmp(&relative_gap(b)));
+        self.checkpoints.remove(spare.unwrap_or(0));
+    }
+}
