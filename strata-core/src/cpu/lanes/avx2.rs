@@ -86,7 +86,7 @@ unsafe impl Lanes for Avx2 {
                     short = _mm256_setzero_si256();
                 }
             }
-            if run > 0 { remove_zero(self, total, coding, sum) } else { _mm256_cvtepi32_ps(total) }
+            if run > 0 { remove_zero(Self(()), total, coding, sum) } else { _mm256_cvtepi32_ps(total) }
         }
     }
 
