@@ -34,7 +34,7 @@ pub struct ScoreOptions {
 pub struct Scores {
     /// After each scored token but the last, the log-probability of the token that follows.
     pub logprobs: Vec<f32>,
-    /// After each scored token, the likeliest next one.
+    /// At the same places, the likeliest token.
     pub top: Vec<u32>,
     /// The logits after the last token.
     pub last_logits: Vec<f32>,
@@ -68,9 +68,11 @@ impl Scoring {
                 model.more_logits(position - pass.start..pass.len().min(position - pass.start + MAX_WINDOW))?;
             }
             let mut logits = Output::new(model.backend(), output)?;
-            self.scores.top.extend(logits.summary().best.first().map(|best| best.token));
             match tokens.get(position + 1) {
-                Some(&next) => self.scores.logprobs.push(log_probability(&mut logits, next)?),
+                Some(&next) => {
+                    self.scores.top.extend(logits.summary().best.first().map(|best| best.token));
+                    self.scores.logprobs.push(log_probability(&mut logits, next)?);
+                }
                 None => self.scores.last_logits = logits.whole()?.to_vec(),
             }
             if let Some(sink) = &mut self.options.logits {
