@@ -1,3 +1,5 @@
 //! The `strata-setup` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    strata_setup::cli::main()
+}

@@ -5,6 +5,9 @@ mod backend;
 mod config;
 pub use config::{Config, Effect, Setting, Source};
 
+mod convert;
+pub use convert::{Precision, check_convertible, convert};
+
 mod cpu;
 
 mod decode;

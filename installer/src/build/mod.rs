@@ -1,0 +1,3 @@
+//! Builds the engine and its kernels.
+
+pub mod library;

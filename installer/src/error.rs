@@ -1,0 +1,38 @@
+//! Tells a problem with the user's input, files or machine (exit status 2) from any other failure (1).
+
+use std::fmt::{self, Display};
+use std::io::{self, ErrorKind};
+
+/// A problem that the user can mend.
+#[derive(Debug)]
+pub struct Refusal(pub String);
+
+impl Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// `refusal!("...")` makes a [`Refusal`]. By convention a last line that starts with `hint:` gives the next step.
+macro_rules! refusal {
+    ($($message:tt)+) => {
+        anyhow::Error::new($crate::error::Refusal(format!($($message)+)))
+    };
+}
+
+pub(crate) use refusal;
+
+pub fn exit_status(error: &anyhow::Error) -> u8 {
+    use ErrorKind::*;
+    let is_users = |cause: &(dyn std::error::Error + 'static)| {
+        cause.is::<Refusal>()
+            || cause.downcast_ref::<strata_core::Error>().is_some_and(|error| error.kind().is_user_error())
+            || cause.downcast_ref::<io::Error>().is_some_and(|error| {
+                matches!(error.kind(), NotFound | PermissionDenied | NotADirectory | IsADirectory | AlreadyExists)
+                    || matches!(error.kind(), ReadOnlyFilesystem | StorageFull | QuotaExceeded | FileTooLarge)
+            })
+    };
+    if error.chain().any(is_users) { 2 } else { 1 }
+}

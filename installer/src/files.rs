@@ -1,0 +1,188 @@
+//! Writing so that an interruption breaks nothing: everything is made under a scratch name and published by rename.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{Permissions, TryLockError};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use fs_err as fs;
+use sha2::{Digest, Sha256};
+
+use crate::error::refusal;
+use crate::progress::size;
+
+/// An environment variable that is set and not empty.
+pub fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+pub fn text_variable(name: &str) -> Option<String> {
+    variable(name).map(|value| value.to_string_lossy().trim().to_owned())
+}
+
+pub fn home() -> Result<PathBuf> {
+    env::home_dir().ok_or_else(|| refusal!("there is no home folder\nhint: set HOME"))
+}
+
+/// The folder under which programs keep what they can fetch or build again.
+pub fn user_cache() -> Result<PathBuf> {
+    variable("XDG_CACHE_HOME").map_or_else(|| Ok(home()?.join(".cache")), |folder| Ok(folder.into()))
+}
+
+/// A path as the user typed it, made absolute. A shell leaves `~` alone in `--prefix=~/x` and in quotes.
+pub fn typed_path(path: &Path) -> Result<PathBuf> {
+    let path = match path.strip_prefix("~") {
+        Ok(rest) => home()?.join(rest),
+        Err(_) => path.to_owned(),
+    };
+    Ok(std::path::absolute(path)?.components().collect())
+}
+
+/// Text as an editor saved it, less its byte order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path)?;
+    let text = String::from_utf8(bytes).map_err(|_| refusal!("{} is not UTF-8 text", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The entries of a folder in order, or none if it cannot be read.
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The files and links below `folder`, in order and relative to it.
+pub fn walk(folder: &Path) -> Vec<PathBuf> {
+    let below = |path: PathBuf| {
+        let name = PathBuf::from(path.file_name().unwrap_or_default());
+        match path.is_dir() && !path.is_symlink() {
+            true => walk(&path).into_iter().map(|file| name.join(file)).collect(),
+            false => vec![name],
+        }
+    };
+    entries(folder).into_iter().flat_map(below).collect()
+}
+
+pub fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+pub fn create_parent(path: &Path) -> Result<()> {
+    Ok(path.parent().map_or(Ok(()), fs::create_dir_all)?)
+}
+
+/// Removes a file, link or folder, if there is one.
+pub fn remove(path: &Path) -> Result<()> {
+    match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_dir() => Ok(fs::remove_dir_all(path)?),
+        Ok(_) => Ok(fs::remove_file(path)?),
+        Err(_) => Ok(()),
+    }
+}
+
+/// Has `make` create a file, link or folder under a scratch name, which then takes the place of `path`.
+/// The scratch name is fixed, so a rerun clears what a killed run left; two writers of one path need a [`Lock`].
+pub fn publish(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let scratch = with_suffix(path, ".strata-new");
+    create_parent(path)?;
+    remove(&scratch)?;
+    let outcome = make(&scratch).and_then(|()| {
+        if scratch.is_file() && !scratch.is_symlink() {
+            fs::File::open(&scratch)?.sync_all()?;
+        }
+        Ok(fs::rename(&scratch, path)?)
+    });
+    remove(&scratch).and(outcome)
+}
+
+/// Makes `path` hold `bytes`, and leaves it untouched if it does.
+pub fn put(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let has_mode = path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o777 == mode);
+    if has_mode && fs::read(path).is_ok_and(|present| present == bytes) {
+        return Ok(());
+    }
+    publish(path, |scratch| {
+        fs::write(scratch, bytes)?;
+        Ok(fs::set_permissions(scratch, Permissions::from_mode(mode))?)
+    })
+}
+
+/// Makes `path` a symbolic link to `target`, and leaves it untouched if it is.
+pub fn put_link(path: &Path, target: &Path) -> Result<()> {
+    if fs::read_link(path).is_ok_and(|present| present == target) {
+        return Ok(());
+    }
+    publish(path, |scratch| Ok(fs::os::unix::fs::symlink(target, scratch)?))
+}
+
+/// Gives `take` everything that `reader` holds, piece by piece.
+pub fn drain(mut reader: impl Read, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 18];
+    loop {
+        match reader.read(&mut buffer)? {
+            0 => return Ok(()),
+            count => take(&buffer[..count]),
+        }
+    }
+}
+
+pub fn sha256(path: &Path) -> Result<String> {
+    let mut hasher = Sha256::new();
+    drain(fs::File::open(path)?, |bytes| hasher.update(bytes))?;
+    Ok(hex::encode(hasher.finalize()))
+}
+
+/// A short name for a list of inputs, under which their product is cached.
+pub fn cache_key<T: AsRef<[u8]>>(inputs: impl IntoIterator<Item = T>) -> String {
+    let hasher = inputs.into_iter().fold(Sha256::new(), |hasher, input| hasher.chain_update(Sha256::digest(input)));
+    hex::encode(&hasher.finalize()[..8])
+}
+
+/// The bytes free on the disk that holds `path`, or will hold it.
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok()).map(|disk| disk.f_bavail * disk.f_frsize)
+}
+
+pub fn require_space(path: &Path, bytes: u64) -> Result<()> {
+    match free_bytes(path) {
+        Some(free) if free < bytes => Err(refusal!(
+            "{} needs {}, but its disk has {} free\nhint: make room and run this again; what is done so far is kept",
+            path.display(),
+            size(bytes),
+            size(free)
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Keeps other setups away from a folder. The kernel releases it however the process ends.
+pub struct Lock {
+    _folder: std::fs::File,
+}
+
+impl Lock {
+    /// Creates `folder` and waits for whoever holds it.
+    pub fn acquire(folder: &Path) -> Result<Self> {
+        fs::create_dir_all(folder)?;
+        let file = fs::File::open(folder)?.into_parts().0;
+        let locked = file.try_lock().or_else(|obstacle| match obstacle {
+            TryLockError::Error(error) => Err(error),
+            TryLockError::WouldBlock => {
+                eprintln!("Waiting for another strata-setup to finish with {}", folder.display());
+                file.lock()
+            }
+        });
+        locked.with_context(|| format!("cannot lock {}", folder.display()))?;
+        Ok(Self { _folder: file })
+    }
+}

@@ -1,0 +1,212 @@
+//! One repository of the Hugging Face hub, and its copy in the cache that the hub's own clients use.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use ureq::Body;
+use ureq::http::Response;
+
+use crate::error::refusal;
+use crate::files::{self, Lock, text_variable, variable};
+use crate::network::{Digest, Network, Remote, header, successful};
+
+const MAX_REDIRECTS: usize = 5;
+
+/// A file on the repository's main branch.
+#[derive(Debug, Clone)]
+pub struct HubFile {
+    pub name: String,
+    pub remote: Remote,
+    commit: String,
+    /// The hub cache's copy.
+    pub cached: Option<PathBuf>,
+}
+
+impl HubFile {
+    pub fn bytes_to_fetch(&self) -> u64 {
+        if self.cached.is_some() { 0 } else { self.remote.bytes }
+    }
+}
+
+#[derive(Clone)]
+pub struct Repository {
+    pub name: String,
+    endpoint: String,
+    cache: PathBuf,
+    pub network: Network,
+}
+
+/// Whether `name` is a relative path of plain words, safe both in a URL and below a folder.
+pub fn is_plain_path(name: &str) -> bool {
+    let is_word = |part: &str| part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.+".contains(letter));
+    name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && is_word(part))
+}
+
+impl Repository {
+    pub fn new(name: &str, network: &Network) -> Result<Self> {
+        let home = variable("HF_HOME").map_or_else(
+            || files::user_cache().map(|cache| cache.join("huggingface")),
+            |home| files::typed_path(home.as_ref()),
+        )?;
+        let cache = variable("HF_HUB_CACHE").map_or(Ok(home.join("hub")), |cache| files::typed_path(cache.as_ref()))?;
+        let saved_token = || Some(files::read_text(&home.join("token")).ok()?.trim().to_owned());
+        let endpoint = text_variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        Ok(Self {
+            name: name.to_owned(),
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            cache: cache.join(format!("models--{}", name.replace('/', "--"))),
+            network: network.with_token(text_variable("HF_TOKEN").or_else(saved_token)),
+        })
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.cache.join("snapshots").join(commit)
+    }
+
+    fn cached_commit(&self) -> Result<String> {
+        let commit = files::read_text(&self.cache.join("refs/main"));
+        let absent =
+            |_| refusal!("{} is not in {}, and --offline forbids the network", self.name, self.cache.display());
+        commit.map(|commit| commit.trim().to_owned()).map_err(absent)
+    }
+
+    fn check_access(&self, response: &Response<Body>) -> Result<()> {
+        match response.status().as_u16() {
+            401 | 403 => Err(refusal!(
+                "{} answered {} for {}\nhint: check the name; a private or gated model needs HF_TOKEN",
+                self.endpoint,
+                response.status(),
+                self.name
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The names of all files. Offline, of those in the cache.
+    pub fn list(&self) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Listing {
+            siblings: Vec<Sibling>,
+        }
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+
+        if self.network.is_offline() {
+            let names = files::walk(&self.snapshot(&self.cached_commit()?));
+            return Ok(names.iter().map(|name| name.to_string_lossy().into_owned()).collect());
+        }
+        let url = format!("{}/api/models/{}", self.endpoint, self.name);
+        let response = self.network.get(&url, &[])?;
+        self.check_access(&response)?;
+        if response.status() == 404 {
+            return Err(refusal!("{} is neither a path here nor a model at {}", self.name, self.endpoint));
+        }
+        let listing = serde_json::from_reader(successful(&url, response)?.into_body().into_reader());
+        let listing: Listing = listing.with_context(|| format!("{url} did not answer with a list of files"))?;
+        Ok(listing.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
+    }
+
+    pub fn require(&self, name: &str) -> Result<HubFile> {
+        let place = if self.network.is_offline() { "in the hub cache".into() } else { format!("at {}", self.endpoint) };
+        self.find(name)?.ok_or_else(|| refusal!("{} has no file {name} {place}", self.name))
+    }
+
+    /// A file's size, hash and commit, or `None` if there is no such file.
+    pub fn find(&self, name: &str) -> Result<Option<HubFile>> {
+        if !is_plain_path(name) {
+            return Err(refusal!("{}: the file name {name:?} is not supported", self.name));
+        }
+        let url = format!("{}/{}/resolve/main/{name}", self.endpoint, self.name);
+        let (commit, remote) = if self.network.is_offline() {
+            let commit = self.cached_commit()?;
+            let Ok(metadata) = self.snapshot(&commit).join(name).metadata() else { return Ok(None) };
+            (commit, Remote { url, bytes: metadata.len(), digest: None })
+        } else {
+            let Some(found) = self.look_up(url)? else { return Ok(None) };
+            found
+        };
+        let blob = remote.digest.as_ref().map(|digest| self.cache.join("blobs").join(digest.hex()));
+        let is_whole = |path: &PathBuf| path.metadata().is_ok_and(|metadata| metadata.len() == remote.bytes);
+        let cached = [self.snapshot(&commit).join(name)].into_iter().chain(blob).find(is_whole);
+        Ok(Some(HubFile { name: name.to_owned(), remote, commit, cached }))
+    }
+
+    /// The hub answers for a large file with a redirect to storage, whose `x-linked-` headers describe the file.
+    fn look_up(&self, url: String) -> Result<Option<(String, Remote)>> {
+        let mut location = url.clone();
+        for _ in 0..MAX_REDIRECTS {
+            let mut response = self.network.head(&location)?;
+            self.check_access(&response)?;
+            if response.status() == 404 {
+                return Ok(None);
+            }
+            let commit = header(&response, "x-repo-commit").filter(|commit| is_plain_path(commit));
+            let commit = commit.unwrap_or("main").to_owned();
+            if let Some(next) = header(&response, "location").filter(|_| header(&response, "x-linked-size").is_none()) {
+                if let Some(path) = next.strip_prefix(&self.endpoint).unwrap_or(next).strip_prefix('/') {
+                    location = format!("{}/{path}", self.endpoint);
+                    continue;
+                }
+                // The token is for the hub alone.
+                response = self.network.with_token(None).head(next)?;
+            }
+            let linked_size = header(&response, "x-linked-size").map(str::to_owned);
+            let response = if linked_size.is_some() { response } else { successful(&url, response)? };
+            let size = linked_size.as_deref().or(header(&response, "content-length"));
+            let bytes = size.and_then(|size| size.parse().ok()).with_context(|| format!("{url} has no size"))?;
+            let digest = header(&response, "x-linked-etag").or(header(&response, "etag")).and_then(digest_of);
+            return Ok(Some((commit, Remote { url, bytes, digest })));
+        }
+        bail!("{url} redirects more than {MAX_REDIRECTS} times")
+    }
+
+    /// A small file's content, without storing it.
+    pub fn read(&self, file: &HubFile) -> Result<Vec<u8>> {
+        match &file.cached {
+            Some(path) => Ok(fs_err::read(path)?),
+            None => self.network.beginning(&file.remote.url, file.remote.bytes.max(1)),
+        }
+    }
+
+    /// Puts a file into the hub cache and returns the snapshot folder that holds it.
+    pub fn cache(&self, file: &HubFile) -> Result<PathBuf> {
+        let snapshot = self.snapshot(&file.commit);
+        let path = snapshot.join(&file.name);
+        if file.cached.as_ref() == Some(&path) {
+            return Ok(snapshot);
+        }
+        let _lock = Lock::acquire(&self.cache)?;
+        match &file.remote.digest {
+            Some(digest) => {
+                let blob = Path::new("blobs").join(digest.hex());
+                self.download(file, &self.cache.join(&blob))?;
+                let up: PathBuf = Path::new(&file.name).components().map(|_| "..").chain([".."]).collect();
+                files::put_link(&path, &up.join(blob))?;
+            }
+            None => self.download(file, &path)?,
+        }
+        files::put(&self.cache.join("refs/main"), file.commit.as_bytes(), 0o644)?;
+        Ok(snapshot)
+    }
+
+    /// Fetches a file to `path`, unless it is there.
+    pub fn download(&self, file: &HubFile, path: &Path) -> Result<()> {
+        if path.metadata().is_ok_and(|metadata| metadata.len() == file.remote.bytes) {
+            return Ok(());
+        }
+        self.network.download(&file.remote, path, &file.name)
+    }
+}
+
+/// The hub's entity tags are hashes. A mirror's may be anything.
+fn digest_of(tag: &str) -> Option<Digest> {
+    let tag = tag.trim_start_matches("W/").trim_matches('"').to_ascii_lowercase();
+    match hex::decode(&tag).ok()?.len() {
+        32 => Some(Digest::Sha256(tag)),
+        20 => Some(Digest::GitBlob(tag)),
+        _ => None,
+    }
+}

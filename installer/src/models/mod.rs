@@ -1,0 +1,4 @@
+//! Finds, fetches and converts models.
+
+pub mod checkpoint;
+pub mod hub;

@@ -1,0 +1,130 @@
+//! Converts a safetensors checkpoint to a GGUF file.
+
+mod encode;
+mod fit;
+mod layout;
+mod safetensors;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+
+use std::num::NonZero;
+use std::path::Path;
+use std::{panic, thread};
+
+use layout::{Architecture, Care, Tensor};
+use safetensors::{Checkpoint, read_json};
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::gguf::Writer;
+use crate::quant::{Format, decode};
+
+/// How many values each thread converts between two writes. This bounds the memory in use.
+const VALUES_PER_THREAD: usize = 1 << 22;
+
+/// How finely [`convert`] stores weights. Norms and routers always stay in f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// 16-bit floats.
+    F16,
+    /// 8.5 bits a weight.
+    Q8_0,
+    /// Q4_K, with Q6_K for the tensors that matter most: about 5 bits a weight.
+    Q4K,
+}
+
+impl Precision {
+    /// The first of a few formats, none coarser than the one before, whose blocks fit the tensor's rows.
+    fn format(self, tensor: &Tensor) -> Format {
+        let choices: &[Format] = match (self, tensor.care) {
+            (_, Care::Exact) => &[Format::F32],
+            (Self::F16, _) => &[],
+            (Self::Q8_0, _) => &[Format::Q8_0],
+            (Self::Q4K, Care::High) => &[Format::Q6_K, Format::Q8_0],
+            (Self::Q4K, Care::Normal) => &[Format::Q4_K, Format::Q5_0],
+        };
+        let fits = |format: &Format| tensor.source.columns.is_multiple_of(format.block_values());
+        choices.iter().copied().find(fits).unwrap_or(Format::F16)
+    }
+
+    /// The label `general.file_type`, which has a numbering of its own.
+    fn file_type(self) -> u32 {
+        match self {
+            Self::F16 => 1,
+            Self::Q8_0 => 7,
+            Self::Q4K => 15,
+        }
+    }
+}
+
+/// Fails if [`convert`] would refuse a checkpoint with this `config.json`, so that its weights need not be fetched.
+pub fn check_convertible(config: &str) -> Result<()> {
+    let config =
+        serde_json::from_str(config.trim_start_matches('\u{feff}')).map_err(|cause| error!(File, "{cause}"))?;
+    Architecture::parse(&config).map(drop)
+}
+
+/// Writes the `llama` or `granitemoe` checkpoint in `folder`, with its tokenizer and chat template, to the GGUF file
+/// `output`. `progress` is told the bytes of weights written and their total.
+///
+/// The checkpoint is checked before `output` is created, but a failure to read or write leaves it incomplete.
+pub fn convert(folder: &Path, output: &Path, precision: Precision, mut progress: impl FnMut(u64, u64)) -> Result<()> {
+    let config_path = folder.join("config.json");
+    let config = read_json(&config_path)?;
+    let architecture = Architecture::parse(&config).map_err(|error| error.about(config_path.display()))?;
+    let tensors = architecture.tensors(Checkpoint::open(folder)?).map_err(|error| error.about(folder.display()))?;
+
+    let mut writer = Writer::default();
+    architecture.write_keys(&mut writer);
+    writer.key("general.file_type", precision.file_type()).key("general.quantization_version", 2u32);
+    vocabulary::write_keys(folder, &config, architecture.vocabulary(), &mut writer)?;
+    let mut total = 0;
+    for tensor in &tensors {
+        writer.tensor(&tensor.name, &tensor.shape, precision.format(tensor));
+        total += precision.format(tensor).bytes(tensor.shape.iter().product()) as u64;
+    }
+
+    let threads = thread::available_parallelism().map_or(1, NonZero::get);
+    let mut data = writer.create(output)?;
+    let (mut batch, mut written) = (Vec::new(), 0);
+    for tensor in &tensors {
+        let (format, columns) = (precision.format(tensor), tensor.source.columns);
+        let batch_rows = threads * VALUES_PER_THREAD.div_ceil(columns);
+        for first in (0..tensor.rows()).step_by(batch_rows) {
+            batch.resize(batch_rows.min(tensor.rows() - first) * format.bytes(columns), 0);
+            convert_batch(tensor, format, first, &mut batch, threads)?;
+            data.write(&batch)?;
+            written += batch.len() as u64;
+            progress(written, total);
+        }
+    }
+    data.finish()
+}
+
+fn convert_batch(tensor: &Tensor, format: Format, first: usize, out: &mut [u8], threads: usize) -> Result<()> {
+    let row_bytes = format.bytes(tensor.source.columns);
+    let share = (out.len() / row_bytes).div_ceil(threads);
+    thread::scope(|scope| {
+        let workers: Vec<_> = (out.chunks_mut(share * row_bytes).enumerate())
+            .map(|(index, out)| scope.spawn(move || convert_rows(tensor, format, first + index * share, out)))
+            .collect();
+        workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
+}
+
+fn convert_rows(tensor: &Tensor, format: Format, first: usize, out: &mut [u8]) -> Result<()> {
+    let Tensor { name, source, .. } = tensor;
+    let (mut bytes, mut values) = (vec![0; source.row_bytes()], vec![0.0; source.columns]);
+    // Every other format keeps values or scales in f16.
+    let limit = if format == Format::F32 { f32::MAX } else { half::f16::MAX.to_f32() };
+    for (row, out) in (first..).zip(out.chunks_mut(format.bytes(source.columns))) {
+        source.read(tensor.source_row(row), &mut bytes)?;
+        decode(source.format, &bytes, &mut values);
+        let sound = values.iter().fold(true, |sound, value: &f32| sound & (value.abs() <= limit));
+        ensure!(sound, File, "{}: {name} has a weight that is not finite or too large", source.shard.path.display());
+        encode::encode(format, &values, out);
+    }
+    Ok(())
+}

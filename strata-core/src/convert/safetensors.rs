@@ -1,0 +1,125 @@
+//! A checkpoint folder: its JSON files, and where each tensor of its safetensors files lies.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::gguf::{Rows, Shard};
+use crate::quant::Format;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).map_err(|cause| error!(File, "{}: {cause}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    dtype: String,
+    /// Slowest axis first.
+    shape: Vec<usize>,
+    data_offsets: (u64, u64),
+}
+
+/// The tensors that nobody has taken yet.
+pub struct Checkpoint {
+    tensors: BTreeMap<String, (Vec<usize>, Rows)>,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let index = folder.join("model.safetensors.index.json");
+        let files: BTreeSet<String> = if index.exists() {
+            read_json::<Index>(&index)?.weight_map.into_values().collect()
+        } else {
+            ["model.safetensors".to_owned()].into()
+        };
+        let mut checkpoint = Self { tensors: BTreeMap::new() };
+        for file in files {
+            let path = folder.join(file);
+            checkpoint.add_file(&path).map_err(|error| error.about(path.display()))?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn add_file(&mut self, path: &Path) -> Result<()> {
+        let unreadable = |cause| error!(File, "{cause}");
+        let file = File::open(path).map_err(unreadable)?;
+        let length = file.metadata().map_err(unreadable)?.len();
+        let mut prefix = [0; 8];
+        ensure!(length >= 8, File, "not a safetensors file");
+        file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
+        let header_bytes = u64::from_le_bytes(prefix);
+        ensure!(header_bytes <= MAX_HEADER_BYTES, File, "not a safetensors file");
+        let start = 8 + header_bytes;
+        ensure!(start <= length, File, "cut short: at least {} bytes are missing", start - length);
+        let mut header = vec![0; header_bytes as usize];
+        file.read_exact_at(&mut header, 8).map_err(unreadable)?;
+
+        let entries = parse_header(&header).map_err(|cause| error!(File, "not a safetensors file: {cause}"))?;
+        let end = entries.values().map(|entry| start.saturating_add(entry.data_offsets.1)).max().unwrap_or(start);
+        ensure!(end <= length, File, "cut short: {} bytes are missing", end - length);
+
+        let shard = Arc::new(Shard { path: path.to_owned(), file });
+        for (name, Entry { dtype, shape, data_offsets: (first, last) }) in entries {
+            let format = [Format::F32, Format::F16, Format::BF16].into_iter().find(|format| format.name() == dtype);
+            let format = format.ok_or_else(|| error!(File, "tensor {name} is {dtype}, not F32, F16 or BF16"))?;
+            let bytes = shape.iter().try_fold(format.block_bytes() as u64, |bytes, &n| bytes.checked_mul(n as u64));
+            ensure!(
+                bytes.is_some_and(|bytes| bytes > 0) && bytes == last.checked_sub(first),
+                File,
+                "tensor {name}: shape {shape:?} does not match bytes {first} to {last}"
+            );
+            let columns = shape.last().copied().unwrap_or(1);
+            let count = shape.iter().product::<usize>() / columns;
+            let rows = Rows { shard: shard.clone(), offset: start + first, format, count, columns };
+            self.tensors.insert(name, (shape, rows));
+        }
+        Ok(())
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// Removes a tensor, which must have `shape` (slowest axis first).
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Rows> {
+        let (found, rows) = self.tensors.remove(name).ok_or_else(|| error!(File, "tensor {name} is missing"))?;
+        ensure!(found == shape, File, "tensor {name} has shape {found:?}, but config.json implies {shape:?}");
+        Ok(rows)
+    }
+
+    /// Fails if a weight was left out, since the converted model would then compute something else.
+    pub fn finish(self) -> Result<()> {
+        // Old checkpoints store the rotary frequencies, which follow from the config.
+        match self.tensors.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
+            Some(name) => Err(error!(File, "tensor {name} has no place in this architecture")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn parse_header(header: &[u8]) -> serde_json::Result<BTreeMap<String, Entry>> {
+    let mut entries: serde_json::Map<String, Value> = serde_json::from_slice(header)?;
+    entries.remove("__metadata__");
+    serde_json::from_value(entries.into())
+}

@@ -1,0 +1,179 @@
+//! Small made-up checkpoints, converted and read back.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::*;
+use crate::gguf::Gguf;
+
+/// Roughly normal values.
+fn weights(count: usize, seed: usize) -> Vec<f32> {
+    let mut state = seed as u64 + 1;
+    let mut uniform = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 40) as f32 / (1 << 24) as f32 - 0.5
+    };
+    (0..count).map(|_| (0..12).map(|_| uniform()).sum::<f32>() * 0.02).collect()
+}
+
+fn round_trip(format: Format, values: &[f32]) -> Vec<f32> {
+    let (mut bytes, mut back) = (vec![0xff; format.bytes(values.len())], vec![0.0; values.len()]);
+    encode::encode(format, values, &mut bytes);
+    decode(format, &bytes, &mut back);
+    back
+}
+
+fn relative_error(values: &[f32], back: &[f32]) -> f32 {
+    let misses: f32 = values.iter().zip(back).map(|(a, b)| (a - b).powi(2)).sum();
+    (misses / values.iter().map(|a| a * a).sum::<f32>()).sqrt()
+}
+
+#[test]
+fn quantisers_beat_rounding_between_the_extremes() {
+    // Plain rounding errs by a step over the root of 12, and 32 normal values span 4.14 and peak at 2.35 deviations.
+    let plain = |step: f32| step / 12f32.sqrt();
+    let values = weights(1 << 16, 0);
+    for (format, bound) in [
+        (Format::Q4_K, plain(4.14 / 15.0) * 0.95),
+        (Format::Q5_0, plain(2.35 / 16.0)),
+        (Format::Q6_K, plain(2.08 / 32.0)),
+        (Format::Q8_0, plain(2.35 / 127.0) * 1.02),
+    ] {
+        let error = relative_error(&values, &round_trip(format, &values));
+        assert!(error < bound, "{format:?}: {error} against {bound}");
+    }
+}
+
+#[test]
+fn quantisers_keep_flat_lopsided_and_tiny_blocks() {
+    let spike: Vec<_> = (0..256).map(|index| if index == 77 { -3.0 } else { 0.0 }).collect();
+    let positive: Vec<_> = weights(256, 1).iter().map(|value| value + 1.0).collect();
+    for format in [Format::Q4_K, Format::Q5_0, Format::Q6_K, Format::Q8_0] {
+        for values in [&[0.5; 256][..], &[-0.5; 256], &spike, &positive] {
+            assert!(relative_error(values, &round_trip(format, values)) < 0.025, "{format:?} {}", values[77]);
+        }
+        for value in [0.0, 1e-40] {
+            assert_eq!(round_trip(format, &[value; 256]), [0.0; 256], "{format:?}");
+        }
+    }
+}
+
+const WIDTH: usize = 256;
+const FFN: usize = 32;
+
+/// A one-layer Granite in two shards, and its tensors by their place in the list.
+fn checkpoint(edit: impl FnOnce(&mut Value)) -> (TempDir, Vec<Vec<f32>>) {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, json: Value| fs::write(folder.path().join(name), format!("\u{feff}{json}")).unwrap();
+    let mut config = json!({
+        "model_type": "granitemoe", "num_hidden_layers": 1, "hidden_size": WIDTH, "intermediate_size": FFN,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 5, "max_position_embeddings": 99,
+        "rms_norm_eps": 1e-6, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}, "eos_token_id": [3],
+        "num_local_experts": 3, "num_experts_per_tok": 2, "tie_word_embeddings": true, "embedding_multiplier": 12,
+        "residual_multiplier": 0.2, "attention_multiplier": 0.1, "logits_scaling": 6,
+    });
+    edit(&mut config);
+    write("config.json", config);
+    write("tokenizer_config.json", json!({"chat_template": [{"name": "default", "template": "{{ messages }}"}]}));
+    write(
+        "tokenizer.json",
+        json!({
+            "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
+            "added_tokens": [{"id": 3, "content": "<end>", "special": true}],
+            "pre_tokenizer": {"type": "ByteLevel"},
+        }),
+    );
+    let tensors: [(&str, &[usize]); 11] = [
+        ("layers.0.self_attn.k_proj", &[128, WIDTH]),
+        ("layers.0.block_sparse_moe.input_linear", &[3, 2 * FFN, WIDTH]),
+        ("layers.0.block_sparse_moe.output_linear", &[3, WIDTH, FFN]),
+        ("layers.0.block_sparse_moe.router.layer", &[3, WIDTH]),
+        ("layers.0.self_attn.q_proj", &[WIDTH, WIDTH]),
+        ("layers.0.self_attn.v_proj", &[128, WIDTH]),
+        ("layers.0.self_attn.o_proj", &[WIDTH, WIDTH]),
+        ("layers.0.input_layernorm", &[WIDTH]),
+        ("layers.0.post_attention_layernorm", &[WIDTH]),
+        ("embed_tokens", &[5, WIDTH]),
+        ("norm", &[WIDTH]),
+    ];
+    let (mut all, mut index) = (Vec::new(), json!({}));
+    for (shard, tensors) in tensors.chunks(6).enumerate() {
+        let (file, mut header, mut data) = (format!("{shard}.safetensors"), json!({}), Vec::<u8>::new());
+        for (name, shape) in tensors {
+            let (name, start) = (format!("model.{name}.weight"), data.len());
+            all.push(weights(shape.iter().product(), all.len()));
+            data.extend(bytemuck::cast_slice(&all[all.len() - 1]));
+            header[&name] = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
+            index[&name] = json!(file);
+        }
+        let header = header.to_string();
+        fs::write(folder.path().join(file), [&header.len().to_le_bytes(), header.as_bytes(), &data].concat()).unwrap();
+    }
+    write("model.safetensors.index.json", json!({"weight_map": index}));
+    (folder, all)
+}
+
+fn converted(folder: &TempDir, precision: Precision) -> Result<Gguf> {
+    let output = folder.path().join("model.gguf");
+    convert(folder.path(), &output, precision, |_, _| ())?;
+    Gguf::open(&output)
+}
+
+#[test]
+fn rows_keys_and_tokens_land_where_gguf_expects_them() {
+    let (folder, source) = checkpoint(|_| ());
+    let gguf = converted(&folder, Precision::F16).unwrap();
+    for (name, row, tensor, source_row) in [
+        ("attn_k", 64 + 2 * 5 + 1, 0, 64 + 5 + 32),
+        ("ffn_gate_exps", 2 * FFN + 7, 1, 4 * FFN + 7),
+        ("ffn_up_exps", FFN + 7, 1, 3 * FFN + 7),
+        ("attn_v", 75, 5, 75),
+    ] {
+        let rows = gguf.tensor(&format!("blk.0.{name}.weight")).unwrap().unwrap().rows;
+        let (mut bytes, mut values) = (vec![0; rows.row_bytes()], vec![0.0; WIDTH]);
+        rows.read(row, &mut bytes).unwrap();
+        decode(rows.format, &bytes, &mut values);
+        assert!(relative_error(&source[tensor][source_row * WIDTH..][..WIDTH], &values) < 1e-3, "{name}");
+    }
+    assert_eq!(gguf.require::<f32>("granitemoe.rope.freq_base").unwrap(), 500.0);
+    assert_eq!(gguf.require::<Vec<String>>("tokenizer.ggml.tokens").unwrap(), ["a", "b", "ab", "<end>", "[PAD4]"]);
+    assert_eq!(gguf.require::<Vec<u32>>("tokenizer.ggml.token_type").unwrap(), [1, 1, 1, 3, 5]);
+    assert_eq!(gguf.require::<Vec<String>>("tokenizer.ggml.merges").unwrap(), ["a b"]);
+    assert_eq!(gguf.require::<u32>("tokenizer.ggml.eos_token_id").unwrap(), 3);
+    assert_eq!(gguf.require::<String>("tokenizer.chat_template").unwrap(), "{{ messages }}");
+}
+
+#[test]
+fn short_rows_fall_back_to_a_finer_format() {
+    let gguf = converted(&checkpoint(|_| ()).0, Precision::Q4K).unwrap();
+    let format = |name| gguf.tensor(&format!("blk.0.{name}.weight")).unwrap().unwrap().rows.format;
+    let formats = ["ffn_up_exps", "attn_v", "ffn_down_exps", "ffn_gate_inp"].map(format);
+    assert_eq!(formats, [Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::F32]);
+}
+
+#[test]
+fn a_checkpoint_that_would_convert_wrongly_is_refused_by_name() {
+    let refusal = |folder: &TempDir| converted(folder, Precision::Q8_0).unwrap_err().to_string();
+    for (key, value, expected) in [
+        ("model_type", json!("gpt2"), "config.json: the architecture gpt2 cannot be converted"),
+        ("rope_parameters", json!({"rope_type": "yarn"}), "the RoPE scaling yarn is not supported"),
+        ("intermediate_size", json!(64), "input_linear.weight has shape [3, 64, 256], but config.json implies"),
+        ("num_hidden_layers", json!(2), "model.layers.1.input_layernorm.weight is missing"),
+        ("num_hidden_layers", json!(0), "has no place in this architecture"),
+    ] {
+        let message = refusal(&checkpoint(|config| config[key] = value).0);
+        assert!(message.contains(expected), "{message}");
+    }
+
+    let (folder, _) = checkpoint(|_| ());
+    let shard = folder.path().join("1.safetensors");
+    let mut bytes = fs::read(&shard).unwrap();
+    bytes.truncate(bytes.len() - 4);
+    fs::write(&shard, &bytes).unwrap();
+    assert!(refusal(&folder).ends_with("1.safetensors: cut short: 4 bytes are missing"));
+    bytes.extend(f32::NAN.to_le_bytes());
+    fs::write(&shard, &bytes).unwrap();
+    assert!(refusal(&folder).contains("output_norm.weight has a weight that is not finite"));
+}
