@@ -1,6 +1,7 @@
 //! The CPU: SIMD kernels, a pool of threads, the experts that a GPU misses, and a whole backend. See `docs/cpu.md`.
 
 mod activations;
+mod backend;
 mod compute;
 mod disjoint;
 mod experts;
@@ -9,7 +10,9 @@ mod load;
 mod pool;
 mod product;
 mod unpack;
+mod vector;
 
+pub use backend::CpuBackend;
 pub use compute::Compute;
 pub use experts::{ExpertLayout, Route};
 pub use load::packed_size;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::backend::{Backend, Capacity, Progress};
 use crate::config::{BackendChoice, Settings};
+use crate::cpu::CpuBackend;
 use crate::error::error;
 use crate::gguf::Gguf;
 use crate::model::Model;
@@ -104,7 +105,7 @@ pub fn place(files: &Files, settings: &Settings, log: &Log, progress: Option<Pro
         };
         Ok((model, plan))
     };
-    let on_cpu = |fallback| place_on(open_cpu(settings, capacity, log)?, false, fallback);
+    let on_cpu = |fallback| place_on(Box::new(CpuBackend::new(settings, capacity, log)?), false, fallback);
     if settings.backend == BackendChoice::Cpu {
         return on_cpu(None);
     }
@@ -119,10 +120,6 @@ pub fn place(files: &Files, settings: &Settings, log: &Log, progress: Option<Pro
     }
     log.info(format_args!("running on the CPU: {reason}"));
     on_cpu(Some(reason.to_string()))
-}
-
-fn open_cpu(_: &Settings, _: Capacity, _: &Log) -> Result<Box<dyn Backend>> {
-    Err(error!(Config, "this build has no CPU backend"))
 }
 
 fn open_gpu(_: &Settings, _: Capacity, _: &Log) -> Result<Box<dyn Backend>> {

@@ -61,6 +61,12 @@ impl Gguf {
         &self.first.path
     }
 
+    /// Every key, and the name of every tensor.
+    #[cfg(test)]
+    pub fn contents(&self) -> (&HashMap<String, Value>, impl Iterator<Item = &String>) {
+        (&self.keys, self.tensors.keys())
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.keys.contains_key(key)
     }

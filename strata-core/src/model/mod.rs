@@ -9,6 +9,8 @@ mod lookup;
 mod ngram;
 mod qwen35moe;
 mod qwen4exp;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 

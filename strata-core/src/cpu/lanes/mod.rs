@@ -57,9 +57,9 @@ impl fmt::Display for Simd {
 macro_rules! with_lanes {
     ($simd:expr, |$lanes:tt| $body:expr) => {
         match $simd {
-            $crate::cpu::lanes::Simd::Avx512(lanes) => with_lanes!(@enter lanes, $lanes, $body),
-            $crate::cpu::lanes::Simd::Avx2(lanes) => with_lanes!(@enter lanes, $lanes, $body),
-            $crate::cpu::lanes::Simd::Portable(lanes) => with_lanes!(@enter lanes, $lanes, $body),
+            $crate::cpu::lanes::Simd::Avx512(lanes) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
+            $crate::cpu::lanes::Simd::Avx2(lanes) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
+            $crate::cpu::lanes::Simd::Portable(lanes) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
         }
     };
     (@enter $proof:ident, $lanes:tt, $body:expr) => {

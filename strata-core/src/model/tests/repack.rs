@@ -19,10 +19,11 @@ pub fn stack_and_split(source: &Path, folder: &Path) -> (Vec<PathBuf>, PathBuf) 
     let gguf = Gguf::open(source).unwrap();
     let architecture: String = gguf.require("general.architecture").unwrap();
     let draft = format!("blk.{}.", gguf.require::<usize>(&format!("{architecture}.block_count")).unwrap() - 1);
-    let (side, trunk): (Vec<_>, Vec<_>) = gguf.tensors.keys().partition(|name| name.starts_with(&draft));
+    let (keys, tensors) = gguf.contents();
+    let (side, trunk): (Vec<_>, Vec<_>) = tensors.partition(|name| name.starts_with(&draft));
     let write = |stem: &str, names: &[&String], shards: usize| {
         let (mut writer, mut data, mut count) = (Writer::default(), Vec::new(), 0);
-        gguf.keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
+        keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
         for (name, parts) in names.iter().filter_map(|name| stacked(&gguf, name)) {
             let mut shape = parts[0].shape.clone();
             let matrices = shape.get(2).copied().unwrap_or(1);

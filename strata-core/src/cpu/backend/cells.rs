@@ -1,0 +1,264 @@
+//! One head's keys and values in a page, and products with them.
+//!
+//! Both lie in tiles whose 16 lanes are outputs: a tile of keys is 16 positions for each dimension in turn, and a tile
+//! of values is 16 dimensions for each position in turn. One kernel then serves both, and sums nothing across lanes.
+
+use std::array::from_fn;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+use crate::backend::PAGE;
+use crate::cpu::lanes::{Floats, Lanes, Simd, prefetch, with_lanes};
+use crate::cpu::vector::update;
+use crate::quant::TILE;
+use crate::quant::arithmetic::{ROUNDER, activation_scales};
+
+/// How far ahead in a tile cells are prefetched, in bytes.
+const AHEAD: usize = 8192;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum CellFormat {
+    #[default]
+    F32,
+    F16,
+    /// With a scale for each key and each value.
+    Int8,
+}
+
+impl CellFormat {
+    const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 => 2,
+            Self::Int8 => 1,
+        }
+    }
+
+    /// The f32 words that one head takes in a page.
+    pub fn page_len(self, width: usize) -> usize {
+        Cells { format: self, width }.page_len()
+    }
+}
+
+/// The layout of a head's page: keys, values and, for 8-bit cells, the scales of each.
+#[derive(Clone, Copy)]
+pub struct Cells {
+    pub format: CellFormat,
+    pub width: usize,
+}
+
+impl Cells {
+    pub fn padded_width(self) -> usize {
+        self.width.next_multiple_of(TILE)
+    }
+
+    /// The words of the keys, and of the values.
+    fn half_len(self) -> usize {
+        PAGE * self.padded_width() * self.format.bytes() / size_of::<f32>()
+    }
+
+    pub fn page_len(self) -> usize {
+        2 * (self.half_len() + if self.format == CellFormat::Int8 { PAGE } else { 0 })
+    }
+
+    /// Where dimension 0 of a cell's key lies; the others follow a tile's width apart.
+    fn key_index(self, cell: usize) -> usize {
+        cell / TILE * TILE * self.width + cell % TILE
+    }
+
+    /// Where a tile's dimensions of a cell's value lie.
+    fn value_index(self, cell: usize, tile: usize) -> usize {
+        PAGE * self.padded_width() + (tile * PAGE + cell) * TILE
+    }
+
+    pub fn store(self, page: &mut [f32], cell: usize, key: &[f32], value: &[f32]) {
+        match self.format {
+            CellFormat::F32 => self.encode(page, cell, [key, value], |_, out, values| out.copy_from_slice(values)),
+            CellFormat::F16 => self.encode(page, cell, [key, value], |_, out: &mut [u16], values| {
+                out.reinterpret_cast_mut::<half::f16>().convert_from_f32_slice(values);
+            }),
+            CellFormat::Int8 => {
+                let largest =
+                    |values: &[f32]| values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
+                let scales = [key, value].map(|values| activation_scales(largest(values)));
+                self.encode(page, cell, [key, value], |part, out: &mut [i8], values| {
+                    for (code, value) in out.iter_mut().zip(values) {
+                        *code = (value * scales[part].1 + ROUNDER).to_bits() as i8;
+                    }
+                });
+                (0..2).for_each(|part| page[2 * self.half_len() + part * PAGE + cell] = scales[part].0);
+            }
+        }
+    }
+
+    /// `convert` is told whether the values are of the key (0) or of the value (1).
+    fn encode<T: bytemuck::Pod>(
+        self,
+        page: &mut [f32],
+        cell: usize,
+        [key, value]: [&[f32]; 2],
+        convert: impl Fn(usize, &mut [T], &[f32]),
+    ) {
+        let page: &mut [T] = cast_slice_mut(page);
+        for (tile, (key, value)) in key.chunks(TILE).zip(value.chunks(TILE)).enumerate() {
+            let codes = &mut [T::zeroed(); TILE][..key.len()];
+            convert(0, codes, key);
+            let places = page[self.key_index(cell) + tile * TILE * TILE..].iter_mut().step_by(TILE);
+            places.zip(codes).for_each(|(place, code)| *place = *code);
+            convert(1, &mut page[self.value_index(cell, tile)..][..value.len()], value);
+        }
+    }
+
+    /// Copies a cell from one page to another.
+    pub fn copy(self, to: (&mut [f32], usize), from: (&[f32], usize)) {
+        match self.format {
+            CellFormat::F32 => self.copy_as::<f32>(to, from),
+            CellFormat::F16 => self.copy_as::<u16>(to, from),
+            CellFormat::Int8 => {
+                for scales in [0, PAGE].map(|part| 2 * self.half_len() + part) {
+                    to.0[scales + to.1] = from.0[scales + from.1];
+                }
+                self.copy_as::<i8>(to, from);
+            }
+        }
+    }
+
+    fn copy_as<T: bytemuck::Pod>(self, (to, new): (&mut [f32], usize), (from, old): (&[f32], usize)) {
+        let (to, from): (&mut [T], &[T]) = (cast_slice_mut(to), cast_slice(from));
+        let keys = to[self.key_index(new)..].chunks_mut(TILE).zip(from[self.key_index(old)..].chunks(TILE));
+        keys.take(self.width).for_each(|(to, from)| to[0] = from[0]);
+        for tile in 0..self.width.div_ceil(TILE) {
+            to[self.value_index(new, tile)..][..TILE].copy_from_slice(&from[self.value_index(old, tile)..][..TILE]);
+        }
+    }
+
+    /// Sets the first `count` of each query's [`PAGE`] scores. The others are left undefined.
+    pub fn score(self, simd: Simd, scores: &mut [f32], queries: &[f32], page: &[f32], count: usize) {
+        let tiles = Tiles { format: self.format, words: page, count: count.div_ceil(TILE), lines: self.width };
+        scores.chunks_exact_mut(PAGE).for_each(|scores| scores[..tiles.count * TILE].fill(0.0));
+        tiles.accumulate(simd, (scores, PAGE), queries, self.width);
+        self.apply_scales(simd, scores, page, 0, count);
+    }
+
+    /// Adds the first `count` values to each query's sums, under its [`PAGE`] weights.
+    pub fn weigh(self, simd: Simd, sums: &mut [f32], weights: &mut [f32], page: &[f32], count: usize) {
+        self.apply_scales(simd, weights, page, 1, count);
+        let tiles = Tiles {
+            format: self.format,
+            words: &page[self.half_len()..],
+            count: self.padded_width() / TILE,
+            lines: PAGE,
+        };
+        tiles.accumulate(simd, (sums, self.padded_width()), weights, count);
+    }
+
+    fn apply_scales(self, simd: Simd, rows: &mut [f32], page: &[f32], part: usize, count: usize) {
+        if self.format == CellFormat::Int8 {
+            let scales = &page[2 * self.half_len() + part * PAGE..];
+            for row in rows.chunks_exact_mut(PAGE) {
+                update!(simd, value in row[..count], scale in scales => value * scale);
+            }
+        }
+    }
+}
+
+/// Consecutive tiles, each of `lines` lines of 16 values.
+#[derive(Clone, Copy)]
+pub struct Tiles<'a> {
+    pub format: CellFormat,
+    pub words: &'a [f32],
+    pub count: usize,
+    pub lines: usize,
+}
+
+impl Tiles<'_> {
+    /// For each row of `sums`, which are `stride` apart, adds the first `depth` lines times that row's `lines` factors.
+    pub fn accumulate(self, simd: Simd, (sums, stride): (&mut [f32], usize), factors: &[f32], depth: usize) {
+        let (rows, mut done) = (factors.len() / self.lines, 0);
+        while done < rows {
+            let (sums, factors) = (&mut sums[done * stride..], &factors[done * self.lines..]);
+            macro_rules! with {
+                ($format:ident) => {
+                    with_lanes!(simd, |lanes| {
+                        let tiles = Self { format: CellFormat::$format, ..self };
+                        match rows - done {
+                            4.. => tiles.accumulate_rows::<_, 4>(lanes, sums, stride, factors, depth),
+                            2.. => tiles.accumulate_rows::<_, 2>(lanes, sums, stride, factors, depth),
+                            _ => tiles.accumulate_rows::<_, 1>(lanes, sums, stride, factors, depth),
+                        }
+                    })
+                };
+            }
+            done += match self.format {
+                CellFormat::F32 => with!(F32),
+                CellFormat::F16 => with!(F16),
+                CellFormat::Int8 => with!(Int8),
+            };
+        }
+    }
+
+    /// Does so for the first `N` rows, and returns `N`.
+    #[inline(always)]
+    fn accumulate_rows<L: Lanes, const N: usize>(
+        self,
+        lanes: L,
+        sums: &mut [f32],
+        stride: usize,
+        factors: &[f32],
+        depth: usize,
+    ) -> usize {
+        // As many vectors at once as the registers hold sums for.
+        let together = if L::WIDTH == 8 && N == 4 { 2 } else { 4 };
+        let (line_bytes, outputs) = (TILE * self.format.bytes(), self.count * TILE);
+        let bytes = &cast_slice::<f32, u8>(self.words)[..self.count * self.lines * line_bytes];
+        let factors = &factors[..N * self.lines];
+        assert!(depth <= self.lines);
+        for first in (0..outputs).step_by(together * L::WIDTH) {
+            // Past the end, the last vector is simply computed again.
+            let starts: [usize; 4] = from_fn(|vector| (first + vector * L::WIDTH).min(outputs - L::WIDTH));
+            let offsets =
+                starts.map(|start| start / TILE * self.lines * line_bytes + start % TILE * self.format.bytes());
+            let mut totals = [[lanes.float(0.0); 4]; N];
+            for (row, totals) in totals.iter_mut().enumerate() {
+                for vector in 0..together {
+                    totals[vector] = lanes.load(&sums[row * stride + starts[vector]..]);
+                }
+            }
+            for line in 0..depth {
+                let mut cells = [lanes.float(0.0); 4];
+                for vector in 0..together {
+                    let start = offsets[vector] + line * line_bytes;
+                    // SAFETY: the vector lies within a line of one of the tiles.
+                    let bytes = unsafe { bytes.get_unchecked(start..start + L::WIDTH * self.format.bytes()) };
+                    if N < 4 && (vector * L::WIDTH).is_multiple_of(TILE) {
+                        prefetch(bytes.as_ptr().wrapping_add(AHEAD));
+                    }
+                    cells[vector] = self.load(lanes, bytes);
+                }
+                for (row, totals) in totals.iter_mut().enumerate() {
+                    // SAFETY: there are `N` rows of `lines` factors, and `depth` is no more.
+                    let factor = lanes.float(unsafe { *factors.get_unchecked(row * self.lines + line) });
+                    for vector in 0..together {
+                        totals[vector] = cells[vector].mul_add(factor, totals[vector]);
+                    }
+                }
+            }
+            for (row, totals) in totals.iter().enumerate() {
+                for vector in 0..together {
+                    totals[vector].store(&mut sums[row * stride + starts[vector]..]);
+                }
+            }
+        }
+        N
+    }
+
+    #[inline(always)]
+    fn load<L: Lanes>(self, lanes: L, bytes: &[u8]) -> Floats<L> {
+        match self.format {
+            CellFormat::F32 => lanes.load_words(bytes).as_floats(),
+            CellFormat::F16 => lanes.load_f16(bytes),
+            CellFormat::Int8 => lanes.load_i8(bytes).to_floats(),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! A whole model on the CPU. A row has the same bits in any pass, on any number of threads and at any vector width.
+
+mod attention;
+mod cells;
+mod convolution;
+mod delta_net;
+mod head;
+mod indexer;
+mod memories;
+mod moe;
+mod ngram;
+mod ops;
+mod rope;
+mod watch;
+mod weights;
+
+use std::ops::Range;
+
+use self::cells::CellFormat;
+use self::head::Logits;
+use self::memories::Memories;
+use self::ops::{Buffers, Runner, Workspace};
+use self::watch::Watch;
+use self::weights::Weights;
+use super::Compute;
+use crate::backend::{
+    Backend, Buffer, Capacity, Counters, ExpertRows, Experts, Footprint, MAX_WINDOW, Matrix, Memory, MemoryShape, Pass,
+    Program, Progress, Summary, Vector,
+};
+use crate::config::{KvChoice, Prefill, Settings};
+use crate::error::ensure;
+use crate::gguf::Rows;
+use crate::{Log, Result, os};
+
+/// The rows of a pass unless `prefill` names a number. More would take memory and gain little.
+const AUTO_ROWS: usize = 512;
+
+pub struct CpuBackend {
+    compute: Compute,
+    capacity: Capacity,
+    kv: KvChoice,
+    max_rows: usize,
+    weights: Weights,
+    buffers: Buffers,
+    memory_shapes: Vec<MemoryShape>,
+    memories: Memories,
+    workspace: Workspace,
+    logits: Logits,
+    watch: Watch,
+    counters: Counters,
+    loaded: bool,
+}
+
+impl CpuBackend {
+    pub fn new(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Self> {
+        let rows = match settings.prefill {
+            Prefill::Auto(limit) => limit.min(AUTO_ROWS),
+            Prefill::Fixed(rows) => rows,
+        };
+        Ok(Self {
+            compute: Compute::new(settings)?,
+            capacity,
+            kv: settings.kv,
+            max_rows: rows.min(capacity.slots * capacity.context).max(MAX_WINDOW),
+            weights: Weights::default(),
+            buffers: Buffers::default(),
+            memory_shapes: Vec::new(),
+            memories: Memories::default(),
+            workspace: Workspace::default(),
+            logits: Logits::default(),
+            watch: Watch::new(settings, log),
+            counters: Counters::default(),
+            loaded: false,
+        })
+    }
+
+    /// The layout of the conversations, without their memory.
+    fn plan_memories(&self) -> Memories {
+        let format = match self.kv {
+            // Quantised weights round their activations far more than half precision does.
+            KvChoice::Auto if self.weights.any_quantised() => CellFormat::F16,
+            KvChoice::Auto | KvChoice::F32 => CellFormat::F32,
+            KvChoice::Fp16 => CellFormat::F16,
+            KvChoice::Int8 => CellFormat::Int8,
+        };
+        Memories::plan(&self.memory_shapes, self.capacity, format)
+    }
+}
+
+impl Backend for CpuBackend {
+    fn describe(&self) -> String {
+        format!("CPU ({})", self.compute)
+    }
+
+    fn declare_matrix(&mut self, source: Rows) -> Matrix {
+        self.weights.declare_matrix(source)
+    }
+
+    fn declare_vector(&mut self, values: Vec<f32>) -> Vector {
+        self.weights.declare_vector(values)
+    }
+
+    fn declare_buffer(&mut self, width: usize) -> Buffer {
+        self.buffers.declare(width)
+    }
+
+    fn declare_experts(&mut self, sources: Vec<ExpertRows>, used: usize) -> Experts {
+        self.weights.declare_experts(sources, used)
+    }
+
+    fn declare_memory(&mut self, shape: MemoryShape) -> Memory {
+        self.memory_shapes.push(shape);
+        Memory { id: self.memory_shapes.len() - 1 }
+    }
+
+    fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
+        let row_values = self.buffers.row_values() + self.weights.routed_values();
+        let fixed = self.weights.bytes() + size_of::<f32>() * (self.max_rows * row_values + MAX_WINDOW * vocabulary);
+        // Cells take RAM only as conversations grow, so a context that is never filled need not fit.
+        let available = if self.loaded { None } else { os::available_memory() }.unwrap_or(u64::MAX);
+        let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
+        ensure!(
+            fixed as u64 <= available,
+            OutOfMemory,
+            "the model needs {} MiB of RAM, but {} MiB are available",
+            mebibytes(fixed as u64),
+            mebibytes(available)
+        );
+        let ram = fixed.saturating_add(self.plan_memories().bytes()) as u64;
+        Ok(Footprint { ram, experts: self.weights.expert_count(), ..Footprint::default() })
+    }
+
+    fn load(&mut self, vocabulary: usize, progress: Progress) -> Result<()> {
+        self.footprint(vocabulary)?;
+        self.memories = self.plan_memories();
+        self.memories.allocate().map_err(|error| error.about("max_context"))?;
+        self.buffers.allocate(self.max_rows)?;
+        self.logits = Logits::new(vocabulary)?;
+        self.weights.load(&mut self.compute.pool, progress)?;
+        self.loaded = true;
+        Ok(())
+    }
+
+    fn max_rows(&self) -> usize {
+        self.max_rows
+    }
+
+    fn run(&mut self, pass: &Pass, program: Program) -> Result<()> {
+        let Capacity { slots, context } = self.capacity;
+        let fits = pass.rows.iter().all(|row| row.slot < slots && row.position < context);
+        ensure!(fits, Internal, "a row lies outside the {slots} conversations of {context} positions");
+        self.workspace.begin(pass);
+        self.watch.begin(pass);
+        let Self { compute, weights, buffers, memories, workspace, logits, watch, counters, .. } = self;
+        let simd = compute.simd;
+        program(&mut Runner { pass, simd, compute, weights, buffers, memories, workspace, logits, watch, counters })
+    }
+
+    fn commit(&mut self, slot: usize, rows: usize) {
+        delta_net::commit(&mut self.compute, &mut self.memories, slot, rows);
+    }
+
+    fn summary(&self, output: usize) -> Summary<'_> {
+        self.logits.summary(output)
+    }
+
+    fn logits(&mut self, output: usize) -> Result<&[f32]> {
+        Ok(self.logits.row(output))
+    }
+
+    fn checkpoint(&mut self, slot: usize) -> Result<Vec<u8>> {
+        Ok(self.memories.state(slot).to_vec())
+    }
+
+    fn restore(&mut self, slot: usize, checkpoint: &[u8]) -> Result<()> {
+        self.memories.logged[slot] = false;
+        let state = self.memories.state(slot);
+        ensure!(state.len() == checkpoint.len(), Internal, "the checkpoint belongs to another model");
+        state.copy_from_slice(checkpoint);
+        Ok(())
+    }
+
+    fn read_pages(&mut self, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
+        let len = pages.len() * self.memories.page_bytes();
+        Ok(self.memories.pages_from(slot, pages.start)[..len].to_vec())
+    }
+
+    fn write_pages(&mut self, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
+        let pages = self.memories.pages_from(slot, first_page);
+        ensure!(bytes.len() <= pages.len(), Internal, "the pages reach past the context");
+        pages[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn rest(&mut self) {
+        self.compute.pool.rest();
+        self.watch.report();
+    }
+
+    fn counters(&self) -> Counters {
+        self.counters
+    }
+}

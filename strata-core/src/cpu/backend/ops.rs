@@ -1,0 +1,278 @@
+//! One pass in progress, and the operations that treat each row on its own.
+
+use std::cell::{Ref, RefCell, RefMut};
+use std::ops::Range;
+
+use super::head::Logits;
+use super::memories::Memories;
+use super::moe::Routing;
+use super::watch::Watch;
+use super::weights::Weights;
+use crate::Result;
+use crate::backend::{
+    Attention, AttentionInputs, Buffer, Counters, DeltaInputs, DeltaNet, Ffn, Matrix, Mixer, Moe, Ngram, Norm, Ops,
+    Pass, Scale,
+};
+use crate::cpu::Compute;
+use crate::cpu::compute::TOGETHER;
+use crate::cpu::lanes::Simd;
+use crate::cpu::vector::{sigmoid, update};
+use crate::os::Pages;
+use crate::quant::arithmetic::silu;
+
+/// The activations that a model declared.
+#[derive(Default)]
+pub struct Buffers {
+    widths: Vec<usize>,
+    values: Vec<RefCell<Pages<f32>>>,
+}
+
+impl Buffers {
+    pub fn declare(&mut self, width: usize) -> Buffer {
+        self.widths.push(width);
+        Buffer { id: self.widths.len() - 1, width }
+    }
+
+    pub fn row_values(&self) -> usize {
+        self.widths.iter().sum()
+    }
+
+    pub fn allocate(&mut self, rows: usize) -> Result<()> {
+        self.values =
+            self.widths.iter().map(|width| Pages::new(rows * width).map(RefCell::new)).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn rows(&self, buffer: Buffer, rows: Range<usize>) -> Ref<'_, [f32]> {
+        Ref::map(self.values[buffer.id].borrow(), |values| &values[rows.start * buffer.width..rows.end * buffer.width])
+    }
+}
+
+/// What operations need while they run. It grows to the largest pass so far.
+#[derive(Default)]
+pub struct Workspace {
+    /// The rows of each conversation in the pass.
+    pub runs: Vec<Range<usize>>,
+    /// The rows' rotations, once an attention layer of this pass has computed them.
+    pub rotations: Vec<[f32; 2]>,
+    /// For each row, the blocks that the indexer chose.
+    pub chosen_blocks: Pages<u32>,
+    pub routing: Routing,
+    pub temporaries: [Pages<f32>; 3],
+}
+
+impl Workspace {
+    pub fn begin(&mut self, pass: &Pass) {
+        self.rotations.clear();
+        self.runs.clear();
+        for run in pass.rows.chunk_by(|a, b| a.slot == b.slot) {
+            let first = self.runs.last().map_or(0, |last| last.end);
+            self.runs.push(first..first + run.len());
+        }
+    }
+}
+
+/// A norm with its weights at hand.
+#[derive(Clone, Copy)]
+pub struct Normaliser<'a> {
+    simd: Simd,
+    weights: &'a [f32],
+    group: usize,
+    epsilon: f32,
+}
+
+impl Normaliser<'_> {
+    pub fn apply(&self, out: &mut [f32], x: &[f32]) {
+        let groups = x.chunks_exact(self.group).zip(self.weights.chunks_exact(self.group));
+        for (out, (x, weights)) in out.chunks_exact_mut(self.group).zip(groups) {
+            let factor = (self.simd.dot(x, x) / self.group as f32 + self.epsilon).sqrt().recip();
+            update!(self.simd, _ in out, value in x, weight in weights => value * factor * weight);
+        }
+    }
+}
+
+pub struct Runner<'a> {
+    pub pass: &'a Pass<'a>,
+    pub simd: Simd,
+    pub compute: &'a mut Compute,
+    pub weights: &'a Weights,
+    pub buffers: &'a Buffers,
+    pub memories: &'a mut Memories,
+    pub workspace: &'a mut Workspace,
+    pub logits: &'a mut Logits,
+    pub watch: &'a mut Watch,
+    pub counters: &'a mut Counters,
+}
+
+/// Row `row` of values that are `width` to a row.
+pub fn row_of<T>(values: &[T], row: usize, width: usize) -> &[T] {
+    &values[row * width..][..width]
+}
+
+impl<'a> Runner<'a> {
+    pub fn read(&self, buffer: Buffer) -> Ref<'a, [f32]> {
+        self.buffers.rows(buffer, 0..self.pass.rows.len())
+    }
+
+    pub fn write(&self, buffer: Buffer) -> RefMut<'a, [f32]> {
+        let len = self.pass.rows.len() * buffer.width;
+        RefMut::map(self.buffers.values[buffer.id].borrow_mut(), |values| &mut values[..len])
+    }
+
+    pub fn normaliser(&self, norm: &Norm) -> Normaliser<'a> {
+        Normaliser {
+            simd: self.simd,
+            weights: self.weights.vector(norm.weight),
+            group: norm.group,
+            epsilon: norm.epsilon,
+        }
+    }
+
+    /// Calls `work(row, values)` for each row of `out`, on all threads.
+    fn for_each_row(&mut self, out: Buffer, work: impl Fn(usize, &mut [f32]) + Sync) {
+        let mut values = self.write(out);
+        self.compute.pool.for_each_chunk(&mut values, out.width, work);
+    }
+
+    /// Ends an operation that wrote `out`.
+    fn done(&mut self, operation: &'static str, out: Buffer) -> Result<()> {
+        let values = self.read(out);
+        self.watch.note(operation, &values);
+        Ok(())
+    }
+}
+
+impl Ops for Runner<'_> {
+    fn embed(&mut self, out: Buffer) -> Result<()> {
+        let embeddings = self.pass.embeddings;
+        let width = embeddings.len() / self.pass.rows.len();
+        self.for_each_row(out, |row, out| {
+            out.chunks_exact_mut(width).for_each(|stream| stream.copy_from_slice(row_of(embeddings, row, width)));
+        });
+        self.done("embed", out)
+    }
+
+    fn embed_ngrams(&mut self, out: Buffer) -> Result<()> {
+        self.write(out).copy_from_slice(self.pass.ngrams);
+        self.done("embed", out)
+    }
+
+    fn gather(&mut self, out: Buffer, from: Buffer) -> Result<()> {
+        for (row, out) in self.pass.rows.iter().zip(self.write(out).chunks_exact_mut(out.width)) {
+            out.copy_from_slice(&self.buffers.rows(from, row.source..row.source + 1));
+        }
+        self.done("gather", out)
+    }
+
+    fn concatenate(&mut self, out: Buffer, shared: Buffer, streams: Buffer) -> Result<()> {
+        let (width, shared, values) = (shared.width, &*self.read(shared), &*self.read(streams));
+        self.for_each_row(out, |row, out| {
+            for (pair, stream) in out.chunks_exact_mut(2 * width).zip(row_of(values, row, streams.width).chunks(width))
+            {
+                pair[..width].copy_from_slice(row_of(shared, row, width));
+                pair[width..].copy_from_slice(stream);
+            }
+        });
+        self.done("gather", out)
+    }
+
+    fn norm(&mut self, out: Buffer, x: Buffer, norm: &Norm) -> Result<()> {
+        let (norm, x) = (self.normaliser(norm), &*self.read(x));
+        self.for_each_row(out, |row, out| norm.apply(out, row_of(x, row, out.len())));
+        self.done("norm", out)
+    }
+
+    fn mix(&mut self, x: Buffer, inject: Option<Buffer>, residual: Buffer, mixer: &Mixer) -> Result<()> {
+        let (simd, wide, share) = (self.simd, residual.width, x.width as f32 / residual.width as f32);
+        let (norm, residual) = (self.normaliser(&mixer.norm), &*self.read(residual));
+        let (mut out, mut inject) =
+            (self.write(x), inject.zip(mixer.inject).map(|(out, matrix)| (self.write(out), matrix)));
+        let [normed, low, gates] = &mut self.workspace.temporaries;
+        let (normed, gates) = (normed.scratch(residual.len())?, gates.scratch(residual.len())?);
+        let low = low.scratch(self.pass.rows.len() * mixer.down.rows)?;
+
+        self.compute.pool.for_each_chunk(normed, wide, |row, out| norm.apply(out, row_of(residual, row, wide)));
+        let factors = inject.as_mut().map(|(out, matrix)| (&mut **out, self.weights.matrix(*matrix)));
+        self.compute.project([(&mut *low, self.weights.matrix(mixer.down))].into_iter().chain(factors), normed)?;
+        if let Some((mut factors, _)) = inject {
+            update!(simd, factor in factors => 2.0 * sigmoid(factor * share));
+        }
+        update!(simd, value in low => silu(value * share));
+        self.compute.project([(&mut *gates, self.weights.matrix(mixer.up))], low)?;
+        self.compute.pool.for_each_chunk(&mut out, x.width, |row, out| {
+            out.fill(0.0);
+            for (gates, values) in
+                row_of(gates, row, wide).chunks(x.width).zip(row_of(normed, row, wide).chunks(x.width))
+            {
+                update!(simd, sum in out, gate in gates, value in values => sum + sigmoid(gate) * value * share);
+            }
+        });
+        drop(out);
+        self.done("mix", x)
+    }
+
+    fn add(&mut self, residual: Buffer, y: Buffer, scale: Scale) -> Result<()> {
+        let (simd, width, y) = (self.simd, y.width, &*self.read(y));
+        match scale {
+            Scale::Constant(factor) => self.for_each_row(residual, |row, streams| {
+                streams.chunks_mut(width).for_each(|stream| simd.add_scaled(stream, row_of(y, row, width), factor));
+            }),
+            Scale::PerStream(factors) => {
+                let (count, factors) = (factors.width, &*self.read(factors));
+                self.for_each_row(residual, |row, streams| {
+                    for (stream, &factor) in streams.chunks_mut(width).zip(row_of(factors, row, count)) {
+                        simd.add_scaled(stream, row_of(y, row, width), factor);
+                    }
+                });
+            }
+        }
+        self.done("add", residual)
+    }
+
+    fn project(&mut self, outputs: &[(Buffer, Matrix)], x: Buffer) -> Result<()> {
+        let x = self.read(x);
+        for outputs in outputs.chunks(TOGETHER) {
+            let mut values: [_; TOGETHER] = std::array::from_fn(|n| outputs.get(n).map(|&(out, _)| self.write(out)));
+            let matrices = outputs.iter().map(|&(_, matrix)| self.weights.matrix(matrix));
+            self.compute.project(values.iter_mut().flatten().map(|out| &mut **out).zip(matrices), &x)?;
+        }
+        outputs.iter().try_for_each(|&(out, _)| self.done("project", out))
+    }
+
+    fn delta_net(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
+        self.recur(out, inputs, layer)?;
+        self.done("delta net", out)
+    }
+
+    fn attention(&mut self, out: Option<Buffer>, inputs: &AttentionInputs, layer: &Attention) -> Result<()> {
+        self.compute_rotations(&layer.rope);
+        self.store_cells(inputs, layer)?;
+        self.store_block_keys(inputs, layer)?;
+        self.done("cells", inputs.key)?;
+        let Some(out) = out else { return Ok(()) };
+        self.choose_blocks(inputs, layer)?;
+        self.attend(out, inputs.query, layer)?;
+        self.done("attention", out)
+    }
+
+    fn ngram(&mut self, residual: Buffer, key: Buffer, value: Buffer, layer: &Ngram) -> Result<()> {
+        self.add_ngrams(residual, key, value, layer)?;
+        self.done("n-grams", residual)
+    }
+
+    fn ffn(&mut self, y: Buffer, x: Buffer, ffn: &Ffn) -> Result<()> {
+        self.feed_forward(y, x, ffn)?;
+        self.done("feed-forward", y)
+    }
+
+    fn moe(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
+        self.mixture(y, x, moe)?;
+        self.done("experts", y)
+    }
+
+    fn head(&mut self, x: Buffer, matrix: Matrix, scale: f32) -> Result<()> {
+        let x = self.buffers.rows(x, self.pass.outputs.clone());
+        self.watch.note("head", self.logits.compute(self.compute, self.weights.matrix(matrix), &x, scale)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! Rotary positions, and the norms that come before them.
+
+use super::ops::{Normaliser, Runner};
+use crate::backend::{Pairing, Rope};
+
+/// The cosine and sine of each pair's angle at a position.
+pub fn rotation(rope: &Rope, position: usize) -> impl Iterator<Item = [f32; 2]> + use<> {
+    rope.frequencies().map(move |frequency| {
+        let (sin, cos) = (position as f64 * frequency).sin_cos();
+        [cos as f32, sin as f32]
+    })
+}
+
+/// Sets `out` to a head's values, normalised if there is a norm, and turned.
+pub fn place_head(out: &mut [f32], head: &[f32], norm: Option<Normaliser>, rope: &Rope, rotation: &[[f32; 2]]) {
+    match norm {
+        Some(norm) => norm.apply(out, head),
+        None => out.copy_from_slice(head),
+    }
+    let turn = |a: &mut f32, b: &mut f32, &[cos, sin]: &[f32; 2]| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+    match rope.pairing {
+        Pairing::Neighbours => out.as_chunks_mut().0.iter_mut().zip(rotation).for_each(|([a, b], by)| turn(a, b, by)),
+        Pairing::Halves => {
+            let (first, second) = out.split_at_mut(rope.pairs);
+            first.iter_mut().zip(second).zip(rotation).for_each(|((a, b), by)| turn(a, b, by));
+        }
+    }
+}
+
+impl Runner<'_> {
+    pub(super) fn compute_rotations(&mut self, rope: &Rope) {
+        if self.workspace.rotations.is_empty() {
+            self.workspace.rotations.extend(self.pass.rows.iter().flat_map(|row| rotation(rope, row.position)));
+        }
+    }
+}
