@@ -38,5 +38,8 @@ mod prompt;
 
 mod quant;
 
+#[cfg(test)]
+mod testing;
+
 mod text;
 pub use text::{Constraint, Prompt, Tokenizer, ToolCall, ToolChoice};

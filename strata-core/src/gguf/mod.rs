@@ -3,6 +3,8 @@
 mod header;
 mod rows;
 mod split;
+#[cfg(test)]
+mod tests;
 mod value;
 mod writer;
 

@@ -94,6 +94,7 @@ impl Language {
 mod marker {
     pub const THINK: &str = "<think>";
     pub const THINK_END: &str = "</think>";
+    pub const THINK_GAP: &str = "\n\n";
     pub const CALL: &str = "<tool_call>";
     pub const CALL_END: &str = "</tool_call>";
     pub const CALL_LIST: &str = "<|tool_call|>";

@@ -1,1 +1,104 @@
-//! Tests.
+//! A small made-up language for the tests of this module.
+
+use super::tokenizer::byte_name;
+use super::{Chat, Language, Part, Reply};
+use crate::Result;
+use crate::gguf::{Gguf, Writer};
+
+pub const CONTROL: [&str; 5] = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<s>", "<|tool_call|>"];
+const USER_DEFINED: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
+const MERGES: [&str; 8] = ["a a", "aa aa", "Ġ a", "b c", "a b", "Ġ Ġ", "Ċ Ċ", "> x"];
+
+/// Needs most of what Qwen's template needs, and writes prompts of the same form.
+pub const XML_TEMPLATE: &str = include_str!("chat/xml_calls.jinja");
+/// Knows nothing of tools or reasoning.
+pub const PLAIN_TEMPLATE: &str =
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}";
+
+/// Token `n` below 256 is the byte `n`.
+pub fn keys(template: &str) -> Writer {
+    let mut names: Vec<String> = (0..=255).map(byte_name).chain(MERGES.map(|merge| merge.replace(' ', ""))).collect();
+    let first_control = names.len() as u32;
+    let types = [vec![1; names.len()], vec![3; CONTROL.len()], vec![4; USER_DEFINED.len()], vec![5]].concat();
+    names.extend(CONTROL.iter().chain(&USER_DEFINED).chain(&["[PAD]"]).map(|name| name.to_string()));
+    let mut writer = Writer::default();
+    writer
+        .key("tokenizer.ggml.model", "gpt2")
+        .key("tokenizer.ggml.pre", "qwen35")
+        .key("tokenizer.ggml.tokens", names)
+        .key("tokenizer.ggml.token_type", types)
+        .key("tokenizer.ggml.merges", MERGES.to_vec())
+        .key("tokenizer.ggml.eos_token_id", first_control)
+        .key("tokenizer.ggml.bos_token_id", first_control + 3)
+        .key("tokenizer.chat_template", template);
+    writer
+}
+
+pub fn load(keys: &Writer) -> Result<Language> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    keys.create(file.path())?.finish()?;
+    Language::from_gguf(&Gguf::open(file.path())?)
+}
+
+pub fn language(template: &str) -> Language {
+    load(&keys(template)).unwrap()
+}
+
+/// A question, with a tool whose parameters have every kind of schema and one that has none.
+pub fn chat_with_tools() -> Chat {
+    let write = serde_json::json!({"type": "function", "function": {"name": "write", "parameters": {
+        "type": "object",
+        "properties": {
+            "path": {"type": "string", "pattern": "^[a-z]+\\.txt$", "maxLength": 9},
+            "text": {"type": "string"},
+            "mode": {"enum": ["new", "append"]},
+            "line": {"type": "integer", "minimum": 1, "maximum": 99},
+            "force": {"type": "boolean"},
+            "note": {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
+            "tags": {"$ref": "#/$defs/tags"},
+        },
+        "required": ["path", "line"],
+        "additionalProperties": false,
+        "$defs": {"tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2}, "tag": {"enum": ["x", "y"]}},
+    }}});
+    Chat {
+        messages: vec![serde_json::json!({"role": "user", "content": "Hi"})],
+        tools: vec![write, serde_json::json!({"type": "function", "function": {"name": "now"}})],
+        thinking: Some(false),
+        ..Chat::default()
+    }
+}
+
+/// What the parts of a reply add up to.
+#[derive(Debug, Default, PartialEq)]
+pub struct Sum {
+    pub reasoning: String,
+    pub text: String,
+    /// Each call's name and arguments.
+    pub calls: Vec<(String, serde_json::Value)>,
+}
+
+impl Sum {
+    pub fn add(&mut self, parts: Vec<Part>) {
+        for part in parts {
+            assert!(!matches!(&part, Part::Reasoning(text) | Part::Text(text) if text.is_empty()));
+            match part {
+                Part::Reasoning(text) => self.reasoning += &text,
+                Part::Text(text) => self.text += &text,
+                Part::ToolCall(call) => self.calls.push((call.name, serde_json::from_str(&call.arguments).unwrap())),
+            }
+        }
+    }
+
+    pub fn of(mut reply: Reply, tokens: &[u32]) -> Self {
+        let mut sum = Self::default();
+        for &token in tokens {
+            sum.add(reply.push(token).unwrap());
+            if reply.is_stopped() {
+                break;
+            }
+        }
+        sum.add(reply.finish());
+        sum
+    }
+}

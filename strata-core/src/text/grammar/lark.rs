@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::Constraint;
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::text::marker::{CALL, CALL_END, CALL_LIST, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
+use crate::text::marker::{CALL, CALL_END, CALL_LIST, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, THINK_GAP};
 use crate::text::tools::{CallSyntax, Tool, listed_types, listed_values};
 
 const MAX_SOURCE_BYTES: usize = 4 << 20;
@@ -37,8 +37,8 @@ pub(in crate::text) fn source(
         None => return Ok(None),
     }
     options.extend(calls.map(|calls| rules.calls(&calls)).transpose()?);
-    let gap = if after_reasoning { r#""\n\n" "# } else { "" };
-    Ok(Some(format!("start: {gap}({})\n{}", options.join(" | "), rules.text)))
+    let gap = if after_reasoning { literal(THINK_GAP) } else { String::new() };
+    Ok(Some(format!("start: {gap} ({})\n{}", options.join(" | "), rules.text)))
 }
 
 fn literal(text: &str) -> String {

@@ -1,1 +1,151 @@
-//! Tests.
+//! A model that picks at random among the allowed tokens must still write what the request demands.
+
+use serde_json::{Value, json};
+
+use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, language};
+use crate::text::{Chat, Constraint, Language, Reply, Rules, ToolChoice};
+
+fn allowed(language: &Language, reply: &mut Reply) -> Vec<u32> {
+    let mut logits = vec![0.0; language.tokenizer().vocabulary_size()];
+    reply.restrict(&mut logits).unwrap();
+    (0..).zip(logits).filter(|(_, logit)| logit.is_finite()).map(|(token, _)| token).collect()
+}
+
+/// Leans towards the tokens that close a string, a parameter or the reply, so that it comes to an end.
+fn babble(language: &Language, chat: &Chat, rules: &Rules, seed: u64) -> Sum {
+    let tokenizer = language.tokenizer();
+    let (mut random, mut sum) = (fastrand::Rng::with_seed(seed), Sum::default());
+    let mut reply = language.chat(chat, rules).unwrap().1;
+    let mut wished = Vec::new();
+    for _ in 0..20_000 {
+        if wished.is_empty() && random.usize(..4) == 0 {
+            let wish = random.choice(["\"", "}", "\n</parameter>\n", "<|im_end|>"]).unwrap();
+            wished = tokenizer.encode(wish, true).into_iter().rev().collect();
+        }
+        let allowed = allowed(language, &mut reply);
+        let token = wished.pop().filter(|wish| allowed.contains(wish)).or(random.choice(allowed)).unwrap();
+        sum.add(reply.push(token).unwrap());
+        if tokenizer.is_end(token) {
+            sum.add(reply.finish());
+            return sum;
+        }
+    }
+    panic!("the reply did not end: {sum:?}");
+}
+
+fn constrained(constraint: Constraint) -> Rules {
+    Rules { constraint: Some(constraint), reasoning_budget: Some(9), ..Rules::default() }
+}
+
+fn question(thinking: bool) -> Chat {
+    Chat { tools: Vec::new(), thinking: Some(thinking), ..chat_with_tools() }
+}
+
+fn check_call((name, arguments): &(String, Value)) {
+    let fits = |(key, value): (&String, &Value)| match key.as_str() {
+        "path" => value.as_str().is_some_and(|path| path.len() <= 9 && path.ends_with(".txt")),
+        "text" => value.is_string(),
+        "mode" => value == "new" || value == "append",
+        "line" => value.as_u64().is_some_and(|line| (1..=99).contains(&line)),
+        "force" => value.is_boolean(),
+        "note" => value.is_null() || value.as_str().is_some_and(|note| note.chars().count() <= 4),
+        _ => key == "tags" && value.as_array().is_some_and(|tags| tags.iter().all(|tag| tag == "x" || tag == "y")),
+    };
+    assert!(arguments.as_object().unwrap().iter().all(fits), "{arguments}");
+    assert_eq!(name == "write", arguments.get("path").and(arguments.get("line")).is_some(), "{name} {arguments}");
+}
+
+#[test]
+fn an_answer_fits_its_schema_also_after_reasoning() {
+    let schema = json!({
+        "type": "object",
+        "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer", "minimum": 0, "maximum": 9}},
+        "required": ["name", "age"],
+        "additionalProperties": false,
+    });
+    let (language, rules) = (language(XML_TEMPLATE), constrained(Constraint::JsonSchema(schema)));
+    for seed in 0..40 {
+        let answer: Value =
+            serde_json::from_str(&babble(&language, &question(seed % 2 == 0), &rules, seed).text).unwrap();
+        assert!(answer["name"].as_str().unwrap().chars().count() <= 5 && answer["age"].as_u64().unwrap() <= 9);
+    }
+}
+
+#[test]
+fn an_answer_matches_its_regex() {
+    let pattern = r"(\n| |<think>)[a-c]{2,5}/é\n?";
+    let (language, rules) = (language(XML_TEMPLATE), constrained(Constraint::Regex(pattern.into())));
+    let regex = regex_automata::meta::Regex::new(&format!("^{pattern}$")).unwrap();
+    for seed in 0..40 {
+        let text = babble(&language, &question(seed % 2 == 0), &rules, seed).text;
+        assert!(regex.is_match(&text), "{text:?}");
+    }
+}
+
+#[test]
+fn a_required_call_fits_its_tool_in_every_syntax() {
+    let rules = Rules { reasoning_budget: Some(3), ..Rules::default() };
+    for language in [XML_TEMPLATE, PLAIN_TEMPLATE, "{# <|tool_call|> #}"].map(language) {
+        for seed in 0..30 {
+            let chat = |tool_choice| Chat { tool_choice, thinking: Some(seed % 2 == 0), ..chat_with_tools() };
+            let required = babble(&language, &chat(ToolChoice::Required), &rules, seed);
+            assert!(required.text.is_empty() && !required.calls.is_empty(), "{required:?}");
+            let named = babble(&language, &chat(ToolChoice::Named("write".into())), &rules, seed);
+            assert!(matches!(&named.calls[..], [(name, _)] if name == "write"), "{named:?}");
+            required.calls.iter().chain(&named.calls).for_each(check_call);
+        }
+    }
+}
+
+#[test]
+fn with_tools_and_a_schema_the_reply_is_one_or_the_other() {
+    let rules = constrained(Constraint::JsonSchema(json!({"const": {"name": "now", "arguments": "<tool_call>"}})));
+    let language = language(XML_TEMPLATE);
+    let replies: Vec<Sum> = (0..20).map(|seed| babble(&language, &chat_with_tools(), &rules, seed)).collect();
+    let (answers, calls): (Vec<_>, Vec<_>) = replies.iter().partition(|reply| reply.calls.is_empty());
+    assert!(!answers.is_empty() && answers.iter().all(|reply| serde_json::from_str::<Value>(&reply.text).is_ok()));
+    assert!(!calls.is_empty() && calls.iter().all(|reply| reply.text.is_empty()));
+}
+
+#[test]
+fn json_may_be_laid_out_freely_but_not_padded_without_end() {
+    let (language, rules) = (language(""), constrained(Constraint::JsonSchema(json!({"type": "object"}))));
+    let accepts = |text: &str| {
+        let mut reply = language.completion(&rules).unwrap();
+        language.tokenizer().encode(text, true).into_iter().all(|token| reply.push(token).is_ok())
+    };
+    assert!(accepts("{\"a\":[1,2]}") && accepts("{\"a\": [1, 2]}") && accepts("{\n    \"a\": 1\n}"));
+    assert!(!accepts(&format!("{{{}", " ".repeat(99))) && !accepts(&format!("{{{}", "\n".repeat(99))));
+}
+
+#[test]
+fn a_spent_budget_closes_the_reasoning() {
+    let language = language(XML_TEMPLATE);
+    let mut reply = language.chat(&question(true), &Rules { reasoning_budget: Some(2), ..Rules::default() }).unwrap().1;
+    let mut tokens = Vec::new();
+    for _ in 0..5 {
+        let allowed = allowed(&language, &mut reply);
+        let token = if allowed.len() == 1 { allowed[0] } else { b'x'.into() };
+        reply.push(token).unwrap();
+        tokens.push(token);
+    }
+    assert_eq!(language.tokenizer().decode(&tokens, true).unwrap(), "xx\n</think>x");
+}
+
+#[test]
+fn what_cannot_be_enforced_is_refused_with_its_cause() {
+    let language = language(XML_TEMPLATE);
+    let cases = [
+        (Constraint::Regex("(a".into()), "unclosed group"),
+        (Constraint::JsonSchema(json!({"type": "colour"})), "colour"),
+        (Constraint::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (Constraint::JsonSchema(json!({"$ref": "#/$defs/missing"})), "missing"),
+        (Constraint::JsonSchema(json!(7)), "must be an object"),
+    ];
+    for (constraint, cause) in cases {
+        let error = language.completion(&constrained(constraint)).err().unwrap();
+        assert!(error.kind().is_user_error() && error.to_string().contains(cause), "{error}");
+    }
+    let chat = Chat { tool_choice: ToolChoice::Named("erase".into()), ..chat_with_tools() };
+    assert!(language.chat(&chat, &Rules::default()).err().unwrap().to_string().contains("erase"));
+}

@@ -8,7 +8,7 @@ use std::mem;
 use super::json_call::{self, JsonScanner};
 use super::{Part, partial_start, xml_call};
 use crate::text::ToolCall;
-use crate::text::marker::{CALL, CALL_END, CALL_LIST, FUNCTION, THINK, THINK_END};
+use crate::text::marker::{CALL, CALL_END, CALL_LIST, FUNCTION, THINK, THINK_END, THINK_GAP};
 use crate::text::tools::Tool;
 
 const CALL_OPENERS: [&str; 3] = [CALL, CALL_LIST, FUNCTION];
@@ -23,6 +23,8 @@ enum State {
     },
     /// A call within the reasoning. It counts only if the model never closes the reasoning.
     CallInReasoning,
+    /// Between the reasoning and an answer that a grammar shapes, and that may start with white space of its own.
+    Gap,
     /// After reasoning or a call, dropping white space and a closing tag.
     Between,
     Text,
@@ -80,6 +82,11 @@ impl Parser {
             State::CallInReasoning => {
                 self.close_reasoning();
             }
+            State::Gap if self.held == THINK_GAP => {
+                self.held.clear();
+                self.state = State::Start;
+            }
+            State::Gap => {}
             State::Between => self.between(),
             State::Text => self.text(),
             &mut State::Opened { body } => self.opened(body),
@@ -147,14 +154,12 @@ impl Parser {
         let Some(reasoning) = self.held.strip_suffix(THINK_END) else { return false };
         self.release(reasoning.trim_end().len(), Part::Reasoning);
         self.held.clear();
-        self.state = State::Between;
+        self.state = if self.constrained { State::Gap } else { State::Between };
         true
     }
 
     fn between(&mut self) {
-        // A grammar may call for other white space, but allows only line breaks here.
-        let is_padding = if self.constrained { self.held == "\n" } else { self.held.trim().is_empty() };
-        if is_padding || (self.held == CALL_END && !self.tools.is_empty()) {
+        if self.held.trim().is_empty() || (self.held == CALL_END && !self.tools.is_empty()) {
             self.held.clear();
         } else if !CALL_END.starts_with(&self.held) {
             self.begin_answer();

@@ -1,1 +1,218 @@
-//! Tests.
+//! Replies as models write them, cut into tokens in every way.
+
+use serde_json::{Value, json};
+
+use super::Part;
+use crate::text::testing::{Sum, XML_TEMPLATE, chat_with_tools, keys, language, load};
+use crate::text::tokenizer::byte_name;
+use crate::text::{Chat, Rules};
+
+/// What `output` adds up to, after checking that it does so however it is cut.
+fn read(chat: &Chat, stop: &[&str], output: &[u8]) -> Sum {
+    let mut random = fastrand::Rng::with_seed(output.len() as u64);
+    let cuts = [1, 2, 5, 17, output.len().max(1)].map(|longest| {
+        let mut rest = output;
+        std::iter::from_fn(|| {
+            rest.split_off(..random.usize(1..=longest).min(rest.len())).filter(|piece| !piece.is_empty())
+        })
+        .map(|piece| piece.iter().copied().map(byte_name).collect::<String>())
+        .collect::<Vec<_>>()
+    });
+    // A vocabulary in which each piece is a token.
+    let names = cuts.concat();
+    let mut keys = keys(XML_TEMPLATE);
+    keys.key("tokenizer.ggml.token_type", vec![1; names.len() + 1]);
+    keys.key("tokenizer.ggml.bos_token_id", 0).key("tokenizer.ggml.eos_token_id", 0);
+    let language = load(keys.key("tokenizer.ggml.tokens", [vec![String::new()], names].concat())).unwrap();
+
+    let rules = Rules { stop: stop.iter().map(|stop| stop.to_string()).collect(), ..Rules::default() };
+    let mut tokens = 1..;
+    let [first, others @ ..] = cuts.map(|pieces| {
+        Sum::of(language.chat(chat, &rules).unwrap().1, &tokens.by_ref().take(pieces.len()).collect::<Vec<_>>())
+    });
+    others.iter().for_each(|other| assert_eq!(*other, first, "{:?}", String::from_utf8_lossy(output)));
+    first
+}
+
+fn answer(output: &str) -> Sum {
+    read(&chat_with_tools(), &[], output.as_bytes())
+}
+
+fn thinking() -> Chat {
+    Chat { thinking: Some(true), ..chat_with_tools() }
+}
+
+fn sum(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Sum {
+    let calls = calls.iter().map(|(name, arguments)| (name.to_string(), arguments.clone())).collect();
+    Sum { reasoning: reasoning.into(), text: text.into(), calls }
+}
+
+fn xml(name: &str, arguments: &[(&str, &str)]) -> String {
+    let parameter = |(key, value): &(&str, &str)| format!("<parameter={key}>\n{value}\n</parameter>\n");
+    format!(
+        "<tool_call>\n<function={name}>\n{}</function>\n</tool_call>",
+        String::from_iter(arguments.iter().map(parameter))
+    )
+}
+
+#[test]
+fn reasoning_text_and_calls_come_apart() {
+    let output = format!("\nHm < 2\n</think>\n\nOn it 🙂\n\n{}\n{}\n", xml("write", &[("line", "3")]), xml("now", &[]));
+    let calls = [("write", json!({"line": 3})), ("now", json!({}))];
+    assert_eq!(read(&thinking(), &[], output.as_bytes()), sum("Hm < 2", "On it 🙂", &calls));
+    assert_eq!(answer("\n<think>\nHm</think> Yes </think>\n"), sum("Hm", "Yes </think>\n", &[]));
+    assert_eq!(read(&thinking(), &[], b"Cut off </thi"), sum("Cut off </thi", "", &[]));
+}
+
+#[test]
+fn the_schema_types_the_arguments() {
+    let cases = [
+        ("text", "42", json!("42")),
+        ("text", "\n \"quoted\"\n", json!("\n \"quoted\"\n")),
+        ("text", "", json!("")),
+        ("line", " 42 ", json!(42)),
+        ("line", "\"42\"", json!(42)),
+        ("line", "many", json!("many")),
+        ("force", "True", json!(true)),
+        ("note", "null", json!(null)),
+        ("note", "7", json!("7")),
+        ("tags", "[\"x\"]", json!(["x"])),
+        ("undeclared", "{\"a\": 1}", json!({"a": 1})),
+    ];
+    for (key, text, value) in cases {
+        assert_eq!(answer(&xml("write", &[(key, text)])), sum("", "", &[("write", json!({key: value}))]));
+    }
+}
+
+#[test]
+fn an_argument_may_contain_the_tags() {
+    let values = [
+        "</parameter>",
+        "a\n</parameter>\nb",
+        "</parameter><parameter=other>x",
+        "\n<parameter=line>\n1",
+        "</parameter></function> and </tool_call>",
+        "<tool_call>\n<function=now>",
+        "</function>\n</tool_call>",
+    ];
+    for text in values {
+        let expected = sum("", "", &[("write", json!({"text": text, "line": 2}))]);
+        assert_eq!(answer(&xml("write", &[("text", text), ("line", "2")])), expected);
+        assert_eq!(answer(&xml("write", &[("line", "2"), ("text", text)])), expected);
+    }
+}
+
+#[test]
+fn slips_in_a_call_are_forgiven() {
+    let whole = xml("write", &[("path", "a"), ("line", "2")]);
+    let slips = [
+        whole.replace('\n', ""),
+        whole.replace("</tool_call>", ""),
+        whole.replace("</function>", ""),
+        whole.replace("</parameter>\n", ""),
+        whole.replace("<tool_call>", ""),
+        whole.replace("=path", "=\"path\""),
+        r#"<tool_call> {"name": "write", "arguments": {"path": "a", "line": 2,}} </tool_call>"#.into(),
+        r#"<tool_call>{"name": "write", "arguments": {"path": "a", "line": 2}</tool_call>"#.into(),
+        r#"<tool_call>{"function": {"name": "write", "arguments": "{\"path\": \"a\", \"line\": 2}"}}"#.into(),
+        r#"<|tool_call|>[{"arguments": {"path": "a", "line": 2}, "name": "write"}]"#.into(),
+        r#"{"name": "write", "parameters": {"path": "a", "line": 2}}"#.into(),
+    ];
+    let call = || ("write", json!({"path": "a", "line": 2}));
+    for output in slips {
+        assert_eq!(answer(&output), sum("", "", &[call()]), "{output}");
+        assert_eq!(answer(&format!("{output}\n{output}")), sum("", "", &[call(), call()]), "{output}");
+    }
+    let raw_line_break = "<tool_call>{\"name\": \"write\", \"arguments\": {\"text\": \"}\n</tool_call>\\\"\"}}";
+    assert_eq!(answer(raw_line_break), sum("", "", &[("write", json!({"text": "}\n</tool_call>\""}))]));
+}
+
+#[test]
+fn a_call_in_reasoning_counts_only_if_the_reasoning_is_never_closed() {
+    let output = format!("Hm\n{}", xml("now", &[]));
+    assert_eq!(read(&thinking(), &[], output.as_bytes()), sum("Hm", "", &[("now", json!({}))]));
+    assert_eq!(read(&thinking(), &[], format!("{output}</think>No").as_bytes()), sum(&output, "No", &[]));
+}
+
+#[test]
+fn what_is_no_call_stays_text() {
+    let outputs = [
+        " Use <tool_call> to call. ",
+        r#"<tool_call>[{"arguments": {"city": "Lisbon"}}]"#,
+        "<tool_call>\n<function=write>\n<parameter=text>\ncut </function> off",
+        r#"{"name": "Ada", "arguments": {}} <b>"#,
+        "[1] <tool_",
+        "<thin",
+    ];
+    outputs.into_iter().for_each(|output| assert_eq!(answer(output), sum("", output, &[])));
+    let call = xml("now", &[]);
+    assert_eq!(read(&Chat { tools: Vec::new(), ..chat_with_tools() }, &[], call.as_bytes()), sum("", &call, &[]));
+}
+
+#[test]
+fn stop_strings_end_the_answer_and_nothing_else() {
+    let read = |stop: &[&str], output: &str| read(&thinking(), stop, output.as_bytes());
+    assert_eq!(read(&["END"], "END</think>an EN, an END."), sum("END", "an EN, an ", &[]));
+    assert_eq!(read(&["END", ""], "</think>the EN"), sum("", "the EN", &[]));
+    assert_eq!(read(&["abcd", "bc"], "</think>abcd"), sum("", "a", &[]));
+    assert_eq!(read(&["éé"], "</think>éèéé"), sum("", "éè", &[]));
+    assert_eq!(read(&["now"], &format!("</think>no{}", xml("now", &[]))), sum("", "no", &[("now", json!({}))]));
+}
+
+#[test]
+fn a_single_call_ends_the_reply() {
+    let output = xml("now", &[]).repeat(2);
+    assert_eq!(read(&Chat { single_call: true, ..chat_with_tools() }, &[], output.as_bytes()).calls.len(), 1);
+}
+
+#[test]
+fn text_is_released_as_soon_as_it_is_certain() {
+    let language = language(XML_TEMPLATE);
+    let mut reply = language.chat(&chat_with_tools(), &Rules::default()).unwrap().1;
+    let released = "é<a".bytes().map(|byte| reply.push(byte.into()).unwrap()).collect::<Vec<_>>();
+    assert_eq!(released, [vec![], vec![Part::Text("é".into())], vec![], vec![Part::Text("<a".into())]]);
+}
+
+#[test]
+fn control_tokens_add_nothing_unless_they_mark_a_call() {
+    let language = language(XML_TEMPLATE);
+    let tokens = language.tokenizer().encode(r#"a<s>b<|tool_call|>[{"name": "now"}]<|im_end|>"#, true);
+    let reply = language.chat(&chat_with_tools(), &Rules::default()).unwrap().1;
+    assert_eq!(Sum::of(reply, &tokens), sum("", "ab", &[("now", json!({}))]));
+}
+
+#[test]
+fn long_runs_are_read_in_linear_time() {
+    let language = language(XML_TEMPLATE);
+    let starts = ["", "x", "<think>x", "<tool_call>", "[", "<function=write>", "<function=write><parameter=text>"];
+    for (start, filler) in
+        starts.into_iter().flat_map(|start| [" ", "<", "]", "</tool_call> "].map(|filler| (start, filler)))
+    {
+        let output = format!("{start}{}x", filler.repeat((1 << 18) / filler.len()));
+        let tokens: Vec<u32> = output.bytes().map(u32::from).collect();
+        let sum = Sum::of(language.chat(&chat_with_tools(), &Rules::default()).unwrap().1, &tokens);
+        assert!((sum.reasoning + &sum.text).ends_with('x'));
+    }
+}
+
+#[test]
+fn any_output_adds_up_the_same_however_it_is_cut() {
+    let fragments: Vec<&[u8]> = "<think>¦</think>¦<tool_call>¦</tool_call>¦<|tool_call|>¦<function=write>¦<function=¦\
+        </function>¦<parameter=text>¦<parameter=line>¦</parameter>¦</parameter></function>¦\n¦ ¦<¦>¦{¦}¦[¦]¦\"¦\\¦,¦7¦é¦🙂¦\
+        {\"name\": \"now\"}¦{\"name\": \"write\", \"arguments\": {¦ST¦OP"
+        .split('¦')
+        .map(str::as_bytes)
+        .chain([&b"\xF0\x9F"[..], b"\xA9"])
+        .collect();
+    for seed in 0..crate::testing::fuzz_cases(1500) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let output: Vec<u8> =
+            (0..random.usize(..16)).flat_map(|_| fragments[random.usize(..fragments.len())]).copied().collect();
+        let text = String::from_utf8_lossy(&output);
+        read(&thinking(), &["STOP"], &output);
+        let sum = read(&chat_with_tools(), &["STOP"], &output);
+        if sum.calls.is_empty() && !text.trim_start().starts_with("<think>") {
+            assert_eq!(Some(sum.text.as_str()), text.split("STOP").next());
+        }
+    }
+}

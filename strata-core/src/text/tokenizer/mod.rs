@@ -10,6 +10,8 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use bpe::Merges;
+#[cfg(test)]
+pub(super) use bpe::byte_name;
 use split::Splitter;
 use unicode_normalization::UnicodeNormalization;
 
