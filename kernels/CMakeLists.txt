@@ -9,7 +9,7 @@
 # CLANG          a clang of version 17 or later for AMD, by default from PATH; lld must be beside it
 # PREFILL_MMQ    prompt kernels that multiply the packed blocks as 8-bit integers
 # MMQ_KQUANTS    the same for the K-quants
-# WMMA           AMD's matrix instructions; has no effect on an architecture without them
+# WMMA           where AMD has matrix instructions, adds NAME.wmma.* beside each module that can use them
 # TEST_KERNELS   adds tests/*.cu
 # SIMULATOR      builds for the CPU instead; see sim/CMakeLists.txt
 #
@@ -35,6 +35,14 @@ if(TEST_KERNELS)
     list(APPEND sources ${test_sources})
 endif()
 
+set(tile_sources)
+foreach(source IN LISTS sources)
+    file(STRINGS "${source}" includes REGEX "^#include .*/(tiles|gemm)\\.h")
+    if(includes)
+        list(APPEND tile_sources "${source}")
+    endif()
+endforeach()
+
 # Sets `compiler`, `flags` and `extension`. Contraction is off because results must not depend on the compiler.
 macro(choose_compiler arch)
     if(arch MATCHES "^sm_(7[5-9]|[89][0-9]|1[0-9][0-9])$")
@@ -59,6 +67,18 @@ macro(choose_compiler arch)
     endif()
 endmacro()
 
+# Compiles `source` into `folder`, and adds it to `modules`.
+function(add_module source variant definition)
+    get_filename_component(name "${source}" NAME_WE)
+    set(module "${folder}/${name}${variant}.${extension}")
+    set(depfile "${CMAKE_BINARY_DIR}/${arch}-${name}${variant}.d")
+    add_custom_command(OUTPUT "${module}"
+        COMMAND "${compiler}" ${flags} -std=c++17 ${definitions} ${definition} -MD -MF "${depfile}" -MT "${module}"
+            "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
+        DEPENDS "${source}" DEPFILE "${depfile}" COMMENT "Compiling ${name}${variant} for ${arch}" VERBATIM)
+    set(modules ${modules} "${module}" PARENT_SCOPE)
+endfunction()
+
 if(NOT ARCHS)
     message(FATAL_ERROR "Set ARCHS, as in -DARCHS=\"sm_89;gfx1201\".")
 endif()
@@ -82,19 +102,16 @@ foreach(arch IN LISTS ARCHS)
         endif()
     endforeach()
     list(TRANSFORM options PREPEND -D OUTPUT_VARIABLE definitions)
+    list(FILTER definitions EXCLUDE REGEX WMMA)
 
     set(folder "${KERNEL_DIR}/${arch}")
     file(MAKE_DIRECTORY "${folder}")
     set(modules)
     foreach(source IN LISTS sources)
-        get_filename_component(name "${source}" NAME_WE)
-        set(module "${folder}/${name}.${extension}")
-        set(depfile "${CMAKE_BINARY_DIR}/${arch}-${name}.d")
-        add_custom_command(OUTPUT "${module}"
-            COMMAND "${compiler}" ${flags} -std=c++17 ${definitions} -MD -MF "${depfile}" -MT "${module}"
-                "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
-            DEPENDS "${source}" DEPFILE "${depfile}" COMMENT "Compiling ${source} for ${arch}" VERBATIM)
-        list(APPEND modules "${module}")
+        add_module("${source}" "" -DWMMA=0)
+        if("WMMA=1" IN_LIST options AND source IN_LIST tile_sources)
+            add_module("${source}" .wmma -DWMMA=1)
+        endif()
     endforeach()
 
     add_custom_command(OUTPUT "${folder}/stamp.json"

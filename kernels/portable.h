@@ -52,6 +52,16 @@ struct alignas(16) Floats4 { float f[4]; CHECKED_COPY };
 #include "platform/nvidia.h"
 #endif
 
+// PTX_ARCH is NVIDIA's architecture, as in 890, on such a GPU and in the simulator's form of one. Elsewhere it is 0.
+#if defined(__CUDA_ARCH__)
+#define PTX_ARCH __CUDA_ARCH__
+#include "platform/ptx.h"
+#elif defined(PTX_ARCH)
+#include "sim/ptx.h"
+#else
+#define PTX_ARCH 0
+#endif
+
 DEVICE float as_float(u32 bits) { return bit_cast<float>(bits); }
 DEVICE u32 as_bits(float value) { return bit_cast<u32>(value); }
 

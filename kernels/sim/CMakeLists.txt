@@ -1,6 +1,7 @@
 # The simulator: a stand-in libamdhip64, and the flags that turn a *.cu into a module for it. It is never installed.
 #
 # SANITIZE       adds AddressSanitizer, whose shared runtime the process must preload
+# PTX_ARCH       runs the branches of this NVIDIA architecture, as in 890, in place of those for matrix units of ARCHS
 
 option(SANITIZE "Build the simulator with AddressSanitizer" OFF)
 find_program(CLANG NAMES clang-19 clang REQUIRED)
@@ -17,6 +18,9 @@ macro(choose_simulator arch)
     set(compiler "${CLANG}")
     set(flags -x c++ ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -O2 -march=x86-64-v3 -ffp-contract=off
         -fno-math-errno -fno-strict-aliasing -fno-exceptions -fsanitize=alignment -fno-sanitize-recover=alignment -lm)
+    if(PTX_ARCH)
+        list(APPEND flags -DPTX_ARCH=${PTX_ARCH})
+    endif()
     set(extension so)
 endmacro()
 

@@ -1,6 +1,7 @@
 // The kernel macros and AMD's builtins for the CPU, so that the simulator runs the same source as a Radeon.
 #pragma once
 #include "lanes.h"
+#include "wmma.h"
 
 #define KERNEL(name, ...) SIMULATED_KERNEL(name, __VA_ARGS__)
 #define SIMULATED_KERNEL(name, max_threads, min_blocks, ...)                           \
@@ -95,6 +96,10 @@ BUILTIN int __builtin_amdgcn_sudot4(bool a_signed, int a, bool b_signed, int b, 
 }
 BUILTIN u64 __builtin_amdgcn_s_sendmsg_rtnl(int) { return sim::ticks(); }
 #endif
+
+BUILTIN float __builtin_amdgcn_fdot2(sim::Vector<_Float16, 2> a, sim::Vector<_Float16, 2> b, float sum, bool) {
+    return __builtin_fmaf(a[1], b[1], __builtin_fmaf(a[0], b[0], sum));
+}
 
 // Only for selectors 0 to 7.
 BUILTIN u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selectors) {

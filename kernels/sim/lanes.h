@@ -11,6 +11,9 @@ constexpr int WARP = 32;
 constexpr int MOST_THREADS = 1024;
 // The most that a lane offers to its warp in one exchange.
 constexpr int OFFER_BYTES = 64;
+constexpr int MOST_COPIES = 64;
+// Fresh memory reads as NaN in every floating-point format, and as -1.
+constexpr int POISON = 0xff;
 constexpr unsigned long STACK_BYTES = 1 << 18;
 
 // What a module exports for each kernel, as `kernel_<name>`.
@@ -47,15 +50,30 @@ struct Warp {
     // Two buffers take turns, because a lane makes its next offer before its neighbours have read the last one.
     unsigned char *offering, *offered;
     alignas(64) unsigned char buffers[2][WARP * OFFER_BYTES];
+    // What the first lane worked out for all from their offers.
+    alignas(64) unsigned char result[1024];
 };
 
-struct Lane {
+struct Copy {
+    void* to;
+    const void* from;
+    int bytes, group;
+};
+
+// A lane's asynchronous copies that have not landed, and the group that the next one joins.
+struct Copies {
+    int count, group;
+    Copy list[MOST_COPIES];
+};
+
+struct alignas(64) Lane {
     Context context;
     Context* next;
     Warp* warp;
     Block* block;
     int thread;
     unsigned bit;
+    Copies copies;
 };
 
 // A lane's record tops its stack, so the stack pointer finds it faster than thread-local storage would.
@@ -69,6 +87,8 @@ BUILTIN Lane& lane() {
     asm("mov %%rsp, %0" : "=r"(rsp));
     return *lane_of_stack(rsp);
 }
+
+BUILTIN int lane_in_warp() { return (unsigned)lane().thread % WARP; }
 
 // Inlined so that each jump has its own history in the branch predictor, and only live registers are saved.
 BUILTIN void jump(Context* from, Context* to) {
@@ -90,10 +110,13 @@ BUILTIN void stop(Stop why) {
 // Offers a value and waits for the warp. The result holds every lane's offer, until this lane's next exchange.
 template <class T> BUILTIN const T* exchange(const T& value) {
     static_assert(sizeof(T) <= OFFER_BYTES);
-    ((T*)lane().warp->offering)[(unsigned)lane().thread % WARP] = value;
+    ((T*)lane().warp->offering)[lane_in_warp()] = value;
     stop(EXCHANGE);
     return (const T*)lane().warp->offered;
 }
+
+// Whether this lane resumes before the others of the last exchange.
+BUILTIN bool is_first_present() { return !(lane().warp->present & (lane().bit - 1)); }
 
 // Ends the launch as a GPU's exception would.
 [[noreturn]] inline void fault(const char* what, const char* file, unsigned line) {

@@ -27,7 +27,10 @@ constexpr size_t PAGE = 4096;
 constexpr int EAGER_SPINS = 200;
 
 [[noreturn]] void lane_main() {
-    for (const Block& block = *lane().block;; stop(DONE)) block.kernel->run(block.arguments);
+    for (const Block& block = *lane().block;; stop(DONE)) {
+        lane().copies.count = lane().copies.group = 0;
+        block.kernel->run(block.arguments);
+    }
 }
 
 struct Module;
@@ -51,9 +54,22 @@ struct Module {
         close(file);
     }
 
-    void poison_shared() const {
+    void* shared() const {
         const size_t start[2] = {shared_id, 0};
-        if (shared_bytes) memset(__tls_get_addr(start), POISON, shared_bytes);
+        return __tls_get_addr(start);
+    }
+
+    void poison_shared() const {
+        if (shared_bytes) memset(shared(), POISON, shared_bytes);
+    }
+
+    // The module's kernels keep their SHARED variables side by side, so only the writes show which are whose.
+    __attribute__((no_sanitize("address"))) size_t shared_bytes_written() const {
+        if (!shared_bytes) return 0;
+        size_t written = 0;
+        auto words = (const long*)shared();
+        for (size_t at = 0; at < shared_bytes / sizeof(long); at++) written += words[at] != -1;
+        return written * sizeof(long);
     }
 };
 
@@ -116,8 +132,8 @@ void Multiprocessor::prepare(Block& block) {
     for (unsigned thread = 0; thread < block.threads; thread++) {
         Scheduled& scheduled = warps[thread / WARP];
         Lane* lane = scheduled.lanes[thread % WARP] = lane_of_stack(bottom(thread));
-        Context start{(void*)lane_main, (void**)lane - 1 /* aligned as after a call */, nullptr, nullptr};
-        *lane = {start, nullptr, &scheduled.warp, &block, (int)thread, 1u << thread % WARP};
+        lane->context = {(void*)lane_main, (void**)lane - 1 /* aligned as after a call */, nullptr, nullptr};
+        lane->warp = &scheduled.warp, lane->block = &block, lane->thread = thread, lane->bit = 1u << thread % WARP;
         scheduled.all |= lane->bit;
     }
 }
@@ -210,6 +226,9 @@ EXPORT Status hipModuleLaunchKernel(const Function* function, unsigned x, unsign
         in_kernel = true;
         if (Status status = processor.run(block, shared_bytes)) device_fault = status;
         in_kernel = false;
+        if (size_t used = shared_bytes + function->module->shared_bytes_written(); used > size_t(knobs->shared_bytes)) {
+            device_fault = refuse(LAUNCH_FAILURE, "%s uses %zu bytes of shared memory", block.kernel->name, used);
+        }
     });
 }
 }  // namespace sim

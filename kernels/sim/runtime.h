@@ -43,9 +43,6 @@ struct Knobs {
 
 extern Knobs* knobs;
 
-// Fresh memory reads as NaN in every floating-point format, and as -1.
-constexpr int POISON = 0xff;
-
 // A kernel's fault, which every later call returns.
 extern std::atomic<Status> device_fault;
 

@@ -3,18 +3,24 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `TEST_KERNEL_DIR` | Built kernels for this machine's GPU, which then takes the simulator's place |
-//! | `TEST_FORMS` | The architectures to simulate, separated by commas |
+//! | `TEST_FORMS` | The architectures to simulate, separated by commas; any of [`FORMS`] |
 //! | `TEST_SANITIZE` | Builds the simulator with AddressSanitizer, whose runtime must be preloaded |
 
 use std::collections::HashSet;
 use std::env;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-const DEFAULT_FORM: &str = "gfx1201";
+/// One architecture for each set of branches in the kernels.
+pub const FORMS: [&str; 5] = ["sm_75", "sm_89", "gfx1030", "gfx1100", "gfx1201"];
+
+const DEFAULT_FORM: &str = "sm_89";
+/// What the runtime, which is AMD's, claims to be in one of NVIDIA's forms.
+const NVIDIA_DISGUISE: &str = "gfx1100";
 const RUNTIME: &str = "libamdhip64.so.7";
 
 /// The keys and values that make an engine use one GPU.
@@ -38,6 +44,16 @@ pub fn gpus() -> Vec<GpuSettings> {
         Ok(folder) => vec![vec![("backend", "auto".into()), ("kernel_dir", text(&repository().join(folder)))]],
         Err(_) => forms().iter().map(|form| Simulator::of_form(form).settings()).collect(),
     }
+}
+
+/// The simulator in all its [`FORMS`], and without WMMA too, or else the real GPU.
+pub fn gpus_in_every_form() -> Vec<GpuSettings> {
+    if is_real_gpu() {
+        return gpus();
+    }
+    let mut without_wmma = Simulator::of_form("gfx1201").settings();
+    without_wmma.push(("hip_wmma", "false".into()));
+    FORMS.iter().map(|form| Simulator::of_form(form).settings()).chain([without_wmma]).collect()
 }
 
 fn forms() -> Vec<String> {
@@ -96,11 +112,11 @@ impl Simulator {
         let folder = tempfile::tempdir_in(devices).expect("the build folder is writable").keep();
         fs::copy(build.join(RUNTIME), folder.join(RUNTIME)).expect("the runtime is built");
         let knobs = File::create_new(folder.join("knobs")).expect("the folder is new");
-        let simulator = Self { folder, kernels: build.join("kernels"), knobs };
-        let arch = form.strip_prefix("gfx").and_then(|digits| i64::from_str_radix(digits, 16).ok());
-        simulator.set(Knob::Arch, arch.expect("a form is an AMD architecture"));
+        let simulator = Self { folder, kernels: build.join(form), knobs };
+        let arch = claimed_arch(form).strip_prefix("gfx").and_then(|digits| i64::from_str_radix(digits, 16).ok());
+        simulator.set(Knob::Arch, arch.expect("a form is an architecture"));
         simulator.set(Knob::WaveSize, 32);
-        simulator.set(Knob::SharedBytes, 64 << 10);
+        simulator.set(Knob::SharedBytes, if form == "sm_89" { 99 << 10 } else { 64 << 10 });
         simulator.set(Knob::VramBytes, 4 << 30);
         simulator.set(Knob::Objects, 0);
         simulator
@@ -126,6 +142,10 @@ impl Simulator {
     }
 }
 
+fn claimed_arch(form: &str) -> &str {
+    if form.starts_with("sm_") { NVIDIA_DISGUISE } else { form }
+}
+
 /// Brings a form's modules and the runtime up to date, once per process, and returns the build folder.
 fn built(form: &str) -> PathBuf {
     static FRESH: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
@@ -138,20 +158,34 @@ fn built(form: &str) -> PathBuf {
         let other_processes = File::create(build.join("lock")).expect("the build folder is writable");
         other_processes.lock().expect("files can be locked");
         remove_old_devices(&build.join("devices"));
-        let options = [format!("-DARCHS={form}"), format!("-DSANITIZE={sanitize}")];
-        let source = text(&root.join("kernels"));
-        cmake(&build, &["-GNinja", "-S", &source, "-DSIMULATOR=ON", "-DTEST_KERNELS=ON", &options[0], &options[1]]);
-        cmake(&build, &["--build", "."]);
+        let ptx_arch = form.strip_prefix("sm_").map_or(String::new(), |number| format!("{number}0"));
+        let options = [
+            ("SIMULATOR", "ON"),
+            ("TEST_KERNELS", "ON"),
+            ("SANITIZE", &sanitize.to_string()),
+            ("ARCHS", claimed_arch(form)),
+            ("WMMA", &ptx_arch.is_empty().to_string()),
+            ("PTX_ARCH", &ptx_arch),
+            ("KERNEL_DIR", &text(&build.join(form))),
+        ];
+        build_kernels(&build, &options);
         fresh.insert(form.to_owned());
     }
     build
 }
 
-fn cmake(build: &Path, arguments: &[&str]) {
+/// Runs `kernels/CMakeLists.txt` with these options, in the folder `build`.
+pub fn build_kernels(build: &Path, options: &[(&str, &str)]) {
+    let definitions = options.iter().map(|(name, value)| format!("-D{name}={value}"));
+    cmake(build, definitions.chain(["-GNinja".into(), text(&repository().join("kernels"))]));
+    cmake(build, ["--build", "."]);
+}
+
+fn cmake(build: &Path, arguments: impl IntoIterator<Item: AsRef<OsStr>>) {
     let output = Command::new("cmake").args(arguments).current_dir(build).env_remove("LD_PRELOAD").output();
     let output = output.expect("cmake is installed; scripts/test installs what the tests need");
     let (out, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success(), "the simulator does not build:\n{out}{errors}");
+    assert!(output.status.success(), "the kernels do not build:\n{out}{errors}");
 }
 
 /// Each process keeps its GPUs in a folder named by its id.

@@ -154,6 +154,9 @@ settings! {
     /// The longest wait for the GPU, in milliseconds, before it counts as hung.
     gpu_timeout_ms: usize = "30000", Whole(1..=86_400_000), Same;
 
+    /// Uses the matrix instructions of RDNA 3 and 4. `auto` does wherever the kernels were built with them.
+    hip_wmma: Option<bool> = "auto", Auto(Flag), Rounding;
+
     /// The most rows in a verify window: one token and its drafts. 1 turns drafting off.
     spec: usize = "8", Whole(1..=8), Same;
     /// A draft that the draft head gives a lower probability is not verified.

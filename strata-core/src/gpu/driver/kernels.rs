@@ -46,6 +46,14 @@ impl Stamp {
         ensure!(built == actual, Config, "these kernels need waves of {built} lanes, and the GPU's have {actual}");
         Ok(stamp)
     }
+
+    /// A module `NAME.wmma.*` has the same kernels as `NAME.*`, and only one of the two is loaded.
+    fn is_wanted(&self, module: &str, wmma: bool) -> bool {
+        match module.contains(".wmma.") {
+            true => wmma,
+            false => !(wmma && self.modules.contains_key(&module.replacen('.', ".wmma.", 1))),
+        }
+    }
 }
 
 /// A kernel, valid for as long as the [`Kernels`] that it came from.
@@ -71,7 +79,8 @@ impl Kernels {
             let module = gpu.driver().load_module(&image).map_err(|error| error.about(folder.join(name).display()))?;
             Ok(gpu.own(Kind::Module, module))
         };
-        Ok(Self { modules: stamp.modules.iter().map(load).collect::<Result<_>>()?, stamp })
+        let wanted = stamp.modules.iter().filter(|(name, _)| stamp.is_wanted(name, settings.hip_wmma != Some(false)));
+        Ok(Self { modules: wanted.map(load).collect::<Result<_>>()?, stamp })
     }
 
     /// Whether a build option, such as `WMMA`, was on.

@@ -9,6 +9,11 @@ pub fn gpus() -> Vec<Settings> {
     strata_sim::gpus().iter().map(settings).collect()
 }
 
+/// A simulator for each set of branches in the kernels, or the real GPU.
+pub fn gpus_in_every_form() -> Vec<Settings> {
+    strata_sim::gpus_in_every_form().iter().map(settings).collect()
+}
+
 /// The defaults, on one GPU such as [`strata_sim::Simulator::settings`] gives.
 pub fn settings(gpu: &GpuSettings) -> Settings {
     let mut config = Config::new();

@@ -34,6 +34,10 @@ impl Bench {
         testing::gpus().into_iter().map(|settings| Self::open(&settings).unwrap())
     }
 
+    fn every_form() -> impl Iterator<Item = Self> {
+        testing::gpus_in_every_form().into_iter().map(|settings| Self::open(&settings).unwrap())
+    }
+
     fn simulated(simulator: &Simulator) -> Result<Self> {
         Self::open(&testing::settings(&simulator.settings()))
     }
@@ -114,7 +118,7 @@ fn arithmetic_has_the_hosts_bits() {
         let y = if words[3] % 16 == 0 { f32::from_bits(words[3] >> 10) } else { words[3] as f32 / 1e8 };
         [words[2], words[3]] = [x.to_bits(), y.to_bits()];
     }
-    for bench in Bench::all() {
+    for bench in Bench::every_form() {
         let out = bench.probe("probe_arithmetic", [2, 3, 2], &input, 12, [0, 0]).unwrap();
         for (&[a, b, x_bits, y_bits], out) in input.as_chunks().0.iter().zip(out.chunks(12)) {
             let (x, y, bytes) = (f32::from_bits(x_bits), f32::from_bits(y_bits), [a, b].map(u32::to_le_bytes));
@@ -128,6 +132,41 @@ fn arithmetic_has_the_hosts_bits() {
             assert!((f32::from_bits(out[10]) / x.exp() - 1.0).abs() < 1e-5);
             assert!(y.is_subnormal() || (f32::from_bits(out[11]) - y.ln()).abs() < 1e-5);
         }
+    }
+}
+
+/// The products of 16 rows with the 16 vectors that follow them, over a range of each.
+fn tile_product(lines: &[i32], columns: std::ops::Range<usize>) -> Vec<i32> {
+    let line = |index: usize| &lines[index * lines.len() / 32..][columns.clone()];
+    (0..256).map(|at| line(at / 16).iter().zip(line(16 + at % 16)).map(|(a, b)| a * b).sum()).collect()
+}
+
+#[test]
+fn tiles_of_bytes_multiply_in_every_form() {
+    let input = noise(256);
+    let lines: Vec<i32> = bytemuck::cast_slice::<_, i8>(&input).iter().map(|&byte| byte.into()).collect();
+    let twice = tile_product(&lines, 0..32).iter().map(|sum| 2 * sum).collect();
+    let expected = [twice, tile_product(&lines, 0..16), tile_product(&lines, 16..32)].concat();
+    for (form, bench) in Bench::every_form().enumerate() {
+        let out = bench.probe("probe_byte_tiles", [1; 3], &input, 12, [0, 0]).unwrap();
+        assert_eq!(bytemuck::cast_slice::<_, i32>(&out), expected, "form {form}");
+    }
+}
+
+#[test]
+fn tiles_of_halves_multiply_in_every_form() {
+    // Sums of small whole numbers are exact in any order.
+    let lines: Vec<i32> = noise(512).iter().map(|&bits| bits as i32 >> 24).collect();
+    let half = |value: i32| u32::from(f16::from_f32(value as f32).to_bits());
+    let input: Vec<u32> = lines.chunks(2).map(|pair| half(pair[0]) | half(pair[1]) << 16).collect();
+    let product = tile_product(&lines, 0..16);
+    let sums = product.iter().map(|sum| 2 * sum).chain(product.iter().map(|sum| sum + 1));
+    let expected: Vec<f32> = sums.map(|sum| sum as f32).collect();
+    for settings in testing::gpus_in_every_form() {
+        let bench = Bench::open(&settings).unwrap();
+        let out = bench.probe("probe_half_tiles", [1; 3], &input, 9, [0, 0]).unwrap();
+        assert_eq!(bytemuck::cast_slice::<_, f32>(&out[..512]), expected, "{:?}", settings.kernel_dir);
+        assert_eq!(out[512] == 1, bench.kernels.has_option("WMMA") && settings.hip_wmma != Some(false));
     }
 }
 
@@ -241,6 +280,22 @@ mod simulated {
         assert_eq!(mistake(2).unwrap(), [u32::MAX; 64], "shared memory starts poisoned");
         assert_ne!(mistake(3).unwrap(), [1; 64], "a missing barrier");
         assert!(failure(mistake(4)).contains("launch failure"), "a stray store");
+    }
+
+    #[test]
+    fn a_copy_that_is_not_awaited_has_not_landed() {
+        let bench = Bench::simulated(&Simulator::of_form("sm_89")).unwrap();
+        let first_sum = |mistake| bench.probe("probe_byte_tiles", [1; 3], &[0; 256], 12, [mistake, 0]).unwrap()[0];
+        assert_eq!(first_sum(0), 0);
+        assert_ne!(first_sum(1), 0);
+    }
+
+    #[test]
+    fn fixed_and_dynamic_shared_memory_count_together() {
+        let simulator = Simulator::default();
+        simulator.set(Knob::SharedBytes, (50 << 10) + 128);
+        let bench = Bench::simulated(&simulator).unwrap();
+        assert!(failure(bench.probe("probe_mistake", [1; 3], &[0; 8], 1, [3, 0])).contains("launch failure"));
     }
 
     #[test]

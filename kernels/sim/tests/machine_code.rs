@@ -1,0 +1,98 @@
+//! The kernels as real GPUs get them. One architecture stands for each family; `TEST_ARCHS` names others.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const FAMILIES: &str = "sm_75,sm_89,gfx1030,gfx1100,gfx1201";
+const LDS_BYTES: u64 = 64 << 10;
+
+fn architectures(prefix: &str) -> Vec<String> {
+    let all = env::var("TEST_ARCHS").unwrap_or(FAMILIES.into());
+    all.split(',').filter(|arch| arch.starts_with(prefix)).map(str::to_owned).collect()
+}
+
+/// Builds an architecture's kernels, and lists its modules.
+fn modules(arch: &str) -> Vec<PathBuf> {
+    let build = strata_sim::repository().join("target/machine-code").join(arch);
+    fs::create_dir_all(&build).unwrap();
+    strata_sim::build_kernels(&build, &[("ARCHS", arch), ("TEST_KERNELS", "ON")]);
+    let files = fs::read_dir(build.join("kernels").join(arch)).unwrap().map(|entry| entry.unwrap().path());
+    let modules: Vec<_> = files.filter(|file| !file.ends_with("stamp.json")).collect();
+    assert!(!modules.is_empty(), "{arch} has no modules");
+    modules
+}
+
+fn inspect(tool: &str, option: &str, module: &Path) -> String {
+    let output = Command::new(tool).arg(option).arg(module).output().expect("scripts/prepare installs LLVM");
+    assert!(output.status.success(), "{tool} cannot read {}", module.display());
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// What is wrong with each kernel in a code object's metadata.
+fn faults(notes: &str) -> Vec<String> {
+    let kernels: Vec<_> = notes.split("  - .args:").skip(1).collect();
+    assert!(!kernels.is_empty(), "no kernel in:\n{notes}");
+    let mut faults = Vec::new();
+    for kernel in kernels {
+        let field = |key: &str| {
+            let value = kernel.lines().find_map(|line| line.strip_prefix(&format!("    .{key}:")));
+            value.unwrap_or_else(|| panic!("no {key} in:\n{kernel}")).trim()
+        };
+        let limits = [
+            ("vgpr_spill_count", 0),
+            ("private_segment_fixed_size", 0),
+            ("group_segment_fixed_size", LDS_BYTES),
+            ("wavefront_size", 32),
+        ];
+        let exceeded = limits.iter().filter(|(key, limit)| field(key).parse::<u64>().unwrap() > *limit);
+        faults.extend(exceeded.map(|(key, _)| format!("{}: {key} is {}", field("name"), field(key))));
+    }
+    faults
+}
+
+/// The instructions that a module is there to use.
+fn expected_instructions(arch: &str, module: &str) -> Vec<&'static str> {
+    let dot4 = if arch.starts_with("gfx10") { "v_dot4c_i32_i8" } else { "v_dot4_i32_iu8" };
+    let dot2 = if arch.starts_with("gfx10") { "v_dot2c_f32_f16" } else { "v_dot2" };
+    let (bytes, halves) = match module.contains(".wmma.") {
+        true => ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
+        false => (dot4, dot2),
+    };
+    match module.split('.').next() {
+        Some("project" | "ffn" | "mix") => vec![dot4],
+        Some("gemm_bytes") => vec![bytes],
+        Some("gemm_halves" | "attention") => vec![halves],
+        Some("tile_probes") => vec![bytes, halves],
+        _ => vec![],
+    }
+}
+
+#[test]
+fn kernels_compile_for_nvidia() {
+    for module in architectures("sm_").iter().flat_map(|arch| modules(arch)) {
+        assert!(inspect("llvm-readelf-19", "--file-header", &module).contains("NVIDIA CUDA"), "{}", module.display());
+    }
+}
+
+#[test]
+fn kernels_for_amd_have_their_instructions_and_fit_without_spills() {
+    let mut problems = Vec::new();
+    for arch in architectures("gfx") {
+        let mut has_wmma = false;
+        for module in modules(&arch) {
+            let name = module.file_name().unwrap().to_str().unwrap();
+            let code = inspect("llvm-objdump-19", "--disassemble", &module);
+            let mut found = faults(&inspect("llvm-readelf-19", "--notes", &module));
+            let missing = expected_instructions(&arch, name).into_iter().filter(|wanted| !code.contains(wanted));
+            found.extend(missing.map(|instruction| format!("no {instruction}")));
+            if code.contains("v_wmma") != name.contains(".wmma.") {
+                found.push("hip_wmma does not decide whether it uses WMMA".into());
+            }
+            has_wmma |= name.contains(".wmma.");
+            problems.extend(found.iter().map(|problem| format!("{arch}/{name}: {problem}")));
+        }
+        assert_eq!(has_wmma, !arch.starts_with("gfx10"), "{arch}");
+    }
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
+}

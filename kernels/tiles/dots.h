@@ -1,0 +1,67 @@
+// The tiles of tiles.h without matrix units: a lane reads its own rows and vectors whole, and takes dot products.
+#pragma once
+
+namespace tiles {
+typedef _Float16 Halves2 __attribute__((ext_vector_type(2)));
+
+DEVICE float dot2(u32 a, u32 b, float sum) {
+    return __builtin_amdgcn_fdot2(bit_cast<Halves2>(a), bit_cast<Halves2>(b), sum, false);
+}
+
+template <int Count> struct Lines { Words4 halves[Count][2]; };
+
+template <int Count, class Place> DEVICE Lines<Count> load(const u8* first, int stride, Place place) {
+    Lines<Count> lines;
+#pragma unroll
+    for (int i = 0; i < 2 * Count; i++) lines.halves[i / 2][i % 2] = ((const Words4*)(first + place(i / 2) * stride))[i % 2];
+    return lines;
+}
+}  // namespace tiles
+
+typedef tiles::Lines<LANE_ROWS> RowTile;
+typedef tiles::Lines<LANE_VECTORS> VectorTile;
+
+DEVICE RowTile load_rows(const u8* first, int stride) {
+    return tiles::load<LANE_ROWS>(first, stride, [](int r) { return tile_row(r); });
+}
+
+DEVICE VectorTile load_vectors(const u8* first, int stride) {
+    return tiles::load<LANE_VECTORS>(first, stride, [](int v) { return tile_vector(v); });
+}
+
+namespace tiles {
+template <class T, class Dot>
+DEVICE void add_dots(TileSums<T>& low, TileSums<T>& high, const RowTile& a, const VectorTile& b, Dot dot) {
+#pragma unroll
+    for (int word = 0; word < 8; word++)
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS * LANE_VECTORS; i++) {
+            int r = i / LANE_VECTORS, v = i % LANE_VECTORS, half = word / 4;
+            T& sum = (half ? high : low)[r][v];
+            sum = dot(a.halves[r][half].w[word % 4], b.halves[v][half].w[word % 4], sum);
+        }
+}
+}  // namespace tiles
+
+DEVICE void add_halves(TileSums<float>& sums, const RowTile& a, const VectorTile& b) {
+    tiles::add_dots(sums, sums, a, b, [](u32 a, u32 b, float sum) { return tiles::dot2(a, b, sum); });
+}
+
+DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, const RowTile& a, const VectorTile& b) {
+    tiles::add_dots(low, high, a, b, [](u32 a, u32 b, int sum) { return dot4(a, b, sum); });
+}
+
+DEVICE void add_bytes(TileSums<int>& sums, const RowTile& a, const VectorTile& b) { add_byte_halves(sums, sums, a, b); }
+
+// Each lane fetches the words that its four sums need.
+DEVICE void tile_product_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
+    int own_rows = tiles::lane() & ~3, own_columns = tiles::lane() % 4 * 8;
+#pragma unroll
+    for (int word = 0; word < 8; word++) {
+        int half = word / 4, t = word % 4;
+        u32 rows[2] = {shuffle(a.w[2 * half], own_rows + t), shuffle(a.w[2 * half + 1], own_rows + t)};
+        u32 columns[2] = {shuffle(half ? b1 : b0, own_columns + t), shuffle(half ? b1 : b0, own_columns + 4 + t)};
+#pragma unroll
+        for (int i = 0; i < 4; i++) sum[i] = tiles::dot2(rows[i / 2], columns[i % 2], sum[i]);
+    }
+}

@@ -1,0 +1,60 @@
+// The tiles of tiles.h on NVIDIA's matrix units. Turing has the same layouts in smaller instructions.
+#pragma once
+
+typedef Words4 RowTile, VectorTile;
+
+DEVICE RowTile load_rows(const u8* first, int stride) {
+    return ptx::ldmatrix_x4(first + tiles::lane() % 16 * stride + tiles::lane() / 16 * 16);
+}
+
+DEVICE VectorTile load_vectors(const u8* first, int stride) { return load_rows(first, stride); }
+
+DEVICE void tile_product_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
+#if PTX_ARCH >= 800
+    ptx::mma_m16n8k16_f16(sum, a, b0, b1);
+#else
+    ptx::mma_m16n8k8_f16(sum, a.w[0], a.w[1], b0);
+    ptx::mma_m16n8k8_f16(sum, a.w[2], a.w[3], b1);
+#endif
+}
+
+namespace tiles {
+// An instruction takes eight vectors, so `product(sum, n)` is called for the first eight and then for the rest.
+template <class T, class Product> DEVICE void by_eights(TileSums<T>& sums, Product product) {
+#pragma unroll
+    for (int n = 0; n < 2; n++) {
+        T sum[4] = {sums[0][2 * n], sums[0][2 * n + 1], sums[1][2 * n], sums[1][2 * n + 1]};
+        product(sum, n);
+#pragma unroll
+        for (int i = 0; i < 4; i++) sums[i / 2][2 * n + i % 2] = sum[i];
+    }
+}
+
+DEVICE void add_sixteen_bytes(TileSums<int>& sums, RowTile a, VectorTile b, int half) {
+    by_eights(sums, [&](int (&sum)[4], int n) {
+#if PTX_ARCH >= 800
+        ptx::mma_m16n8k16_s8(sum, a.w[2 * half], a.w[2 * half + 1], b.w[2 * half + n]);
+#else
+        ptx::mma_m8n8k16_s8(sum[0], sum[1], a.w[2 * half], b.w[2 * half + n]);
+        ptx::mma_m8n8k16_s8(sum[2], sum[3], a.w[2 * half + 1], b.w[2 * half + n]);
+#endif
+    });
+}
+}  // namespace tiles
+
+DEVICE void add_halves(TileSums<float>& sums, RowTile a, VectorTile b) {
+    tiles::by_eights(sums, [&](float (&sum)[4], int n) { tile_product_halves(sum, a, b.w[n], b.w[n + 2]); });
+}
+
+DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, RowTile a, VectorTile b) {
+    tiles::add_sixteen_bytes(low, a, b, 0);
+    tiles::add_sixteen_bytes(high, a, b, 1);
+}
+
+DEVICE void add_bytes(TileSums<int>& sums, RowTile a, VectorTile b) {
+#if PTX_ARCH >= 800
+    tiles::by_eights(sums, [&](int (&sum)[4], int n) { ptx::mma_m16n8k32_s8(sum, a, b.w[n], b.w[n + 2]); });
+#else
+    add_byte_halves(sums, sums, a, b);
+#endif
+}
