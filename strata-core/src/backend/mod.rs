@@ -129,7 +129,7 @@ pub trait Backend: Send {
     fn run(&mut self, pass: &Pass, program: Program) -> Result<()>;
 
     /// Makes the first `rows` of the slot's tentative rows part of its recurrent state, and forgets the others.
-    /// It must follow each tentative run before the slot's next trunk pass or checkpoint.
+    /// It must follow each tentative run before the slot's next trunk pass or checkpoint. A lone row is always kept.
     fn commit(&mut self, slot: usize, rows: usize);
 
     /// The best tokens of the last pass's output number `output`, counted from the start of `pass.outputs`.

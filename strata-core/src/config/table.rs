@@ -125,6 +125,12 @@ settings! {
     max_queue: usize = "64", Whole(0..=65_536), Same;
     /// Prompt tokens in one pass over the weights. `auto` goes up to 8,192, and `auto:N` up to N.
     prefill: Prefill = "auto", PrefillSyntax, Rounding;
+    /// Multiplies a prompt's quantised weights as 8-bit integers, where the kernels were built for it. Otherwise as FP16.
+    prefill_mmq: bool = "true", Flag, Rounding;
+    /// Does so for dense weights too, and not only for experts.
+    dense_mmq: bool = "true", Flag, Rounding;
+    /// The share of a short prompt's missing experts that the CPU computes. `auto` has it finish with the link.
+    prefill_cpu_share: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Rounding;
     /// New text of up to this many tokens is read in decode windows.
     short_read: usize = "64", Whole(0..=32_768), Rounding;
     /// Checkpoints kept for each conversation, to resume it from. `auto` fills 1 GiB; 0 turns prefix reuse off.

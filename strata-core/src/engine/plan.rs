@@ -109,9 +109,11 @@ pub fn place(files: &Files, settings: &Settings, log: &Log, progress: Option<Pro
     if settings.backend == BackendChoice::Cpu {
         return on_cpu(None);
     }
-    let reason = match open_gpu(settings, capacity, log).map(|backend| place_on(backend, true, None)) {
+    let reason = match crate::gpu::open(settings, capacity, log).map(|backend| place_on(backend, true, None)) {
         // A fault of the model's files would be the same on the CPU.
-        Ok(Err(error)) if matches!(error.kind(), ErrorKind::Device | ErrorKind::OutOfMemory) => error,
+        Ok(Err(error)) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Device | ErrorKind::OutOfMemory) => {
+            error
+        }
         Ok(placed) => return placed,
         Err(error) => error,
     };
@@ -120,8 +122,4 @@ pub fn place(files: &Files, settings: &Settings, log: &Log, progress: Option<Pro
     }
     log.info(format_args!("running on the CPU: {reason}"));
     on_cpu(Some(reason.to_string()))
-}
-
-fn open_gpu(_: &Settings, _: Capacity, _: &Log) -> Result<Box<dyn Backend>> {
-    Err(error!(Config, "this build has no GPU backend"))
 }

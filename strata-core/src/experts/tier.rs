@@ -104,6 +104,10 @@ pub struct Tier {
     candidates: Vec<Ranked>,
     misses: Vec<Ranked>,
     staging: Vec<usize>,
+    /// For each size class, its slots' size and those that nobody holds.
+    vacant: Vec<(usize, Vec<usize>)>,
+    /// Slots that reach past this offset are lent out.
+    usable: usize,
     bytes: usize,
     window: u32,
     /// The fraction of a fetch that earlier layers owe the link.
@@ -150,6 +154,8 @@ impl Tier {
             candidates: Vec::with_capacity(experts.len()),
             misses: Vec::with_capacity(layers.iter().map(|layer| layer.experts).max().unwrap_or(0)),
             staging: (0..staging_slots).map(|slot| slot * largest).collect(),
+            vacant: classes.iter().map(|class| (*class, Vec::with_capacity(class_size(class)))).collect(),
+            usable: bytes,
             experts,
             bytes,
             window: 1,
@@ -216,8 +222,12 @@ impl Tier {
         }
     }
 
-    /// Frees the slot of a size class's least valuable resident, if that scores below `score`.
+    /// Takes a vacant slot of a size class, or that of its least valuable resident if that scores below `score`.
     fn evict_below(&mut self, class: usize, score: f32) -> Option<usize> {
+        let (bytes, vacant) = &mut self.vacant[class];
+        if let Some(offset) = vacant.pop_if(|offset| *offset + *bytes <= self.usable) {
+            return Some(offset);
+        }
         while let Some(victim) = self.victims[class].pop_if(|victim| victim.score() < score) {
             let expert = &mut self.experts[victim.index()];
             if let (Home::Resident(offset), false) = (expert.home, expert.last_window == self.window) {
@@ -226,6 +236,25 @@ impl Tier {
             }
         }
         None
+    }
+
+    /// Gives up the region from `offset` on, until the next call. No swap may be on its way there.
+    /// Slots that come back are filled by later fetches and swaps.
+    pub fn lend_from(&mut self, offset: usize) {
+        if offset < std::mem::replace(&mut self.usable, offset) {
+            for span in &self.spans {
+                let (bytes, vacant) = &mut self.vacant[span.class];
+                for expert in &mut self.experts[span.experts.clone()] {
+                    if let Home::Resident(slot) = expert.home
+                        && slot + *bytes > offset
+                    {
+                        expert.home = Home::Ram;
+                        vacant.push(slot);
+                    }
+                }
+            }
+            self.vacant.iter_mut().for_each(|(_, vacant)| vacant.sort_unstable_by(|a, b| b.cmp(a)));
+        }
     }
 
     /// Learns from a chunk of `tokens` prompt tokens, of which `rows[e]` went to expert `e` of this layer.

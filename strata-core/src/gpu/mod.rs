@@ -1,1 +1,80 @@
-mod driver;
+//! The backend for GPUs, written once against [`driver`]. `docs/architecture.md` tells how its parts fit together.
+
+mod args;
+mod backend;
+mod conversations;
+mod declared;
+pub mod driver;
+#[cfg(test)]
+mod header;
+mod launcher;
+mod loaded;
+mod mapped;
+mod plan;
+mod pointer;
+mod product;
+mod record;
+#[cfg(test)]
+mod tests;
+mod tier;
+mod weights;
+mod workspace;
+
+use self::declared::Declared;
+use self::driver::{Event, Gpu, Stream};
+use self::launcher::Catalogue;
+use crate::backend::{Backend, Capacity};
+use crate::config::{KvChoice, Settings};
+use crate::error::ensure;
+use crate::{Log, Result};
+
+/// Opens the GPU that the settings name, and loads its kernels.
+pub fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Box<dyn Backend>> {
+    let gpu = driver::open(settings)?;
+    ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores attention cells as fp16 or int8");
+    // Always these three streams in this order, because HIP maps streams to hardware queues by their order.
+    let (stream, side, copies) = (Stream::new(&gpu)?, Stream::new(&gpu)?, Stream::new(&gpu)?);
+    let context = Context {
+        stream,
+        side: SideStream { stream: side, forked: Event::new(&gpu)?, joined: Event::new(&gpu)? },
+        copies,
+        kernels: Catalogue::load(&gpu, settings)?,
+        gpu,
+        settings: settings.clone(),
+        log: log.clone(),
+        capacity,
+        declared: Declared::default(),
+    };
+    let kernels = &context.kernels;
+    if !settings.prefill_mmq || kernels.gemm_bytes.is_none() {
+        let reason =
+            if settings.prefill_mmq { "the kernels were built without PREFILL_MMQ" } else { "prefill_mmq is off" };
+        log.info(format_args!("prompts take the FP16 route, because {reason}"));
+    } else if kernels.gemm_bytes_with_minima.is_none() {
+        log.info("K-quants take the FP16 route in prompts, because the kernels were built without MMQ_KQUANTS");
+    }
+    log.debug(format_args!("the kernels were built by {}", kernels.modules.compiler()));
+    Ok(Box::new(backend::GpuBackend::new(context)?))
+}
+
+/// What every part of the backend reads, and none changes once the model is loaded.
+struct Context {
+    /// For every pass, drafts included.
+    stream: Stream,
+    side: SideStream,
+    /// For experts on their way to VRAM.
+    copies: Stream,
+    kernels: Catalogue,
+    gpu: Gpu,
+    settings: Settings,
+    log: Log,
+    capacity: Capacity,
+    declared: Declared,
+}
+
+/// A second stream for kernels, and the events that fork it off and join it again.
+struct SideStream {
+    stream: Stream,
+    forked: Event,
+    joined: Event,
+}

@@ -1,5 +1,6 @@
 //! The models against the oracle, and against themselves, on every backend.
 
+mod gpu;
 mod repack;
 
 use std::path::{Path, PathBuf};
@@ -8,13 +9,20 @@ use super::*;
 use crate::backend::{Capacity, PAGE};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuBackend;
+use crate::gpu::driver::testing::gpus;
 
 const FIXTURES: [&str; 2] = ["qwen4exp-tiny", "qwen35moe-tiny"];
 /// The oracle's last draft cells read the draft layer's own output.
 const CHAINED: usize = 3;
 
+fn cpu() -> Settings {
+    Settings { backend: BackendChoice::Cpu, threads: Some(2), ..Settings::default() }
+}
+
+/// The CPU, and each GPU with some of the experts in VRAM.
 fn backends() -> Vec<Settings> {
-    vec![Settings { backend: BackendChoice::Cpu, threads: Some(2), ..Settings::default() }]
+    let gpus = gpus().into_iter().map(|gpu| Settings { expert_cache: Some(12), threads: Some(2), ..gpu });
+    [cpu()].into_iter().chain(gpus).collect()
 }
 
 /// The oracle's bounds: for f32 arithmetic, and with an f16 cache.
@@ -37,7 +45,10 @@ fn expected(name: &str, file: &str) -> Vec<f32> {
 
 fn open_files(settings: &Settings, model: &Path, draft: Option<&Path>) -> Result<Model> {
     let (capacity, log) = (Capacity { slots: 2, context: 2 * PAGE }, Log::default());
-    let backend: Box<dyn Backend> = Box::new(CpuBackend::new(settings, capacity, &log)?);
+    let backend: Box<dyn Backend> = match settings.backend {
+        BackendChoice::Cpu => Box::new(CpuBackend::new(settings, capacity, &log)?),
+        _ => crate::gpu::open(settings, capacity, &log)?,
+    };
     let draft = draft.map(Gguf::open).transpose()?;
     let mut model = Model::declare(&Gguf::open(model)?, draft.as_ref(), true, backend, &log)?;
     model.load(&|_, _| Ok(()))?;
@@ -192,7 +203,7 @@ fn a_summary_holds_the_best_logits_and_their_total() {
 #[test]
 fn stacked_and_split_files_with_a_side_draft_head_give_the_same_logits() {
     for name in FIXTURES {
-        let (settings, folder, tokens) = (&backends()[0], tempfile::tempdir().unwrap(), tokens(name));
+        let (settings, folder, tokens) = (&cpu(), tempfile::tempdir().unwrap(), tokens(name));
         let (shards, side) = repack::stack_and_split(&fixture(name, "model.gguf"), folder.path());
         let (mut plain, mut repacked) = (open(settings, name), open_files(settings, &shards[1], Some(&side)).unwrap());
         assert_close(&read(&mut repacked, 0, &tokens, 0, 32), &read(&mut plain, 0, &tokens, 0, 32), 0.0, name);
@@ -204,6 +215,6 @@ fn stacked_and_split_files_with_a_side_draft_head_give_the_same_logits() {
 #[test]
 fn another_models_draft_head_is_refused_by_name() {
     let [model, other] = FIXTURES.map(|name| fixture(name, "model.gguf"));
-    let message = open_files(&backends()[0], &model, Some(&other)).err().unwrap().to_string();
+    let message = open_files(&cpu(), &model, Some(&other)).err().unwrap().to_string();
     assert!(message.contains("qwen35moe-tiny") && message.contains("no draft head for a qwen4exp model"), "{message}");
 }

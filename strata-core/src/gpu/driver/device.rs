@@ -51,7 +51,7 @@ impl Gpu {
     }
 
     /// Polls until `is_done`, for at most `gpu_timeout_ms`.
-    pub(super) fn wait_until(&self, is_done: impl Fn() -> Result<bool>) -> Result<()> {
+    pub fn wait_until(&self, is_done: impl Fn() -> Result<bool>) -> Result<()> {
         let start = Instant::now();
         while !is_done()? {
             match start.elapsed() {

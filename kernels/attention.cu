@@ -1,0 +1,190 @@
+// Attention over the cells that a row sees, on the matrix units.
+//
+// The heads that share a key head are the rows of a tile. A block takes 64 cells a step: each of its four warps scores
+// 16 of them, and then sums a quarter of the values' width. A product does not care how its inner dimension or its
+// columns are ordered, so every lane loads whole runs of a record straight into its fragments.
+#include "common/cells.h"
+#include "common/tiles.h"
+
+namespace {
+enum { WARPS = 4, SCORE_STRIDE = ATTEND_CELLS + 16 };
+
+// A row's cells are cut by their number alone, so its result does not depend on the rest of the window.
+DEVICE int cells_per_split(int cells, int splits) { return divide_up(cells, splits * ATTEND_CELLS) * ATTEND_CELLS; }
+
+// Two of four stored bytes as halves. 0x64 in front of a byte makes 1024 more than it.
+DEVICE u32 widen(u32 bytes, int pair, u32 scales) {
+    return multiply_halves(subtract_halves(byte_permute(bytes, 0x64646464, pair ? 0x4342 : 0x4140), 0x64806480), scales);
+}
+
+// Eight values of a record, as they are loaded and then as four pairs of halves.
+template <bool Int8> struct Eight {
+    Words4 words = {};
+
+    DEVICE void load(const u8* record, int first, int width) {
+        if (first >= width) return;
+        if constexpr (Int8) {
+            u64 bytes = *(const u64*)(record + first);
+            words = {{(u32)bytes, (u32)(bytes >> 32), ((const u16*)(record + width))[first / 64]}};
+        } else {
+            words = *(const Words4*)(record + 2 * first);
+        }
+    }
+
+    DEVICE u32 pair(int i) const { return Int8 ? widen(words.w[i / 2], i % 2, words.w[2] * 0x10001) : words.w[i]; }
+};
+
+template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
+    SHARED Words4 queries[HEAD_WIDTH / 16][32];
+    SHARED Floats4 score_quads[ATTEND_HEADS * SCORE_STRIDE / 4];
+    SHARED const u8* records[ATTEND_CELLS];
+    float* scores = (float*)score_quads;
+
+    const Indexer& indexer = args.indexer;
+    int row = args.first_row + block_z(), width = args.head_width, g = lane_id() / 4, t = lane_id() % 4;
+    int group = args.heads / args.cache.kv_heads, tiles = divide_up(group, ATTEND_HEADS), kv_head = block_y() / tiles;
+    int first_head = kv_head * group + block_y() % tiles * ATTEND_HEADS, end_head = (kv_head + 1) * group;
+    PassRow place = args.pass.rows[row];
+    int cells = cells_seen(indexer, place.position), share = cells_per_split(cells, args.splits);
+    int first_cell = block_x() * share, end_cell = lesser(cells, first_cell + share);
+    if (first_cell >= cells) return;
+
+    // Fragment 4c + j of lane (g, t) holds the values 64c + 16t + 4j and the three after them.
+    for (int fragment = warp_id(); fragment < 4 * divide_up(width, 64); fragment += WARPS) {
+        int column = fragment / 4 * 64 + 16 * t + fragment % 4 * 4;
+        Floats4 four[2] = {};
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            if (int head = first_head + g + 8 * half; head < end_head && column < width)
+                four[half] = *(const Floats4*)(args.query + ((i64)row * args.heads + head) * (width << args.gated) + column);
+        queries[fragment][lane_id()] = {{pack_halves(four[0].f[0], four[0].f[1]), pack_halves(four[1].f[0], four[1].f[1]),
+                                         pack_halves(four[0].f[2], four[0].f[3]), pack_halves(four[1].f[2], four[1].f[3])}};
+    }
+
+    float sums[8][4] = {}, largest[2] = {minus_infinity(), minus_infinity()}, weights[2] = {};
+    bool sums_values = 64 * warp_id() < width;
+    for (int step = first_cell; step < end_cell; step += ATTEND_CELLS) {
+        if (thread_id() < ATTEND_CELLS) {
+            int cell = lesser(step + thread_id(), end_cell - 1), position = cell;
+            if (is_sparse(indexer, place.position)) {
+                int index = cell / indexer.block;
+                int block = index < indexer.chosen_blocks ? indexer.chosen[block_z() * indexer.chosen_blocks + index]
+                                                          : (place.position + 1) / indexer.block;
+                position += (block - index) * indexer.block;
+            }
+            records[thread_id()] = key_record(args.cache, place.slot, kv_head, position);
+        }
+        block_sync();
+
+        Eight<Int8> values[4][4];
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            values[i / 4][i % 4].load(records[i / 4 * 16 + 4 * t + i % 4] + PAGE_CELLS * args.cache.record_bytes,
+                                      64 * warp_id() + 8 * g, width);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int first = 16 * warp_id() + 8 * half;
+            Eight<Int8> keys[HEAD_WIDTH / 32];
+#pragma unroll
+            for (int i = 0; i < HEAD_WIDTH / 32; i++) keys[i].load(records[first + g], i / 2 * 64 + 16 * t + i % 2 * 8, width);
+            float dots[4] = {};
+#pragma unroll
+            for (int i = 0; i < HEAD_WIDTH / 16; i++)
+                if (i / 4 * 64 < width && step + first < end_cell)
+                    tile_product_halves(dots, queries[i][lane_id()], keys[i / 2].pair(i % 2 * 2), keys[i / 2].pair(i % 2 * 2 + 1));
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                int cell = first + 2 * t + i % 2;
+                scores[(g + i / 2 * 8) * SCORE_STRIDE + cell] = step + cell < end_cell ? dots[i] * args.scale : minus_infinity();
+            }
+        }
+        block_sync();
+        if (!sums_values) continue;
+
+        Words4 shares[4];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            Floats4 own[4];
+            float top = largest[half];
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                if (i % 4 == 0) own[i / 4] = *(const Floats4*)(scores + (g + 8 * half) * SCORE_STRIDE + 4 * i + 4 * t);
+                top = greater(top, own[i / 4].f[i % 4]);
+            }
+            top = greater(top, shuffle_xor(top, 1));
+            top = greater(top, shuffle_xor(top, 2));
+            float fade = fast_exp(largest[half] - top);
+            largest[half] = top;
+            weights[half] *= fade;
+#pragma unroll
+            for (int j = 0; j < 8; j++) {
+                float a = fast_exp(own[j / 2].f[j % 2 * 2] - top), b = fast_exp(own[j / 2].f[j % 2 * 2 + 1] - top);
+                shares[j / 2].w[j % 2 * 2 + half] = pack_halves(a, b);
+                weights[half] += a + b;
+                sums[j][2 * half] *= fade;
+                sums[j][2 * half + 1] *= fade;
+            }
+        }
+#pragma unroll
+        for (int part = 0; part < 4; part++) {
+            if (step + 16 * part >= end_cell) break;
+#pragma unroll
+            for (int j = 0; j < 8; j++) {
+                const auto& four = values[part];
+                u32 select = j % 2 ? 0x7632 : 0x5410;
+                tile_product_halves(sums[j], shares[part], byte_permute(four[0].pair(j / 2), four[1].pair(j / 2), select),
+                                    byte_permute(four[2].pair(j / 2), four[3].pair(j / 2), select));
+            }
+        }
+    }
+    if (!sums_values) return;
+
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        weights[half] += shuffle_xor(weights[half], 1);
+        weights[half] += shuffle_xor(weights[half], 2);
+        int head = first_head + g + 8 * half, column = 64 * warp_id() + 16 * t;
+        if (head >= end_head || column >= width) continue;
+        float* partial = args.partials + (((i64)block_z() * args.heads + head) * args.splits + block_x()) * (width + 4);
+#pragma unroll
+        for (int quad = 0; quad < 4; quad++) {
+            int j = quad % 2 * 4, i = 2 * half + quad / 2;
+            ((Floats4*)(partial + column))[quad] = {{sums[j][i], sums[j + 1][i], sums[j + 2][i], sums[j + 3][i]}};
+        }
+        if (column == 0) partial[width] = largest[half], partial[width + 1] = weights[half];
+    }
+}
+}  // namespace
+
+// Grid: splits; tiles of heads for each key head; rows.
+KERNEL(attend_fp16, 32 * WARPS, 2, AttentionArgs) { attend_cells<false>(args); }
+KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend_cells<true>(args); }
+
+// Grid: heads, rows. A thread for each of a head's values.
+KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
+    SHARED float factors[ATTEND_SPLITS];
+    int row = args.first_row + block_y(), width = args.head_width, column = thread_id();
+    int cells = cells_seen(args.indexer, args.pass.rows[row].position);
+    int splits = divide_up(cells, cells_per_split(cells, args.splits));
+    const float* partials = args.partials + ((i64)block_y() * args.heads + block_x()) * args.splits * (width + 4);
+    if (warp_id() == 0) {
+        float largest[2], weights[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            int split = lane_id() + 32 * i;
+            largest[i] = split < splits ? partials[split * (width + 4) + width] : minus_infinity();
+            weights[i] = split < splits ? partials[split * (width + 4) + width + 1] : 0;
+        }
+        float top = warp_max(greater(largest[0], largest[1])), fades[2] = {fast_exp(largest[0] - top), fast_exp(largest[1] - top)};
+        float total = warp_sum(fades[0] * weights[0] + fades[1] * weights[1]);
+        factors[lane_id()] = fades[0] / total;
+        factors[lane_id() + 32] = fades[1] / total;
+    }
+    block_sync();
+    if (column >= width) return;
+    i64 head = ((i64)row * args.heads + block_x()) * width;
+    float gate = args.gated ? sigmoid(args.query[2 * head + width + column]) : 1, sum = 0;
+#pragma unroll 11
+    for (int split = 0; split < splits; split++) sum = fused(factors[split], partials[split * (width + 4) + column], sum);
+    store_activation(args.out, head + column, sum * gate);
+}

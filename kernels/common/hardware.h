@@ -1,0 +1,95 @@
+// Instructions that some GPUs have and others make up for. Each has one meaning everywhere.
+#pragma once
+#include "../portable.h"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define AMPERE_INSTRUCTIONS
+#endif
+
+DEVICE int lane_id() { return thread_id() & 31; }
+DEVICE int warp_id() { return thread_id() >> 5; }
+DEVICE int block_warps() { return block_threads() >> 5; }
+
+template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T> DEVICE T greater(T a, T b) { return b > a ? b : a; }
+DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+template <class T, class Combine> DEVICE T warp_reduce(T value, Combine combine) {
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
+    return value;
+}
+
+template <class T> DEVICE T warp_sum(T value) {
+    return warp_reduce(value, [](T a, T b) { return a + b; });
+}
+
+template <class T> DEVICE T warp_max(T value) {
+    return warp_reduce(value, [](T a, T b) { return greater(a, b); });
+}
+
+#if defined(AMPERE_INSTRUCTIONS)
+DEVICE int warp_sum(int value) { return __reduce_add_sync(~0u, value); }
+DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+#endif
+
+// Starts a copy of 8 or 16 bytes from global to shared memory. `await_copies` ends this thread's.
+template <class T> DEVICE void copy_async(T* to, const T* from) {
+#if defined(AMPERE_INSTRUCTIONS)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from),
+                 "n"(sizeof(T))
+                 : "memory");
+#else
+    *to = *from;
+#endif
+}
+
+DEVICE void await_copies() {
+#if defined(AMPERE_INSTRUCTIONS)
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Has the block start these bytes on their way to the second-level cache.
+DEVICE void prefetch(const u8* start, int bytes) {
+#if defined(__CUDA_ARCH__)
+    for (int at = thread_id() * 128; at < bytes; at += block_threads() * 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+#endif
+}
+
+// Two halves in a word, the first in the low bits.
+#if defined(__CUDA_ARCH__)
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE u32 subtract_halves(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+#else
+typedef _Float16 HalfPair __attribute__((ext_vector_type(2)));
+DEVICE u32 multiply_halves(u32 a, u32 b) { return bit_cast<u32>(bit_cast<HalfPair>(a) * bit_cast<HalfPair>(b)); }
+DEVICE u32 subtract_halves(u32 a, u32 b) { return bit_cast<u32>(bit_cast<HalfPair>(a) - bit_cast<HalfPair>(b)); }
+#endif
+
+DEVICE u32 pack_halves(float low, float high) {
+#if defined(AMPERE_INSTRUCTIONS)
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return float_to_half(low) | (u32)float_to_half(high) << 16;
+#endif
+}
+
+// Keeps the compiler from moving what is computed from `word` out of a loop, where it would crowd the registers.
+template <class Word> DEVICE void pin_in_register(Word& word) {
+#if defined(__CUDA_ARCH__)
+    asm volatile("" : "+r"(word));
+#elif !defined(SIMULATOR)
+    asm volatile("" : "+v"(word));
+#endif
+}

@@ -1,0 +1,111 @@
+// MMQ: a chunk's 8-bit activations times the weights' own codes, on the integer matrix units.
+#include "common/gemm.h"
+
+#if PREFILL_MMQ
+namespace {
+enum Scaling { PLAIN, WITH_MINIMA, BY_SIXTEEN };
+enum { STRIDE = STEP + 16 };
+
+// A sum that starts at these bits is, read as a float, BIAS more than the integer. That saves converting it.
+constexpr int BIAS_BITS = 0x4b400000;
+constexpr float BIAS = 12582912.0f;
+
+// A group's scale and then its minimum, or the scale of its second half.
+struct alignas(8) Factors { float first, second; };
+
+struct Shared {
+    alignas(16) u8 weights[GEMM_ROWS][STRIDE], x[GEMM_VECTORS][STRIDE];
+    Factors factors[4][GEMM_ROWS];
+    alignas(16) GroupScale scales[4][GEMM_VECTORS];
+    i64 inputs[GEMM_VECTORS];
+};
+
+template <Scaling S> DEVICE void multiply_step(float (&sums)[ROW_TILES][VECTOR_TILES][4], const Shared& shared, int vectors) {
+#pragma unroll 1
+    for (int group = 0; group < 4; group++) {
+        Words4 a[ROW_TILES];
+        Factors factors[2 * ROW_TILES], biases[2 * ROW_TILES];
+#pragma unroll
+        for (int m = 0; m < 2 * ROW_TILES; m++) {
+            if (m % 2 == 0) a[m / 2] = load_tile(&shared.weights[32 * warp_id() + 8 * m][32 * group], STRIDE);
+            factors[m] = shared.factors[group][32 * warp_id() + 8 * m + lane_id() / 4];
+            biases[m] = {-BIAS * factors[m].first, -BIAS * factors[m].second};
+        }
+#pragma unroll
+        for (int pair = 0; pair < VECTOR_TILES / 2; pair++) {
+            if (16 * pair >= vectors) break;
+            Words4 b = load_tile(&shared.x[16 * pair][32 * group], STRIDE);
+#pragma unroll
+            for (int n = 0; n < 2; n++) {
+                Floats4 x = *(const Floats4*)&shared.scales[group][16 * pair + 8 * n + lane_id() % 4 * 2];
+#pragma unroll
+                for (int m = 0; m < ROW_TILES; m++) {
+                    int low[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS}, high[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
+                    if constexpr (S == BY_SIXTEEN) {
+                        half_tile_product_bytes(low, a[m].w[0], a[m].w[1], b.w[n]);
+                        half_tile_product_bytes(high, a[m].w[2], a[m].w[3], b.w[n + 2]);
+                    } else {
+                        tile_product_bytes(low, a[m], b.w[n], b.w[n + 2]);
+                    }
+#pragma unroll
+                    for (int i = 0; i < 4; i++) {
+                        Factors factor = factors[2 * m + i / 2], bias = biases[2 * m + i / 2];
+                        float term = fused(as_float(low[i]), factor.first, bias.first), &sum = sums[m][2 * pair + n][i];
+                        if constexpr (S == WITH_MINIMA) term = fused(-factor.second, x.f[i % 2 * 2 + 1], term);
+                        if constexpr (S == BY_SIXTEEN) term += fused(as_float(high[i]), factor.second, bias.second);
+                        sum = fused(term, x.f[i % 2 * 2], sum);
+                    }
+                }
+            }
+        }
+    }
+}
+
+template <Scaling S> DEVICE void multiply_bytes(const GemmArgs& args) {
+    SHARED Shared shared;
+    GemmJob job(args);
+    if (job.vectors <= 0) return;
+    int columns = job.part.weights.columns, format = job.part.weights.format;
+    const u32* codebook = stage_codebook(dynamic_shared<u32>(), job.part.weights);
+    job.find_inputs(shared.inputs, args);
+
+    float sums[ROW_TILES][VECTOR_TILES][4] = {};
+#pragma unroll 1
+    for (int first = 0; first < columns; first += STEP) {
+        block_sync();
+        stage_vectors(shared.x[0], args.x.codes, shared.inputs, job.vectors, first, columns);
+#pragma unroll
+        for (int i = thread_id(); i < 4 * GEMM_VECTORS; i += GEMM_ROWS) {
+            int column = first + i % 4 * 32;
+            if (column < columns) copy_async(&shared.scales[i % 4][i / 4], args.x.scales + ((shared.inputs[i / 4] + column) >> 5));
+            else shared.scales[i % 4][i / 4] = {};
+        }
+
+        Span span;
+        int row = thread_id() % TILE;
+        pin_in_register(row);
+        unpack_span(span, format, job.tile, first / STEP, row, columns, codebook);
+        centre_codes(span, format);
+#pragma unroll
+        for (int k = 0; k < 8; k++)
+            ((Words4*)shared.weights[thread_id()])[k] = {{span.words[4 * k], span.words[4 * k + 1], span.words[4 * k + 2], span.words[4 * k + 3]}};
+#pragma unroll
+        for (int g = 0; g < 4; g++) {
+            float scale = span.scales[g];
+            u32 extra = span.extras[g];
+            shared.factors[g][thread_id()] = S == BY_SIXTEEN ? Factors{scale * (i8)extra, scale * (i8)(extra >> 8)} : Factors{scale, as_float(extra)};
+        }
+        await_copies();
+        block_sync();
+        multiply_step<S>(sums, shared, job.vectors);
+    }
+    job.store(sums);
+}
+}  // namespace
+
+KERNEL(gemm_bytes, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<PLAIN>(args); }
+KERNEL(gemm_bytes_by_sixteen, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<BY_SIXTEEN>(args); }
+#if MMQ_KQUANTS
+KERNEL(gemm_bytes_with_minima, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<WITH_MINIMA>(args); }
+#endif
+#endif

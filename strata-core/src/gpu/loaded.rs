@@ -1,0 +1,202 @@
+//! A model in VRAM, and how a pass goes through it.
+//!
+//! A window is recorded once for each shape and replayed as a graph, while the host serves its missed experts.
+//! A chunk, which is any longer pass, is queued afresh in memory that the experts lend it.
+
+use std::collections::HashMap;
+
+use super::Context;
+use super::args::{LogitSummary, PassHeader, PassRow, PassRun, WINDOW};
+use super::driver::{DeviceMemory, Graph, Stream};
+use super::mapped::Mapped;
+use super::plan::{Layout, Loan, Plan};
+use super::pointer::{Cursor, Ptr};
+use super::record::{Inputs, Recorder, Scene};
+use super::tier::ExpertTier;
+use super::weights::Uploader;
+use super::workspace::header_bytes;
+use crate::Result;
+use crate::backend::{Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
+use crate::cpu::{Compute, Pool};
+use crate::error::ensure;
+
+pub struct Loaded {
+    /// Each with its expert layers in order.
+    graphs: HashMap<PassShape, (Graph, Vec<usize>)>,
+    pub layout: Layout,
+    pub tier: ExpertTier,
+    pub footprint: Footprint,
+    pub max_rows: usize,
+    loan: Option<Loan>,
+    /// Whether the last trunk pass, and the last draft pass, left their results in the loan.
+    in_loan: [bool; 2],
+    sequence: u32,
+    mapped: Mapped,
+    inputs: Inputs,
+    logits: Vec<f32>,
+    _fixed: DeviceMemory,
+}
+
+impl Loaded {
+    pub fn new(context: &Context, pool: &mut Pool, vocabulary: usize, progress: Progress) -> Result<Self> {
+        let Context { gpu, stream, declared, .. } = context;
+        let Plan { fixed_bytes, region_bytes, slots, max_rows, footprint } = Plan::new(context, vocabulary)?;
+        let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
+        let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
+        let input_floats = WINDOW * declared.buffer_widths.iter().max().unwrap_or(&0);
+        let (mapped, (inputs, summaries)) = Mapped::new(gpu, |cursor| {
+            let header = cursor.take::<u8>(header_bytes(max_rows)).cast();
+            (
+                Inputs { header, embeddings: cursor.take(input_floats), ngrams: cursor.take(input_floats) },
+                cursor.take(WINDOW),
+            )
+        })?;
+        layout.logits.summaries = summaries;
+        stream.fill(fixed.address(), 0, fixed_bytes)?;
+        layout.conversations.upload_page_table(stream)?;
+
+        let (mut done, total) = (0, declared.file_bytes());
+        let mut advance = |bytes| {
+            done += bytes;
+            progress(done, total)
+        };
+        let mut uploader = Uploader::new(gpu, stream, pool, &mut advance, total as usize)?;
+        layout.weights.load(declared, &mut uploader)?;
+        let tier = ExpertTier::load(context, slots, DeviceMemory::new(gpu, region_bytes)?, max_rows, &mut uploader)?;
+        Ok(Self {
+            graphs: HashMap::new(),
+            layout,
+            tier,
+            footprint,
+            max_rows,
+            loan: None,
+            in_loan: [false; 2],
+            sequence: 0,
+            mapped,
+            inputs,
+            logits: vec![0.0; vocabulary],
+            _fixed: fixed,
+        })
+    }
+
+    pub fn run(&mut self, context: &Context, cpu: &mut Compute, pass: &Pass, program: Program) -> Result<()> {
+        let (stream, settings, rows) = (&context.stream, &context.settings, pass.rows.len());
+        let is_chunk = rows > WINDOW;
+        self.settle_loan(context, pass)?;
+        self.write_inputs(context, pass)?;
+        let gathers_from_loan = match pass.stage {
+            Stage::Trunk | Stage::Head => false,
+            Stage::Draft => self.in_loan[0],
+            Stage::Chain => self.in_loan[1],
+        };
+        self.in_loan[usize::from(matches!(pass.stage, Stage::Draft | Stage::Chain))] = is_chunk;
+        self.tier.begin_pass(self.sequence, &cpu.pool)?;
+
+        let space = |in_loan| self.loan.as_ref().filter(|_| in_loan).map_or(&self.layout.window, |loan| &loan.space);
+        let scene = Scene {
+            context,
+            layout: &self.layout,
+            space: space(is_chunk),
+            earlier: space(gathers_from_loan),
+            ring: self.loan.as_ref().map_or(Ptr::NULL, |loan| loan.ring),
+            inputs: self.inputs,
+            pass,
+            replayed: settings.graphs && !settings.stepped && !settings.dbg_nan && !is_chunk && !gathers_from_loan,
+        };
+        if scene.replayed {
+            if !self.graphs.contains_key(&pass.shape()) {
+                let mut layers = Vec::new();
+                let graph = stream
+                    .capture(|| Recorder::record(scene, &mut self.tier, cpu, program).map(|found| layers = found))?;
+                self.graphs.insert(pass.shape(), (graph, layers));
+            }
+            let (graph, layers) = &self.graphs[&pass.shape()];
+            stream.launch_graph(graph)?;
+            self.tier.serve(context, cpu, layers, rows)?;
+            self.tier.end_pass(context, pass, layers)?;
+        } else {
+            let layers = Recorder::record(scene, &mut self.tier, cpu, program)?;
+            self.tier.end_pass(context, pass, &layers)?;
+        }
+        stream.synchronize()?;
+        self.tier.check()
+    }
+
+    /// A chunk borrows memory, and keeps it for the draft passes that read its results.
+    fn settle_loan(&mut self, context: &Context, pass: &Pass) -> Result<()> {
+        let rows = pass.rows.len();
+        if rows > self.loan.as_ref().map_or(WINDOW, |loan| loan.rows) {
+            ensure!(pass.stage == Stage::Trunk || !self.in_loan[0], Internal, "a draft pass outgrew its trunk pass");
+            let (rows, streams) = ((rows + WINDOW).min(self.max_rows), !self.tier.holds_all());
+            let start = self.tier.lend(context, Loan::bytes(context, rows, streams))?;
+            self.loan = Some(Loan::new(&mut Cursor::at(start), context, rows, streams));
+        } else if rows <= WINDOW && pass.stage == Stage::Trunk && self.loan.take().is_some() {
+            self.tier.lend(context, 0)?;
+            self.in_loan = [false; 2];
+        }
+        Ok(())
+    }
+
+    /// Puts the pass's header, and a window's embeddings, where its first kernels read them.
+    fn write_inputs(&mut self, context: &Context, pass: &Pass) -> Result<()> {
+        let (mapped, Inputs { header, embeddings, ngrams }) = (&self.mapped, self.inputs);
+        let header = header.cast::<PassHeader>();
+        // SAFETY: no pass is running, and the arrays do not overlap.
+        let (header, rows) =
+            unsafe { (&mut mapped.slice_mut(header, 1)[0], mapped.slice_mut(header.skip(1).cast(), pass.rows.len())) };
+        self.sequence = self.sequence.wrapping_add(context.declared.expert_layers.len() as u32 + 1);
+        (header.sequence, header.run_count) = (self.sequence, 0);
+        let mut first_row = 0;
+        for run in pass.rows.chunk_by(|a, b| a.slot == b.slot) {
+            let (first, index) = (run[0], header.run_count);
+            ensure!(
+                (index as usize) < WINDOW
+                    && first.slot < context.capacity.slots
+                    && run.iter().all(|row| row.position < context.capacity.context),
+                Internal,
+                "a row lies outside the conversations' memory"
+            );
+            // The first row of a window is never a guess, so alone it can enter the state at once.
+            let keep = !first.tentative || (run.len() == 1 && context.settings.one_token_commit);
+            let (slot, position) = (first.slot as i32, first.position as i32);
+            let entry = &mut header.runs[index as usize];
+            *entry = PassRun {
+                first_row: first_row as i32,
+                rows: run.len() as i32,
+                slot,
+                position,
+                replay: 0,
+                keep: keep.into(),
+            };
+            if pass.stage == Stage::Trunk {
+                self.layout.conversations.advance(entry);
+            }
+            for (row, place) in run.iter().zip(&mut rows[first_row..]) {
+                *place = PassRow { slot, position: row.position as i32, source: row.source as i32, run: index };
+            }
+            (first_row, header.run_count) = (first_row + run.len(), index + 1);
+        }
+        if pass.rows.len() <= WINDOW {
+            for (place, values) in [(embeddings, pass.embeddings), (ngrams, pass.ngrams)] {
+                // SAFETY: as above.
+                unsafe { mapped.slice_mut(place, values.len()) }.copy_from_slice(values);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn summary(&self, output: usize) -> Summary<'_> {
+        // SAFETY: kernels write summaries only during `run`, which borrows `self` mutably.
+        let summary: &LogitSummary = &unsafe { self.mapped.slice(self.layout.logits.summaries, WINDOW) }[output];
+        Summary {
+            best: bytemuck::cast_slice(&summary.best[..summary.count as usize]),
+            log_sum_exp: summary.log_sum_exp,
+        }
+    }
+
+    pub fn logits(&mut self, stream: &Stream, output: usize) -> Result<&[f32]> {
+        let row = self.layout.logits.logits.skip(output * self.logits.len());
+        stream.download(bytemuck::cast_slice_mut(&mut self.logits), row.address())?;
+        Ok(&self.logits)
+    }
+}

@@ -1,0 +1,132 @@
+//! How VRAM is divided. The loader and `strata plan` both ask this code.
+
+use super::Context;
+use super::args::{LOGIT_SLICE, SummaryArgs, WINDOW};
+use super::conversations::Conversations;
+use super::pointer::{Cursor, Ptr};
+use super::tier;
+use super::weights::DenseWeights;
+use super::workspace::Workspace;
+use crate::Result;
+use crate::backend::Footprint;
+use crate::config::KvChoice;
+use crate::error::ensure;
+use crate::experts::{Budget, Layer, Profile, Tier};
+
+/// The experts of one layer that a window can read over the link.
+const MOST_FETCHES: usize = 32;
+/// All experts stay in VRAM only if that leaves room for a chunk of this many rows.
+const LEAST_CHUNK: usize = 512;
+
+/// Everything in VRAM that has a fixed place.
+pub struct Layout {
+    pub weights: DenseWeights,
+    pub conversations: Conversations,
+    pub window: Workspace,
+    pub logits: SummaryArgs,
+}
+
+impl Layout {
+    pub fn new(cursor: &mut Cursor, context: &Context, vocabulary: usize) -> Self {
+        let Context { declared, capacity, settings, .. } = context;
+        let slices = vocabulary.div_ceil(LOGIT_SLICE);
+        Self {
+            weights: DenseWeights::new(cursor, declared),
+            conversations: Conversations::new(cursor, declared, *capacity, settings.kv == KvChoice::Int8),
+            window: Workspace::new(cursor, declared, *capacity, WINDOW),
+            logits: SummaryArgs {
+                summaries: Ptr::NULL,
+                partials: cursor.take(WINDOW * slices),
+                logits: cursor.take(WINDOW * vocabulary),
+                vocabulary: vocabulary as i32,
+                slices: slices as i32,
+            },
+        }
+    }
+}
+
+/// What a prompt chunk borrows from the end of the experts' region.
+pub struct Loan {
+    pub rows: usize,
+    pub space: Workspace,
+    /// Where streamed experts land.
+    pub ring: Ptr<u8>,
+}
+
+impl Loan {
+    pub fn new(cursor: &mut Cursor, context: &Context, rows: usize, streams_experts: bool) -> Self {
+        let space = Workspace::new(cursor, &context.declared, context.capacity, rows);
+        Self { rows, space, ring: cursor.take(if streams_experts { tier::ring_bytes(&context.declared) } else { 0 }) }
+    }
+
+    pub fn bytes(context: &Context, rows: usize, streams_experts: bool) -> usize {
+        if rows <= WINDOW { 0 } else { Cursor::measure(|cursor| Self::new(cursor, context, rows, streams_experts)) }
+    }
+}
+
+pub struct Plan {
+    pub fixed_bytes: usize,
+    /// The expert slots, and after them whatever a chunk needs that they cannot lend.
+    pub region_bytes: usize,
+    pub slots: Tier,
+    pub max_rows: usize,
+    pub footprint: Footprint,
+}
+
+impl Plan {
+    /// Divides what is free now, less `vram_reserve_mib`.
+    pub fn new(context: &Context, vocabulary: usize) -> Result<Self> {
+        let Context { declared, settings, capacity, gpu, .. } = context;
+        declared.check()?;
+        let fixed_bytes = Cursor::measure(|cursor| Layout::new(cursor, context, vocabulary));
+        let (free, reserve) = (gpu.free_bytes()?, settings.vram_reserve_mib << 20);
+        ensure!(
+            fixed_bytes + reserve <= free,
+            OutOfMemory,
+            "the dense weights and a context of {} tokens need {} MiB of VRAM, and vram_reserve_mib another {}, but {} \
+             MiB are free; lower max_context or parallel, or set kv to int8",
+            capacity.context,
+            fixed_bytes.div_ceil(1 << 20),
+            settings.vram_reserve_mib,
+            free >> 20
+        );
+        let room = (free - reserve - fixed_bytes) / Cursor::ALIGNMENT * Cursor::ALIGNMENT;
+
+        let layer = |layer: &super::declared::ExpertLayer| Layer {
+            experts: layer.sources.len(),
+            expert_bytes: layer.layout().bytes,
+        };
+        let layers: Vec<_> = declared.expert_layers.iter().map(layer).collect();
+        let experts: usize = layers.iter().map(|layer| layer.experts).sum();
+        let expert_bytes: usize = layers.iter().map(|layer| layer.experts * layer.expert_bytes).sum();
+        let profile = match &settings.expert_profile {
+            Some(path) if path.exists() => Profile::load(path, &layers)?,
+            _ => Profile::uniform(&layers),
+        };
+
+        let wanted_rows = settings.prefill.limit().min(capacity.context);
+        let all_fit = expert_bytes + Loan::bytes(context, wanted_rows.min(LEAST_CHUNK), false) < room;
+        let most_slots = if all_fit { experts } else { experts.saturating_sub(1) };
+        let slots = settings.expert_cache.map_or(most_slots, |slots| slots.min(most_slots));
+        let slots =
+            Tier::new(&layers, Budget { bytes: room, slots, fetches: MOST_FETCHES }, &profile, settings.adapt_decay);
+
+        // Windows keep their staging slots, and experts that have no copy in RAM keep theirs.
+        let streams = !slots.holds_all();
+        let kept = if streams { MOST_FETCHES * declared.most(|layer| layer.layout().bytes) } else { expert_bytes };
+        let lendable = room.saturating_sub(kept.next_multiple_of(Cursor::ALIGNMENT));
+        let smaller = |&rows: &usize| Some((rows - 1) / (2 * WINDOW) * (2 * WINDOW)).filter(|&rows| rows > WINDOW);
+        let mut sizes = std::iter::successors(Some(wanted_rows.max(WINDOW)), smaller);
+        let max_rows = sizes.find(|&rows| Loan::bytes(context, rows, streams) <= lendable).unwrap_or(WINDOW);
+        let loan = Loan::bytes(context, max_rows, streams);
+        let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + loan).min(room);
+
+        let footprint = Footprint {
+            ram: if streams { expert_bytes as u64 } else { 0 },
+            vram: (fixed_bytes + region_bytes) as u64,
+            experts_in_vram: slots.residents().count(),
+            experts,
+        };
+        Ok(Self { fixed_bytes, region_bytes, slots, max_rows, footprint })
+    }
+}

@@ -1,0 +1,151 @@
+//! The mixture of experts, for a window and for a chunk.
+
+use super::Recorder;
+use super::chunk::{Gemm, Vectors};
+use crate::Result;
+use crate::backend::{Buffer, Moe, Stage};
+use crate::gpu::args::*;
+use crate::gpu::launcher::Grid;
+use crate::gpu::pointer::Ptr;
+
+/// Blocks that copy experts over the link: enough reads in flight to fill it.
+const FETCH_BLOCKS: usize = 32;
+
+impl Recorder<'_> {
+    /// The layer's routed experts, with offsets into an expert in place of addresses.
+    fn routed_part(&self, moe: &Moe) -> FfnPart {
+        let (layer, scratch) = (&self.context.declared.expert_layers[moe.experts.id], self.space.ffn[1]);
+        let shape = layer.shape();
+        let offsets = layer.layout().offsets.map(|offset| Ptr::at(offset as u64));
+        let describe = |source, offset| self.layout.weights.describe(source, offset);
+        FfnPart {
+            out: scratch.out,
+            hidden: scratch.hidden,
+            gate: describe(&shape.gate, offsets[0]),
+            up: describe(&shape.up, offsets[1]),
+            down: describe(&shape.down, offsets[2]),
+        }
+    }
+
+    /// Computes the logits of the router and of the shared expert's weight, for the kernels that take the result.
+    fn score_experts(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<MoeArgs> {
+        let (weights, space) = (&self.layout.weights, self.space);
+        let mut parts = vec![(space.router_logits, weights.matrix(moe.router))];
+        parts.extend(moe.shared.map(|shared| (space.shared_logit, weights.matrix(shared.weight))));
+        let input = self.input(x, &parts.iter().map(|&(_, weights)| weights).collect::<Vec<_>>())?;
+        self.multiply(&parts, input, self.rows)?;
+        Ok(MoeArgs {
+            y: self.output(y),
+            x: input.values,
+            logits: space.router_logits,
+            outputs: space.ffn[1].out,
+            shared_output: moe.shared.map_or(Ptr::NULL, |_| space.ffn[0].out),
+            shared_logit: space.shared_logit,
+            resident: self.tier.resident(moe.experts.id),
+            routing: space.routing,
+            pass: space.pass,
+            expert_bytes: self.context.declared.expert_layers[moe.experts.id].layout().bytes as i64,
+            turn: self.layers.len() as u32,
+            rows: self.rows as i32,
+            width: x.width as i32,
+            experts: moe.experts.count as i32,
+            used: moe.used as i32,
+            ..MoeArgs::default()
+        })
+    }
+
+    pub(super) fn experts_window(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
+        let (context, kernels, stream, layer) = (self.context, self.kernels, self.stream, moe.experts.id);
+        let (settings, side) = (&context.settings, &context.side);
+        let groups = (self.rows * moe.used).min(moe.experts.count);
+        let args = MoeArgs {
+            mailbox: self.tier.mailbox(),
+            cached: self.tier.cached_flags(layer),
+            max_groups: groups as i32,
+            resident_margin: settings.route_resident,
+            tail_rank: settings.route_tail_skip as i32,
+            ..self.score_experts(y, x, moe)?
+        };
+        let routed = self.routed_part(moe);
+        let mut shared = moe.shared.map(|shared| self.dense_part(&shared.ffn, args.shared_output));
+        let inputs: Vec<_> = shared.iter().chain([&routed]).flat_map(|part| [part.gate, part.up]).collect();
+        let x = self.input(x, &inputs)?;
+
+        // On its own stream the shared expert runs beside the routing. Otherwise it is one more job among the experts.
+        let forks = if self.pass.stage == Stage::Trunk { settings.sh_stream } else { settings.mtp_shared_branch };
+        let aside = shared.take_if(|_| forks);
+        if aside.is_some() {
+            stream.record(&side.forked)?;
+            side.stream.wait(&side.forked)?;
+            self.feed_forward(&side.stream, aside, None, x)?;
+            side.stream.record(&side.joined)?;
+        }
+
+        let tiered = !args.mailbox.routed.is_null();
+        let stepped = tiered && !self.scene.replayed;
+        let route_bytes = self.rows * moe.used * size_of::<Choice>() + (2 + 8) * moe.experts.count * size_of::<u32>();
+        let grid = Grid::new([1 + if tiered { self.rows } else { 0 }, 1, 1], 256).sharing(route_bytes);
+        kernels.route.launch(stream, grid, &args)?;
+        if stepped {
+            stream.synchronize()?;
+            self.tier.plan(context, layer, args.turn, self.rows)?;
+        }
+        if tiered {
+            let grid = Grid::new([FETCH_BLOCKS, 1, 1], 256).sharing(groups * size_of::<Transfer>());
+            kernels.fetch.launch(stream, grid, &args)?;
+        }
+        self.feed_forward(stream, shared, Some((routed, groups)), x)?;
+        if stepped {
+            self.tier.compute(context, self.cpu, layer, args.turn, self.rows)?;
+        }
+        if aside.is_some() {
+            stream.wait(&side.joined)?;
+        }
+        self.combine(&args)
+    }
+
+    pub(super) fn experts_chunk(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
+        let (context, kernels, stream, space) = (self.context, self.kernels, self.stream, self.space);
+        let (layer, experts, rows, outputs) = (moe.experts.id, moe.experts.count, self.rows, self.rows * moe.used);
+        let (gemm, routing, tables, ring) =
+            (Gemm(context), space.chunk_routing, self.tier.tables(layer), self.scene.ring);
+        let mut args = self.score_experts(y, x, moe)?;
+        let route = ChunkRouteArgs { moe: args, routing, counts: space.expert_counts, host_counts: tables.counts };
+        stream.fill(route.counts.address(), 0, experts * size_of::<i32>())?;
+        let grid = Grid::new([rows.div_ceil(8), 1, 1], 256).sharing(8 * experts * size_of::<u32>());
+        kernels.route_rows.launch(stream, grid, &route)?;
+        kernels.group_rows.launch(stream, Grid::new([1; 3], experts.next_multiple_of(32)), &route)?;
+        kernels.place_rows.launch(stream, Grid::over(outputs, 1), &route)?;
+        if !self.tier.holds_all() {
+            self.tier.stage(context, ring, layer, args.x, &routing, rows)?;
+            let floats = 2 * experts.next_multiple_of(2);
+            self.repeat(routing.places.cast(), floats, tables.places.cast(), floats, 1)?;
+        }
+
+        let (x, routed) = (self.input(x, &[])?, self.routed_part(moe));
+        if let Some(shared) = moe.shared {
+            gemm.feed_forward(
+                &self.dense_part(&shared.ffn, args.shared_output),
+                space.ffn[0],
+                x,
+                &Vectors::Dense(rows),
+            )?;
+        }
+        let queue =
+            |experts| gemm.feed_forward(&routed, space.ffn[1], x, &Vectors::Routed { routing, experts, outputs, rows });
+        if self.tier.holds_all() {
+            queue(0..experts)?;
+        } else {
+            args.mailbox = self.tier.convey(context, self.cpu, ring, (layer, rows), queue)?;
+        }
+        self.combine(&args)
+    }
+
+    fn combine(&self, args: &MoeArgs) -> Result<()> {
+        self.kernels.combine.launch(
+            self.stream,
+            Grid::new([(args.width as usize).div_ceil(512), self.rows, 1], 128),
+            args,
+        )
+    }
+}

@@ -1,0 +1,311 @@
+//! Turns a model's operations into kernel launches.
+//!
+//! Two things are tracked between operations, to save launches. A branch's addition waits for the norm or mixer that
+//! reads the residual next. And a kernel whose output feeds a matrix writes its 8-bit twin too.
+
+mod chunk;
+mod diagnosis;
+mod experts;
+mod products;
+mod sequence;
+
+use self::chunk::{Gemm, Vectors};
+use super::Context;
+use super::args::*;
+use super::driver::{Event, Stream};
+use super::launcher::{Catalogue, Grid};
+use super::plan::Layout;
+use super::pointer::Ptr;
+use super::tier::ExpertTier;
+use super::workspace::{Workspace, header_bytes};
+use crate::Result;
+use crate::backend::{
+    Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Ffn, Matrix, Mixer, Moe, Ngram, Norm, Ops, Pass,
+    Program, Scale,
+};
+use crate::cpu::Compute;
+use crate::quant::arithmetic::GROUP;
+
+/// Where in host memory the GPU finds a pass's inputs.
+#[derive(Clone, Copy)]
+pub struct Inputs {
+    pub header: Ptr<f32>,
+    pub embeddings: Ptr<f32>,
+    pub ngrams: Ptr<f32>,
+}
+
+/// A pass, and the memory that it runs in.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub context: &'a Context,
+    pub layout: &'a Layout,
+    pub space: &'a Workspace,
+    /// That of the pass which `gather` reads.
+    pub earlier: &'a Workspace,
+    /// Where a chunk's streamed experts land.
+    pub ring: Ptr<u8>,
+    pub inputs: Inputs,
+    pub pass: &'a Pass<'a>,
+    /// Whether the launches are captured as a graph. Otherwise the host serves each expert layer as it comes.
+    pub replayed: bool,
+}
+
+pub struct Recorder<'a> {
+    context: &'a Context,
+    kernels: &'a Catalogue,
+    stream: &'a Stream,
+    layout: &'a Layout,
+    space: &'a Workspace,
+    scene: Scene<'a>,
+    tier: &'a mut ExpertTier,
+    cpu: &'a mut Compute,
+    pass: &'a Pass<'a>,
+    rows: usize,
+    /// The buffer whose twins are in `space.twin`.
+    twin: Option<Buffer>,
+    /// A residual, and the branch that has yet to join it.
+    pending: Option<(Buffer, Branch)>,
+    /// The expert layers so far.
+    layers: Vec<usize>,
+    /// For `dbg_nan`: the last operation and what it wrote. `None` once something has been reported.
+    suspects: Option<(&'static str, Vec<Buffer>)>,
+    /// For `prefill_timing`: where each operation starts.
+    starts: Vec<(&'static str, Event)>,
+}
+
+impl<'a> Recorder<'a> {
+    /// Queues the pass on the context's stream, and returns its expert layers in order.
+    pub fn record(
+        scene: Scene<'a>,
+        tier: &'a mut ExpertTier,
+        cpu: &'a mut Compute,
+        program: Program,
+    ) -> Result<Vec<usize>> {
+        let Scene { context, layout, space, pass, .. } = scene;
+        let mut recorder = Self {
+            context,
+            kernels: &context.kernels,
+            stream: &context.stream,
+            layout,
+            space,
+            scene,
+            tier,
+            cpu,
+            pass,
+            rows: pass.rows.len(),
+            twin: None,
+            pending: None,
+            layers: Vec::new(),
+            suspects: context.settings.dbg_nan.then(|| ("the start", Vec::new())),
+            starts: Vec::new(),
+        };
+        let header_floats = header_bytes(recorder.rows) / size_of::<f32>();
+        recorder.repeat(space.pass.header.cast(), header_floats, scene.inputs.header, header_floats, 1)?;
+        program(&mut recorder)?;
+        recorder.enter("the end", None)?;
+        recorder.report_times()?;
+        Ok(recorder.layers)
+    }
+
+    fn is_chunk(&self) -> bool {
+        self.rows > WINDOW
+    }
+
+    /// Starts an operation. If it reads `residual` and can add the pending branch itself, it gets that branch.
+    fn enter(&mut self, operation: &'static str, residual: Option<(Buffer, usize)>) -> Result<Branch> {
+        self.diagnose(operation)?;
+        let Some((target, branch)) = self.pending.take() else { return Ok(Branch::default()) };
+        let stream_width = target.width / branch.streams as usize;
+        if residual == Some((target, stream_width)) {
+            return Ok(branch);
+        }
+        let norm = NormWeights { group: stream_width as i32, ..NormWeights::default() };
+        self.add_and_norm(NormArgs { x: self.values(target), branch, norm, ..NormArgs::default() }, target)?;
+        Ok(Branch::default())
+    }
+
+    fn values(&self, buffer: Buffer) -> Ptr<f32> {
+        self.space.buffers[buffer.id]
+    }
+
+    /// A buffer that is about to be written.
+    fn output(&mut self, buffer: Buffer) -> Ptr<f32> {
+        self.twin = self.twin.filter(|&twin| twin != buffer);
+        self.suspects.iter_mut().for_each(|(_, written)| written.push(buffer));
+        self.values(buffer)
+    }
+
+    /// A buffer that is about to be written in runs of `run` values: with its twin, if those are whole groups.
+    fn twinned_output(&mut self, buffer: Buffer, run: usize) -> Activations {
+        let values = self.output(buffer);
+        if !run.is_multiple_of(GROUP) {
+            return Activations { values, ..Activations::default() };
+        }
+        self.twin = Some(buffer);
+        Activations { values, ..self.space.twin }
+    }
+
+    /// A buffer in the forms that these matrices need.
+    fn input(&mut self, buffer: Buffer, matrices: &[Weights]) -> Result<Activations> {
+        let x = Activations { values: self.values(buffer), ..self.space.twin };
+        let needs_twin = self.is_chunk() || matrices.iter().any(|weights| weights.format().is_quantised());
+        if needs_twin && self.twin != Some(buffer) {
+            let values = self.rows * buffer.width;
+            self.kernels.quantise.launch(
+                self.stream,
+                Grid::over(values, 1),
+                &QuantiseArgs { x, values: values as i64 },
+            )?;
+            self.twin = Some(buffer);
+        }
+        Ok(x)
+    }
+
+    fn repeat(&self, out: Ptr<f32>, width: usize, from: Ptr<f32>, from_width: usize, rows: usize) -> Result<()> {
+        let args = RepeatArgs { out, from, width: width as i32, from_width: from_width as i32 };
+        self.kernels.repeat.launch(self.stream, Grid::over(from_width / 4, rows), &args)
+    }
+
+    /// Fills each row of `out` with its part of `values`, which a window finds at `mapped`.
+    fn spread(&mut self, out: Buffer, values: &[f32], mapped: Ptr<f32>) -> Result<()> {
+        let (to, from) = (self.output(out), if self.is_chunk() { self.space.ffn[0].gate } else { mapped });
+        if self.is_chunk() {
+            self.stream.upload(from.address(), bytemuck::cast_slice(values))?;
+        }
+        self.repeat(to, out.width, from, values.len() / self.rows, self.rows)
+    }
+
+    /// `out = weights · x` for each part.
+    fn multiply(&self, parts: &[(Ptr<f32>, Weights)], x: Activations, vectors: usize) -> Result<()> {
+        if self.is_chunk() {
+            Gemm(self.context).multiply(parts, x, &Vectors::Dense(vectors), false)
+        } else {
+            self.multiply_window(parts, x, vectors, 1.0)
+        }
+    }
+
+    fn add_and_norm(&self, args: NormArgs, x: Buffer) -> Result<()> {
+        let group = args.norm.group as usize;
+        let threads = (group / 4).next_multiple_of(32).clamp(32, 1024);
+        self.kernels.add_and_norm.launch(self.stream, Grid::new([x.width / group, self.rows, 1], threads), &args)
+    }
+}
+
+impl Ops for Recorder<'_> {
+    fn embed(&mut self, out: Buffer) -> Result<()> {
+        self.enter("the embedding", None)?;
+        self.spread(out, self.pass.embeddings, self.scene.inputs.embeddings)
+    }
+
+    fn embed_ngrams(&mut self, out: Buffer) -> Result<()> {
+        self.enter("the n-gram embedding", None)?;
+        self.spread(out, self.pass.ngrams, self.scene.inputs.ngrams)
+    }
+
+    fn gather(&mut self, out: Buffer, from: Buffer) -> Result<()> {
+        self.enter("the draft's input", None)?;
+        let from = self.scene.earlier.buffers[from.id];
+        let args = GatherArgs { out: self.output(out), from, pass: self.space.pass, width: out.width as i64 };
+        self.kernels.gather.launch(self.stream, Grid::over(out.width, self.rows), &args)
+    }
+
+    fn concatenate(&mut self, out: Buffer, shared: Buffer, streams: Buffer) -> Result<()> {
+        self.enter("the draft's input", None)?;
+        let (width, stream_count) = (shared.width, streams.width / shared.width);
+        let args = ConcatenateArgs {
+            out: self.twinned_output(out, width),
+            shared: self.values(shared),
+            streams: self.values(streams),
+            width: width as i32,
+            stream_count: stream_count as i32,
+        };
+        self.kernels.concatenate.launch(
+            self.stream,
+            Grid::new([width.div_ceil(256), self.rows, stream_count], 256),
+            &args,
+        )
+    }
+
+    fn norm(&mut self, out: Buffer, x: Buffer, norm: &Norm) -> Result<()> {
+        let branch = self.enter("a norm", Some((x, norm.group)))?;
+        let out = self.twinned_output(out, norm.group);
+        self.add_and_norm(NormArgs { out, x: self.values(x), branch, norm: self.layout.weights.norm(norm) }, x)
+    }
+
+    fn mix(&mut self, x: Buffer, inject: Option<Buffer>, residual: Buffer, mixer: &Mixer) -> Result<()> {
+        let branch = self.enter("a mixer", Some((residual, mixer.norm.group)))?;
+        if self.is_chunk() {
+            self.mix_chunk(x, inject, residual, branch, mixer)
+        } else {
+            self.mix_window(x, inject, residual, branch, mixer)
+        }
+    }
+
+    fn add(&mut self, residual: Buffer, y: Buffer, scale: Scale) -> Result<()> {
+        self.enter("an addition", None)?;
+        let (factors, constant) = match scale {
+            Scale::Constant(constant) => (Ptr::NULL, constant),
+            Scale::PerStream(factors) => (self.values(factors), 0.0),
+        };
+        self.output(residual);
+        let streams = (residual.width / y.width) as i32;
+        self.pending = Some((residual, Branch { y: self.values(y), factors, constant, streams }));
+        Ok(())
+    }
+
+    fn project(&mut self, outputs: &[(Buffer, Matrix)], x: Buffer) -> Result<()> {
+        self.enter("a projection", None)?;
+        let matrices: Vec<_> = outputs.iter().map(|&(_, matrix)| self.layout.weights.matrix(matrix)).collect();
+        let (vectors, x) = (self.rows * x.width / outputs[0].1.columns, self.input(x, &matrices)?);
+        let parts: Vec<_> = outputs.iter().map(|&(out, _)| self.output(out)).zip(matrices).collect();
+        self.multiply(&parts, x, vectors)
+    }
+
+    fn delta_net(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
+        self.enter("a DeltaNet", None)?;
+        self.recur(out, inputs, layer)
+    }
+
+    fn attention(&mut self, out: Option<Buffer>, inputs: &AttentionInputs, layer: &Attention) -> Result<()> {
+        self.enter("attention", None)?;
+        self.attend(out, inputs, layer)
+    }
+
+    fn ngram(&mut self, residual: Buffer, key: Buffer, value: Buffer, layer: &Ngram) -> Result<()> {
+        self.enter("the n-gram layer", None)?;
+        self.convolve_ngrams(residual, key, value, layer)
+    }
+
+    fn ffn(&mut self, y: Buffer, x: Buffer, ffn: &Ffn) -> Result<()> {
+        self.enter("a feed-forward network", None)?;
+        let out = self.output(y);
+        let part = self.dense_part(ffn, out);
+        let x = self.input(x, &[part.gate, part.up])?;
+        if self.is_chunk() {
+            Gemm(self.context).feed_forward(&part, self.space.ffn[0], x, &Vectors::Dense(self.rows))
+        } else {
+            self.feed_forward(self.stream, Some(part), None, x)
+        }
+    }
+
+    fn moe(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
+        self.enter("a mixture of experts", None)?;
+        self.layers.push(moe.experts.id);
+        if self.is_chunk() { self.experts_chunk(y, x, moe) } else { self.experts_window(y, x, moe) }
+    }
+
+    fn head(&mut self, x: Buffer, matrix: Matrix, scale: f32) -> Result<()> {
+        self.enter("the head", None)?;
+        let (weights, outputs, logits) = (self.layout.weights.matrix(matrix), &self.pass.outputs, self.layout.logits);
+        let x = self.input(x, &[weights])?.skip(outputs.start * x.width);
+        self.multiply_window(&[(logits.logits, weights)], x, outputs.len(), scale)?;
+        // Small vocabularies get small blocks, which the simulator runs faster.
+        let threads = if logits.slices > 1 { 1024 } else { 128 };
+        self.kernels.rank_logits.launch(
+            self.stream,
+            Grid::new([logits.slices as usize, outputs.len(), 1], threads),
+            &logits,
+        )?;
+        self.kernels.summarise_logits.launch(self.stream, Grid::new([outputs.len(), 1, 1], threads), &logits)
+    }
+}

@@ -1,0 +1,223 @@
+//! The GPU's products and experts against the reference arithmetic. Whole models are tested in `model/tests.rs`.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use super::driver::testing::gpus;
+use crate::Log;
+use crate::backend::*;
+use crate::config::Settings;
+use crate::gguf::{Rows, Shard};
+use crate::quant::{Format, decode, random_blocks, random_values, reference_expert, reference_product};
+
+fn stored(format: Format, columns: usize, bytes: &[u8]) -> Rows {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(bytes).unwrap();
+    let count = bytes.len() / format.bytes(columns);
+    Rows { shard: Arc::new(Shard { path: "weights".into(), file }), offset: 0, format, count, columns }
+}
+
+/// A backend that takes rows from `x` to `y`, and shows `y` as its logits.
+struct Bench {
+    backend: Box<dyn Backend>,
+    x: Buffer,
+    y: Buffer,
+    identity: Matrix,
+}
+
+impl Bench {
+    fn new(settings: &Settings, inputs: usize, outputs: usize) -> Self {
+        let mut backend = super::open(settings, Capacity { slots: 1, context: 2048 }, &Log::default()).unwrap();
+        let identity = backend.declare_matrix(first_values(outputs, outputs));
+        Self { x: backend.declare_buffer(inputs), y: backend.declare_buffer(outputs), identity, backend }
+    }
+
+    fn load(&mut self) {
+        self.backend.load(self.y.width, &|_, _| Ok(())).unwrap();
+    }
+
+    fn run(&mut self, x: &[f32], step: impl Fn(&mut dyn Ops) -> crate::Result<()>) -> Vec<f32> {
+        let rows: Vec<_> = (0..x.len() / self.x.width).map(|position| Row { position, ..Row::default() }).collect();
+        let mut y = Vec::new();
+        for first in (0..rows.len()).step_by(MAX_WINDOW) {
+            let stage = if first == 0 { Stage::Trunk } else { Stage::Head };
+            let outputs = first..rows.len().min(first + MAX_WINDOW);
+            let program = |ops: &mut dyn Ops| {
+                if stage == Stage::Trunk {
+                    ops.embed(self.x)?;
+                    step(ops)?;
+                }
+                ops.head(self.y, self.identity, 1.0)
+            };
+            self.backend
+                .run(&Pass { stage, rows: &rows, outputs: outputs.clone(), embeddings: x, ngrams: &[] }, &program)
+                .unwrap();
+            (0..outputs.len()).for_each(|output| y.extend(self.backend.logits(output).unwrap()));
+        }
+        y
+    }
+}
+
+/// The matrix that keeps the first `rows` of `columns` values.
+fn first_values(rows: usize, columns: usize) -> Rows {
+    let values: Vec<f32> = (0..rows * columns).map(|index| f32::from(index / columns == index % columns)).collect();
+    stored(Format::F32, columns, bytemuck::cast_slice(&values))
+}
+
+fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
+    let errors = &mut found.iter().zip(expected).map(|(found, expected)| found - expected);
+    (squares(errors) / squares(&mut expected.iter().copied())).sqrt()
+}
+
+/// Calls `check(format, bytes, x, found)` for a random matrix of each format and each number of vectors.
+fn multiply_every_format(
+    settings: &Settings,
+    (rows, least_columns): (usize, usize),
+    vectors: &[usize],
+    check: impl Fn(Format, &[u8], &[f32], &[f32]),
+) {
+    for &format in Format::ALL {
+        let columns = least_columns.next_multiple_of(format.block_values());
+        let bytes = random_blocks(format, rows * columns, 1);
+        let mut bench = Bench::new(settings, columns, rows);
+        let (matrix, x, y) = (bench.backend.declare_matrix(stored(format, columns, &bytes)), bench.x, bench.y);
+        bench.load();
+        for &count in vectors {
+            let input = random_values(count * columns, count as u64);
+            check(format, &bytes, &input, &bench.run(&input, |ops| ops.project(&[(y, matrix)], x)));
+        }
+    }
+}
+
+#[test]
+fn a_window_gives_the_reference_bits_in_every_format() {
+    for settings in gpus() {
+        for (rows, columns) in [(96, 160), (32, 6496)] {
+            multiply_every_format(&settings, (rows, columns), &[1, 11], |format, bytes, x, found| {
+                let mut expected = vec![0.0; found.len()];
+                reference_product(format, bytes, x.len() * rows / found.len(), x, &mut expected);
+                assert!(found == expected, "{format:?}, {columns} columns: {}", relative_error(found, &expected));
+            });
+        }
+    }
+}
+
+#[test]
+fn a_chunk_is_within_a_hundredth_of_the_decoded_product_on_both_routes() {
+    for (settings, prefill_mmq) in gpus().iter().flat_map(|settings| [(settings, true), (settings, false)]) {
+        let rows = 160;
+        multiply_every_format(
+            &Settings { prefill_mmq, ..settings.clone() },
+            (rows, 288),
+            &[83],
+            |format, bytes, x, found| {
+                let columns = x.len() * rows / found.len();
+                let mut weights = vec![0.0; rows * columns];
+                decode(format, bytes, &mut weights);
+                let dot = |row: &[f32], x: &[f32]| row.iter().zip(x).map(|(weight, x)| weight * x).sum();
+                let expected: Vec<f32> =
+                    x.chunks(columns).flat_map(|x| weights.chunks(columns).map(move |row| dot(row, x))).collect();
+                let error = relative_error(found, &expected);
+                assert!(error < if prefill_mmq { 1e-2 } else { 1e-3 }, "{format:?}, MMQ {prefill_mmq}: {error}");
+            },
+        );
+    }
+}
+
+/// One expert of `EXPERTS` for each row: the one whose number is that of the largest of the row's first values.
+struct OneExpert {
+    formats: [Format; 3],
+    files: Vec<[Vec<u8>; 3]>,
+}
+
+impl OneExpert {
+    const EXPERTS: usize = 6;
+    const COLUMNS: usize = 256;
+    const WIDTH: usize = 192;
+
+    fn new(formats: [Format; 3]) -> Self {
+        let file = |expert: u64| {
+            [0, 1, 2].map(|n| random_blocks(formats[n], Self::COLUMNS * Self::WIDTH, 3 * expert + n as u64))
+        };
+        Self { formats, files: (0..Self::EXPERTS as u64).map(file).collect() }
+    }
+
+    fn load(&self, settings: &Settings) -> (Bench, Moe) {
+        let source = |files: &[Vec<u8>; 3]| {
+            let [gate, up, down] =
+                [0, 1, 2].map(|n| stored(self.formats[n], [Self::COLUMNS, Self::WIDTH][n / 2], &files[n]));
+            ExpertRows { gate, up, down }
+        };
+        let mut bench = Bench::new(settings, Self::COLUMNS, Self::COLUMNS);
+        let router = bench.backend.declare_matrix(first_values(Self::EXPERTS, Self::COLUMNS));
+        let experts = bench.backend.declare_experts(self.files.iter().map(source).collect(), 1);
+        bench.load();
+        (bench, Moe { router, experts, used: 1, shared: None })
+    }
+
+    /// Inputs whose choices are clear and uneven, and their outputs.
+    fn case(&self, rows: usize) -> (Vec<f32>, Vec<f32>) {
+        let (mut x, mut y) = (random_values(rows * Self::COLUMNS, rows as u64), vec![0.0; rows * Self::COLUMNS]);
+        for (row, (x, y)) in x.chunks_mut(Self::COLUMNS).zip(y.chunks_mut(Self::COLUMNS)).enumerate() {
+            let expert = (row * row / 3 + rows) % 11 % Self::EXPERTS;
+            x[expert] = 1.5;
+            reference_expert([0, 1, 2].map(|n| (self.formats[n], &self.files[expert][n][..])), Self::COLUMNS, x, y);
+        }
+        (x, y)
+    }
+}
+
+/// All experts in VRAM; and some or none, with the misses on the CPU, on the link or on both.
+fn placements(settings: Settings) -> impl Iterator<Item = Settings> {
+    let cases = [(None, None), (Some(2), Some(0.0)), (Some(3), Some(0.5)), (Some(0), Some(1.0)), (Some(2), None)];
+    cases.into_iter().map(move |(expert_cache, share)| Settings {
+        expert_cache,
+        pcie_frac: share,
+        prefill_cpu_share: share.map(|share| 1.0 - share),
+        threads: Some(2),
+        ..settings.clone()
+    })
+}
+
+#[test]
+fn an_expert_gives_the_reference_bits_wherever_it_lives() {
+    use Format::*;
+    for formats in [[Q2_0; 3], [IQ3_S, IQ2_XS, IQ4_NL], [Q4_K, Q4_K, Q5_1], [Q6_K, F16, BF16]] {
+        let layer = OneExpert::new(formats);
+        for settings in gpus().into_iter().flat_map(placements) {
+            let (mut bench, moe) = layer.load(&settings);
+            for rows in [1, 4, 32, 4] {
+                let ((input, expected), (x, y)) = (layer.case(rows), (bench.x, bench.y));
+                let found = bench.run(&input, |ops| ops.moe(y, x, &moe));
+                assert!(found == expected, "{formats:?}, {rows} rows, {:?} in VRAM", settings.expert_cache);
+            }
+            let Counters { routed_to_vram, routed_to_link, routed_to_cpu, .. } = bench.backend.counters();
+            assert_eq!(routed_to_vram + routed_to_link + routed_to_cpu, 41);
+            match settings.pcie_frac {
+                Some(0.0) => assert!(routed_to_link == 0 && routed_to_cpu > 0),
+                Some(1.0) => assert_eq!(routed_to_link, 41),
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn a_chunks_experts_are_close_to_the_reference_and_leave_windows_exact() {
+    let layer = OneExpert::new([Format::Q4_K, Format::Q4_K, Format::Q2_0]);
+    for settings in gpus().into_iter().flat_map(placements) {
+        let (mut bench, moe) = layer.load(&settings);
+        let longest = if settings.pcie_frac == Some(0.5) { 1100 } else { 150 };
+        for rows in [33, 8, longest, 8] {
+            let ((input, expected), (x, y)) = (layer.case(rows), (bench.x, bench.y));
+            let error = relative_error(&bench.run(&input, |ops| ops.moe(y, x, &moe)), &expected);
+            assert!(
+                error <= if rows > MAX_WINDOW { 1e-2 } else { 0.0 },
+                "{rows} rows, {:?}: {error}",
+                settings.expert_cache
+            );
+        }
+    }
+}

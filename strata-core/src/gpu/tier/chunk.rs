@@ -1,0 +1,234 @@
+//! Streams missing experts past a prompt chunk, through a ring of batches that the link fills while the GPU computes.
+//!
+//! A long chunk uses nearly every expert, so a layer's copies start before it is routed. A short one waits for the
+//! routing, fetches only what it needs, and leaves the experts with the fewest rows to the CPU.
+
+use std::ops::Range;
+
+use super::ExpertTier;
+use crate::Result;
+use crate::backend::{Pass, Stage};
+use crate::cpu::{Compute, Route};
+use crate::gpu::Context;
+use crate::gpu::args::{ChunkRouting, Mailbox};
+use crate::gpu::declared::Declared;
+use crate::gpu::driver::{Event, Gpu};
+use crate::gpu::pointer::{Cursor, Ptr};
+
+/// A layer's experts are cut into this many batches, each with its own part of the ring.
+const BATCHES: usize = 4;
+/// The longest chunk that waits for its routing.
+pub const SELECTIVE_ROWS: usize = 1024;
+/// What each row after the first adds to the CPU's time for an expert.
+const COST_OF_A_ROW: f32 = 0.25;
+
+fn batch_bytes(declared: &Declared) -> usize {
+    declared.most(|layer| layer.sources.len().div_ceil(BATCHES) * layer.layout().bytes)
+}
+
+pub fn ring_bytes(declared: &Declared) -> usize {
+    BATCHES * batch_bytes(declared)
+}
+
+/// A layer's entry for each expert, in host memory.
+#[derive(Clone, Copy)]
+pub struct Tables {
+    /// From the GPU: the rows that use it.
+    pub counts: Ptr<i32>,
+    /// From the host: where it is or will be in VRAM, or null. Padded to whole 16 bytes.
+    pub places: Ptr<Ptr<u8>>,
+}
+
+pub fn take_tables(cursor: &mut Cursor, declared: &Declared) -> Vec<Tables> {
+    let experts = declared.expert_layers.iter().map(|layer| layer.sources.len());
+    experts.map(|experts| Tables { counts: cursor.take(experts), places: cursor.take(experts + 1) }).collect()
+}
+
+pub struct Conveyor {
+    tables: Vec<Tables>,
+    /// For each batch: its copies have ended, and the kernels that read them have.
+    filled: Vec<Event>,
+    emptied: Vec<Event>,
+    /// The layer that each batch holds or awaits.
+    layers: [Option<usize>; BATCHES],
+    /// The last layer of the trunk, once a pass has shown it. Nothing is sent ahead past it.
+    last_layer: Option<usize>,
+    /// For each expert of the current layer, whether the link is to bring it if it is missing. Empty for all.
+    wanted: Vec<bool>,
+}
+
+impl Conveyor {
+    pub fn new(gpu: &Gpu, tables: Vec<Tables>) -> Result<Self> {
+        let events = || (0..BATCHES).map(|_| Event::new(gpu)).collect::<Result<_>>();
+        Ok(Self {
+            tables,
+            filled: events()?,
+            emptied: events()?,
+            layers: [None; BATCHES],
+            last_layer: None,
+            wanted: Vec::new(),
+        })
+    }
+}
+
+impl ExpertTier {
+    /// All null if nothing can miss.
+    pub fn tables(&self, layer: usize) -> Tables {
+        if self.holds_all() { Tables { counts: Ptr::NULL, places: Ptr::NULL } } else { self.conveyor.tables[layer] }
+    }
+
+    fn counts(&self, layer: usize) -> &[u32] {
+        // SAFETY: the callers have waited for the layer's routing, and only the next pass writes these again.
+        unsafe { self.mapped.slice(self.conveyor.tables[layer].counts.cast(), self.shelves[layer].experts()) }
+    }
+
+    fn batch(&self, layer: usize, batch: usize) -> Range<usize> {
+        let experts = self.shelves[layer].experts();
+        let end = |batch: usize| experts.min(batch * experts.div_ceil(BATCHES));
+        end(batch)..end(batch + 1)
+    }
+
+    /// Decides who computes a routed layer's missing experts, and starts those copies that are not on their way yet.
+    /// After it the layer's places are final.
+    pub fn stage(
+        &mut self,
+        context: &Context,
+        ring: Ptr<u8>,
+        layer: usize,
+        x: Ptr<f32>,
+        routing: &ChunkRouting,
+        rows: usize,
+    ) -> Result<()> {
+        self.routes.clear();
+        self.conveyor.wanted.clear();
+        if rows <= SELECTIVE_ROWS {
+            context.stream.synchronize()?;
+            self.share_misses(context, layer, x, routing, rows)?;
+        }
+        (0..BATCHES).try_for_each(|batch| self.fill(context, ring, layer, batch))
+    }
+
+    fn share_misses(
+        &mut self,
+        context: &Context,
+        layer: usize,
+        x: Ptr<f32>,
+        routing: &ChunkRouting,
+        rows: usize,
+    ) -> Result<()> {
+        let counts = self.counts(layer).to_vec();
+        let is_miss = |&expert: &usize| counts[expert] > 0 && self.slots.offset(layer, expert).is_none();
+        let mut misses: Vec<_> = (0..counts.len()).filter(is_miss).collect();
+        misses.sort_by_key(|&expert| counts[expert]);
+        let on_cpu = match context.settings.prefill_cpu_share {
+            // The CPU rounds differently from the matrix units.
+            _ if context.settings.reproducible => 0,
+            Some(share) => (share * misses.len() as f32) as usize,
+            None => {
+                let (share, mut cpu_time) = (self.link.share(), 0.0);
+                let ends_first = |&(taken, &expert): &(usize, &usize)| {
+                    cpu_time += share * (1.0 + COST_OF_A_ROW * (counts[expert] - 1) as f32);
+                    cpu_time <= (1.0 - share) * (misses.len() - taken) as f32
+                };
+                misses.iter().enumerate().take_while(ends_first).count()
+            }
+        };
+        self.conveyor.wanted.resize(counts.len(), false);
+        misses[on_cpu..].iter().for_each(|&expert| self.conveyor.wanted[expert] = true);
+        if on_cpu == 0 {
+            return Ok(());
+        }
+
+        let mut sources = vec![0u32; counts.iter().sum::<u32>() as usize];
+        context.stream.download(bytemuck::cast_slice_mut(&mut sources), routing.sources.address())?;
+        // SAFETY: the stream is idle, so no kernel uses the mailbox.
+        let inputs = unsafe { self.mapped.slice_mut(self.mailbox.inputs, rows * self.shelves[layer].layout.columns) };
+        context.stream.download(bytemuck::cast_slice_mut(inputs), x.address())?;
+        for &expert in &misses[..on_cpu] {
+            let first = counts[..expert].iter().sum::<u32>() as usize;
+            let route = |output| Route { expert, input: sources[output] as usize, output };
+            self.routes.extend((first..first + counts[expert] as usize).map(route));
+        }
+        Ok(())
+    }
+
+    /// Queues a batch's copies, to start when the kernels that read its part of the ring have ended.
+    fn fill(&mut self, context: &Context, ring: Ptr<u8>, layer: usize, batch: usize) -> Result<()> {
+        if self.conveyor.layers[batch].replace(layer) == Some(layer) {
+            return Ok(());
+        }
+        let (shelf, conveyor, experts) = (&self.shelves[layer], &self.conveyor, self.batch(layer, batch));
+        let mut next = ring.skip(batch * batch_bytes(&context.declared));
+        // SAFETY: no kernel reads a layer's places until `stage` has returned for it.
+        let places = unsafe { self.mapped.slice_mut(conveyor.tables[layer].places, shelf.experts()) };
+        let mut copies = Vec::<(Range<usize>, Ptr<u8>)>::new();
+        for expert in experts {
+            places[expert] = match self.slots.offset(layer, expert) {
+                Some(offset) => self.slot(offset),
+                None if conveyor.wanted.get(expert) == Some(&false) => Ptr::NULL,
+                None => {
+                    match copies.last_mut() {
+                        Some((run, _)) if run.end == expert => run.end += 1,
+                        _ => copies.push((expert..expert + 1, next)),
+                    }
+                    let place = next;
+                    next = next.skip(shelf.layout.bytes);
+                    place
+                }
+            };
+        }
+        context.copies.wait(&conveyor.emptied[batch])?;
+        copies.into_iter().try_for_each(|(experts, to)| shelf.send(&context.copies, experts, to.address()))?;
+        context.copies.record(&conveyor.filled[batch])
+    }
+
+    /// Has `queue` put each batch's kernels on the stream, and computes the CPU's share meanwhile.
+    /// The mailbox that it returns holds that share's outputs.
+    pub fn convey(
+        &mut self,
+        context: &Context,
+        cpu: &mut Compute,
+        ring: Ptr<u8>,
+        (layer, rows): (usize, usize),
+        queue: impl Fn(Range<usize>) -> Result<()>,
+    ) -> Result<Mailbox> {
+        let sends_ahead =
+            rows > SELECTIVE_ROWS && layer + 1 < self.shelves.len() && self.conveyor.last_layer != Some(layer);
+        for batch in 0..BATCHES {
+            context.stream.wait(&self.conveyor.filled[batch])?;
+            queue(self.batch(layer, batch))?;
+            context.stream.record(&self.conveyor.emptied[batch])?;
+            if sends_ahead {
+                self.fill(context, ring, layer + 1, batch)?;
+            }
+        }
+        if self.routes.is_empty() {
+            return Ok(Mailbox::default());
+        }
+        self.compute_routes(cpu, layer, rows)?;
+        Ok(Mailbox { outputs: self.mailbox.outputs, ..Mailbox::default() })
+    }
+
+    pub(super) fn end_chunk(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {
+        context.stream.synchronize()?;
+        context.copies.synchronize()?;
+        self.conveyor.layers = [None; BATCHES];
+        if pass.stage == Stage::Trunk {
+            self.conveyor.last_layer = layers.last().copied();
+        }
+        for &layer in layers {
+            let counts = self.counts(layer).to_vec();
+            // SAFETY: the stream is idle.
+            let places = unsafe { self.mapped.slice(self.conveyor.tables[layer].places, counts.len()) };
+            for (expert, (&count, place)) in counts.iter().zip(places).enumerate() {
+                match self.slots.offset(layer, expert) {
+                    Some(_) => self.counters.routed_to_vram += u64::from(count),
+                    None if place.is_null() => {}
+                    None => self.counters.routed_to_link += u64::from(count),
+                }
+            }
+            self.slots.count_prompt(layer, &counts, pass.rows.len());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! The routed experts: slots in VRAM, a copy of them all in RAM, and the traffic between the two.
+//!
+//! [`crate::experts`] decides who gets a slot, and this moves the bytes. `window` serves a running window's misses,
+//! and `chunk` streams experts past a prompt chunk. When all experts fit in VRAM, neither has anything to do.
+
+mod arena;
+mod chunk;
+mod window;
+
+use std::time::Instant;
+
+pub use chunk::ring_bytes;
+
+use self::arena::Shelf;
+use self::chunk::Conveyor;
+use self::window::Desk;
+use super::Context;
+use super::args::{Mailbox, WINDOW};
+use super::driver::{Address, DeviceMemory, Event};
+use super::mapped::Mapped;
+use super::pointer::{Cursor, Ptr};
+use super::weights::Uploader;
+use crate::Result;
+use crate::backend::{Counters, Pass, Stage};
+use crate::config::Settings;
+use crate::cpu::{Compute, Pool, Route};
+use crate::experts::{LinkShare, Load, Tier};
+
+pub struct ExpertTier {
+    slots: Tier,
+    region: DeviceMemory,
+    /// One for each layer, or none if all experts are in VRAM.
+    shelves: Vec<Shelf>,
+    link: LinkShare,
+    /// The link's share of the misses, unless it is measured.
+    pub fixed_share: Option<f32>,
+    /// The swaps on their way, and the event that follows them.
+    arriving: Vec<Load>,
+    arrived: Event,
+    mapped: Mapped,
+    mailbox: Mailbox,
+    /// For lossy routing: a byte for each expert of each layer, which says whether it is in VRAM.
+    cached: Vec<Ptr<u8>>,
+    desk: Desk,
+    conveyor: Conveyor,
+    /// The CPU's share of the current layer.
+    routes: Vec<Route>,
+    sequence: u32,
+    has_learned: bool,
+    pub counters: Counters,
+    _busy_since: DeviceMemory,
+}
+
+impl ExpertTier {
+    pub fn load(
+        context: &Context,
+        slots: Tier,
+        region: DeviceMemory,
+        max_rows: usize,
+        uploader: &mut Uploader,
+    ) -> Result<Self> {
+        let Context { gpu, declared, settings, stream, .. } = context;
+        let place = |load: &Load| region.address() + load.offset as Address;
+        let (mut shelves, mut link_speed) = (Vec::new(), 1.0);
+        if slots.holds_all() {
+            uploader.upload(slots.residents().flat_map(|load| {
+                let layer = &declared.expert_layers[load.layer];
+                let (source, offsets) = (&layer.sources[load.expert], layer.layout().offsets);
+                let matrices = [&source.gate, &source.up, &source.down].into_iter().cloned();
+                matrices.zip(offsets.map(|offset| place(&load) + offset as Address))
+            }))?;
+        } else {
+            shelves = Shelf::load_all(context, uploader)?;
+            // Filling the slots is also the probe of the link's speed.
+            let start = Instant::now();
+            let sent = slots.residents().try_fold(1, |bytes, load| {
+                let shelf = &shelves[load.layer];
+                shelf.send(stream, load.expert..load.expert + 1, place(&load)).map(|()| bytes + shelf.layout.bytes)
+            });
+            stream.synchronize()?;
+            link_speed = sent? as f32 / start.elapsed().as_secs_f32();
+        }
+
+        let busy_since = DeviceMemory::new(gpu, size_of::<u64>())?;
+        let cpu_rows = if shelves.is_empty() { 0 } else { max_rows.min(chunk::SELECTIVE_ROWS).max(WINDOW) };
+        let is_lossy = !shelves.is_empty() && (settings.route_resident > 0.0 || settings.route_tail_skip > 0);
+        let (mapped, (mailbox, cached, tables)) = Mapped::new(gpu, |cursor| {
+            let cached = shelves.iter().filter(|_| is_lossy).map(|shelf| cursor.take(shelf.experts())).collect();
+            (window::take_mailbox(cursor, context, cpu_rows), cached, chunk::take_tables(cursor, declared))
+        })?;
+        let expert_bytes = declared.most(|layer| layer.layout().bytes);
+        Ok(Self {
+            link: LinkShare::new(link_speed.max(1e9), uploader.pool.threads(), expert_bytes),
+            fixed_share: settings.pcie_frac,
+            arriving: Vec::with_capacity(settings.adapt_swaps),
+            arrived: Event::new(gpu)?,
+            mailbox: Mailbox { busy_since: Ptr::at(busy_since.address()), ..mailbox },
+            desk: Desk::default(),
+            conveyor: Conveyor::new(gpu, tables)?,
+            routes: Vec::new(),
+            sequence: 0,
+            has_learned: false,
+            counters: Counters::default(),
+            _busy_since: busy_since,
+            slots,
+            region,
+            shelves,
+            mapped,
+            cached,
+        })
+    }
+
+    pub fn holds_all(&self) -> bool {
+        self.shelves.is_empty()
+    }
+
+    fn slot(&self, offset: usize) -> Ptr<u8> {
+        Ptr::at(self.region.address() + offset as Address)
+    }
+
+    /// The layer's first expert, if all experts are in VRAM.
+    pub fn resident(&self, layer: usize) -> Ptr<u8> {
+        self.slots.offset(layer, 0).filter(|_| self.holds_all()).map_or(Ptr::NULL, |offset| self.slot(offset))
+    }
+
+    pub fn cached_flags(&self, layer: usize) -> Ptr<u8> {
+        self.cached.get(layer).copied().unwrap_or_default()
+    }
+
+    /// Takes back any earlier loan, and lends the last `bytes` of the region.
+    pub fn lend(&mut self, context: &Context, bytes: usize) -> Result<Address> {
+        context.copies.synchronize()?;
+        self.arriving.drain(..).for_each(|swap| self.slots.landed(swap));
+        let offset = (self.region.len() - bytes) / Cursor::ALIGNMENT * Cursor::ALIGNMENT;
+        self.slots.lend_from(offset);
+        Ok(self.slot(offset).address())
+    }
+
+    /// `sequence` is the one in the pass's header.
+    pub fn begin_pass(&mut self, sequence: u32, pool: &Pool) -> Result<()> {
+        self.sequence = sequence;
+        if self.holds_all() {
+            return Ok(());
+        }
+        pool.wake();
+        if !self.arriving.is_empty() && self.arrived.is_done()? {
+            self.arriving.drain(..).for_each(|swap| self.slots.landed(swap));
+        }
+        for (layer, (shelf, &flags)) in self.shelves.iter().zip(&self.cached).enumerate() {
+            // SAFETY: no pass is running.
+            let flags = unsafe { self.mapped.slice_mut(flags, shelf.experts()) };
+            (0..flags.len()).for_each(|expert| flags[expert] = self.slots.offset(layer, expert).is_some().into());
+        }
+        Ok(())
+    }
+
+    /// Learns from a pass in which no kernel waits for the host any more, and starts the swaps that follow.
+    pub fn end_pass(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {
+        let rows = pass.rows.len();
+        if self.holds_all() {
+            let used: usize = layers.iter().map(|&layer| context.declared.expert_layers[layer].used).sum();
+            self.counters.routed_to_vram += (rows * used) as u64;
+            return Ok(());
+        }
+        if rows > WINDOW {
+            self.end_chunk(context, pass, layers)?;
+        }
+        if pass.stage != Stage::Trunk {
+            return Ok(());
+        }
+        self.has_learned = true;
+        let may_swap = rows <= WINDOW && self.arriving.is_empty();
+        self.slots.rank(if may_swap { context.settings.adapt_swaps } else { 0 });
+        if may_swap {
+            self.arriving.extend(self.slots.swaps());
+            for &Load { layer, expert, offset } in &self.arriving {
+                self.shelves[layer].send(&context.copies, expert..expert + 1, self.slot(offset).address())?;
+            }
+            self.counters.swaps += self.arriving.len() as u64;
+            context.copies.record(&self.arrived)?;
+        }
+        Ok(())
+    }
+
+    /// Has the pool compute `routes`, from the mailbox's inputs to its outputs.
+    fn compute_routes(&mut self, cpu: &mut Compute, layer: usize, rows: usize) -> Result<()> {
+        let (shelf, start) = (&self.shelves[layer], Instant::now());
+        let outputs = self.routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
+        let width = shelf.layout.columns;
+        // SAFETY: the GPU has sent the inputs, and touches neither array until it is told that these are computed.
+        let (out, x) = unsafe {
+            (
+                self.mapped.slice_mut(self.mailbox.outputs, outputs * width),
+                self.mapped.slice(self.mailbox.inputs, rows * width),
+            )
+        };
+        cpu.experts(out, x, &self.routes, &|expert| shelf.layout.matrices(shelf.blob(expert)))?;
+        self.counters.routed_to_cpu += self.routes.len() as u64;
+        self.counters.cpu_expert_seconds += start.elapsed().as_secs_f64();
+        Ok(())
+    }
+
+    pub fn save_profile(&mut self, settings: &Settings) -> Result<()> {
+        match &settings.expert_profile {
+            Some(path) if std::mem::take(&mut self.has_learned) => self.slots.profile().save(path),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The weights that every token needs, in VRAM, and the way there from the model's files.
+
+use super::args::{NormWeights, Weights};
+use super::declared::Declared;
+use super::driver::{Address, Event, Gpu, PinnedMemory, Stream};
+use super::pointer::{Cursor, Ptr};
+use crate::Result;
+use crate::backend::{Matrix, Norm, Vector};
+use crate::cpu::{Pool, packed_size};
+use crate::gguf::Rows;
+use crate::quant::{Format, TILE, grids, packed_bytes, packed_format};
+
+/// Each of the two buffers that matrices pass through.
+const STAGING_BYTES: usize = 96 << 20;
+
+const CODEBOOKS: [(&[Format], &[u8]); 6] = [
+    (&[Format::IQ2_XXS], grids::IQ2_XXS),
+    (&[Format::IQ2_XS], grids::IQ2_XS),
+    (&[Format::IQ2_S], grids::IQ2_S),
+    (&[Format::IQ3_XXS], grids::IQ3_XXS),
+    (&[Format::IQ3_S], grids::IQ3_S),
+    (&[Format::IQ1_S, Format::IQ1_M], grids::IQ1_S),
+];
+
+pub struct DenseWeights {
+    codebooks: [Ptr<u32>; CODEBOOKS.len()],
+    matrices: Vec<Weights>,
+    vectors: Vec<Ptr<f32>>,
+}
+
+impl DenseWeights {
+    pub fn new(cursor: &mut Cursor, declared: &Declared) -> Self {
+        let mut weights = Self {
+            codebooks: CODEBOOKS.map(|(_, bytes)| cursor.take(bytes.len() / 4)),
+            matrices: Vec::new(),
+            vectors: declared.vectors.iter().map(|values| cursor.take(values.len())).collect(),
+        };
+        weights.matrices =
+            declared.matrices.iter().map(|source| weights.describe(source, cursor.take(packed_size(source)))).collect();
+        weights
+    }
+
+    /// How kernels see `source` once it is packed at `data`.
+    pub fn describe(&self, source: &Rows, data: Ptr<u8>) -> Weights {
+        let codebook = CODEBOOKS.iter().position(|(formats, _)| formats.contains(&source.format));
+        Weights {
+            data,
+            codebook: codebook.map_or(Ptr::NULL, |index| self.codebooks[index]),
+            codebook_words: codebook.map_or(0, |index| CODEBOOKS[index].1.len() as i32 / 4),
+            format: packed_format(source.format) as i32,
+            rows: source.count as i32,
+            columns: source.columns as i32,
+            tile_bytes: packed_bytes(source.format, TILE, source.columns) as i64,
+        }
+    }
+
+    pub fn matrix(&self, matrix: Matrix) -> Weights {
+        self.matrices[matrix.id]
+    }
+
+    pub fn vector(&self, vector: Vector) -> Ptr<f32> {
+        self.vectors[vector.id]
+    }
+
+    pub fn norm(&self, norm: &Norm) -> NormWeights {
+        NormWeights { weight: self.vector(norm.weight), epsilon: norm.epsilon, group: norm.group as i32 }
+    }
+
+    pub fn load(&self, declared: &Declared, uploader: &mut Uploader) -> Result<()> {
+        for ((_, bytes), place) in CODEBOOKS.iter().zip(self.codebooks) {
+            uploader.stream.upload(place.address(), bytes)?;
+        }
+        for (values, place) in declared.vectors.iter().zip(&self.vectors) {
+            uploader.stream.upload(place.address(), bytemuck::cast_slice(values))?;
+        }
+        uploader.upload(declared.matrices.iter().cloned().zip(self.matrices.iter().map(|matrix| matrix.data.address())))
+    }
+}
+
+/// Packs matrices into one pinned buffer while the other crosses the link.
+pub struct Uploader<'a> {
+    pub stream: &'a Stream,
+    pub pool: &'a mut Pool,
+    /// Told the file bytes of each piece that has been read.
+    pub advance: &'a mut (dyn FnMut(u64) -> Result<()> + Send),
+    buffers: [(PinnedMemory, Event); 2],
+}
+
+impl<'a> Uploader<'a> {
+    pub fn new(
+        gpu: &Gpu,
+        stream: &'a Stream,
+        pool: &'a mut Pool,
+        advance: &'a mut (dyn FnMut(u64) -> Result<()> + Send),
+        total_bytes: usize,
+    ) -> Result<Self> {
+        let buffer = || Ok((PinnedMemory::new(gpu, STAGING_BYTES.min(2 * total_bytes))?, Event::new(gpu)?));
+        Ok(Self { stream, pool, advance, buffers: [buffer()?, buffer()?] })
+    }
+
+    pub fn upload(&mut self, matrices: impl Iterator<Item = (Rows, Address)>) -> Result<()> {
+        let room = self.buffers[0].0.len();
+        let mut pieces = matrices.flat_map(|(source, address)| cut(source, address, room / 2)).peekable();
+        while pieces.peek().is_some() {
+            self.buffers.swap(0, 1);
+            let (buffer, copied) = &self.buffers[0];
+            copied.synchronize()?;
+            // SAFETY: the buffer is ours alone, and its last copy has ended.
+            let mut free = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), room) };
+            let (mut reads, mut copies) = (Vec::new(), Vec::<(Address, usize)>::new());
+            while let Some((source, address)) = pieces.next_if(|(source, _)| packed_size(source) <= free.len()) {
+                let (place, rest) = free.split_at_mut(packed_size(&source));
+                match copies.last_mut() {
+                    Some((start, bytes)) if *start + *bytes as Address == address => *bytes += place.len(),
+                    _ => copies.push((address, place.len())),
+                }
+                reads.push((source, place));
+                free = rest;
+            }
+            self.pool.load(reads, &mut *self.advance)?;
+            let mut from = buffer.as_ptr().cast_const();
+            for (address, bytes) in copies {
+                // SAFETY: the buffer is left alone until `copied`, and dropping the uploader waits for the stream.
+                unsafe { self.stream.copy_to_device(address, from, bytes) }?;
+                from = from.wrapping_add(bytes);
+            }
+            self.stream.record(copied)?;
+        }
+        self.stream.synchronize()
+    }
+}
+
+impl Drop for Uploader<'_> {
+    fn drop(&mut self) {
+        // After a failure here the GPU reads nothing more.
+        let _ = self.stream.synchronize();
+    }
+}
+
+/// Cuts a matrix into runs of whole tiles of at most `bytes`, or of one tile.
+fn cut(source: Rows, address: Address, bytes: usize) -> impl Iterator<Item = (Rows, Address)> {
+    let tile_bytes = packed_bytes(source.format, TILE, source.columns);
+    let rows = (bytes / tile_bytes).max(1) * TILE;
+    (0..source.count).step_by(rows).map(move |first| {
+        (source.slice(first..source.count.min(first + rows)), address + (first / TILE * tile_bytes) as Address)
+    })
+}

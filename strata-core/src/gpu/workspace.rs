@@ -1,0 +1,147 @@
+//! Where a pass keeps its activations: the model's buffers, and the operations' scratch arrays.
+
+use super::args::*;
+use super::declared::Declared;
+use super::pointer::{Cursor, Ptr};
+use crate::backend::Capacity;
+use crate::quant::arithmetic::GROUP;
+
+/// Rows that attend in one launch. It bounds the indexer's scores, which grow with the context.
+pub const ATTENDING_ROWS: usize = 512;
+/// Room for one row's partial sums in a window's mixer: 25 times what the largest model needs.
+pub const MIX_PARTIALS: usize = 1 << 16;
+
+pub struct Workspace {
+    pub buffers: Vec<Ptr<f32>>,
+    pub pass: PassView,
+    /// The twins of the buffer that was last written or read that way. Its `values` are null.
+    pub twin: Activations,
+    pub mix_partials: Ptr<f32>,
+    pub attention: AttentionScratch,
+    /// For the network that all rows use, and for the routed experts. A chunk's mixers use the first too.
+    pub ffn: [FfnScratch; 2],
+    pub router_logits: Ptr<f32>,
+    pub shared_logit: Ptr<f32>,
+    pub routing: Routing,
+    pub chunk_routing: ChunkRouting,
+    pub expert_counts: Ptr<i32>,
+}
+
+#[derive(Clone, Copy)]
+pub struct AttentionScratch {
+    pub partials: Ptr<f32>,
+    pub splits: usize,
+    pub scores: Ptr<f32>,
+    pub max_blocks: usize,
+    pub chosen: Ptr<i32>,
+}
+
+#[derive(Clone, Copy)]
+pub struct FfnScratch {
+    /// Only a chunk has these two, and only a window has `hidden.values`.
+    pub gate: Ptr<f32>,
+    pub up: Ptr<f32>,
+    pub hidden: Activations,
+    pub out: Ptr<f32>,
+}
+
+fn take_twin(cursor: &mut Cursor, values: usize, is_chunk: bool) -> Activations {
+    let halves = if is_chunk { cursor.take(values) } else { Ptr::NULL };
+    Activations { values: Ptr::NULL, codes: cursor.take(values), scales: cursor.take(values / GROUP), halves }
+}
+
+impl Activations {
+    /// The same from a later value on, which starts a group.
+    pub fn skip(self, values: usize) -> Self {
+        Self {
+            values: self.values.skip(values),
+            codes: self.codes.skip(values),
+            scales: self.scales.skip(values / GROUP),
+            halves: self.halves.skip(values),
+        }
+    }
+}
+
+/// The bytes of a pass's header and `rows` rows.
+pub fn header_bytes(rows: usize) -> usize {
+    size_of::<PassHeader>() + rows * size_of::<PassRow>()
+}
+
+impl Workspace {
+    pub fn new(cursor: &mut Cursor, declared: &Declared, capacity: Capacity, rows: usize) -> Self {
+        let is_chunk = rows > WINDOW;
+        let widest_buffer = declared.buffer_widths.iter().copied().max().unwrap_or(0);
+        let widest_input = declared.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
+        let (width, experts) =
+            (declared.most(|layer| layer.layout().columns), declared.most(|layer| layer.sources.len()));
+        let outputs = rows * declared.most(|layer| layer.used);
+        let (header, shared_out) = (cursor.take::<u8>(header_bytes(rows)), cursor.take(rows * width));
+
+        // A chunk's operations run one after another on one stream, so their scratch arrays overlap.
+        let start = *cursor;
+        let mut ffn = |hidden: usize, out: usize| {
+            let own = &mut if is_chunk { start } else { *cursor };
+            let (gate, twin) = (own.take(hidden), take_twin(own, hidden, is_chunk));
+            let scratch = match is_chunk {
+                true => FfnScratch { gate, up: own.take(hidden), hidden: twin, out: own.take(out) },
+                false => FfnScratch {
+                    gate: Ptr::NULL,
+                    up: Ptr::NULL,
+                    hidden: Activations { values: gate, ..twin },
+                    out: own.take(out),
+                },
+            };
+            cursor.pass(own);
+            scratch
+        };
+        let dense = FfnScratch { out: shared_out, ..ffn(rows * widest_input, 0) };
+        let ffn = [dense, ffn(outputs * declared.most(|layer| layer.layout().width), outputs * width)];
+        let own = &mut if is_chunk { start } else { *cursor };
+        let attention = AttentionScratch::new(own, declared, capacity, rows);
+        cursor.pass(own);
+
+        let places = cursor.take(outputs.min(WINDOW * MAX_USED).max(experts) + 1);
+        Self {
+            buffers: declared.buffer_widths.iter().map(|width| cursor.take(rows * width)).collect(),
+            pass: PassView { header: header.cast(), rows: header.skip(header_bytes(0)).cast() },
+            twin: take_twin(cursor, rows * widest_buffer, is_chunk),
+            mix_partials: cursor.take(if is_chunk { 0 } else { rows * MIX_PARTIALS }),
+            attention,
+            ffn,
+            router_logits: cursor.take(rows * experts),
+            shared_logit: cursor.take(rows),
+            routing: Routing { choices: cursor.take(outputs), groups: cursor.take(outputs), places },
+            chunk_routing: ChunkRouting {
+                tiles: cursor.take(outputs / GEMM_VECTORS + experts),
+                first_outputs: cursor.take(experts + 1),
+                first_tiles: cursor.take(experts + 1),
+                places,
+                sources: cursor.take(outputs),
+            },
+            expert_counts: cursor.take(experts),
+        }
+    }
+}
+
+impl AttentionScratch {
+    fn new(cursor: &mut Cursor, declared: &Declared, capacity: Capacity, rows: usize) -> Self {
+        // A chunk has rows enough to fill the GPU without splitting their cells.
+        let splits = if rows <= WINDOW { ATTEND_SPLITS } else { 1 };
+        let rows = rows.min(ATTENDING_ROWS);
+        let (mut partials, mut max_blocks, mut chosen) = (0, 0, 0);
+        for shape in declared.attention_shapes() {
+            partials = partials.max(shape.heads * splits * (shape.head_width + 4));
+            if let Some(indexer) = shape.indexer {
+                max_blocks = max_blocks.max(capacity.context / indexer.block);
+                chosen = chosen.max(indexer.chosen_blocks);
+            }
+        }
+        Self {
+            partials: cursor.take(rows * partials),
+            splits,
+            scores: cursor.take(rows * max_blocks),
+            max_blocks,
+            chosen: cursor.take(rows * chosen),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What only a GPU can get wrong: where experts live, the exact switches, 8-bit cells and prompt chunks.
+
+use super::*;
+use crate::config::KvChoice;
+
+/// A chunk rounds activations to FP16, which the oracle's bounds leave out. Rounding them to BF16 gives it 0.15.
+const CHUNK_TOLERANCE: f32 = 0.15 / 2.0;
+
+fn on_every_gpu(test: impl Fn(&Settings, &str)) {
+    for gpu in gpus() {
+        FIXTURES.iter().for_each(|name| test(&Settings { threads: Some(2), ..gpu.clone() }, name));
+    }
+}
+
+#[test]
+fn logits_match_the_oracle_and_each_other_with_none_some_and_all_experts_in_vram() {
+    on_every_gpu(|gpu, name| {
+        let tokens = tokens(name);
+        let all = read(&mut open(gpu, name), 0, &tokens, 0, 1);
+        assert_close(&all, &expected(name, "logits.f32"), tolerance(gpu), name);
+        for (experts, pcie_frac) in [(0, Some(0.0)), (0, Some(1.0)), (9, None)] {
+            let mut model = open(&Settings { expert_cache: Some(experts), pcie_frac, ..gpu.clone() }, name);
+            let step = if pcie_frac == Some(1.0) { 8 } else { 1 };
+            assert_close(&read(&mut model, 0, &tokens, 0, step), &all, 0.0, (name, experts, pcie_frac));
+            assert_eq!(model.footprint().unwrap().experts_in_vram, experts);
+        }
+    });
+}
+
+#[test]
+fn no_exact_switch_changes_a_bit() {
+    let switches: [(&str, fn(&mut Settings)); 7] = [
+        ("head_mix_multi", |settings| settings.head_mix_multi = false),
+        ("one_token_commit", |settings| settings.one_token_commit = false),
+        ("mtp_shared_branch", |settings| settings.mtp_shared_branch = false),
+        ("sh_stream", |settings| settings.sh_stream = false),
+        ("graphs", |settings| settings.graphs = false),
+        ("stepped", |settings| settings.stepped = true),
+        ("dbg_nan", |settings| settings.dbg_nan = true),
+    ];
+    on_every_gpu(|gpu, name| {
+        let logits = |settings: &Settings| {
+            let (mut model, tokens) = (open(settings, name), &tokens(name)[..10]);
+            let mut logits = read_drafts(&mut model, tokens, 3);
+            for (start, rows) in [(0, 1), (1, 1), (2, 3), (5, 1)] {
+                model
+                    .forward(&[Run { slot: 1, tokens: &tokens[..start + rows], start, tentative: true }], 0..rows)
+                    .unwrap();
+                append_logits(&mut model, rows, &mut logits);
+                model.backend().commit(1, rows);
+            }
+            logits
+        };
+        let usual = Settings { expert_cache: Some(12), ..gpu.clone() };
+        let expected = logits(&usual);
+        for (switch, flip) in switches {
+            let mut settings = usual.clone();
+            flip(&mut settings);
+            assert_close(&logits(&settings), &expected, 0.0, (name, switch));
+        }
+    });
+}
+
+#[test]
+fn any_chunking_agrees_with_the_oracle() {
+    on_every_gpu(|gpu, name| {
+        let (tokens, expected) = (tokens(name), expected(name, "logits.f32"));
+        for (step, expert_cache) in [(tokens.len(), None), (37, Some(12))] {
+            let logits = read(&mut open(&Settings { expert_cache, ..gpu.clone() }, name), 1, &tokens, 0, step);
+            assert_close(&logits, &expected, CHUNK_TOLERANCE, (name, step));
+        }
+    });
+}
+
+#[test]
+fn drafts_follow_a_chunk() {
+    on_every_gpu(|gpu, name| {
+        let (mut model, tokens, rows) = (open(gpu, name), tokens(name), 40);
+        let cell = |position| (Row { slot: 0, position, tentative: false, source: position }, tokens[position + 1]);
+        model.forward(&[Run { slot: 0, tokens: &tokens[..rows], start: 0, tentative: false }], 0..0).unwrap();
+        model.draft(Stage::Draft, &(0..rows - 1).map(cell).collect::<Vec<_>>(), 0..0).unwrap();
+        model.draft(Stage::Draft, &[cell(rows - 1)], 0..1).unwrap();
+        let (expected, vocabulary) = (expected(name, "mtp_logits.f32"), model.vocabulary());
+        let expected = &expected[(rows - 1) * vocabulary..][..vocabulary];
+        assert_close(model.backend().logits(0).unwrap(), expected, tolerance(gpu), name);
+    });
+}
+
+#[test]
+fn eight_bit_cells_follow_the_cpus() {
+    on_every_gpu(|gpu, name| {
+        let logits = |settings: &Settings| {
+            read(&mut open(&Settings { kv: KvChoice::Int8, ..settings.clone() }, name), 0, &tokens(name), 0, 16)
+        };
+        let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+        let on_cpu = logits(&cpu());
+        let (apart, cost) = (distance(&logits(gpu), &on_cpu), distance(&on_cpu, &expected(name, "logits.f32")));
+        // A value on the edge between two codes may fall either way, so the two cannot agree closely.
+        assert!(apart < cost / 2.0, "{name}: {apart} from the CPU, which is {cost} from the oracle");
+    });
+}
