@@ -6,7 +6,7 @@
 option(SANITIZE "Build the simulator with AddressSanitizer" OFF)
 find_program(CLANG NAMES clang-19 clang REQUIRED)
 
-set(common -shared -fPIC -fvisibility=hidden -Wall -Wno-pass-failed -fno-crash-diagnostics)
+set(common -shared -fPIC -march=x86-64-v3 -fvisibility=hidden -Wall -Wno-pass-failed -fno-crash-diagnostics)
 if(SANITIZE)
     list(APPEND common -gline-tables-only -fsanitize=address -fsanitize-address-use-after-return=never -shared-libasan)
 endif()
@@ -16,7 +16,7 @@ set(simulator_flags ${common} PARENT_SCOPE)
 macro(choose_simulator arch)
     string(SUBSTRING ${arch} 3 2 generation)
     set(compiler "${CLANG}")
-    set(flags -x c++ ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -O2 -march=x86-64-v3 -ffp-contract=off
+    set(flags -x c++ ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -O2 -ffp-contract=off
         -fno-math-errno -fno-strict-aliasing -fno-exceptions -fsanitize=alignment -fno-sanitize-recover=alignment -lm)
     if(PTX_ARCH)
         list(APPEND flags -DPTX_ARCH=${PTX_ARCH})

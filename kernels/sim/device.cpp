@@ -17,6 +17,7 @@
 namespace sim {
 Knobs* knobs;
 std::atomic<Status> device_fault;
+std::atomic<long> pretended_seconds;
 
 bool is_due(std::atomic<long>& countdown) { return countdown > 0 && --countdown == 0; }
 
@@ -107,6 +108,7 @@ Status check_range(const void* start, size_t bytes, bool on_device) {
 }  // namespace
 
 EXPORT Status hipInit(unsigned) { return knobs && knobs->arch ? SUCCESS : NO_DEVICE; }
+EXPORT Status hipRuntimeGetVersion(int* version) { return *version = 70000000, SUCCESS; }
 EXPORT Status hipGetLastError() { return SUCCESS; }
 EXPORT Status hipGetDeviceCount(int* count) { return *count = 1, SUCCESS; }
 EXPORT Status hipGetDevice(int* device) { return *device = 0, SUCCESS; }

@@ -38,13 +38,16 @@ enum Status : unsigned {
 // `Knob` in src/lib.rs has the same order, and says what each means.
 struct Knobs {
     std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, refuse_pinning, fail_in, hang_in, hanging,
-        delayed_stream, delay_microseconds, calls, kernels, objects;
+        delayed_stream, delay_microseconds, calls, kernels, blas_solution, objects;
 };
 
 extern Knobs* knobs;
 
 // A kernel's fault, which every later call returns.
 extern std::atomic<Status> device_fault;
+
+// Time that events count although it never passed.
+extern std::atomic<long> pretended_seconds;
 
 // Opens a call that can fail: gives the device's fault, or `injected` if it is this call's turn, or SUCCESS.
 Status begin_call(Status injected = LAUNCH_FAILURE);

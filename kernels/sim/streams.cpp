@@ -187,7 +187,7 @@ EXPORT Status hipEventRecord(Event* event, Stream* stream) {
     if (event->branch.capture) return SUCCESS;
     return push(*stream, [marker = event->marker = std::make_shared<Marker>()] {
         Lock lock(streams.mutex);
-        *marker = {true, Clock::now()};
+        *marker = {true, Clock::now() + std::chrono::seconds(pretended_seconds)};
         streams.progress.notify_all();
     });
 }

@@ -26,6 +26,7 @@ mod experts;
 mod gguf;
 
 mod gpu;
+pub use gpu::{GemmCase, GemmTable, GemmTuning};
 
 mod log;
 pub use log::{Level, Log};

@@ -10,13 +10,16 @@ use std::collections::HashSet;
 use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 /// One architecture for each set of branches in the kernels.
 pub const FORMS: [&str; 5] = ["sm_75", "sm_89", "gfx1030", "gfx1100", "gfx1201"];
+
+/// What the stand-in for rocBLAS calls itself.
+pub const ROCBLAS_VERSION: &str = "5.0.0.simulated";
 
 const DEFAULT_FORM: &str = "sm_89";
 /// What the runtime, which is AMD's, claims to be in one of NVIDIA's forms.
@@ -84,6 +87,8 @@ pub enum Knob {
     Calls,
     /// The kernels that have run.
     Kernels,
+    /// The solution that rocBLAS last accepted, or 0 for its own choice. `rocblas.cpp` lists them.
+    BlasSolution,
     /// The allocations, registrations, streams, events, modules and graphs that exist now.
     Objects,
 }
@@ -129,6 +134,11 @@ impl Simulator {
             ("kernel_dir", text(&self.kernels)),
             ("gpu_timeout_ms", "600000".into()),
         ]
+    }
+
+    /// Makes the stand-in for rocBLAS, which is part of the runtime, appear in `library_dirs`.
+    pub fn install_rocblas(&self) {
+        symlink(RUNTIME, self.folder.join("librocblas.so.5")).expect("the build folder is writable");
     }
 
     pub fn set(&self, knob: Knob, value: i64) {

@@ -16,6 +16,12 @@ pub struct ArchitectureDefault {
 
 pub const DEFAULTS: &[ArchitectureDefault] = &[
     ArchitectureDefault {
+        family: "gfx103",
+        key: "hip_prompt_f16",
+        value: "true",
+        reason: "rocBLAS with FP16 output about doubled an RX 6900 XT's prompt speed (public report)",
+    },
+    ArchitectureDefault {
         family: "gfx12",
         key: "sh_stream",
         value: "false",

@@ -162,6 +162,10 @@ settings! {
 
     /// Uses the matrix instructions of RDNA 3 and 4. `auto` does wherever the kernels were built with them.
     hip_wmma: Option<bool> = "auto", Auto(Flag), Rounding;
+    /// On AMD, a prompt's dense products go through rocBLAS, if it is installed. Their FP16 outputs overflow past 65,504.
+    hip_prompt_f16: bool = "false", Flag, Rounding;
+    /// A table of rocBLAS's fastest kernels, or a folder of them, as `strata-setup tune gemm` writes.
+    rocblas_tuning: Option<PathBuf> = "", Location, Rounding;
 
     /// The most rows in a verify window: one token and its drafts. 1 turns drafting off.
     spec: usize = "8", Whole(1..=8), Same;

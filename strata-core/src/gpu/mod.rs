@@ -2,6 +2,7 @@
 
 mod args;
 mod backend;
+mod blas;
 mod conversations;
 mod declared;
 pub mod driver;
@@ -20,6 +21,7 @@ mod tier;
 mod weights;
 mod workspace;
 
+pub use self::blas::{GemmCase, GemmTable, GemmTuning};
 use self::declared::Declared;
 use self::driver::{Event, Gpu, Stream};
 use self::launcher::Catalogue;

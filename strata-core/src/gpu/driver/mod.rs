@@ -15,6 +15,7 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 pub use device::Gpu;
+pub use hip::rocblas::{Product, Rocblas, Shape, Solution};
 pub use kernels::{Function, Kernels};
 pub use memory::{DeviceMemory, PinnedMemory, Registration};
 pub use stream::{Event, Graph, Stream};
@@ -112,6 +113,11 @@ enum Transfer {
 
 /// One open GPU. Any thread may call it, and finds its own current device unchanged afterwards.
 trait Driver: Send + Sync {
+    /// For rocBLAS, which has no counterpart here.
+    fn as_hip(&self) -> Option<&hip::Hip> {
+        None
+    }
+
     fn device(&self) -> &Device;
     fn free_bytes(&self) -> Result<usize>;
     fn release(&self, kind: Kind, handle: Handle) -> Result<()>;

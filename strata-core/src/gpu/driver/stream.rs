@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::device::Owned;
-use super::{Address, Function, Gpu, Kind, Launch, Transfer};
+use super::{Address, Function, Gpu, Handle, Kind, Launch, Transfer};
 use crate::Result;
 
 /// Work that runs in order, and beside that of other streams. Dropping it waits for the work.
@@ -12,6 +12,10 @@ pub struct Stream(Owned);
 impl Stream {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         Ok(Self(gpu.own(Kind::Stream, gpu.driver().create_stream()?)))
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.0.handle
     }
 
     pub fn is_idle(&self) -> Result<bool> {

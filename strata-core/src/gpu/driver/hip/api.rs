@@ -1,4 +1,4 @@
-//! The part of `libamdhip64` that Strata calls, and how the library is found.
+//! The part of `libamdhip64` that Strata calls.
 //!
 //! Signatures, constants and offsets were compared with the bindings that `cubecl-hip-sys` 7.14 publishes for
 //! HIP 6.2 and 7.14. Status codes and enums are plain integers, because newer runtimes add values.
@@ -6,6 +6,8 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 
+#[cfg(not(feature = "hip-linked"))]
+use super::library::Library;
 use crate::Result;
 
 pub type Object = *mut c_void;
@@ -57,12 +59,23 @@ macro_rules! api {
         }
 
         impl Api {
-            /// Takes the runtime that the host has loaded, else the first in `folders`, else the system's.
+            #[cfg(not(feature = "hip-linked"))]
             pub fn open(folders: &[PathBuf]) -> Result<Self> {
-                // A GPU runtime leaves threads behind, so it is never unloaded.
-                let library = std::mem::ManuallyDrop::new(library::open(folders)?);
+                let library = Library::open(&["libamdhip64.so.7", "libamdhip64.so.6"], folders)?;
                 // SAFETY: each type is the function's published signature.
-                unsafe { Ok(Self { $($name: library::function(&library, stringify!($name))?,)+ }) }
+                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)+ }) }
+            }
+
+            #[cfg(feature = "hip-linked")]
+            pub fn open(_folders: &[PathBuf]) -> Result<Self> {
+                Ok(Self {
+                    // SAFETY: the signatures differ only in that ours have integers for enums and no pointee types.
+                    $($name: unsafe {
+                        std::mem::transmute::<*const (), unsafe extern "C" fn($($parameter),*) -> $result>(
+                            linked::$name as *const ()
+                        )
+                    },)+
+                })
             }
         }
     };
@@ -70,6 +83,7 @@ macro_rules! api {
 
 api! {
     hipInit(c_uint) -> c_uint;
+    hipRuntimeGetVersion(*mut c_int) -> c_uint;
     hipGetErrorString(c_uint) -> *const c_char;
     hipGetLastError() -> c_uint;
     hipGetDeviceCount(*mut c_int) -> c_uint;
@@ -109,40 +123,12 @@ api! {
     hipGraphLaunch(Object, Object) -> c_uint;
 }
 
-mod library {
-    use std::error::Error;
-    use std::path::{Path, PathBuf};
+#[cfg(feature = "hip-linked")]
+mod linked {
+    pub use hip_sys::hiprt::*;
 
-    use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-
-    use crate::Result;
-    use crate::error::error;
-
-    const NAMES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
-    /// Finds a library only if the process has it already.
-    const RTLD_NOLOAD: i32 = 4;
-
-    pub fn open(folders: &[PathBuf]) -> Result<Library> {
-        // SAFETY: the runtime's initialisers ask nothing of us.
-        let open = |path: &Path, flags| unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) };
-        let by_name = |flags| NAMES.iter().find_map(|name| open(Path::new(name), flags).ok());
-        let in_folder = |folder: &Path| {
-            let path = NAMES.iter().map(|name| folder.join(name)).find(|path| path.exists())?;
-            Some(open(&path, 0).map_err(|cause| error!(Config, "{}", cause.source().unwrap_or(&cause))))
-        };
-        by_name(RTLD_NOLOAD)
-            .map(Ok)
-            .or_else(|| folders.iter().find_map(|folder| in_folder(folder)))
-            .or_else(|| by_name(0).map(Ok))
-            .or_else(|| in_folder(Path::new("/opt/rocm/lib")))
-            .unwrap_or_else(|| Err(error!(Config, "ROCm 6 or 7 (libamdhip64) is not installed or in library_dirs")))
-    }
-
-    /// # Safety
-    /// `F` is the function's type, and the library is never closed.
-    pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
-        // SAFETY: the caller's promise.
-        let symbol = unsafe { library.get::<F>(name) };
-        symbol.map(|symbol| *symbol).map_err(|_| error!(Config, "libamdhip64 lacks {name}; it must be ROCm 6 or 7"))
+    // The crate's bindings are those of HIP 5, whose properties have another layout.
+    unsafe extern "C" {
+        pub fn hipGetDevicePropertiesR0600(properties: *mut super::Properties, ordinal: i32) -> u32;
     }
 }

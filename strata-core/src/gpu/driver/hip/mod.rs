@@ -1,6 +1,8 @@
 //! The [`Driver`] for AMD's GPUs, on ROCm 6 or 7.
 
 mod api;
+mod library;
+pub mod rocblas;
 
 use std::ffi::{CStr, c_int};
 use std::path::PathBuf;
@@ -82,7 +84,7 @@ fn describe(api: &Api, ordinal: c_int) -> Result<Device> {
     })
 }
 
-struct Hip {
+pub(super) struct Hip {
     api: Api,
     device: Device,
     ordinal: c_int,
@@ -92,6 +94,11 @@ struct Hip {
 struct Current<'a>(&'a Api, c_int);
 
 impl Hip {
+    fn major_version(&self) -> Result<c_int> {
+        let mut version = 0;
+        call!(self, hipRuntimeGetVersion(&mut version)).check().map(|()| version / 10_000_000)
+    }
+
     fn enter(&self) -> Result<Option<Current<'_>>> {
         let (api, mut earlier) = (&self.api, 0);
         call!(api.hipGetDevice(&mut earlier)).check()?;
@@ -114,6 +121,10 @@ fn on_device(address: Address) -> Object {
 }
 
 impl Driver for Hip {
+    fn as_hip(&self) -> Option<&Hip> {
+        Some(self)
+    }
+
     fn device(&self) -> &Device {
         &self.device
     }

@@ -1,0 +1,145 @@
+//! The part of rocBLAS that Strata calls: one matrix product in FP16, and the kernels that can compute it.
+//!
+//! Signatures and constants were compared with `rocblas-types.h` and `rocblas-beta.h`, and with published bindings
+//! of `rocblas_gemm_ex`.
+
+use std::ffi::{c_int, c_uint};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+
+use super::api::Object;
+use super::library::Library;
+use super::on_device;
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::gpu::driver::{Address, Gpu, Handle, Stream, text};
+
+const AS_IS: c_uint = 111;
+const TRANSPOSED: c_uint = 112;
+const F16: c_uint = 150;
+const F32: c_uint = 151;
+const ALGORITHM_STANDARD: c_uint = 0;
+const ALGORITHM_BY_INDEX: c_uint = 1;
+
+/// The type of a function that starts with the description of a product, and a call of one.
+macro_rules! gemm {
+    (fn(.., $($rest:ty),+)) => {
+        unsafe extern "C" fn(
+            Object, c_uint, c_uint, c_int, c_int, c_int, *const f32, Object, c_uint, c_int, Object, c_uint, c_int,
+            *const f32, Object, c_uint, c_int, Object, c_uint, c_int, c_uint, $($rest),+
+        ) -> c_uint
+    };
+    ($function:expr, $handle:expr, $product:expr, $($rest:expr),+) => {{
+        let Product { shape: Shape { rows, columns, stride }, vectors, weights, x, out } = $product;
+        let [n, k, t, ldc] = [rows, columns, vectors, 2 * stride].map(|size| size as c_int);
+        let [weights, x, out] = [weights, x, out].map(on_device);
+        $function(
+            $handle.pointer(), TRANSPOSED, AS_IS, n, t, k, &1.0, weights, F16, k, x, F16, k,
+            &0.0, out, F16, ldc, out, F16, ldc, F32, $($rest),+
+        )
+    }};
+}
+
+/// A weight matrix's size, and the distance between outputs: N, K and ldy in a tuning table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub rows: usize,
+    pub columns: usize,
+    pub stride: usize,
+}
+
+/// `out = weights · x` for several vectors, all in FP16. Each output starts a row of `stride` floats, so that it can
+/// be widened in place.
+#[derive(Debug, Clone, Copy)]
+pub struct Product {
+    pub shape: Shape,
+    pub vectors: usize,
+    pub weights: Address,
+    pub x: Address,
+    pub out: Address,
+}
+
+/// The index of one of rocBLAS's kernels. It holds only for one architecture and one build of the library.
+pub type Solution = i32;
+
+/// rocBLAS on one GPU.
+pub struct Rocblas {
+    gpu: Gpu,
+    handle: Handle,
+    version: String,
+    destroy_handle: unsafe extern "C" fn(Object) -> c_uint,
+    set_stream: unsafe extern "C" fn(Object, Object) -> c_uint,
+    gemm: gemm!(fn(.., c_uint, Solution, u32)),
+    library: Library,
+}
+
+impl Rocblas {
+    pub fn open(gpu: &Gpu, folders: &[PathBuf]) -> Result<Self> {
+        let hip = gpu.driver().as_hip().ok_or_else(|| error!(Config, "rocBLAS needs an AMD GPU"))?;
+        // The rocBLAS of another ROCm would bring its own runtime along, which knows nothing of our memory.
+        let library =
+            Library::open(&[if hip.major_version()? < 7 { "librocblas.so.4" } else { "librocblas.so.5" }], folders)?;
+        let (_current, mut version, mut handle) = (hip.enter()?, [0; 256], null_mut());
+        // SAFETY: each type is the function's published signature, and each pointer is to a local of the right size.
+        unsafe {
+            let get_version: unsafe extern "C" fn(*mut u8, usize) -> c_uint =
+                library.function("rocblas_get_version_string")?;
+            let create_handle: unsafe extern "C" fn(*mut Object) -> c_uint =
+                library.function("rocblas_create_handle")?;
+            let destroy_handle = library.function("rocblas_destroy_handle")?;
+            let (set_stream, gemm) = (library.function("rocblas_set_stream")?, library.function("rocblas_gemm_ex")?);
+            check("rocblas_get_version_string", get_version(version.as_mut_ptr(), version.len()))?;
+            check("rocblas_create_handle", create_handle(&mut handle))?;
+            let (handle, version) = (Handle::new(handle), text(&version));
+            Ok(Self { gpu: gpu.clone(), handle, version, destroy_handle, set_stream, gemm, library })
+        }
+    }
+
+    /// With the build's hash, as in `5.6.0.8d1ae90e`.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
+    /// Queues a product, on rocBLAS's own choice of kernel if none is given. An error leaves nothing queued.
+    ///
+    /// # Safety
+    /// The product's three ranges are VRAM that lives until the stream has passed it.
+    pub unsafe fn multiply(&mut self, stream: &Stream, product: Product, solution: Option<Solution>) -> Result<()> {
+        let _current = self.gpu.driver().as_hip().map(|hip| hip.enter()).transpose()?;
+        let algorithm = if solution.is_some() { ALGORITHM_BY_INDEX } else { ALGORITHM_STANDARD };
+        // SAFETY: the handles are live, the scalars are read during the call, and the rest is the caller's promise.
+        unsafe {
+            check("rocblas_set_stream", (self.set_stream)(self.handle.pointer(), stream.handle().pointer()))?;
+            check("rocblas_gemm_ex", gemm!(self.gemm, self.handle, product, algorithm, solution.unwrap_or(0), 0))
+        }
+    }
+
+    /// The kernels that offer to compute a product.
+    pub fn solutions(&mut self, product: Product) -> Result<Vec<Solution>> {
+        const NAME: &str = "rocblas_gemm_ex_get_solutions";
+        let (_current, mut count) = (self.gpu.driver().as_hip().map(|hip| hip.enter()).transpose()?, 0);
+        // SAFETY: this is the published signature. It touches no VRAM, and writes at most `count` solutions.
+        unsafe {
+            let list: gemm!(fn(.., c_uint, u32, *mut Solution, *mut c_int)) = self.library.function(NAME)?;
+            check(NAME, gemm!(list, self.handle, product, ALGORITHM_BY_INDEX, 0, null_mut(), &mut count))?;
+            let mut solutions = vec![0; count.max(0) as usize];
+            check(NAME, gemm!(list, self.handle, product, ALGORITHM_BY_INDEX, 0, solutions.as_mut_ptr(), &mut count))?;
+            Ok(solutions)
+        }
+    }
+}
+
+impl Drop for Rocblas {
+    fn drop(&mut self) {
+        // It frees VRAM, which would block for as long as a hung GPU does.
+        if !self.gpu.is_hung() {
+            // SAFETY: the handle is live, and is not used again.
+            unsafe { (self.destroy_handle)(self.handle.pointer()) };
+        }
+    }
+}
+
+fn check(call: &str, status: c_uint) -> Result<()> {
+    ensure!(status == 0, Device, "{call} failed with status {status}");
+    Ok(())
+}
