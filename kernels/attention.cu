@@ -4,7 +4,7 @@
 // 16 of them, and then sums a quarter of the values' width. A product does not care how its inner dimension or its
 // columns are ordered, so every lane loads whole runs of a record straight into its fragments.
 #include "common/cells.h"
-#include "common/tiles.h"
+#include "tiles/tiles.h"
 
 namespace {
 enum { WARPS = 4, SCORE_STRIDE = ATTEND_CELLS + 16 };

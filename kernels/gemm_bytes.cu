@@ -20,41 +20,43 @@ struct Shared {
     i64 inputs[GEMM_VECTORS];
 };
 
-template <Scaling S> DEVICE void multiply_step(float (&sums)[ROW_TILES][VECTOR_TILES][4], const Shared& shared, int vectors) {
+template <Scaling S> DEVICE void multiply_step(WarpSums& sums, const Shared& shared, int vectors) {
 #pragma unroll 1
     for (int group = 0; group < 4; group++) {
-        Words4 a[ROW_TILES];
-        Factors factors[2 * ROW_TILES], biases[2 * ROW_TILES];
+        RowTile a[ROW_TILES];
+        Factors factors[ROW_TILES][LANE_ROWS], biases[ROW_TILES][LANE_ROWS];
 #pragma unroll
-        for (int m = 0; m < 2 * ROW_TILES; m++) {
-            if (m % 2 == 0) a[m / 2] = load_tile(&shared.weights[32 * warp_id() + 8 * m][32 * group], STRIDE);
-            factors[m] = shared.factors[group][32 * warp_id() + 8 * m + lane_id() / 4];
-            biases[m] = {-BIAS * factors[m].first, -BIAS * factors[m].second};
+        for (int m = 0; m < ROW_TILES; m++) {
+            a[m] = load_rows(&shared.weights[32 * warp_id() + 16 * m][32 * group], STRIDE);
+#pragma unroll
+            for (int r = 0; r < LANE_ROWS; r++) {
+                Factors factor = factors[m][r] = shared.factors[group][32 * warp_id() + 16 * m + tile_row(r)];
+                biases[m][r] = {-BIAS * factor.first, -BIAS * factor.second};
+            }
         }
 #pragma unroll
-        for (int pair = 0; pair < VECTOR_TILES / 2; pair++) {
-            if (16 * pair >= vectors) break;
-            Words4 b = load_tile(&shared.x[16 * pair][32 * group], STRIDE);
+        for (int n = 0; n < VECTOR_TILES; n++) {
+            if (16 * n >= vectors) break;
+            VectorTile b = load_vectors(&shared.x[16 * n][32 * group], STRIDE);
+            // The scale and the sum of codes of two vectors.
+            Floats4 pairs[LANE_VECTORS / 2];
 #pragma unroll
-            for (int n = 0; n < 2; n++) {
-                Floats4 x = *(const Floats4*)&shared.scales[group][16 * pair + 8 * n + lane_id() % 4 * 2];
+            for (int v = 0; v < LANE_VECTORS; v += 2) pairs[v / 2] = *(const Floats4*)&shared.scales[group][16 * n + tile_vector(v)];
 #pragma unroll
-                for (int m = 0; m < ROW_TILES; m++) {
-                    int low[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS}, high[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
-                    if constexpr (S == BY_SIXTEEN) {
-                        half_tile_product_bytes(low, a[m].w[0], a[m].w[1], b.w[n]);
-                        half_tile_product_bytes(high, a[m].w[2], a[m].w[3], b.w[n + 2]);
-                    } else {
-                        tile_product_bytes(low, a[m], b.w[n], b.w[n + 2]);
-                    }
+            for (int m = 0; m < ROW_TILES; m++) {
+                TileSums<int> low, high;
 #pragma unroll
-                    for (int i = 0; i < 4; i++) {
-                        Factors factor = factors[2 * m + i / 2], bias = biases[2 * m + i / 2];
-                        float term = fused(as_float(low[i]), factor.first, bias.first), &sum = sums[m][2 * pair + n][i];
-                        if constexpr (S == WITH_MINIMA) term = fused(-factor.second, x.f[i % 2 * 2 + 1], term);
-                        if constexpr (S == BY_SIXTEEN) term += fused(as_float(high[i]), factor.second, bias.second);
-                        sum = fused(term, x.f[i % 2 * 2], sum);
-                    }
+                for (int i = 0; i < 8; i++) low[i / LANE_VECTORS][i % LANE_VECTORS] = high[i / LANE_VECTORS][i % LANE_VECTORS] = BIAS_BITS;
+                if constexpr (S == BY_SIXTEEN) add_byte_halves(low, high, a[m], b);
+                else add_bytes(low, a[m], b);
+#pragma unroll
+                for (int i = 0; i < 8; i++) {
+                    int r = i / LANE_VECTORS, v = i % LANE_VECTORS;
+                    Factors factor = factors[m][r], bias = biases[m][r];
+                    float term = fused(as_float(low[r][v]), factor.first, bias.first);
+                    if constexpr (S == WITH_MINIMA) term = fused(-factor.second, pairs[v / 2].f[v % 2 * 2 + 1], term);
+                    if constexpr (S == BY_SIXTEEN) term += fused(as_float(high[r][v]), factor.second, bias.second);
+                    sums[m][n][r][v] = fused(term, pairs[v / 2].f[v % 2 * 2], sums[m][n][r][v]);
                 }
             }
         }
@@ -69,7 +71,7 @@ template <Scaling S> DEVICE void multiply_bytes(const GemmArgs& args) {
     const u32* codebook = stage_codebook(dynamic_shared<u32>(), job.part.weights);
     job.find_inputs(shared.inputs, args);
 
-    float sums[ROW_TILES][VECTOR_TILES][4] = {};
+    WarpSums sums = {};
 #pragma unroll 1
     for (int first = 0; first < columns; first += STEP) {
         block_sync();

@@ -1,55 +1,8 @@
 // The FP16 route: a chunk's activations as halves times weights of any format, turned into halves a step at a time.
 #include "common/gemm.h"
+#include "common/halves.h"
 
-namespace {
 enum { STRIDE = 2 * STEP + 16 };
-
-DEVICE void store_quantised_row(Words4* to, const Weights& weights, const u8* tile, int first, int row, const u32* codebook) {
-    Span span;
-    int format = weights.format;
-    unpack_span(span, format, tile, first / STEP, row, weights.columns, codebook);
-#pragma unroll
-    for (int half = 0; half < 8; half++) {
-        u32 extra = span.extras[half / 2];
-        float scale = span.scales[half / 2], minimum = fused(scale, span.offset, as_float(extra));
-        if (has_sub_scales(format)) {
-            scale *= (i8)(extra >> half % 2 * 8);
-            minimum = span.offset * (extra >> (16 + half % 2 * 8) & 255);
-        }
-        // A code plus 128, in the low byte of 2^23, is 2^23 + 128 more than the code.
-        auto value = [&](int i) {
-            u32 bits = byte_permute(span.words[4 * half + i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
-            return fused(as_float(bits) - 8388736.0f, scale, -minimum);
-        };
-#pragma unroll
-        for (int i = 0; i < 16; i += 8)
-            to[2 * half + i / 8] = {{pack_halves(value(i), value(i + 1)), pack_halves(value(i + 2), value(i + 3)),
-                                     pack_halves(value(i + 4), value(i + 5)), pack_halves(value(i + 6), value(i + 7))}};
-    }
-}
-
-// Columns past the row's end repeat earlier ones, and meet zeros.
-DEVICE void store_float_row(Words4* to, const Weights& weights, const u8* tile, int first, int row) {
-    int format = weights.format, span = span_values(format), last = (weights.columns - 1) / span;
-#pragma unroll 1
-    for (int pair = 0; pair < STEP / span; pair += 2) {
-        u32 words[2][32];
-#pragma unroll
-        for (int s = 0; s < 2; s++) unpack_floats(words[s], format, tile, lesser(first / span + pair + s, last), row, weights.columns);
-#pragma unroll
-        for (int k = 0; k < 16; k++) {
-            const u32* four = words[k / 8] + k % 8 * 4;
-            if (format == F32) {
-                u64 halves = pack_halves(as_float(four[0]), as_float(four[1])) | (u64)pack_halves(as_float(four[2]), as_float(four[3])) << 32;
-                ((u64*)to)[8 * pair + k] = halves;
-                continue;
-            }
-            auto halves = [&](u32 word) { return format == F16 ? word : pack_halves(as_float(word << 16), as_float(word & 0xffff0000)); };
-            to[k] = {{halves(four[0]), halves(four[1]), halves(four[2]), halves(four[3])}};
-        }
-    }
-}
-}  // namespace
 
 // Dynamic shared memory holds the weights' rows, then the vectors', and then where each vector starts.
 KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
@@ -59,7 +12,7 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
     i64* inputs = (i64*)(x + GEMM_VECTORS * STRIDE);
     job.find_inputs(inputs, args);
 
-    float sums[ROW_TILES][VECTOR_TILES][4] = {};
+    WarpSums sums = {};
 #pragma unroll 1
     for (int first = 0; first < job.part.weights.columns; first += STEP) {
         block_sync();
@@ -67,8 +20,7 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
         Words4* own = (Words4*)(weights + thread_id() * STRIDE);
         int row = thread_id() % TILE;
         pin_in_register(row);
-        if (is_quantised(job.part.weights.format)) store_quantised_row(own, job.part.weights, job.tile, first, row, job.part.weights.codebook);
-        else store_float_row(own, job.part.weights, job.tile, first, row);
+        store_halves(own, job.part.weights, job.tile, first, row);
         await_copies();
         block_sync();
 
@@ -76,15 +28,15 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
         if (job.first_row + 32 * warp_id() >= job.part.weights.rows) continue;
 #pragma unroll 2
         for (int at = 0; at < bytes; at += 32) {
-            Words4 a[ROW_TILES];
+            RowTile a[ROW_TILES];
 #pragma unroll
-            for (int m = 0; m < ROW_TILES; m++) a[m] = load_tile(weights + (32 * warp_id() + 16 * m) * STRIDE + at, STRIDE);
+            for (int m = 0; m < ROW_TILES; m++) a[m] = load_rows(weights + (32 * warp_id() + 16 * m) * STRIDE + at, STRIDE);
 #pragma unroll
-            for (int pair = 0; pair < VECTOR_TILES / 2; pair++) {
-                if (16 * pair >= job.vectors) break;
-                Words4 b = load_tile(x + 16 * pair * STRIDE + at, STRIDE);
+            for (int n = 0; n < VECTOR_TILES; n++) {
+                if (16 * n >= job.vectors) break;
+                VectorTile b = load_vectors(x + 16 * n * STRIDE + at, STRIDE);
 #pragma unroll
-                for (int i = 0; i < 2 * ROW_TILES; i++) tile_product_halves(sums[i / 2][2 * pair + i % 2], a[i / 2], b.w[i % 2], b.w[i % 2 + 2]);
+                for (int m = 0; m < ROW_TILES; m++) add_halves(sums[m][n], a[m], b);
             }
         }
     }

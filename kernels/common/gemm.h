@@ -3,11 +3,13 @@
 // A block makes GEMM_ROWS outputs for each of GEMM_VECTORS vectors, 128 columns a step. Each thread unpacks one row
 // into shared memory, in one form for all formats, and each warp multiplies its own 32 rows by all the vectors.
 #pragma once
+#include "../tiles/tiles.h"
 #include "arithmetic.h"
 #include "formats.h"
-#include "tiles.h"
 
-enum { STEP = 128, ROW_TILES = 2, VECTOR_TILES = GEMM_VECTORS / 8 };
+enum { STEP = 128, ROW_TILES = 2, VECTOR_TILES = GEMM_VECTORS / 16 };
+
+typedef TileSums<float> WarpSums[ROW_TILES][VECTOR_TILES];
 
 DEVICE int part_index(const GemmArgs& args) {
     int index = 0;
@@ -47,15 +49,17 @@ struct GemmJob {
         inputs[thread_id()] = (i64)(args.gathers ? args.routing.sources[output] : output) * part.weights.columns;
     }
 
-    DEVICE void store(const float (&sums)[ROW_TILES][VECTOR_TILES][4]) const {
-        int own_row = first_row + 32 * warp_id() + lane_id() / 4, rows = part.weights.rows;
+    DEVICE void store(const WarpSums& sums) const {
+        int own_row = first_row + 32 * warp_id() + tile_row(0), rows = part.weights.rows;
 #pragma unroll
-        for (int n = 0; n < 2 * VECTOR_TILES; n++) {
-            int vector = n / 2 * 8 + lane_id() % 4 * 2 + n % 2;
+        for (int i = 0; i < VECTOR_TILES * LANE_VECTORS; i++) {
+            int n = i / LANE_VECTORS, v = i % LANE_VECTORS, vector = 16 * n + tile_vector(v);
             float* out = part.out + (i64)(first_output + vector) * rows + own_row;
 #pragma unroll
-            for (int m = 0; m < 2 * ROW_TILES; m++)
-                if (vector < vectors && own_row + 8 * m < rows) out[8 * m] = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
+            for (int j = 0; j < ROW_TILES * LANE_ROWS; j++) {
+                int m = j / LANE_ROWS, r = j % LANE_ROWS, below = 16 * m + tile_row(r) - tile_row(0);
+                if (vector < vectors && own_row + below < rows) out[below] = sums[m][n][r][v];
+            }
         }
     }
 };

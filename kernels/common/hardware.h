@@ -2,10 +2,6 @@
 #pragma once
 #include "../portable.h"
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-#define AMPERE_INSTRUCTIONS
-#endif
-
 DEVICE int lane_id() { return thread_id() & 31; }
 DEVICE int warp_id() { return thread_id() >> 5; }
 DEVICE int block_warps() { return block_threads() >> 5; }
@@ -28,25 +24,23 @@ template <class T> DEVICE T warp_max(T value) {
     return warp_reduce(value, [](T a, T b) { return greater(a, b); });
 }
 
-#if defined(AMPERE_INSTRUCTIONS)
-DEVICE int warp_sum(int value) { return __reduce_add_sync(~0u, value); }
-DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+#if PTX_ARCH >= 800
+DEVICE int warp_sum(int value) { return ptx::redux_add(value); }
+DEVICE u32 warp_max(u32 value) { return ptx::redux_max(value); }
 #endif
 
 // Starts a copy of 8 or 16 bytes from global to shared memory. `await_copies` ends this thread's.
 template <class T> DEVICE void copy_async(T* to, const T* from) {
-#if defined(AMPERE_INSTRUCTIONS)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from),
-                 "n"(sizeof(T))
-                 : "memory");
+#if PTX_ARCH >= 800
+    ptx::cp_async(to, from);
 #else
     *to = *from;
 #endif
 }
 
 DEVICE void await_copies() {
-#if defined(AMPERE_INSTRUCTIONS)
-    asm volatile("cp.async.wait_all;" ::: "memory");
+#if PTX_ARCH >= 800
+    ptx::cp_async_wait_all();
 #endif
 }
 
@@ -76,7 +70,7 @@ DEVICE u32 subtract_halves(u32 a, u32 b) { return bit_cast<u32>(bit_cast<HalfPai
 #endif
 
 DEVICE u32 pack_halves(float low, float high) {
-#if defined(AMPERE_INSTRUCTIONS)
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
