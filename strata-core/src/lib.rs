@@ -14,8 +14,8 @@ mod decode;
 
 mod engine;
 pub use engine::{
-    Done, Engine, Event, FinishReason, Input, Plan, Request, Response, ScoreOptions, Scores, Statistics, Stream,
-    Timings, Token, Usage,
+    Device, Done, Engine, Event, FinishReason, Input, Plan, Request, Response, ScoreOptions, Scores, Statistics,
+    Stream, Timings, Token, Usage,
 };
 
 mod error;

@@ -154,5 +154,15 @@ pub trait Backend: Send {
     /// No work is waiting: workers may sleep, and what was learned may be saved.
     fn rest(&mut self) {}
 
+    /// Frees the VRAM that can be filled again without loading. What the slots hold may be lost.
+    fn release_vram(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes [`Backend::release_vram`]. Until it succeeds, no other method that touches the device is called.
+    fn reclaim_vram(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn counters(&self) -> Counters;
 }

@@ -1,6 +1,10 @@
 //! What goes into one pass over the weights, and what comes out.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::Result;
+use crate::error::ensure;
 
 /// Positions in a page of attention cells.
 pub const PAGE: usize = 256;
@@ -44,6 +48,8 @@ pub struct Pass<'a> {
     pub embeddings: &'a [f32],
     /// Each row's n-gram embedding; empty where the stage has no use for them.
     pub ngrams: &'a [f32],
+    /// For a long pass of one conversation: set once nobody wants its result.
+    pub cancelled: Option<&'a AtomicBool>,
 }
 
 /// All of a pass that its operations may depend on.
@@ -52,6 +58,12 @@ pub type PassShape = (Stage, usize, Range<usize>);
 impl Pass<'_> {
     pub fn shape(&self) -> PassShape {
         (self.stage, self.rows.len(), self.outputs.clone())
+    }
+
+    /// For a backend to call wherever it can give a pass up. The slot then keeps only its cells before the pass.
+    pub fn check_cancelled(&self) -> Result<()> {
+        ensure!(!self.cancelled.is_some_and(|flag| flag.load(Ordering::Relaxed)), Cancelled, "the pass was cancelled");
+        Ok(())
     }
 }
 

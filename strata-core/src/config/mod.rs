@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::error::error;
-use table::{BUILT_IN, TABLE};
+use table::{FIXED, TABLE};
 
 const PREFIX: &str = "STRATA_";
 /// Variables with our prefix that choose the config or speak to the installer or the server.
@@ -84,7 +84,7 @@ pub struct Setting {
     pub key: &'static str,
     /// Its name in the environment.
     pub env: String,
-    /// The value as text that [`Config::set`] accepts, or `built in` for a switch that has only one way.
+    /// The value as text that [`Config::set`] accepts, or `built in` or `not applicable` for a fixed switch.
     pub value: String,
     /// Where the value came from.
     pub source: Source,
@@ -235,7 +235,7 @@ impl Config {
     fn add_setting(&mut self, key: &str, value: &str, base: &Path, source: Source) -> Result<()> {
         let key = normal_key(key);
         let Some(row) = row_of(&key) else {
-            return if is_built_in(&key) { Ok(()) } else { Err(unknown_setting(&key)) };
+            return if is_fixed(&key) { Ok(()) } else { Err(unknown_setting(&key)) };
         };
         let assignment = Assignment { row, text: unquote(value).into(), base: base.into(), source };
         assignment.apply(&mut Settings::default())?;
@@ -248,7 +248,7 @@ impl Config {
     fn add_variable(&mut self, name: &str, value: &str, base: &Path, source: Source) -> Option<&Assignment> {
         let key = name.strip_prefix(PREFIX).filter(|_| !value.is_empty())?.to_ascii_lowercase();
         let Some(row) = row_of(&key) else {
-            if !is_built_in(&key) && !OTHER_VARIABLES.contains(&name) {
+            if !is_fixed(&key) && !OTHER_VARIABLES.contains(&name) {
                 let hint = nearest_key(&key).map(|key| format!("; did you mean {}?", variable_name(key)));
                 let warning = format!("{name} is not a setting and is ignored{}", hint.unwrap_or_default());
                 self.warnings.push((source, warning));
@@ -266,9 +266,9 @@ impl Settings {
             |key, value, source, output, help| Setting { key, env: variable_name(key), value, source, output, help };
         let rows = TABLE.iter().zip(&self.sources);
         let switches = rows.map(|(row, &source)| setting(row.key, (row.show)(self), source, row.effect, row.help));
-        let built_in =
-            BUILT_IN.iter().map(|&(key, help)| setting(key, "built in".into(), Source::Default, Effect::Same, help));
-        switches.chain(built_in).collect()
+        let fixed =
+            FIXED.iter().map(|&(key, state, help)| setting(key, state.into(), Source::Default, Effect::Same, help));
+        switches.chain(fixed).collect()
     }
 }
 
@@ -295,12 +295,12 @@ fn row_of(key: &str) -> Option<usize> {
     TABLE.iter().position(|definition| definition.key == key)
 }
 
-fn is_built_in(key: &str) -> bool {
-    BUILT_IN.iter().any(|&(name, _)| name == key)
+fn is_fixed(key: &str) -> bool {
+    FIXED.iter().any(|&(name, ..)| name == key)
 }
 
 fn nearest_key(key: &str) -> Option<&'static str> {
-    let keys = TABLE.iter().map(|definition| definition.key).chain(BUILT_IN.iter().map(|&(name, _)| name));
+    let keys = TABLE.iter().map(|definition| definition.key).chain(FIXED.iter().map(|&(name, ..)| name));
     let likeness = |known: &str| {
         let is_part = key.len() >= 4 && known.contains(key);
         strsim::normalized_damerau_levenshtein(key, known).max(if is_part { 0.6 } else { 0.0 })

@@ -144,6 +144,8 @@ settings! {
     expert_cache: Option<usize> = "auto", Auto(Whole(0..=16_777_216)), Same, for_model;
     /// VRAM left free for other programs, in MiB.
     vram_reserve_mib: usize = "700", Whole(0..=1_048_576), Same;
+    /// Gives the VRAM back after this many idle seconds; the next request takes it again. 0 is never.
+    release_after_s: usize = "0", Whole(0..=31_536_000), Same;
     /// A file that ranks experts by use. It is read at the start and saved as the engine learns.
     expert_profile: Option<PathBuf> = "", Location, Same, for_model;
     /// The most experts swapped into VRAM between two windows.
@@ -192,16 +194,20 @@ settings! {
     dbg_nan: bool = "false", Flag, Same;
 }
 
-/// Switches of the original Strata for which only one way ships here. They are accepted and change nothing.
-pub const BUILT_IN: &[(&str, &str)] = &[
-    ("lfuse", "Launches around the shared expert are merged."),
-    ("expert_v2", "Experts run in grouped kernels."),
-    ("tsum", "Several sums share one reduction across a wave."),
-    ("mmvf_rows", "A block of the matrix-vector kernel computes several rows."),
-    ("qfuse", "Activations are quantised by the kernel that makes or uses them."),
-    ("gdn_split", "A DeltaNet head is spread over several blocks."),
-    ("attn_lanecell", "Attention scores are computed one cell to a thread."),
-    ("ple_batch", "N-gram projections cover all rows of a window at once."),
-    ("q8_packed", "Q8_0 weights are laid out for the decode kernels."),
-    ("q6_packed", "Q6_K weights are laid out for the decode kernels."),
+const BUILT_IN: &str = "built in";
+const NOT_APPLICABLE: &str = "not applicable";
+
+/// Switches of the original Strata for which only one way ships here: key, state and help. They are accepted and
+/// change nothing.
+pub const FIXED: &[(&str, &str, &str)] = &[
+    ("lfuse", BUILT_IN, "Launches around the shared expert are merged."),
+    ("expert_v2", BUILT_IN, "Experts run in grouped kernels."),
+    ("tsum", BUILT_IN, "Several sums share one reduction across a wave."),
+    ("mmvf_rows", BUILT_IN, "A block of the matrix-vector kernel computes several rows."),
+    ("qfuse", BUILT_IN, "Activations are quantised by the kernel that makes or uses them."),
+    ("gdn_split", NOT_APPLICABLE, "Chooses between two DeltaNet decode kernels; there is only one here."),
+    ("attn_lanecell", NOT_APPLICABLE, "Chooses between two decode attention kernels; there is only one here."),
+    ("ple_batch", BUILT_IN, "N-gram projections cover all rows of a window at once."),
+    ("q8_packed", BUILT_IN, "Q8_0 weights are laid out for the decode kernels."),
+    ("q6_packed", BUILT_IN, "Q6_K weights are laid out for the decode kernels."),
 ];

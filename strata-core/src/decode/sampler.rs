@@ -11,6 +11,9 @@ use crate::Result;
 use crate::backend::{Candidate, Summary};
 use crate::error::{ensure, error};
 
+/// Covers the rounding of a summary's `log_sum_exp`, as a share of the total.
+const SLACK: f64 = 2e-4;
+
 /// How a request's tokens are picked.
 #[derive(Debug, Clone)]
 pub struct Sampling {
@@ -64,6 +67,15 @@ impl Sampling {
 
     fn weight(&self, logit: f32, best: f32) -> f64 {
         ((f64::from(logit) - f64::from(best)) / f64::from(self.temperature)).exp()
+    }
+
+    /// A bound on the weight of the tokens outside a summary. Cooling shrinks each at least as much as the last inside.
+    fn most_outside(&self, summary: Summary, best: f32) -> Option<f64> {
+        let last = summary.best.last().filter(|_| self.temperature <= 1.0)?.logit;
+        let relative = |logit: f32| (f64::from(logit) - f64::from(last)).exp();
+        let inside: f64 = summary.best.iter().map(|candidate| relative(candidate.logit)).sum();
+        let outside = relative(summary.log_sum_exp) * (1.0 + SLACK) - inside;
+        Some(self.weight(last, best) * outside.max(0.0)).filter(|bound| bound.is_finite())
     }
 
     /// Picks from the head of the ranking, or returns `None` if the pick may lie further down. `complete` says that
@@ -163,18 +175,25 @@ impl Sampler {
     }
 
     fn pick_from_summary(&mut self, summary: Summary, total: Option<f64>, draw: f64) -> Option<u32> {
-        if self.adjustments.is_empty() {
-            return self.options.choose(summary.best, false, total, draw);
-        }
+        let Self { options, adjustments, ranked, can_raise } = self;
+        let last = summary.best.last().filter(|_| !*can_raise)?;
+        ranked.clear();
+        ranked.extend(summary.best.iter().map(|&Candidate { token, logit }| Candidate {
+            token,
+            logit: adjustments.get(&token).map_or(logit, |change| change.apply(logit, options)),
+        }));
+        ranked.sort_unstable_by(rank);
         // Every token outside the summary ranks after its last, so those still at or before it are the true head.
-        let last = summary.best.last().filter(|_| !self.can_raise)?;
-        self.ranked.clear();
-        for &Candidate { token, logit } in summary.best {
-            let logit = self.adjustments.get(&token).map_or(logit, |adjustment| adjustment.apply(logit, &self.options));
-            self.ranked.extend(Some(Candidate { token, logit }).filter(|adjusted| rank(adjusted, last).is_le()));
+        let head = &ranked[..ranked.partition_point(|candidate| rank(candidate, last).is_le())];
+        if total.is_some() || !options.needs_total() {
+            return options.choose(head, false, total, draw);
         }
-        self.ranked.sort_unstable_by(rank);
-        self.options.choose(&self.ranked, false, total, draw)
+        // A larger total never picks a better token. So if both its bounds give one pick, the total itself does.
+        let best = head.first()?.logit;
+        let known: f64 = ranked.iter().map(|candidate| options.weight(candidate.logit, best)).sum();
+        let bounds = [known * (1.0 - SLACK), (known + options.most_outside(summary, best)?) * (1.0 + SLACK)];
+        let [low, high] = bounds.map(|total| options.choose(head, false, Some(total), draw));
+        low.filter(|_| low == high)
     }
 
     fn pick_from_row(

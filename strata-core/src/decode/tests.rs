@@ -92,6 +92,21 @@ fn the_usual_options_never_read_the_whole_row() {
 }
 
 #[test]
+fn a_temperature_alone_seldom_reads_the_whole_row() {
+    let mut sampler = Sampler::new(Sampling { temperature: 0.7, ..Sampling::default() }, &[]);
+    let mut whole_reads = 0;
+    for position in 0..500 {
+        // As sure of its best tokens as a trained model is.
+        let logits: Vec<_> = made_up_logits(position).iter().map(|logit| 2.0 * logit).collect();
+        let (mut row, mut bare) = (Row::new(&logits, 64), Row::new(&logits, 0));
+        let token = sampler.pick(&mut row, position as usize).unwrap();
+        assert_eq!(token, sampler.pick(&mut bare, position as usize).unwrap());
+        whole_reads += row.whole_reads;
+    }
+    assert!(whole_reads < 25, "{whole_reads} of 500 picks read the whole row");
+}
+
+#[test]
 fn picks_follow_the_filtered_distribution() {
     let logits = [0.5f32, 0.25, 0.15, 0.1].map(f32::ln);
     let plain = Sampling::default;

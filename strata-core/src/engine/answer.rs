@@ -86,7 +86,7 @@ impl Answer {
             drafts_offered,
             drafts_accepted,
         };
-        Done { reason, usage: self.usage, timings }
+        Done { reason, stop_string: self.reply.stop_string().map(str::to_owned), usage: self.usage, timings }
     }
 
     fn pick(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32> {

@@ -45,6 +45,8 @@ pub struct Token {
 pub struct Done {
     /// Why it ended.
     pub reason: FinishReason,
+    /// The stop string that it reached, if that is why.
+    pub stop_string: Option<String>,
     /// Its token counts.
     pub usage: Usage,
     /// Where its time went.

@@ -1,6 +1,7 @@
 //! A loaded model that answers requests. One thread owns the model; any thread may call the engine.
 
 mod answer;
+mod device;
 mod event;
 mod launch;
 mod openai;
@@ -12,6 +13,7 @@ mod score;
 mod stream;
 mod worker;
 
+pub use device::Device;
 pub use event::{Done, Event, FinishReason, Timings, Token, Usage};
 pub use openai::Response;
 pub use plan::Plan;
@@ -27,7 +29,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use self::answer::Answer;
 use self::launch::{Loading, Thread};
 use self::plan::Files;
-use self::queue::{Job, Task};
+use self::queue::{Job, Order, Task};
 use self::score::Scoring;
 use crate::config::Settings;
 use crate::decode::{Sampler, Sampling};
@@ -103,6 +105,17 @@ impl Engine {
         self.0.thread.queue.check_open()
     }
 
+    /// Gives VRAM back for other programs, once the requests in progress have ended. The weights stay in RAM, and the
+    /// next request takes the VRAM again.
+    pub fn release_vram(&self) -> Result<()> {
+        self.order(true)
+    }
+
+    /// Takes the VRAM again now, so that the next request need not.
+    pub fn reclaim_vram(&self) -> Result<()> {
+        self.order(false)
+    }
+
     /// The prompt that the model would read for a request.
     pub fn render(&self, request: &Request) -> Result<Prompt> {
         Ok(match &request.input {
@@ -150,6 +163,12 @@ impl Engine {
         let (reply, scores) = sync_channel(1);
         self.enqueue(tokens.to_vec(), Task::Score(Box::new(Scoring::new(options, reply))))?;
         scores.recv().map_err(|_| error!(Internal, "the engine stopped while scoring"))?
+    }
+
+    fn order(&self, release: bool) -> Result<()> {
+        let (reply, outcome) = sync_channel(1);
+        self.0.thread.queue.push_order(Order { release, reply })?;
+        outcome.recv().map_err(|_| error!(Internal, "the engine stopped while moving its VRAM"))?
     }
 
     fn prepare(&self, request: &Request) -> Result<(Vec<u32>, Reply)> {

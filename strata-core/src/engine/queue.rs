@@ -1,7 +1,8 @@
 //! What an engine's callers and its worker share: the requests that wait, and the totals.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::SyncSender;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ pub struct Statistics {
     pub active: usize,
     /// Requests that wait for one now.
     pub queued: usize,
-    /// Answers that have ended, the cancelled ones included.
+    /// Answers that have ended, those that were cancelled after their first token included.
     pub answers: u64,
     /// Requests that ended in an error after they were accepted.
     pub failures: u64,
@@ -37,7 +38,7 @@ pub struct Statistics {
     pub prompt_time: Duration,
     /// Time spent on windows and drafts.
     pub decode_time: Duration,
-    /// Uses of an expert that was in VRAM.
+    /// Uses of an expert that was in VRAM. This and the next three count only while decoding.
     pub experts_from_vram: u64,
     /// Uses of an expert that the GPU read over PCIe.
     pub experts_from_link: u64,
@@ -45,6 +46,8 @@ pub struct Statistics {
     pub experts_from_cpu: u64,
     /// Experts swapped into VRAM.
     pub expert_swaps: u64,
+    /// Whether the engine has given its VRAM back.
+    pub vram_released: bool,
 }
 
 /// What is done with a prompt once it is read.
@@ -54,8 +57,15 @@ pub enum Task {
 }
 
 impl Task {
+    pub fn cancelled(&self) -> Option<&AtomicBool> {
+        match self {
+            Self::Answer(answer) => Some(answer.channel.cancelled()),
+            Self::Score(_) => None,
+        }
+    }
+
     pub fn is_cancelled(&self) -> bool {
-        matches!(self, Self::Answer(answer) if answer.channel.cancelled().load(Ordering::Relaxed))
+        self.cancelled().is_some_and(|flag| flag.load(Ordering::Relaxed))
     }
 
     pub fn fail(self, error: Error) {
@@ -73,8 +83,15 @@ pub struct Job {
     pub task: Task,
 }
 
+/// A call to give the VRAM back or to take it again. It goes ahead of all jobs.
+pub struct Order {
+    pub release: bool,
+    pub reply: SyncSender<Result<()>>,
+}
+
 #[derive(Default)]
 struct State {
+    orders: VecDeque<Order>,
     jobs: VecDeque<Job>,
     /// Why the worker takes no more jobs.
     closed: Option<Error>,
@@ -108,24 +125,38 @@ impl Queue {
         Ok(())
     }
 
-    /// The next job, which then counts as active.
-    pub fn pop(&self) -> Option<Job> {
+    pub fn push_order(&self, order: Order) -> Result<()> {
         let mut state = lock(&self.state);
+        state.closed.clone().map_or(Ok(()), Err)?;
+        state.orders.push_back(order);
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    pub fn pop_order(&self) -> Option<Order> {
+        lock(&self.state).orders.pop_front()
+    }
+
+    /// The next job, which then counts as active. There is none while an order waits for the active ones to end.
+    pub fn pop(&self) -> Option<Job> {
+        let mut state = Some(lock(&self.state)).filter(|state| state.orders.is_empty())?;
         let job = std::iter::from_fn(|| state.jobs.pop_front()).find(|job| !job.task.is_cancelled())?;
         state.statistics.active += 1;
         Some(job)
     }
 
-    /// Sleeps until there may be a job.
-    pub fn wait(&self) {
-        let state = self.changed.wait_while(lock(&self.state), |state| state.jobs.is_empty() && state.closed.is_none());
-        drop(state.unwrap_or_else(PoisonError::into_inner));
+    /// Sleeps until there is something to do, and returns false if the time ran out first.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let is_idle = |state: &mut State| state.jobs.is_empty() && state.orders.is_empty() && state.closed.is_none();
+        let waited = self.changed.wait_timeout_while(lock(&self.state), timeout, is_idle);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
     /// Refuses this and every later job for the given reason, unless it was closed before.
     pub fn close(&self, reason: &Error) {
         let mut state = lock(&self.state);
         state.closed.get_or_insert_with(|| reason.clone());
+        state.orders.drain(..).for_each(|order| drop(order.reply.send(Err(reason.clone()))));
         let jobs = std::mem::take(&mut state.jobs);
         drop(state);
         self.changed.notify_one();

@@ -113,8 +113,8 @@ impl Stream {
     pub fn cancel(&self) {
         self.channel.cancelled.store(true, Ordering::Relaxed);
         self.channel.change(|state| {
-            state.end =
-                Some(Ok(Done { reason: FinishReason::Cancelled, usage: state.usage, timings: Timings::default() }));
+            let (reason, timings) = (FinishReason::Cancelled, Timings::default());
+            state.end = Some(Ok(Done { reason, stop_string: None, usage: state.usage, timings }));
         });
     }
 }

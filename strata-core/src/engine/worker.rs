@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
-use super::queue::{Job, Queue, Task};
+use super::queue::{Job, Order, Queue, Task};
 use super::{Done, report};
 use crate::backend::Counters;
 use crate::config::Settings;
@@ -37,6 +37,7 @@ pub struct Worker {
     stalled: Duration,
     turn: Duration,
     link_share: Option<f32>,
+    vram_released: bool,
 }
 
 impl Worker {
@@ -56,6 +57,7 @@ impl Worker {
             stalled: Duration::ZERO,
             turn: Duration::ZERO,
             link_share: None,
+            vram_released: false,
         })
     }
 
@@ -70,8 +72,7 @@ impl Worker {
                 self.admit(job);
             }
             if self.readings.is_empty() && self.sequences.is_empty() {
-                self.model.backend().rest();
-                self.queue.wait();
+                self.idle();
             } else if self.sequences.is_empty() || self.turn.is_zero() && !self.readings.is_empty() {
                 self.read();
             } else {
@@ -87,8 +88,44 @@ impl Worker {
         self.queue.count(|totals| totals.active = 0);
     }
 
+    /// Obeys an order, or sleeps until there is work or `release_after_s` has passed.
+    fn idle(&mut self) {
+        if let Some(Order { release, reply }) = self.queue.pop_order() {
+            reply.send(self.set_vram_released(release)).ok();
+            return;
+        }
+        if !self.vram_released {
+            self.model.backend().rest();
+        }
+        let seconds = Some(self.settings.release_after_s).filter(|&seconds| seconds > 0 && !self.vram_released);
+        if !self.queue.wait(seconds.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds as u64)))
+            && let Err(error) = self.set_vram_released(true)
+        {
+            self.log.warn(format_args!("cannot give the VRAM back: {error}"));
+        }
+    }
+
+    fn set_vram_released(&mut self, release: bool) -> Result<()> {
+        if release == self.vram_released {
+            return Ok(());
+        }
+        let backend = self.model.backend();
+        let outcome = if release {
+            self.cache.vacate(backend).and_then(|()| backend.release_vram())
+        } else {
+            backend.reclaim_vram()
+        };
+        outcome.inspect_err(|error| self.contain(error))?;
+        self.vram_released = release;
+        self.queue.count(|totals| totals.vram_released = release);
+        Ok(())
+    }
+
     fn admit(&mut self, Job { prompt, turn_ends, mut task }: Job) {
         let (started, tokens) = (Instant::now(), prompt.len());
+        if let Err(error) = self.set_vram_released(false) {
+            return self.fail(None, task, error);
+        }
         let reusable = first_output(&task, tokens);
         let reading = self.readings.iter().map(|(reading, _)| &reading.conversation);
         let busy: Vec<_> = reading.chain(self.sequences.iter().map(|sequence| &sequence.conversation)).collect();
@@ -109,7 +146,7 @@ impl Worker {
         let chunking = if others { self.chunking.sharing() } else { self.chunking };
         let Some((reading, task)) = self.readings.front_mut() else { return };
         let first_output = first_output(task, reading.conversation.tokens.len());
-        let rows = reading.pass(&mut self.model, chunking, first_output).and_then(|pass| {
+        let rows = reading.pass(&mut self.model, chunking, first_output, task.cancelled()).and_then(|pass| {
             match task {
                 Task::Score(scoring) => scoring.follow(&mut self.model, reading, pass.clone())?,
                 Task::Answer(answer) => {
@@ -122,8 +159,14 @@ impl Worker {
             Ok(pass.len())
         });
 
-        let Some((reading, task)) = self.readings.pop_front() else { return };
+        let Some((mut reading, task)) = self.readings.pop_front() else { return };
         match (rows, task) {
+            (Err(error), task) if error.kind() == ErrorKind::Cancelled => {
+                match self.cache.rewind(self.model.backend(), &mut reading.conversation) {
+                    Ok(()) => self.release(reading.conversation),
+                    Err(error) => self.fail(Some(reading.conversation), task, error),
+                }
+            }
             (Err(error), task) => self.fail(Some(reading.conversation), task, error),
             (Ok(_), task) if !reading.is_done() => self.readings.push_back((reading, task)),
             (Ok(_), Task::Score(scoring)) => {
@@ -149,7 +192,7 @@ impl Worker {
 
     /// One window for all answers.
     fn decode(&mut self) {
-        let began = Instant::now();
+        let (began, before) = (Instant::now(), self.model.backend().counters());
         let link_share = self.sequences.iter().find_map(|sequence| sequence.writer.link_share);
         if std::mem::replace(&mut self.link_share, link_share) != link_share {
             self.model.backend().set_link_share(link_share);
@@ -157,8 +200,14 @@ impl Worker {
         if let Err(error) = self.decoder.window(&mut self.model, &mut self.sequences) {
             self.sequences.iter_mut().for_each(|sequence| sequence.outcome = Err(error.clone()));
         }
-        let spent = began.elapsed();
-        self.queue.count(|totals| totals.decode_time += spent);
+        let (spent, after) = (began.elapsed(), self.model.backend().counters());
+        self.queue.count(|totals| {
+            totals.decode_time += spent;
+            totals.experts_from_vram += after.routed_to_vram - before.routed_to_vram;
+            totals.experts_from_link += after.routed_to_link - before.routed_to_link;
+            totals.experts_from_cpu += after.routed_to_cpu - before.routed_to_cpu;
+            totals.expert_swaps += after.swaps - before.swaps;
+        });
         (self.stalled, self.turn) = (Duration::ZERO, self.turn.saturating_sub(spent));
     }
 
@@ -195,12 +244,7 @@ impl Worker {
             conversation.clear();
             self.cache.end(conversation);
         }
-        match error.kind() {
-            // Nobody knows how far back the damage goes.
-            ErrorKind::Numeric => self.cache.clear(),
-            ErrorKind::Device => self.queue.close(&error),
-            _ => {}
-        }
+        self.contain(&error);
         self.queue.count(|totals| {
             totals.active -= 1;
             totals.failures += u64::from(error.kind() != ErrorKind::Cancelled);
@@ -208,8 +252,17 @@ impl Worker {
         task.fail(error);
     }
 
+    /// Keeps an error's damage from later requests.
+    fn contain(&mut self, error: &Error) {
+        match error.kind() {
+            // Nobody knows how far back it goes.
+            ErrorKind::Numeric => self.cache.clear(),
+            ErrorKind::Device => self.queue.close(error),
+            _ => {}
+        }
+    }
+
     fn account(&mut self, done: &Done, slot: usize) {
-        let counters = self.model.backend().counters();
         self.queue.count(|totals| {
             totals.answers += 1;
             totals.prompt_tokens += done.usage.prompt_tokens as u64;
@@ -217,16 +270,12 @@ impl Worker {
             totals.completion_tokens += done.usage.completion_tokens as u64;
             totals.drafts_offered += done.timings.drafts_offered as u64;
             totals.drafts_accepted += done.timings.drafts_accepted as u64;
-            totals.experts_from_vram = counters.routed_to_vram;
-            totals.experts_from_link = counters.routed_to_link;
-            totals.experts_from_cpu = counters.routed_to_cpu;
-            totals.expert_swaps = counters.swaps;
         });
         if self.settings.prefill_timing {
             self.log.info(report::prompt(done));
         }
         if self.settings.decode_timing {
-            self.log.info(report::decode(done, &self.counters[slot], &counters));
+            self.log.info(report::decode(done, &self.counters[slot], &self.model.backend().counters()));
         }
     }
 }

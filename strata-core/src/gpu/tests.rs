@@ -50,7 +50,7 @@ impl Bench {
                 ops.head(self.y, self.identity, 1.0)
             };
             self.backend
-                .run(&Pass { stage, rows: &rows, outputs: outputs.clone(), embeddings: x, ngrams: &[] }, &program)
+                .run(&Pass { stage, rows: &rows, outputs: outputs.clone(), embeddings: x, ngrams: &[], cancelled: None }, &program)
                 .unwrap();
             (0..outputs.len()).for_each(|output| y.extend(self.backend.logits(output).unwrap()));
         }

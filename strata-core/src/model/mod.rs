@@ -13,6 +13,7 @@ mod qwen4exp;
 mod tests;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 use self::binder::Binder;
 use self::lookup::Table;
@@ -124,6 +125,16 @@ impl Model {
 
     /// Takes the runs' new tokens through the trunk as one pass. `outputs` counts rows over all runs.
     pub fn forward(&mut self, runs: &[Run], outputs: Range<usize>) -> Result<()> {
+        self.forward_unless(runs, outputs, None)
+    }
+
+    /// [`Model::forward`], which may end early with an error once the flag is set.
+    pub fn forward_unless(
+        &mut self,
+        runs: &[Run],
+        outputs: Range<usize>,
+        cancelled: Option<&AtomicBool>,
+    ) -> Result<()> {
         self.rows.clear();
         self.indices.clear();
         for &Run { slot, tokens, start, tentative } in runs {
@@ -139,12 +150,12 @@ impl Model {
             }
             ngrams.table.look_up(&self.indices, &mut self.ngrams)?;
         }
-        self.run(Stage::Trunk, outputs)
+        self.run(Stage::Trunk, outputs, cancelled)
     }
 
     /// Gives logits to other rows of the last [`Model::forward`], before any [`Model::draft`].
     pub fn more_logits(&mut self, outputs: Range<usize>) -> Result<()> {
-        self.run(Stage::Head, outputs)
+        self.run(Stage::Head, outputs, None)
     }
 
     /// Computes draft cells. The cell at a position takes the token after that position, and the hidden state of
@@ -155,10 +166,10 @@ impl Model {
         self.rows.extend(cells.iter().map(|&(row, _)| row));
         self.indices.extend(cells.iter().map(|&(_, token)| token as usize));
         self.bound.embeddings.look_up(&self.indices, &mut self.embeddings)?;
-        self.run(stage, outputs)
+        self.run(stage, outputs, None)
     }
 
-    fn run(&mut self, stage: Stage, outputs: Range<usize>) -> Result<()> {
+    fn run(&mut self, stage: Stage, outputs: Range<usize>, cancelled: Option<&AtomicBool>) -> Result<()> {
         let count = self.rows.len();
         ensure!(
             (1..=self.backend.max_rows()).contains(&count) && outputs.len() <= MAX_WINDOW && outputs.end <= count,
@@ -169,7 +180,7 @@ impl Model {
         let outputs = if predict { outputs } else { 0..0 };
         let ngrams = if stage == Stage::Trunk { &self.ngrams[..] } else { &[] };
         let network = &self.bound.network;
-        let pass = Pass { stage, rows: &self.rows, outputs, embeddings: &self.embeddings, ngrams };
+        let pass = Pass { stage, rows: &self.rows, outputs, embeddings: &self.embeddings, ngrams, cancelled };
         self.backend.run(&pass, &|ops| match stage {
             Stage::Trunk => network.trunk(ops).and_then(|()| if predict { network.head(ops) } else { Ok(()) }),
             Stage::Head => network.head(ops),

@@ -1,6 +1,7 @@
 //! What is particular to Linux: memory from the kernel, its limits, and the cores.
 
 mod cores;
+mod environment;
 mod limits;
 mod pages;
 

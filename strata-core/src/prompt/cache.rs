@@ -108,12 +108,7 @@ impl Cache {
         let mut conversation = resumed.inspect_err(|_| self.idle[target].clear())?;
         self.idle.remove(target);
         self.parked.retain(|parked| !continues(&parked.conversation));
-        self.parked.extend(evicted);
-        while self.parked.len() > MOST_PARKED
-            || self.parked.iter().map(Parked::bytes).sum::<usize>() > self.parked_budget
-        {
-            self.parked.remove(0);
-        }
+        evicted.into_iter().for_each(|parked| self.keep(parked));
 
         let last_turn = turn_ends.last().copied().filter(|end| (1..=ANSWER_OPENING).contains(&(prompt.len() - end)));
         conversation.anchor = last_turn.unwrap_or(prompt.len() - 1).max(1);
@@ -128,10 +123,42 @@ impl Cache {
         self.idle.insert(if conversation.held == 0 { 0 } else { self.idle.len() }, conversation);
     }
 
+    /// Makes a conversation sound again after a pass was given up, which leaves its recurrent state half written.
+    pub fn rewind(&self, backend: &mut dyn Backend, conversation: &mut Conversation) -> Result<()> {
+        if !self.recurrent {
+            return Ok(());
+        }
+        conversation.held = conversation.last_checkpoint();
+        conversation.aligned = conversation.aligned.min(conversation.held);
+        conversation.checkpoints.last().map_or(Ok(()), |saved| backend.restore(conversation.slot, &saved.state))
+    }
+
+    /// Empties the free slots, and parks what they held.
+    pub fn vacate(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        for index in 0..self.idle.len() {
+            if self.idle[index].held > 0 && self.most_checkpoints > 0 {
+                let parked = self.park(backend, &self.idle[index])?;
+                self.keep(parked);
+            }
+            self.idle[index].clear();
+        }
+        Ok(())
+    }
+
     /// Drops all state that is not in use.
     pub fn clear(&mut self) {
         self.idle.iter_mut().for_each(Conversation::clear);
         self.parked.clear();
+    }
+
+    /// Adds a parked conversation, and drops the oldest ones past the limits.
+    fn keep(&mut self, parked: Parked) {
+        self.parked.push(parked);
+        while self.parked.len() > MOST_PARKED
+            || self.parked.iter().map(Parked::bytes).sum::<usize>() > self.parked_budget
+        {
+            self.parked.remove(0);
+        }
     }
 
     fn at<'a>(&'a self, place: Place, busy: &[&'a Conversation]) -> &'a Conversation {

@@ -7,9 +7,10 @@ pub use cache::Cache;
 pub use conversation::Conversation;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 use crate::Result;
-use crate::backend::{MAX_WINDOW, Stage};
+use crate::backend::{MAX_TENTATIVE, MAX_WINDOW, Stage};
 use crate::config::{Prefill, Settings};
 use crate::model::{Model, Run};
 
@@ -23,6 +24,7 @@ pub struct Chunking {
     short_read: usize,
     /// Whether passes start only at multiples of `most_rows`, so that a prompt is always rounded alike.
     aligned: bool,
+    one_token_commit: bool,
 }
 
 impl Chunking {
@@ -31,7 +33,12 @@ impl Chunking {
             Prefill::Auto(limit) if settings.reproducible => limit.min(REPRODUCIBLE_PASS),
             prefill => prefill.limit(),
         };
-        Self { most_rows: limit.min(backend_rows), short_read: settings.short_read, aligned: settings.reproducible }
+        Self {
+            most_rows: limit.min(backend_rows),
+            short_read: settings.short_read,
+            aligned: settings.reproducible,
+            one_token_commit: settings.one_token_commit,
+        }
     }
 
     /// Shorter passes, for when other conversations wait for each to end.
@@ -47,6 +54,11 @@ impl Chunking {
         }
         let limit = if remaining <= self.short_read { self.most_rows.min(MAX_WINDOW) } else { self.most_rows };
         remaining.div_ceil(remaining.div_ceil(limit))
+    }
+
+    /// A pass that fits a verify window is one, so that scoring can check the very path that decodes.
+    fn is_tentative(self, rows: usize) -> bool {
+        rows <= MAX_TENTATIVE && (rows > 1 || !self.one_token_commit)
     }
 
     /// The last place at or before `position` where a pass may start.
@@ -72,7 +84,13 @@ impl Reading {
 
     /// Takes the next tokens through the trunk and returns their positions. Those from `first_output` on get logits,
     /// up to a window of them. [`Reading::remember`], or a drafter, must follow before any other pass.
-    pub fn pass(&mut self, model: &mut Model, chunking: Chunking, first_output: usize) -> Result<Range<usize>> {
+    pub fn pass(
+        &mut self,
+        model: &mut Model,
+        chunking: Chunking,
+        first_output: usize,
+        cancelled: Option<&AtomicBool>,
+    ) -> Result<Range<usize>> {
         let conversation = &mut self.conversation;
         let start = conversation.held;
         if self.marks.pop_if(|&mut mark| mark == start).is_some() {
@@ -81,9 +99,12 @@ impl Reading {
         let stop = self.marks.last().copied().unwrap_or(conversation.tokens.len());
         let rows = chunking.rows(stop - start);
         let first = first_output.saturating_sub(start).min(rows);
-        let run =
-            Run { slot: conversation.slot, tokens: &conversation.tokens[..start + rows], start, tentative: false };
-        model.forward(&[run], first..rows.min(first + MAX_WINDOW))?;
+        let (slot, tentative) = (conversation.slot, chunking.is_tentative(rows));
+        let run = Run { slot, tokens: &conversation.tokens[..start + rows], start, tentative };
+        model.forward_unless(&[run], first..rows.min(first + MAX_WINDOW), cancelled.filter(|_| rows > MAX_WINDOW))?;
+        if tentative {
+            model.backend().commit(slot, rows);
+        }
         conversation.held += rows;
         if conversation.aligned == start && rows == chunking.most_rows {
             conversation.aligned += rows;

@@ -136,6 +136,7 @@ impl<'a> Runner<'a> {
 
     /// Ends an operation that wrote `out`.
     fn done(&mut self, operation: &'static str, out: Buffer) -> Result<()> {
+        self.pass.check_cancelled()?;
         let values = self.read(out);
         self.watch.note(operation, &values);
         Ok(())

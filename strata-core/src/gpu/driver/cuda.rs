@@ -45,7 +45,7 @@ pub fn open(index: usize) -> Result<Arc<dyn Driver>> {
 }
 
 /// Starts the driver and lists its GPUs.
-fn start() -> Result<Vec<Device>> {
+pub fn start() -> Result<Vec<Device>> {
     // SAFETY: this opens NVIDIA's library, whose initialisers ask nothing of us.
     ensure!(unsafe { sys::is_culib_present() }, Config, "the driver (libcuda.so.1) is not installed");
     let (mut version, mut count) = (0, 0);

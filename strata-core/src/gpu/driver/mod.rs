@@ -65,6 +65,11 @@ pub fn open(settings: &Settings) -> Result<Gpu> {
     Ok(Gpu::new(driver, Duration::from_millis(settings.gpu_timeout_ms as u64)))
 }
 
+/// One vendor's GPUs, without opening any.
+pub fn list(vendor: BackendChoice, library_dirs: &[std::path::PathBuf]) -> Result<Vec<Device>> {
+    if vendor == BackendChoice::Hip { hip::list(library_dirs) } else { cuda::start() }
+}
+
 /// Takes device `index` from a vendor's list. An error lists what there is.
 fn choose(vendor: &str, mut devices: Vec<Device>, index: usize) -> Result<Device> {
     if index < devices.len() {

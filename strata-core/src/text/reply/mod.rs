@@ -124,6 +124,10 @@ impl Reply {
         self.stopped
     }
 
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop.met.as_deref()
+    }
+
     pub fn called_tool(&self) -> bool {
         self.called_tool
     }

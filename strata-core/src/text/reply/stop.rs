@@ -10,6 +10,8 @@ const MAX_BYTES: usize = 1024;
 pub(super) struct StopStrings {
     strings: Vec<String>,
     held: String,
+    /// The one that ended the text.
+    pub met: Option<String>,
 }
 
 impl StopStrings {
@@ -18,7 +20,11 @@ impl StopStrings {
         ensure!(strings.len() <= MAX_STRINGS, InvalidInput, "stop has more than the limit of {MAX_STRINGS} strings");
         let fits = strings.iter().all(|string| string.len() <= MAX_BYTES);
         ensure!(fits, InvalidInput, "a stop string is longer than the limit of {MAX_BYTES} bytes");
-        Ok(Self { strings: strings.iter().filter(|string| !string.is_empty()).cloned().collect(), held: String::new() })
+        Ok(Self {
+            strings: strings.iter().filter(|string| !string.is_empty()).cloned().collect(),
+            held: String::new(),
+            met: None,
+        })
     }
 
     /// The text that is now certain, and whether a stop string follows it.
@@ -28,7 +34,7 @@ impl StopStrings {
             self.held.push(character);
             let met = self.strings.iter().filter(|string| self.held.ends_with(*string)).map(String::len).max();
             if let Some(length) = met {
-                self.held.truncate(self.held.len() - length);
+                self.met = Some(self.held.split_off(self.held.len() - length));
                 return (self.flush(), true);
             }
         }

@@ -61,6 +61,10 @@ pub fn open(index: usize, library_dirs: &[PathBuf]) -> Result<Arc<dyn Driver>> {
     Ok(Arc::new(Hip { api, device, ordinal: index as c_int }))
 }
 
+pub fn list(library_dirs: &[PathBuf]) -> Result<Vec<Device>> {
+    start(&Api::open(library_dirs)?)
+}
+
 /// Starts the runtime and lists its GPUs.
 fn start(api: &Api) -> Result<Vec<Device>> {
     let mut count = 0;

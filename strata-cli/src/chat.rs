@@ -1,0 +1,77 @@
+//! `strata chat`: a conversation, one line for each turn.
+
+use std::io::{self, IsTerminal};
+
+use clap::Args;
+use serde_json::{Value, json};
+use strata_core::{Event, Input, Request, Result};
+
+use crate::run::{Style, show_answer};
+use crate::{Context, console, invalid};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    #[command(flatten)]
+    style: Style,
+}
+
+pub fn chat(context: &Context, arguments: &Arguments) -> Result<()> {
+    let engine = context.open()?;
+    let is_interactive = io::stdin().is_terminal();
+    if is_interactive {
+        console::note("End a line with \\ to go on in the next. /clear starts afresh; /exit or Ctrl-D leaves.");
+    }
+    let opening: Vec<Value> = arguments.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
+    let mut history = opening.clone();
+    while let Some(turn) = read_turn(is_interactive)? {
+        match turn.trim() {
+            "" => {}
+            "/exit" => break,
+            "/clear" => history.clone_from(&opening),
+            _ => {
+                let question = json!({"role": "user", "content": turn});
+                let mut request = Request::new(Input::Messages(history.iter().chain([&question]).cloned().collect()));
+                arguments.style.apply(&mut request);
+                let (mut answer, mut reasoning) = (String::new(), String::new());
+                let shown = show_answer(&engine, &request, |event| match event {
+                    Event::Text(text) => answer += text,
+                    Event::Reasoning(text) => reasoning += text,
+                    _ => {}
+                });
+                match shown {
+                    Ok(()) => history.extend([
+                        question,
+                        json!({"role": "assistant", "content": answer, "reasoning_content": reasoning}),
+                    ]),
+                    // The conversation so far is kept.
+                    Err(error) if is_interactive && error.kind().is_user_error() => {
+                        console::note(format_args!("error: {error}"));
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The next line, with those that a backslash joins to it, or `None` at the end of the input.
+fn read_turn(is_interactive: bool) -> Result<Option<String>> {
+    let mut turn = String::new();
+    loop {
+        if is_interactive {
+            console::aside(if turn.is_empty() { "\n> " } else { "  " });
+        }
+        let line = io::stdin().lines().next().transpose();
+        let Some(line) = line.map_err(|cause| invalid(format!("cannot read standard input: {cause}")))? else {
+            return Ok((!turn.is_empty()).then_some(turn));
+        };
+        match line.strip_suffix('\\') {
+            Some(start) => turn.extend([start, "\n"]),
+            None => return Ok(Some(turn + &line)),
+        }
+    }
+}

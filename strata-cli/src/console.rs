@@ -1,0 +1,85 @@
+//! The standard streams and input files. Nothing here panics when a pipe is closed.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::path::Path;
+
+use strata_core::{Error, ErrorKind, Level, Log, Result};
+
+use crate::invalid;
+
+const MOST_INPUT_MIB: u64 = 256;
+const ERASE_LINE: &str = "\r\x1b[K";
+
+/// Writes part of a result, at once.
+pub fn print(text: impl Display) -> Result<()> {
+    let mut out = io::stdout().lock();
+    write!(out, "{text}").and_then(|()| out.flush()).map_err(|cause| {
+        let kind = if cause.kind() == io::ErrorKind::BrokenPipe { ErrorKind::Cancelled } else { ErrorKind::Internal };
+        Error::new(kind, format!("cannot write the output: {cause}"))
+    })
+}
+
+pub fn print_line(text: impl Display) -> Result<()> {
+    print(format_args!("{text}\n"))
+}
+
+/// Prints rows with their columns aligned.
+pub fn print_table(rows: &[Vec<String>]) -> Result<()> {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    rows.iter().try_for_each(|row| {
+        let cells: Vec<_> = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column))).collect();
+        print_line(cells.join("  ").trim_end())
+    })
+}
+
+/// Writes to stderr, where a failure has nowhere to be reported.
+pub fn aside(text: impl Display) {
+    io::stderr().write_all(text.to_string().as_bytes()).ok();
+}
+
+/// A line on stderr, in place of any progress.
+pub fn note(text: impl Display) {
+    aside(format_args!("{}{text}\n", if io::stderr().is_terminal() { ERASE_LINE } else { "" }));
+}
+
+/// On a terminal, shows how far some work has come, until it is done.
+pub fn progress(work: &str, done: u64, total: u64) {
+    if io::stderr().is_terminal() {
+        let status = (done < total).then(|| format!("{work} {}%", 100 * done / total));
+        aside(format_args!("{ERASE_LINE}{}", status.unwrap_or_default()));
+    }
+}
+
+pub fn log(verbose: bool) -> Log {
+    Log::new(move |level, message| match level {
+        Level::Debug if !verbose => {}
+        Level::Debug | Level::Info => note(message),
+        Level::Warning => warn(message),
+    })
+}
+
+pub fn warn(message: &str) {
+    note(format_args!("warning: {message}"));
+}
+
+/// What a message calls an input.
+pub fn name(path: &Path) -> String {
+    if path == "-" { "standard input".into() } else { path.display().to_string() }
+}
+
+/// The text of a file, or of standard input for `-`.
+pub fn read(path: &Path) -> Result<String> {
+    let read_all = |source: &mut dyn Read| io::read_to_string(source.take((MOST_INPUT_MIB << 20) + 1));
+    let text = if path == "-" {
+        read_all(&mut io::stdin())
+    } else {
+        File::open(path).and_then(|mut file| read_all(&mut file))
+    };
+    match text {
+        Ok(text) if text.len() as u64 <= MOST_INPUT_MIB << 20 => Ok(text),
+        Ok(_) => Err(invalid(format!("{} is longer than the limit of {MOST_INPUT_MIB} MiB", name(path)))),
+        Err(cause) => Err(Error::new(ErrorKind::File, format!("cannot read {}: {cause}", name(path)))),
+    }
+}

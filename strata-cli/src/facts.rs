@@ -1,0 +1,73 @@
+//! The commands that load no weights: `tokenize`, `plan` and `settings`.
+
+use clap::Args;
+use serde_json::{Value, json};
+use strata_core::{Device, Plan, Result, Setting, Tokenizer};
+
+use crate::{Context, console};
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn tokenize(context: &Context) -> Result<()> {
+    context.config.warnings().for_each(console::warn);
+    let tokenizer = Tokenizer::open(&context.config)?;
+    console::print_line(Value::from(tokenizer.encode(&console::read("-".as_ref())?, false)))
+}
+
+pub fn plan(context: &Context, format: &Format) -> Result<()> {
+    let plan = Plan::new(&context.config, &context.log)?;
+    if format.json {
+        return console::print_line(json!({
+            "model": plan.model,
+            "architecture": plan.architecture,
+            "vocabulary": plan.vocabulary,
+            "context": plan.context,
+            "trained_context": plan.trained_context,
+            "parallel": plan.parallel,
+            "draft_head": plan.draft_head,
+            "device": plan.device,
+            "on_gpu": plan.on_gpu,
+            "fallback": plan.fallback,
+            "ram_bytes": plan.ram_bytes,
+            "vram_bytes": plan.vram_bytes,
+            "experts": plan.experts,
+            "experts_in_vram": plan.experts_in_vram,
+        }));
+    }
+    let size = |bytes: u64| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
+    let rows = [
+        ("Model", format!("{} ({})", plan.model, plan.architecture)),
+        ("Device", plan.device),
+        ("Context", format!("{} of the model's {}, {} at once", plan.context, plan.trained_context, plan.parallel)),
+        ("Draft head", if plan.draft_head { "yes" } else { "no" }.into()),
+        ("RAM", size(plan.ram_bytes)),
+        ("VRAM", size(plan.vram_bytes)),
+        ("Experts", format!("{} of {} in VRAM", plan.experts_in_vram, plan.experts)),
+    ];
+    console::print_table(&rows.map(|(name, value)| vec![name.into(), value]))
+}
+
+pub fn settings(context: &Context, format: &Format) -> Result<()> {
+    context.config.warnings().for_each(console::warn);
+    let device = Device::list(&context.config)?.into_iter().find(|device| device.selected);
+    let settings = device.map_or_else(|| context.config.settings(), |device| device.settings(&context.config))?;
+    if format.json {
+        let entry = |Setting { key, env, value, source, output, help, .. }: &Setting| {
+            let (source, output) = (source.name(), output.name());
+            json!({"key": key, "env": env, "value": value, "source": source, "output": output, "help": help})
+        };
+        return console::print_line(settings.iter().map(entry).collect::<Value>());
+    }
+    if let Some(path) = context.config.path() {
+        console::note(format_args!("run config: {}", path.display()));
+    }
+    let row =
+        |setting: &Setting| [setting.key, setting.source.name(), setting.output.name(), &setting.value].map(Into::into);
+    let rows = [["KEY", "SOURCE", "OUTPUT", "VALUE"].map(Into::into)].into_iter().chain(settings.iter().map(row));
+    console::print_table(&rows.map(Vec::from).collect::<Vec<_>>())
+}

@@ -1,0 +1,124 @@
+//! From an Anthropic-style request to an OpenAI-style one, which the engine then checks.
+
+use serde_json::{Value, json};
+use strata_core::Request;
+
+use crate::serve::failure::Failure;
+
+/// Fields that pass as they are: those that both APIs have, and the engine's own.
+const SHARED: &[&str] =
+    &["max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs", "pcie_frac"];
+
+pub fn translate(mut source: Value) -> Result<Request, Failure> {
+    let mut chat: Value = SHARED.iter().map(|&name| (name, source[name].take())).collect();
+    chat["messages"] = messages(&source)?.into();
+    chat["stop"] = source["stop_sequences"].take();
+    chat["tools"] = list("tools", &source["tools"])?.iter().enumerate().map(tool).collect::<Result<_, _>>()?;
+
+    let choice = &source["tool_choice"];
+    chat["tool_choice"] = match choice["type"].as_str() {
+        None if choice.is_null() => Value::Null,
+        Some(word @ ("auto" | "none")) => word.into(),
+        Some("any") => "required".into(),
+        Some("tool") if choice["name"].is_string() => json!({"function": {"name": choice["name"]}}),
+        _ => return Err(Failure::invalid("tool_choice must be of type auto, any, none, or tool with a name")),
+    };
+    chat["parallel_tool_calls"] = (choice["disable_parallel_tool_use"] != true).into();
+
+    let (thinking, output) = (&source["thinking"], &source["output_config"]);
+    // In this API, reasoning is off unless it is asked for.
+    if chat["chat_template_kwargs"]["enable_thinking"].is_null() {
+        chat["enable_thinking"] = thinking["type"].as_str().is_some_and(|kind| kind != "disabled").into();
+    }
+    chat["reasoning_budget"] = thinking["budget_tokens"].clone();
+    chat["reasoning_effort"] = output["effort"].clone();
+    chat["response_format"] = output["format"].clone();
+    Ok(Request::from_value(chat)?)
+}
+
+fn list<'a>(name: &str, value: &'a Value) -> Result<&'a [Value], Failure> {
+    match value {
+        Value::Null => Ok(&[]),
+        Value::Array(items) => Ok(items),
+        _ => Err(Failure::invalid(format!("{name} must be a list"))),
+    }
+}
+
+fn tool((index, tool): (usize, &Value)) -> Result<Value, Failure> {
+    if !tool["input_schema"].is_object() {
+        return Err(Failure::invalid(format!(
+            "tools[{index}] needs an input_schema; built-in tools are not supported"
+        )));
+    }
+    let fields = [("name", "name"), ("description", "description"), ("parameters", "input_schema")];
+    let function: Value = fields.iter().filter_map(|&(ours, theirs)| Some((ours, tool.get(theirs)?.clone()))).collect();
+    Ok(json!({"type": "function", "function": function}))
+}
+
+fn messages(source: &Value) -> Result<Vec<Value>, Failure> {
+    let turns = list("messages", &source["messages"])?;
+    if turns.last().is_none_or(|turn| turn["role"] == "assistant") {
+        return Err(Failure::invalid("messages must end with one from the user"));
+    }
+    let mut messages = Vec::new();
+    if !source["system"].is_null() {
+        messages.push(json!({"role": "system", "content": plain_text("system", &source["system"])?}));
+    }
+    for (index, turn) in turns.iter().enumerate() {
+        add_turn(&format!("messages[{index}]"), turn, &mut messages)?;
+    }
+    Ok(messages)
+}
+
+/// A turn becomes one message, after one for each tool result in it.
+fn add_turn(place: &str, turn: &Value, messages: &mut Vec<Value>) -> Result<(), Failure> {
+    let Some(role @ ("user" | "assistant" | "system")) = turn["role"].as_str() else {
+        return Err(Failure::invalid(format!("{place}.role must be user or assistant")));
+    };
+    let Value::Array(blocks) = &turn["content"] else {
+        messages.push(json!({"role": role, "content": plain_text(&format!("{place}.content"), &turn["content"])?}));
+        return Ok(());
+    };
+    let (mut texts, mut reasoning, mut calls, before) = (Vec::new(), String::new(), Vec::new(), messages.len());
+    for (index, block) in blocks.iter().enumerate() {
+        let place = format!("{place}.content[{index}]");
+        match block["type"].as_str() {
+            Some("thinking") => reasoning.extend(block["thinking"].as_str()),
+            Some("redacted_thinking") => {}
+            Some("tool_use") => {
+                let function = json!({"name": block["name"], "arguments": block["input"]});
+                calls.push(json!({"id": block["id"], "type": "function", "function": function}));
+            }
+            Some("tool_result") => {
+                let content = plain_text(&format!("{place}.content"), &block["content"])?;
+                messages.push(json!({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}));
+            }
+            _ => texts.push(text_of(&place, block)?),
+        }
+    }
+    if !texts.is_empty() || messages.len() == before {
+        messages.push(json!({
+            "role": role,
+            "content": texts.join("\n\n"),
+            "reasoning_content": (!reasoning.is_empty()).then_some(reasoning),
+            "tool_calls": (!calls.is_empty()).then_some(calls),
+        }));
+    }
+    Ok(())
+}
+
+/// A string, or text blocks as paragraphs.
+fn plain_text(place: &str, content: &Value) -> Result<String, Failure> {
+    if let Some(text) = content.as_str() {
+        return Ok(text.into());
+    }
+    let texts =
+        list(place, content)?.iter().enumerate().map(|(index, block)| text_of(&format!("{place}[{index}]"), block));
+    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n\n"))
+}
+
+fn text_of<'a>(place: &str, block: &'a Value) -> Result<&'a str, Failure> {
+    let unsupported =
+        || Failure::invalid(format!("{place} has the type {}, but only text is supported", block["type"]));
+    block["text"].as_str().ok_or_else(unsupported)
+}

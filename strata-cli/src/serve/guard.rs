@@ -1,0 +1,113 @@
+//! Who may call the server. A loopback port is open to every web page that its user visits: the Origin check stops
+//! a page that calls it directly, and the Host check one that points its own name at it.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use super::failure::{Api, Failure};
+use super::{Arguments, Server};
+use crate::invalid;
+
+pub struct Guard {
+    key: Option<String>,
+    /// Besides `localhost` and plain addresses. `None` admits every name.
+    hosts: Option<Vec<String>>,
+    /// Besides this machine's own pages.
+    origins: Vec<String>,
+}
+
+impl Guard {
+    pub fn new(arguments: &Arguments, address: IpAddr) -> strata_core::Result<Self> {
+        let key = arguments.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
+        if key.is_none() && !address.is_loopback() {
+            return Err(invalid(format!(
+                "other machines can reach {address}, so it needs an API key; set STRATA_API_KEY or pass --api-key"
+            )));
+        }
+        let checks_host = address.is_loopback() || !arguments.allow_host.is_empty();
+        let host = |name: &String| name.parse::<Authority>().map_or_else(|_| name.clone(), |name| name.host().into());
+        Ok(Self {
+            key: key.map(str::to_owned),
+            hosts: checks_host.then(|| arguments.allow_host.iter().map(host).collect()),
+            origins: arguments.allow_origin.iter().map(|origin| origin.trim_end_matches('/').into()).collect(),
+        })
+    }
+
+    fn check_site(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        let forbidden = |message| Err(Failure::new(StatusCode::FORBIDDEN, message));
+        if let (Some(hosts), Some(value)) = (&self.hosts, headers.get(header::HOST)) {
+            let is_known = |name: &str| is_local(name) || address_in(name).is_some() || is_listed(hosts, name);
+            if !Authority::try_from(value.as_bytes()).is_ok_and(|authority| is_known(authority.host())) {
+                return forbidden(format!("the host {value:?} is not allowed; start the server with --allow-host"));
+            }
+        }
+        if let Some(value) = headers.get(header::ORIGIN) {
+            let is_own = Uri::try_from(value.as_bytes()).is_ok_and(|origin| origin.host().is_some_and(is_local));
+            if !is_own && !is_listed(&self.origins, value.to_str().unwrap_or_default()) {
+                return forbidden(format!("the origin {value:?} is not allowed; start the server with --allow-origin"));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_key(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        let Some(key) = &self.key else { return Ok(()) };
+        let text = |name: &str| headers.get(name)?.to_str().ok();
+        let bearer = text("authorization").and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
+        let mut offered = bearer.into_iter().chain(text("x-api-key"));
+        if offered.any(|offered| offered.trim().as_bytes().ct_eq(key.as_bytes()).into()) {
+            return Ok(());
+        }
+        let message = "the API key is missing or wrong; send it as a bearer token or in x-api-key";
+        Err(Failure::new(StatusCode::UNAUTHORIZED, message))
+    }
+}
+
+fn address_in(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok()
+}
+
+fn is_local(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || address_in(host).is_some_and(|address| address.is_loopback())
+}
+
+fn is_listed(list: &[String], name: &str) -> bool {
+    list.iter().any(|listed| listed == "*" || listed.eq_ignore_ascii_case(name))
+}
+
+/// Stands before every route.
+pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
+    let api = Api::of(&request);
+    if let Err(failure) = server.guard.check_site(request.headers()) {
+        return Failure::shape(failure.into_response(), api);
+    }
+    let origin = request.headers().get(header::ORIGIN).cloned();
+    let mut response = match server.guard.check_key(request.headers()) {
+        _ if request.method() == Method::OPTIONS => preflight(request.headers()),
+        // Balancers and supervisors ask for the health without a key.
+        Err(failure) if request.uri().path() != "/health" => failure.into_response(),
+        _ => next.run(request).await,
+    };
+    if let Some(origin) = origin {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(header::VARY, HeaderValue::from(header::ORIGIN));
+    }
+    Failure::shape(response, api)
+}
+
+/// Tells a browser that an admitted page may make the call that it announces.
+fn preflight(headers: &HeaderMap) -> Response {
+    let mut response = (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
+    if let Some(wanted) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());
+    }
+    response
+}

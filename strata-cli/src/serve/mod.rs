@@ -1,0 +1,143 @@
+//! `strata serve`: the OpenAI and Anthropic APIs over HTTP. It only translates; the engine queues, batches and caches.
+
+mod answer;
+mod anthropic;
+mod failure;
+mod guard;
+mod openai;
+mod status;
+
+use std::net::SocketAddr;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Router, middleware};
+use clap::Args;
+use strata_core::{Engine, Error, ErrorKind, Result};
+use tokio::net::{TcpListener, lookup_host};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use self::guard::Guard;
+use crate::{Context, console, invalid};
+
+/// How long clients have to take their last bytes once the server stops.
+const GRACE: Duration = Duration::from_secs(2);
+/// Threads that parse, render and tokenize requests.
+const PREPARING_THREADS: usize = 8;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The address to listen on; any but a loopback one needs an API key
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port; 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The key that clients must send, as a bearer token or in x-api-key
+    #[arg(long, value_name = "KEY", env = "STRATA_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// A further name by which clients may reach this server; may be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+    /// A site, such as https://example.org, whose pages may call this server, or * for all; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// The largest request body, in MiB
+    #[arg(long, value_name = "N", default_value = "32")]
+    max_body_mib: NonZero<u16>,
+}
+
+/// What the handlers share.
+struct Server {
+    engine: Engine,
+    guard: Guard,
+    max_body_mib: usize,
+    stopping: Stopping,
+}
+
+/// Turns true at SIGTERM or SIGINT.
+#[derive(Clone)]
+struct Stopping(watch::Receiver<bool>);
+
+impl Stopping {
+    fn listen() -> Result<Self> {
+        let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
+        let (mut terminate, mut interrupt) = (terminate.map_err(internal)?, interrupt.map_err(internal)?);
+        let (stop, stopping) = watch::channel(false);
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            stop.send_replace(true);
+        });
+        Ok(Self(stopping))
+    }
+
+    async fn wait(mut self) {
+        self.0.wait_for(|&is_stopping| is_stopping).await.ok();
+    }
+}
+
+pub fn serve(context: Context, arguments: Arguments) -> Result<()> {
+    // One thread moves all the bytes, which leaves the cores to the engine.
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(PREPARING_THREADS).build().map_err(internal)?;
+    runtime.block_on(listen(context, arguments))
+}
+
+async fn listen(context: Context, arguments: Arguments) -> Result<()> {
+    let stopping = Stopping::listen()?;
+    let address = resolve(&arguments).await?;
+    let guard = Guard::new(&arguments, address.ip())?;
+    // Binding first finds a taken port before a long load. Clients that come early wait in the backlog.
+    let listener = TcpListener::bind(address).await;
+    let listener = listener.map_err(|cause| invalid(format!("cannot listen on {address}: {cause}")))?;
+    let cancelled = stopping.0.clone();
+    let loading = tokio::task::spawn_blocking(move || context.open_unless(|| *cancelled.borrow()));
+    let engine = loading.await.map_err(internal)??;
+    console::note(format_args!("listening on http://{}", listener.local_addr().map_err(internal)?));
+
+    let max_body_mib = arguments.max_body_mib.get().into();
+    let server = Arc::new(Server { engine, guard, max_body_mib, stopping: stopping.clone() });
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    let serving = axum::serve(listener, routes(server)).with_graceful_shutdown(stopping.clone().wait());
+    let deadline = async {
+        stopping.wait().await;
+        tokio::time::sleep(GRACE).await;
+    };
+    tokio::select! {
+        served = serving => served.map_err(internal),
+        () = deadline => Ok(()),
+    }
+}
+
+async fn resolve(Arguments { host, port, .. }: &Arguments) -> Result<SocketAddr> {
+    let unknown = |cause: &dyn std::fmt::Display| invalid(format!("--host {host} is not an address: {cause}"));
+    let addresses = lookup_host((host.trim_matches(['[', ']']), *port)).await.map_err(|cause| unknown(&cause))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unknown(&"the name has none"))
+}
+
+fn routes(server: Arc<Server>) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/completions", post(openai::completion))
+        .route("/v1/messages", post(anthropic::message))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/models", get(status::models))
+        .route("/v1/models/{*name}", get(status::model))
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .fallback(failure::unknown_route)
+        .method_not_allowed_fallback(failure::wrong_method)
+        .layer(middleware::from_fn_with_state(server.clone(), guard::admit))
+        .with_state(server)
+}
+
+fn internal(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Internal, format!("the server failed: {cause}"))
+}
