@@ -184,7 +184,7 @@ KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
     if (column >= width) return;
     i64 head = ((i64)row * args.heads + block_x()) * width;
     float gate = args.gated ? sigmoid(args.query[2 * head + width + column]) : 1, sum = 0;
-#pragma unroll 11
+#pragma unroll 8
     for (int split = 0; split < splits; split++) sum = fused(factors[split], partials[split * (width + 4) + column], sum);
     store_activation(args.out, head + column, sum * gate);
 }

@@ -34,7 +34,7 @@ KERNEL(mix_down, PRODUCT_THREADS, 2, MixArgs) {
     if (block_x() == grid_x() - 1) {
         for (int t = warp_id(); t < vectors; t += block_warps()) {
             float squares = 0;
-#pragma unroll 20
+#pragma unroll 16
             for (int i = lane_id(); i < columns; i += 32) {
                 float value = residual_at(args, first_row + t, stream, first_column + i);
                 squares = fused(value, value, squares);

@@ -176,7 +176,7 @@ DEVICE void multiply(float* totals, float* scratch, const Weights& weights, int 
                 int tile = tiles_now > 1 ? i / outputs : 0;
                 const float* sums = scratch + tile * (spans_at_once - 1) * outputs + i;
                 float total = first_span ? totals[first_tile * outputs + i] : 0;
-#pragma unroll 5
+#pragma unroll 4
                 for (int s = 0; s < spans_now; s++) total += sums[s * outputs];
                 totals[first_tile * outputs + i] = total;
             }
