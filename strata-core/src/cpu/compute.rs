@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 use std::fmt;
+use std::ops::Range;
 
 use super::activations::{Input, Inputs, Quantised, quantise};
 use super::disjoint::Disjoint;
@@ -13,9 +14,13 @@ use crate::Result;
 use crate::config::Settings;
 use crate::os::Pages;
 use crate::quant::arithmetic::GROUP;
+use crate::quant::packed_bytes;
 
-/// The rows of a matrix in one task. A strip of an expert's hidden layer is then one group, which its task quantises.
+/// The fewest rows of a matrix in one task. A strip of an expert's hidden layer is then one group, which its task quantises.
 pub(super) const STRIP: usize = GROUP;
+/// What a task should read, and the most strips that it takes for that.
+const TASK_BYTES: usize = 24 << 10;
+const MOST_STRIPS: usize = 4;
 /// The most matrices that share one job.
 pub(super) const TOGETHER: usize = 8;
 
@@ -25,7 +30,7 @@ pub struct Compute {
     /// The quantised inputs of the current job.
     pub(super) groups: Pages<Quantised>,
     pub(super) expert_scratch: ExpertScratch,
-    thread_scratch: Pages<f32>,
+    pub(super) thread_scratch: Pages<f32>,
 }
 
 impl Compute {
@@ -94,13 +99,15 @@ impl Compute {
             let out = unsafe { quantised.write(vector * groups, groups) };
             quantise(simd, out, &x[vector * columns..][..columns]);
         };
-        let product = |task, _| {
+        let products = Products::new(&mut self.thread_scratch, &self.pool)?;
+        let product = |task, thread| {
             let ((out, matrix), row, vectors) = locate(task);
-            // SAFETY: only the stage before writes it.
-            let x = Inputs { columns, values: x, groups: unsafe { quantised.read() } };
-            let (mut results, len) = (Strips::new(), STRIP.min(matrix.rows - row));
-            let results = results.multiply(simd, *matrix, row, vectors.clone().map(|vector| x.get(vector)));
-            for (vector, values) in vectors.zip(results) {
+            // SAFETY: only the stage before writes the groups, and `thread` is this one.
+            let (groups, room) = unsafe { (quantised.read(), products.room(thread)) };
+            let (x, len) = (Inputs { columns, values: x, groups }, STRIP.min(matrix.rows - row));
+            let results =
+                multiply_rows(simd, room, *matrix, row..row + STRIP, vectors.clone().map(|vector| x.get(vector)));
+            for (vector, values) in vectors.zip(results.chunks_exact(STRIP)) {
                 // SAFETY: each task has its own strip of its own vectors.
                 unsafe { out.write(vector * matrix.rows + row, len) }.copy_from_slice(&values[..len]);
             }
@@ -125,26 +132,41 @@ impl fmt::Display for Compute {
     }
 }
 
-/// Room on the stack for one strip's products with a batch.
-#[repr(align(64))]
-pub(super) struct Strips([[f32; STRIP]; BATCH]);
+/// The rows in a task on this matrix. Short rows take several strips, so that a task outweighs its handing out.
+pub(super) fn task_rows(matrix: Packed) -> usize {
+    STRIP * (TASK_BYTES / packed_bytes(matrix.format, STRIP, matrix.columns)).clamp(1, MOST_STRIPS)
+}
 
-impl Strips {
-    pub fn new() -> Self {
-        Self([[0.0; STRIP]; BATCH])
+/// Each thread's room for the products of one task.
+pub(super) struct Products<'a>(Disjoint<'a, f32>);
+
+impl<'a> Products<'a> {
+    const LEN: usize = BATCH * MOST_STRIPS * STRIP;
+
+    pub fn new(scratch: &'a mut Pages<f32>, pool: &Pool) -> Result<Self> {
+        Ok(Self(Disjoint::new(scratch.scratch(pool.threads() * Self::LEN)?)))
     }
 
-    /// Multiplies the strip that starts at `row` by each input.
-    pub fn multiply<'a>(
-        &mut self,
-        simd: Simd,
-        matrix: Packed,
-        row: usize,
-        inputs: impl ExactSizeIterator<Item = Input<'a>>,
-    ) -> &mut [[f32; STRIP]] {
-        let (mut batch, count) = ([Input::default(); BATCH], inputs.len());
-        batch.iter_mut().zip(inputs).for_each(|(slot, input)| *slot = input);
-        multiply(simd, self.0.as_flattened_mut(), STRIP, matrix.slice(row..row + STRIP), &batch[..count]);
-        &mut self.0[..count]
+    /// # Safety
+    /// `thread` must be the caller's number in the pool, and its last room must be out of use.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn room(&self, thread: usize) -> &mut [f32] {
+        // SAFETY: the caller has this part alone.
+        unsafe { self.0.write(thread * Self::LEN, Self::LEN) }
     }
+}
+
+/// Multiplies whole strips of a matrix by each input, and returns the results one after another.
+pub(super) fn multiply_rows<'a, 'b>(
+    simd: Simd,
+    room: &'a mut [f32],
+    matrix: Packed,
+    rows: Range<usize>,
+    inputs: impl ExactSizeIterator<Item = Input<'b>>,
+) -> &'a mut [f32] {
+    let (mut batch, count) = ([Input::default(); BATCH], inputs.len());
+    batch.iter_mut().zip(inputs).for_each(|(slot, input)| *slot = input);
+    let out = &mut room[..count * rows.len()];
+    multiply(simd, out, rows.len(), matrix.slice(rows), &batch[..count]);
+    out
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::activations::{Inputs, Quantised, quantise};
-use super::compute::{Compute, STRIP, Strips};
+use super::compute::{Compute, Products, STRIP, multiply_rows, task_rows};
 use super::disjoint::Disjoint;
-use super::lanes::{Simd, with_lanes};
 use super::load::packed_size;
 use super::pool::Stage;
 use super::product::{BATCH, CACHE_LINE, Packed};
+use super::vector::update;
 use crate::Result;
 use crate::backend::ExpertRows;
 use crate::gguf::Rows;
@@ -123,10 +123,14 @@ impl Compute {
         let hidden = Disjoint::new(hidden.scratch(routes.len() * width)?);
         let out = Disjoint::new(out);
 
-        // A task is one strip of one expert's matrix: this gives its routes, its first row, and the matrices.
-        let strip = |task: usize, rows: usize| {
-            let (run, strip) = (runs[task / rows.div_ceil(STRIP)].clone(), task % rows.div_ceil(STRIP));
-            (run.clone(), strip * STRIP, weights(routes[run.start].expert))
+        let products = Products::new(&mut self.thread_scratch, &self.pool)?;
+
+        // A task is some rows of one expert's matrix: this gives its routes, the rows, and the matrices.
+        let (first_half, second_half) =
+            ((STRIP, width.div_ceil(STRIP)), (task_rows(down), columns.div_ceil(task_rows(down))));
+        let locate = |task: usize, (rows, tasks): (usize, usize)| {
+            let (run, row) = (runs[task / tasks].clone(), task % tasks * rows);
+            (run.clone(), row..row + rows, weights(routes[run.start].expert))
         };
         let batches =
             |run: Range<usize>| run.clone().step_by(BATCH).map(move |first| first..run.end.min(first + BATCH));
@@ -136,69 +140,66 @@ impl Compute {
             // SAFETY: each task has its own row.
             quantise(simd, unsafe { quantised_x.write(row * groups, groups) }, &x[row * columns..][..columns]);
         };
-        let gate_and_up = |task, _| {
-            let (run, row, [gate, up, _]) = strip(task, width);
-            // SAFETY: only the stage before writes it.
-            let x = Inputs { columns, values: x, groups: unsafe { quantised_x.read() } };
+        let gate_and_up = |task, thread| {
+            let (run, rows, [gate, up, _]) = locate(task, first_half);
+            // SAFETY: only the stage before writes the groups, and `thread` is this one.
+            let (groups, room) = unsafe { (quantised_x.read(), products.room(thread)) };
+            let (x, (gates, ups)) = (Inputs { columns, values: x, groups }, room.split_at_mut(BATCH * STRIP));
             for batch in batches(run) {
                 let inputs = routes[batch.clone()].iter().map(|route| x.get(route.input));
-                let (mut gates, mut ups) = (Strips::new(), Strips::new());
-                let gates = gates.multiply(simd, gate, row, inputs.clone());
-                activate(simd, gates, ups.multiply(simd, up, row, inputs));
-                for (route, values) in batch.zip(gates) {
+                let gates = multiply_rows(simd, gates, gate, rows.clone(), inputs.clone());
+                update!(simd, gate in gates, up in multiply_rows(simd, ups, up, rows.clone(), inputs) => silu(gate) * up);
+                for (route, values) in batch.zip(gates.chunks_exact(STRIP)) {
                     // SAFETY: each task has its own strip of its own routes.
                     unsafe {
                         if hidden_groups > 0 {
-                            quantise(simd, quantised_hidden.write(route * hidden_groups + row / GROUP, 1), values);
+                            quantise(
+                                simd,
+                                quantised_hidden.write(route * hidden_groups + rows.start / GROUP, 1),
+                                values,
+                            );
                         } else {
-                            let len = STRIP.min(width - row);
-                            hidden.write(route * width + row, len).copy_from_slice(&values[..len]);
+                            let len = STRIP.min(width - rows.start);
+                            hidden.write(route * width + rows.start, len).copy_from_slice(&values[..len]);
                         }
                     }
                 }
             }
         };
-        let down = |task, _| {
-            let (run, row, [.., down]) = strip(task, columns);
-            // SAFETY: only the stage before writes them.
-            let hidden = unsafe { Inputs { columns: width, values: hidden.read(), groups: quantised_hidden.read() } };
-            let len = STRIP.min(columns - row);
+        let down = |task, thread| {
+            let (run, rows, [.., down]) = locate(task, second_half);
+            // SAFETY: only the stage before writes the hidden layer, and `thread` is this one.
+            let (values, groups, room) = unsafe { (hidden.read(), quantised_hidden.read(), products.room(thread)) };
+            let (hidden, len) = (Inputs { columns: width, values, groups }, rows.len().min(columns - rows.start));
             for batch in batches(run) {
-                let mut results = Strips::new();
-                let results = results.multiply(simd, down, row, batch.clone().map(|route| hidden.get(route)));
-                for (route, values) in routes[batch].iter().zip(results) {
-                    // SAFETY: `plan` saw that each route has its own row, and each task has its own strip of it.
-                    unsafe { out.write(route.output * columns + row, len) }.copy_from_slice(&values[..len]);
+                let results =
+                    multiply_rows(simd, room, down, rows.clone(), batch.clone().map(|route| hidden.get(route)));
+                for (route, values) in routes[batch].iter().zip(results.chunks_exact(rows.len())) {
+                    // SAFETY: `plan` saw that each route has its own row, and each task has its own part of it.
+                    unsafe { out.write(route.output * columns + rows.start, len) }.copy_from_slice(&values[..len]);
                 }
             }
         };
-        let reads = |matrix: usize, rows: usize| {
+        let reads = |matrix: usize, half| {
             move |task| {
-                let (_, row, matrices) = strip(task, rows);
-                matrices[matrix].slice(row..rows).bytes
+                let (_, rows, matrices) = locate(task, half);
+                matrices[matrix].slice(rows.start..usize::MAX).bytes
             }
         };
         self.pool.run(&[
             Stage { tasks: if groups > 0 { inputs.len() } else { 0 }, work: &quantise_input, reads: None },
-            Stage { tasks: runs.len() * width.div_ceil(STRIP), work: &gate_and_up, reads: Some(&reads(0, width)) },
-            Stage { tasks: runs.len() * columns.div_ceil(STRIP), work: &down, reads: Some(&reads(2, columns)) },
+            Stage { tasks: runs.len() * first_half.1, work: &gate_and_up, reads: Some(&reads(0, first_half)) },
+            Stage { tasks: runs.len() * second_half.1, work: &down, reads: Some(&reads(2, second_half)) },
         ]);
         Ok(())
     }
-}
-
-fn activate(simd: Simd, gates: &mut [[f32; STRIP]], ups: &[[f32; STRIP]]) {
-    with_lanes!(simd, |_| {
-        for (gate, up) in gates.as_flattened_mut().iter_mut().zip(ups.as_flattened()) {
-            *gate = silu(*gate) * up;
-        }
-    });
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::cpu::Pool;
+    use crate::cpu::lanes::Simd;
     use crate::quant::{pack, packed_bytes, random_blocks, random_values, reference_expert};
 
     #[test]

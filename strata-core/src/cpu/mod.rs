@@ -2,6 +2,9 @@
 
 mod activations;
 mod backend;
+#[cfg(test)]
+mod benchmark;
+mod codebook;
 mod compute;
 mod disjoint;
 mod experts;

@@ -4,15 +4,17 @@ use std::ops::Range;
 
 use super::activations::{Input, Quantised};
 use super::lanes::{Floats, Lanes, Simd, prefetch, with_lanes};
-use super::unpack::{Block, Group, Min};
+use super::unpack::{self, Block, Group, Min, Unpack, unrolled};
 use crate::quant::arithmetic::{GROUP, span};
 use crate::quant::{Format, TILE, packed_bytes, packed_format};
 
 /// The most vectors in one call. Weights are decoded once for all of them.
 pub const BATCH: usize = 32;
 /// How far ahead weights are prefetched, in bytes: a core's share of the bandwidth times a few latencies of RAM.
-const AHEAD: usize = 4096;
+pub const AHEAD: usize = 4096;
 pub const CACHE_LINE: usize = 64;
+/// The groups in a span of any quantised format.
+const SPAN: usize = span(Format::Q8_0) / GROUP;
 
 /// A matrix in the packed layout.
 #[derive(Clone, Copy)]
@@ -39,65 +41,178 @@ impl<'a> Packed<'a> {
 /// Sets `out[v * stride + r]` to row `r` of the matrix times vector `v`, for the rows of whole tiles.
 pub fn multiply(simd: Simd, out: &mut [f32], stride: usize, matrix: Packed, inputs: &[Input]) {
     macro_rules! by_format {
-        ($($kernel:ident: $($format:ident)|+;)+) => {
+        (floats: $($float:ident)+; quantised: $($quantised:ident)+;) => {
             match matrix.format {
-                $($(Format::$format => {
-                    with_lanes!(simd, |lanes| $kernel(lanes, Format::$format, out, stride, matrix, inputs))
-                })+)+
+                $(Format::$float => with_lanes!(simd, |lanes| float_tiles(lanes, Format::$float, out, stride, matrix, inputs)),)+
+                $(Format::$quantised => quantised::<unpack::$quantised>(simd, out, stride, matrix, inputs),)+
                 Format::F8_E4M3 => unreachable!("it is widened when packed"),
             }
         };
     }
     by_format! {
-        float_tiles: F32 | F16 | BF16;
-        quantised_tiles: Q2_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K;
-        quantised_tiles: IQ4_XS | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_M | IQ1_S;
+        floats: F32 F16 BF16;
+        quantised: Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K
+            IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S;
     }
 }
 
+fn quantised<U: Unpack>(simd: Simd, out: &mut [f32], stride: usize, matrix: Packed, inputs: &[Input]) {
+    // One input has a kernel of its own, unrolled and without sums in memory. With more, two vectors of rows share
+    // each broadcast of activations where the registers can hold the codes of both.
+    macro_rules! run {
+        ($lanes:ident, $most:expr, $vectors:expr) => {
+            $lanes.enter(
+                #[inline(always)]
+                |lanes| quantised_tiles::<_, U, $most, $vectors>(lanes, out, stride, matrix, inputs),
+            )
+        };
+    }
+    match (simd, inputs.len()) {
+        (Simd::Avx512(lanes), 1) => run!(lanes, 1, 1),
+        (Simd::Avx512(lanes), _) => run!(lanes, BATCH, 2),
+        (Simd::Avx2(lanes), 1) => run!(lanes, 1, 1),
+        (Simd::Avx2(lanes), _) => run!(lanes, BATCH, 1),
+        (Simd::Portable(lanes), _) => run!(lanes, BATCH, 1),
+    }
+}
+
+/// Some tiles that are read side by side, and where to prefetch for them.
+#[derive(Clone, Copy)]
+struct Reach {
+    tile_bytes: usize,
+    /// From the byte being read, until that is `wrap` into its tile; then `skip` more.
+    distance: usize,
+    wrap: usize,
+    skip: usize,
+}
+
+impl Reach {
+    #[inline(always)]
+    fn new(tile_bytes: usize, tiles: usize) -> Self {
+        let (whole, rest) =
+            if tiles == 1 { (0, AHEAD) } else { (AHEAD / tiles / tile_bytes, AHEAD / tiles % tile_bytes) };
+        let skip = (tiles - 1) * tile_bytes;
+        Self { tile_bytes, distance: whole * tiles * tile_bytes + rest, wrap: tile_bytes.wrapping_sub(rest), skip }
+    }
+
+    /// Prefetches as much as is about to be read from `offset` in a tile.
+    #[inline(always)]
+    fn prefetch(self, tile: &[u8], offset: usize, bytes: usize) {
+        let first = offset + self.distance + if offset >= self.wrap { self.skip } else { 0 };
+        for line in 0..bytes.div_ceil(CACHE_LINE) {
+            prefetch(tile.as_ptr().wrapping_add(first + line * CACHE_LINE));
+        }
+    }
+
+    /// The tile that holds `row`.
+    #[inline(always)]
+    fn tile(self, bytes: &[u8], row: usize) -> &[u8] {
+        &bytes[row / TILE * self.tile_bytes..][..self.tile_bytes]
+    }
+}
+
+/// The first rows of `VECTORS` vectors from `row` on. Past the matrix's end, its last vector is simply computed again.
 #[inline(always)]
-fn quantised_tiles<L: Lanes>(
+fn vector_rows<L: Lanes, const VECTORS: usize>(matrix: Packed, row: usize) -> [usize; VECTORS] {
+    let mut rows = [row; VECTORS];
+    for (vector, row) in rows.iter_mut().enumerate().skip(1) {
+        *row = (*row + vector * L::WIDTH).min(matrix.rows.next_multiple_of(TILE) - L::WIDTH);
+    }
+    rows
+}
+
+/// Multiplies up to `MOST` inputs by `VECTORS` vectors of rows at a time.
+#[inline(always)]
+fn quantised_tiles<L: Lanes, U: Unpack, const MOST: usize, const VECTORS: usize>(
     lanes: L,
-    format: Format,
     out: &mut [f32],
     stride: usize,
     matrix: Packed,
     inputs: &[Input],
 ) {
-    let (groups, per_span, per_block) = (matrix.columns / GROUP, span(format) / GROUP, format.block_values() / GROUP);
-    let block_bytes = TILE * format.block_bytes();
-    let step_bytes = L::WIDTH * format.block_bytes() / per_block;
-    assert!(inputs.len() <= BATCH && inputs.iter().all(|input| input.groups.len() == groups));
-    let mut ahead = matrix.bytes.as_ptr().wrapping_add(AHEAD);
-    let mut partials = [lanes.float(0.0); BATCH];
-    let partials = &mut partials[..inputs.len()];
+    let (groups, zero) = (matrix.columns / GROUP, lanes.float(0.0));
+    let reach = Reach::new(TILE * U::FORMAT.bytes(matrix.columns), VECTORS);
+    assert!(inputs.len() <= MOST && inputs.iter().all(|input| input.groups.len() == groups));
+    let inputs = &inputs[..if MOST == 1 { 1 } else { inputs.len() }];
+    let mut partials = [[zero; VECTORS]; MOST];
 
-    for (tile, bytes) in matrix.bytes.chunks_exact(groups / per_block * block_bytes).enumerate() {
-        for vector in 0..inputs.len() {
-            out[vector * stride + tile * TILE..][..TILE].fill(0.0);
-        }
-        for first in (0..groups.div_ceil(per_span)).map(|span| span * per_span) {
+    for row in (0..matrix.rows.next_multiple_of(TILE)).step_by(TILE * VECTORS) {
+        let tiles = vector_rows::<L, VECTORS>(matrix, row).map(|row| reach.tile(matrix.bytes, row));
+        for span in 0..groups.div_ceil(SPAN) {
             for lane in (0..TILE / L::WIDTH).map(|part| part * L::WIDTH) {
-                for index in (0..per_span).map(|group| first + group).take_while(|&index| index < groups) {
-                    for line in 0..step_bytes.div_ceil(CACHE_LINE) {
-                        prefetch(ahead.wrapping_add(line * CACHE_LINE));
-                    }
-                    ahead = ahead.wrapping_add(step_bytes);
-                    let bytes = &bytes[index / per_block * block_bytes..][..block_bytes];
-                    let group = Block { lanes, format, bytes, lane }.group(index % per_block);
-                    for (partial, input) in partials.iter_mut().zip(inputs) {
-                        // SAFETY: every input has `groups` groups.
-                        let x = unsafe { input.groups.get_unchecked(index) };
-                        *partial = term(lanes, &group, x).mul_add(lanes.float(x.scale), *partial);
+                let place = Place { lanes, reach, groups, span, lane };
+                if const { MOST == 1 } {
+                    unrolled!(within in [0, 1, 2, 3] => place.add::<U, VECTORS>(&mut partials, tiles, inputs, within));
+                } else {
+                    for within in 0..SPAN {
+                        place.add::<U, VECTORS>(&mut partials, tiles, inputs, within);
                     }
                 }
-                for (vector, partial) in partials.iter_mut().enumerate() {
-                    let total = &mut out[vector * stride + tile * TILE + lane..];
-                    (lanes.load(total) + *partial).store(total);
-                    *partial = lanes.float(0.0);
+                let vectors = VECTORS.min((matrix.rows - row).div_ceil(TILE));
+                for (input, partials) in partials[..inputs.len()].iter_mut().enumerate() {
+                    for (vector, partial) in partials.iter_mut().enumerate().take(vectors) {
+                        let total = &mut out[input * stride + row + vector * TILE + lane..];
+                        ((if span == 0 { zero } else { lanes.load(total) }) + *partial).store(total);
+                    }
+                    *partials = [zero; VECTORS];
                 }
             }
         }
+    }
+}
+
+/// A span of a tile's rows from `lane` on.
+#[derive(Clone, Copy)]
+struct Place<L> {
+    lanes: L,
+    reach: Reach,
+    /// In a whole row.
+    groups: usize,
+    span: usize,
+    lane: usize,
+}
+
+impl<L: Lanes> Place<L> {
+    /// Adds the span's group number `within` to each input's partial sums, one for each tile.
+    #[inline(always)]
+    fn add<U: Unpack, const TILES: usize>(
+        self,
+        partials: &mut [[Floats<L>; TILES]],
+        tiles: [&[u8]; TILES],
+        inputs: &[Input],
+        within: usize,
+    ) {
+        let index = SPAN * self.span + within;
+        if U::FORMAT.block_values() < SPAN * GROUP && index >= self.groups {
+            return;
+        }
+        let first = self.unpack::<U>(tiles[0], within);
+        let second = if const { TILES > 1 } { self.unpack::<U>(tiles[1], within) } else { first };
+        for (partials, input) in partials.iter_mut().zip(inputs) {
+            // SAFETY: every input has `groups` groups.
+            let x = unsafe { input.groups.get_unchecked(index) };
+            let scale = self.lanes.float(x.scale);
+            let low = term(self.lanes, &first, x).mul_add(scale, partials[0]);
+            if const { TILES > 1 } {
+                partials[1] = term(self.lanes, &second, x).mul_add(scale, partials[1]);
+            }
+            partials[0] = low;
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<U: Unpack>(self, tile: &[u8], within: usize) -> Group<L> {
+        let (Self { lanes, span, lane, .. }, index) = (self, SPAN * self.span + within);
+        let (per_block, block_bytes) = (U::FORMAT.block_values() / GROUP, TILE * U::FORMAT.block_bytes());
+        let share = block_bytes / per_block * L::WIDTH / TILE;
+        self.reach.prefetch(tile, (index * TILE + lane) / L::WIDTH * share, share);
+        // Spelt out so that the compiler sees what the groups of a span share.
+        let (block, a) = match per_block {
+            8 => (span / 2, span % 2 * SPAN + within % SPAN),
+            _ => (span * (SPAN / per_block) + within / per_block, within % per_block),
+        };
+        let bytes = &tile[block * block_bytes..][..block_bytes];
+        U::group(Block { lanes, odd_bytes: U::FORMAT.block_bytes() % 4, bytes, lane }, a)
     }
 }
 
@@ -126,70 +241,69 @@ fn term<L: Lanes>(lanes: L, group: &Group<L>, x: &Quantised) -> Floats<L> {
 #[inline(always)]
 fn float_tiles<L: Lanes>(lanes: L, format: Format, out: &mut [f32], stride: usize, matrix: Packed, inputs: &[Input]) {
     assert!(inputs.iter().all(|input| input.values.len() == matrix.columns));
-    for (tile, bytes) in matrix.bytes.chunks_exact(packed_bytes(format, TILE, matrix.columns)).enumerate() {
-        let mut done = 0;
+    let matrix = Packed { format, ..matrix };
+    for row in (0..matrix.rows.next_multiple_of(TILE)).step_by(2 * L::WIDTH) {
+        let (rows, mut done) = (vector_rows::<L, 2>(matrix, row), 0);
         while done < inputs.len() {
-            let (out, inputs) = (&mut out[done * stride + tile * TILE..], &inputs[done..]);
+            let (out, inputs) = (&mut out[done * stride..], &inputs[done..]);
             // Eight sums at once hide the latency of a multiply-add.
             done += match inputs.len() {
-                8.. if L::WIDTH == TILE => float_tile::<L, 8>(lanes, format, out, stride, bytes, inputs),
-                4.. if L::WIDTH > 1 => float_tile::<L, 4>(lanes, format, out, stride, bytes, inputs),
-                2.. if L::WIDTH > 1 => float_tile::<L, 2>(lanes, format, out, stride, bytes, inputs),
-                _ => float_tile::<L, 1>(lanes, format, out, stride, bytes, inputs),
+                8.. if const { L::WIDTH == TILE } => float_rows::<L, 8>(lanes, out, stride, matrix, rows, inputs),
+                4.. if const { L::WIDTH > 1 } => float_rows::<L, 4>(lanes, out, stride, matrix, rows, inputs),
+                2.. if const { L::WIDTH > 1 } => float_rows::<L, 2>(lanes, out, stride, matrix, rows, inputs),
+                _ => float_rows::<L, 1>(lanes, out, stride, matrix, rows, inputs),
             };
         }
     }
 }
 
-/// Multiplies a tile by the first `N` inputs, which all have the tile's length, and returns `N`.
+/// Multiplies two vectors of rows by the first `N` inputs, which all have the rows' length, and returns `N`.
 #[inline(always)]
-fn float_tile<L: Lanes, const N: usize>(
+fn float_rows<L: Lanes, const N: usize>(
     lanes: L,
-    format: Format,
     out: &mut [f32],
     stride: usize,
-    tile: &[u8],
+    matrix: Packed,
+    rows: [usize; 2],
     inputs: &[Input],
 ) -> usize {
-    let (inputs, columns) = (&inputs[..N], inputs[0].values.len());
-    let (lines, per_word) = (tile.as_chunks::<{ 4 * TILE }>().0, 4 / format.block_bytes());
-    let parts = (TILE / L::WIDTH).min(2);
-    for lane in (0..TILE / L::WIDTH / parts).map(|step| step * parts * L::WIDTH) {
-        let mut totals = [[lanes.float(0.0); 2]; N];
-        let mut column = 0;
-        for lines in lines.chunks(span(format) / per_word) {
-            let mut partials = [[lanes.float(0.0); 2]; N];
-            for line in lines {
-                prefetch(line.as_ptr().wrapping_add(AHEAD));
-                let mut weights = [[lanes.float(0.0); 2]; 2];
-                for (part, weights) in weights[..parts].iter_mut().enumerate() {
-                    let word = lanes.load_words(&line[4 * (lane + part * L::WIDTH)..]);
-                    *weights = match format {
-                        Format::F16 => word.split_f16(),
-                        Format::BF16 => [(word << 16).as_floats(), (word & 0xffff_0000).as_floats()],
-                        _ => [word.as_floats(); 2],
-                    };
+    let (Packed { format, columns, .. }, inputs, zero) = (matrix, &inputs[..N], lanes.float(0.0));
+    let (per_word, tiles) = (4 / format.block_bytes(), (2 * L::WIDTH).div_ceil(TILE));
+    let (words, per_span) = (columns.div_ceil(per_word), span(format) / per_word);
+    let reach = Reach::new(words * CACHE_LINE, tiles);
+    let vectors = rows.map(|row| (reach.tile(matrix.bytes, row), 4 * (row % TILE)));
+    let mut totals = [[zero; 2]; N];
+    for first in (0..words).step_by(per_span) {
+        let mut partials = [[zero; 2]; N];
+        for word in first..words.min(first + per_span) {
+            let weights = unrolled!(vector in [0, 1] => {
+                let (tile, offset) = (vectors[vector].0, word * CACHE_LINE + vectors[vector].1);
+                if vector < tiles {
+                    reach.prefetch(tile, offset, CACHE_LINE);
                 }
-                for value in (0..per_word).take_while(|value| column + value < columns) {
-                    for (partials, input) in partials.iter_mut().zip(inputs) {
-                        // SAFETY: every input has `columns` values.
-                        let x = lanes.float(unsafe { *input.values.get_unchecked(column + value) });
-                        for (partial, weights) in partials[..parts].iter_mut().zip(&weights) {
-                            *partial = weights[value].mul_add(x, *partial);
-                        }
-                    }
+                // SAFETY: a tile has a line for each word, and the vector lies within the line.
+                let word = lanes.load_words(unsafe { tile.get_unchecked(offset..offset + 4 * L::WIDTH) });
+                match format {
+                    Format::F16 => word.split_f16(),
+                    Format::BF16 => [(word << 16).as_floats(), (word & 0xffff_0000).as_floats()],
+                    _ => [word.as_floats(); 2],
                 }
-                column += per_word;
-            }
-            for (total, partial) in totals.as_flattened_mut().iter_mut().zip(partials.as_flattened()) {
-                *total = *total + *partial;
+            });
+            for value in (0..per_word).take_while(|&value| value == 0 || word * per_word + value < columns) {
+                for (partials, input) in partials.iter_mut().zip(inputs) {
+                    // SAFETY: every input has `columns` values.
+                    let x = lanes.float(unsafe { *input.values.get_unchecked(word * per_word + value) });
+                    *partials = unrolled!(vector in [0, 1] => weights[vector][value].mul_add(x, partials[vector]));
+                }
             }
         }
-        for (vector, totals) in totals.iter().enumerate() {
-            for (part, total) in totals[..parts].iter().enumerate() {
-                total.store(&mut out[vector * stride + lane + part * L::WIDTH..]);
-            }
+        for (totals, partials) in totals.iter_mut().zip(partials) {
+            *totals = [totals[0] + partials[0], totals[1] + partials[1]];
         }
+    }
+    for (input, totals) in totals.iter().enumerate() {
+        totals[0].store(&mut out[input * stride + rows[0]..]);
+        totals[1].store(&mut out[input * stride + rows[1]..]);
     }
     N
 }

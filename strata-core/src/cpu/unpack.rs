@@ -1,9 +1,11 @@
 //! Decodes one group of a packed block for a vector of rows: each format once, for every width.
 
+use super::codebook::{self, Codebook, IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, level_table};
 use super::lanes::{Coding, Floats, Lanes, Words};
 use crate::quant::{Format, TILE, grids};
 
 /// Thirty-two weights of each lane's row, in the terms of `docs/formats.md`.
+#[derive(Clone, Copy)]
 pub struct Group<L: Lanes> {
     /// Four to a word.
     pub codes: [Words<L>; 8],
@@ -28,6 +30,7 @@ macro_rules! unrolled {
         [$({ let $name: usize = $index; $body }),+]
     };
 }
+pub(super) use unrolled;
 
 /// The code words of a group, from an expression for word `k`.
 macro_rules! codes {
@@ -60,7 +63,8 @@ impl<L: Lanes> Group<L> {
 #[derive(Clone, Copy)]
 pub struct Block<'a, L> {
     pub lanes: L,
-    pub format: Format,
+    /// The size of each row's odd field.
+    pub odd_bytes: usize,
     pub bytes: &'a [u8],
     pub lane: usize,
 }
@@ -68,8 +72,7 @@ pub struct Block<'a, L> {
 impl<L: Lanes> Block<'_, L> {
     #[inline(always)]
     fn word(self, index: usize) -> Words<L> {
-        let odd_bytes = self.format.block_bytes() % 4;
-        self.lanes.load_words(&self.bytes[TILE * (odd_bytes + 4 * index) + 4 * self.lane..])
+        self.lanes.load_words(&self.bytes[TILE * (self.odd_bytes + 4 * index) + 4 * self.lane..])
     }
 
     /// Field `n` of `width` bits, which divides 32, in the bit string that starts with word `first`.
@@ -90,7 +93,13 @@ impl<L: Lanes> Block<'_, L> {
         self.word(first + k % 4).byte_fields(4 * (k / 4), 4)
     }
 
-    /// The same, with fifth bits from the word before.
+    /// The same, for a format whose nibbles number its levels.
+    #[inline(always)]
+    fn levels(self, first: usize, k: usize, table: [u8; 16]) -> Words<L> {
+        (self.word(first + k % 4) >> (4 * (k / 4))).look_up(table)
+    }
+
+    /// Nibbles with fifth bits from the word before.
     #[inline(always)]
     fn five_bits(self, first: usize, k: usize) -> Words<L> {
         let low = self.nibbles(first, k);
@@ -117,146 +126,158 @@ impl<L: Lanes> Block<'_, L> {
         Group::new(codes, 0, largest, d * scale).plus(dmin * -1.0 * min)
     }
 
-    /// Group `a` of the block.
+    /// A group from its magnitudes, raised by `zero`, and its 32 sign bits.
     #[inline(always)]
-    pub fn group(self, a: usize) -> Group<L> {
-        match self.format {
-            Format::Q2_0 => {
-                Group::new(codes!(k => self.word(2 * a + k / 4).byte_fields(2 * (k % 4), 2)), 1, 3, self.d())
-            }
-            Format::Q4_0 => Group::new(codes!(k => self.nibbles(0, k)), 8, 15, self.d()),
-            Format::Q4_1 => {
-                let [d, m] = self.word(0).split_f16();
-                Group::new(codes!(k => self.nibbles(1, k)), 0, 15, d).plus(m)
-            }
-            Format::Q5_0 => Group::new(codes!(k => self.five_bits(1, k)), 16, 31, self.d()),
-            Format::Q5_1 => {
-                let [d, m] = self.word(0).split_f16();
-                Group::new(codes!(k => self.five_bits(2, k)), 0, 31, d).plus(m)
-            }
-            Format::Q8_0 => Group::new(codes!(k => self.word(k) ^ 0x8080_8080), 128, 255, self.d()),
-            Format::IQ4_NL => Group::new(codes!(k => self.nibbles(0, k).look_up(IQ4)), 128, 255, self.d()),
-            Format::IQ4_XS => {
-                let scale = (self.field(1, 4, a) | self.field(0, 2, 8 + a) << 4).to_floats() + -32.0;
-                let codes = codes!(k => self.nibbles(2 + 4 * a, k).look_up(IQ4));
-                Group::new(codes, 128, 255, self.word(0).split_f16()[0] * scale)
-            }
-            Format::MXFP4 => {
-                // 2^(e - 128) as a product of normal numbers, since it may not be one itself.
-                let exponent = self.lanes.load_i8(&self.bytes[self.lane..]);
-                let root = (exponent.field(1, 7) - self.lanes.word(u32::from(-63_i8 as u8))) << 23;
-                let root = root.as_floats();
-                let scale = root * root * (exponent.field(0, 1).to_floats() + 1.0);
-                Group::new(codes!(k => self.nibbles(0, k).look_up(FP4)), 12, 24, scale)
-            }
-            Format::Q2_K => {
-                let [d, dmin] = self.word(20).split_f16();
-                let mins = halves!(h => dmin * -1.0 * self.field(0, 4, 4 * a + 2 * h + 1).to_floats());
-                Group { min: Min::Halves(mins), ..Group::new(codes!(k => self.plane(4, 2, a, k)), 0, 3, d) }
-                    .times(halves!(h => self.field(0, 4, 4 * a + 2 * h).to_floats()))
-            }
-            Format::Q3_K => {
-                let four = self.word(24 + a / 2 % 2).byte_fields(4 * (a / 4), 4)
-                    | self.word(26).byte_fields(2 * (a / 2), 2) << 4;
-                Group::new(codes!(k => self.plane(8, 2, a, k) | self.plane(0, 1, a, k) << 2), 4, 7, self.d())
-                    .times(halves!(h => four.field(16 * (a % 2) + 8 * h, 8).to_floats() + -32.0))
-            }
-            Format::Q4_K => self.with_six_bit_scales(codes!(k => self.plane(4, 4, a, k)), 15, a),
-            Format::Q5_K => {
-                self.with_six_bit_scales(codes!(k => self.plane(12, 4, a, k) | self.plane(4, 1, a, k) << 4), 31, a)
-            }
-            Format::Q6_K => {
-                let codes = codes!(k => {
-                    let low = self.word(16 * (a / 4) + 8 * (a % 2) + k).byte_fields(4 * (a / 2 % 2), 4);
-                    low | self.plane(32, 2, a, k) << 4
-                });
-                let four = self.word(48 + a / 2) ^ 0x8080_8080;
-                Group::new(codes, 32, 63, self.d())
-                    .times(halves!(h => four.field(16 * (a % 2) + 8 * h, 8).to_floats() + -128.0))
-            }
-            _ => self.grid_group(a),
-        }
-    }
-
-    /// Code word `k` from its magnitudes, raised by `zero`, and the group's 32 sign bits.
-    #[inline(always)]
-    fn signed(self, raised: Words<L>, zero: u8, signs: Words<L>, k: usize) -> Words<L> {
-        signs.select_by_bits(4 * k, self.lanes.word(2 * u32::from(zero) * 0x0101_0101) - raised, raised)
+    fn signed(self, raised: [Words<L>; 8], zero: u8, signs: Words<L>, scale: Floats<L>) -> Group<L> {
+        let twice_zero = self.lanes.word(2 * u32::from(zero) * 0x0101_0101);
+        Group::new(codes!(k => signs.select_by_bits(4 * k, twice_zero - raised[k], raised[k])), zero, 2 * zero, scale)
     }
 
     /// An IQ2 group, from its four entries and its sign bits.
     #[inline(always)]
     fn iq2(self, entries: [Words<L>; 4], signs: Words<L>, scale: Floats<L>) -> Group<L> {
-        let codes = codes!(k => {
-            let raised = entries[k / 2].byte_fields(4 * (k % 2), 4).look_up(IQ2_LEVELS);
-            self.signed(raised, IQ2_ZERO, signs, k)
-        });
-        Group::new(codes, IQ2_ZERO, 2 * IQ2_ZERO, scale)
+        self.signed(codes!(k => entries[k / 2].look_up(IQ2[k % 2])), IQ2_ZERO, signs, scale)
     }
 
-    /// An IQ1 group, from its four entries and, for each, a word whose bit 0 makes its shift negative.
+    /// The magnitudes of IQ3 group `a`, from a byte of the indices' ninth bits.
     #[inline(always)]
-    fn iq1(self, indices: [Words<L>; 4], negative: [Words<L>; 4], scale: Floats<L>) -> Group<L> {
-        let entries = unrolled!(g in [0, 1, 2, 3] => {
-            let entry = indices[g].gather(&IQ1);
-            negative[g].select_if_odd(entry | 0x4444_4444, entry)
+    fn iq3<const N: usize>(self, a: usize, high: Words<L>, book: &Codebook<N>, table: [u8; 16]) -> [Words<L>; 8] {
+        let entries = halves!(h => {
+            let high = high.select_by_bits(4 * h, self.lanes.word(0x0101_0101), self.lanes.word(0));
+            self.word(2 * a + h).entries(high, book)
         });
-        Group::new(codes!(k => entries[k / 2].byte_fields(4 * (k % 2), 4).look_up(IQ1_LEVELS)), 9, 18, scale)
+        codes!(k => entries[k / 4][k % 4].look_up(table))
     }
 
+    /// IQ1 group `a`, from its indices' high bits and, for each entry, a word whose bit 0 makes its shift negative.
     #[inline(always)]
-    fn grid_group(self, a: usize) -> Group<L> {
-        match self.format {
-            Format::IQ2_XXS => {
-                let entries = unrolled!(g in [0, 1, 2, 3] => self.field(2 * a, 8, g).gather(&IQ2_XXS));
-                let tail = self.word(2 * a + 1);
-                self.iq2(entries, sevens_with_parity(tail), self.d() * odd(tail >> 28) * 0.125)
+    fn iq1(self, a: usize, high: Words<L>, negative: [Words<L>; 4], scale: Floats<L>) -> Group<L> {
+        let (entries, two, none) =
+            (self.word(a).entries(high, &codebook::IQ1), self.lanes.word(0x0202_0202), self.lanes.word(0));
+        let codes = codes!(k => entries[k / 2].look_up(IQ1[k % 2]) - negative[k / 2].select_if_odd(two, none));
+        Group::new(codes, IQ1_ZERO, 2 * IQ1_ZERO, scale)
+    }
+}
+
+/// A quantised format as a type, so that each kernel is compiled from its own format's code alone.
+pub trait Unpack {
+    const FORMAT: Format;
+
+    /// Group `a` of the block.
+    fn group<L: Lanes>(block: Block<L>, a: usize) -> Group<L>;
+}
+
+macro_rules! formats {
+    (|$block:ident, $a:ident| $($name:ident => $body:block)+) => {$(
+        #[allow(non_camel_case_types)]
+        pub struct $name;
+
+        impl Unpack for $name {
+            const FORMAT: Format = Format::$name;
+
+            #[inline(always)]
+            fn group<L: Lanes>($block: Block<L>, #[allow(unused_variables)] $a: usize) -> Group<L> {
+                $body
             }
-            Format::IQ2_XS => {
-                let entries = unrolled!(g in [0, 1, 2, 3] => self.field(2 * a, 16, g).gather(&IQ2_XS));
-                let [low, high] = halves!(h => {
-                    let pair = self.word(2 * a + h);
-                    pair.field(9, 7) | ((pair >> 17) & 0x7f00)
-                });
-                self.iq2(entries, with_parity(low | high << 16), self.d() * 0.125)
-                    .times(halves!(h => odd(self.field(16, 4, 2 * a + h))))
-            }
-            Format::IQ2_S => {
-                let high = self.field(16, 8, a);
-                let entries = unrolled!(g in [0, 1, 2, 3] => (self.field(a, 8, g) | (high << (8 - 2 * g) & 0x300)).gather(&IQ2_S));
-                self.iq2(entries, self.word(8 + a), self.d() * 0.125)
-                    .times(halves!(h => odd(self.field(18, 4, 2 * a + h))))
-            }
-            Format::IQ3_XXS => {
-                let tail = self.word(16 + a);
-                let signs = sevens_with_parity(tail);
-                let codes = codes!(k => self.signed(self.field(2 * a, 8, k).gather(&IQ3_XXS), IQ3_XXS_ZERO, signs, k));
-                Group::new(codes, IQ3_XXS_ZERO, 2 * IQ3_XXS_ZERO, self.d() * odd(tail >> 28) * 0.25)
-            }
-            Format::IQ3_S => {
-                let high = self.field(16, 8, a);
-                let codes = codes!(k => {
-                    let index = self.field(2 * a, 8, k) | (high << (8 - k) & 0x100);
-                    self.signed(index.gather(&IQ3_S), IQ3_S_ZERO, self.word(18 + a), k)
-                });
-                Group::new(codes, IQ3_S_ZERO, 2 * IQ3_S_ZERO, self.d() * odd(self.field(26, 4, a)))
-            }
-            Format::IQ1_S => {
-                let high = self.field(8, 16, a);
-                let indices = unrolled!(g in [0, 1, 2, 3] => self.field(a, 8, g) | high.field(3 * g, 3) << 8);
-                self.iq1(indices, [high >> 15; 4], self.d() * odd(high.field(12, 3)) * 0.125)
-            }
-            Format::IQ1_M => {
-                let high = self.field(8, 16, a);
-                let indices = unrolled!(g in [0, 1, 2, 3] => self.field(a, 8, g) | high.field(4 * g, 3) << 8);
-                // The f16 scale is the top nibbles of four 16-bit fields.
-                let [d0, d1, d2, d3] = unrolled!(n in [0, 1, 2, 3] => self.field(12, 4, 4 * n + 3) << (4 * n));
-                let scale = (d0 | d1 | d2 | d3).split_f16()[0] * 0.125;
-                self.iq1(indices, unrolled!(g in [0, 1, 2, 3] => high >> (4 * g + 3)), scale)
-                    .times(halves!(h => odd(self.field(12, 16, a / 2).field(6 * (a % 2) + 3 * h, 3))))
-            }
-            _ => unreachable!("floats have no groups"),
         }
+    )+};
+}
+
+formats! {
+    |block, a|
+    Q2_0 => {
+        Group::new(codes!(k => block.word(2 * a + k / 4).byte_fields(2 * (k % 4), 2)), 1, 3, block.d())
+    }
+    Q4_0 => { Group::new(codes!(k => block.nibbles(0, k)), 8, 15, block.d()) }
+    Q4_1 => {
+        let [d, m] = block.word(0).split_f16();
+        Group::new(codes!(k => block.nibbles(1, k)), 0, 15, d).plus(m)
+    }
+    Q5_0 => { Group::new(codes!(k => block.five_bits(1, k)), 16, 31, block.d()) }
+    Q5_1 => {
+        let [d, m] = block.word(0).split_f16();
+        Group::new(codes!(k => block.five_bits(2, k)), 0, 31, d).plus(m)
+    }
+    Q8_0 => { Group::new(codes!(k => block.word(k) ^ 0x8080_8080), 128, 255, block.d()) }
+    IQ4_NL => { Group::new(codes!(k => block.levels(0, k, IQ4)), 128, 255, block.d()) }
+    IQ4_XS => {
+        let scale = (block.field(1, 4, a) | block.field(0, 2, 8 + a) << 4).to_floats() + -32.0;
+        let codes = codes!(k => block.levels(2 + 4 * a, k, IQ4));
+        Group::new(codes, 128, 255, block.word(0).split_f16()[0] * scale)
+    }
+    MXFP4 => {
+        // 2^(e - 128) as a product of normal numbers, since it may not be one itblock.
+        let exponent = block.lanes.load_i8(&block.bytes[block.lane..]);
+        let root = (exponent.field(1, 7) - block.lanes.word(u32::from(-63_i8 as u8))) << 23;
+        let root = root.as_floats();
+        let scale = root * root * (exponent.field(0, 1).to_floats() + 1.0);
+        Group::new(codes!(k => block.levels(0, k, FP4)), 12, 24, scale)
+    }
+    Q2_K => {
+        let [d, dmin] = block.word(20).split_f16();
+        let mins = halves!(h => dmin * -1.0 * block.field(0, 4, 4 * a + 2 * h + 1).to_floats());
+        Group { min: Min::Halves(mins), ..Group::new(codes!(k => block.plane(4, 2, a, k)), 0, 3, d) }
+            .times(halves!(h => block.field(0, 4, 4 * a + 2 * h).to_floats()))
+    }
+    Q3_K => {
+        let four = block.word(24 + a / 2 % 2).byte_fields(4 * (a / 4), 4)
+            | block.word(26).byte_fields(2 * (a / 2), 2) << 4;
+        Group::new(codes!(k => block.plane(8, 2, a, k) | block.plane(0, 1, a, k) << 2), 4, 7, block.d())
+            .times(halves!(h => four.field(16 * (a % 2) + 8 * h, 8).to_floats() + -32.0))
+    }
+    Q4_K => { block.with_six_bit_scales(codes!(k => block.plane(4, 4, a, k)), 15, a) }
+    Q5_K => {
+        block.with_six_bit_scales(codes!(k => block.plane(12, 4, a, k) | block.plane(4, 1, a, k) << 4), 31, a)
+    }
+    Q6_K => {
+        let codes = codes!(k => {
+            let low = block.word(16 * (a / 4) + 8 * (a % 2) + k).byte_fields(4 * (a / 2 % 2), 4);
+            low | block.plane(32, 2, a, k) << 4
+        });
+        let four = block.word(48 + a / 2) ^ 0x8080_8080;
+        Group::new(codes, 32, 63, block.d())
+            .times(halves!(h => four.field(16 * (a % 2) + 8 * h, 8).to_floats() + -128.0))
+    }
+    IQ2_XXS => {
+        let (entries, tail) = (block.word(2 * a).entries(block.lanes.word(0), &codebook::IQ2_XXS), block.word(2 * a + 1));
+        block.iq2(entries, with_parity(tail.fields_to_bytes(7)), block.d() * odd(tail >> 28) * 0.125)
+    }
+    IQ2_XS => {
+        // Four fields of 16 bits become their low bytes and their high ones.
+        let [first, second] = halves!(h => block.word(2 * a + h));
+        let (even, odd_fields) = ((first & 0xffff) | second << 16, first >> 16 | (second & 0xffff_0000));
+        let low = (even & 0x00ff_00ff) | (odd_fields << 8 & 0xff00_ff00);
+        let high = (even >> 8 & 0x00ff_00ff) | (odd_fields & 0xff00_ff00);
+        block
+            .iq2(low.entries(high, &codebook::IQ2_XS), with_parity(high.byte_fields(1, 7)), block.d() * 0.125)
+            .times(halves!(h => odd(block.field(16, 4, 2 * a + h))))
+    }
+    IQ2_S => {
+        let entries = block.word(a).entries(block.field(16, 8, a).fields_to_bytes(2), &codebook::IQ2_S);
+        block.iq2(entries, block.word(8 + a), block.d() * 0.125).times(halves!(h => odd(block.field(18, 4, 2 * a + h))))
+    }
+    IQ3_XXS => {
+        let table = const { level_table(&IQ3_XXS_LEVELS, 0, 1, IQ3_XXS_ZERO) };
+        let (raised, tail) = (block.iq3(a, block.lanes.word(0), &codebook::IQ3_XXS, table), block.word(16 + a));
+        block.signed(raised, IQ3_XXS_ZERO, with_parity(tail.fields_to_bytes(7)), block.d() * odd(tail >> 28) * 0.25)
+    }
+    IQ3_S => {
+        let table = const { level_table(&IQ3_S_LEVELS, 0, 1, IQ3_S_ZERO) };
+        let raised = block.iq3(a, block.field(16, 8, a), &codebook::IQ3_S, table);
+        block.signed(raised, IQ3_S_ZERO, block.word(18 + a), block.d() * odd(block.field(26, 4, a)))
+    }
+    IQ1_S => {
+        let high = block.field(8, 16, a);
+        block.iq1(a, high.fields_to_bytes(3), [high >> 15; 4], block.d() * odd(high.field(12, 3)) * 0.125)
+    }
+    IQ1_M => {
+        let high = block.field(8, 16, a);
+        // The f16 scale is the top nibbles of four 16-bit fields.
+        let [d0, d1, d2, d3] = unrolled!(n in [0, 1, 2, 3] => block.field(12, 4, 4 * n + 3) << (4 * n));
+        let scale = (d0 | d1 | d2 | d3).split_f16()[0] * 0.125;
+        block
+            .iq1(a, high.fields_to_bytes(4), unrolled!(g in [0, 1, 2, 3] => high >> (4 * g + 3)), scale)
+            .times(halves!(h => odd(block.field(12, 16, a / 2).field(6 * (a % 2) + 3 * h, 3))))
     }
 }
 
@@ -270,64 +291,19 @@ fn odd<L: Lanes>(s: Words<L>) -> Floats<L> {
 #[inline(always)]
 fn with_parity<L: Lanes>(signs: Words<L>) -> Words<L> {
     const PARITY: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
-    signs | (signs ^ signs >> 4).byte_fields(0, 4).look_up(PARITY)
+    signs | (signs ^ signs >> 4).look_up(PARITY)
 }
 
-/// The 32 signs that four adjacent fields of seven bits stand for.
-#[inline(always)]
-fn sevens_with_parity<L: Lanes>(fields: Words<L>) -> Words<L> {
-    let pairs = (fields & 0x3fff) | (fields << 2 & 0x3fff_0000);
-    with_parity((pairs & 0x007f_007f) | (pairs << 1 & 0x7f00_7f00))
-}
+// Codes are raised to be unsigned. These are the bytes for zero, and the raised levels.
 
-// The codebooks, with each value raised to be unsigned. Entries of eight are squeezed into one word, so that one
-// gather fetches them: byte `n` holds the level numbers of values `n` and `4 + n`.
-
+const IQ1_ZERO: u8 = 9;
 const IQ2_ZERO: u8 = 43;
 const IQ3_XXS_ZERO: u8 = 62;
 const IQ3_S_ZERO: u8 = 15;
 
-const IQ4: [u8; 16] = raise(grids::IQ4, 128);
-const FP4: [u8; 16] = raise(grids::FP4, 12);
-const IQ2_LEVELS: [u8; 16] = raise([8, 25, 43, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], IQ2_ZERO);
-/// `8 * grid + 1` and, four places on, `8 * grid - 1`.
-const IQ1_LEVELS: [u8; 16] = raise([-7, 1, 9, 0, -9, -1, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0], 9);
-
-static IQ2_XXS: [u32; 256] = squeeze(grids::IQ2_XXS, [8, 25, 43]);
-static IQ2_XS: [u32; 512] = squeeze(grids::IQ2_XS, [8, 25, 43]);
-static IQ2_S: [u32; 1024] = squeeze(grids::IQ2_S, [8, 25, 43]);
-static IQ1: [u32; 2048] = squeeze(grids::IQ1_S, [-1, 0, 1]);
-static IQ3_XXS: [u32; 256] = raise_entries(grids::IQ3_XXS, IQ3_XXS_ZERO);
-static IQ3_S: [u32; 512] = raise_entries(grids::IQ3_S, IQ3_S_ZERO);
-
-const fn raise(levels: [i8; 16], zero: u8) -> [u8; 16] {
-    let (mut raised, mut i) = ([0; 16], 0);
-    while i < 16 {
-        raised[i] = zero.strict_add_signed(levels[i]);
-        i += 1;
-    }
-    raised
-}
-
-const fn raise_entries<const N: usize>(grid: &[u8], zero: u8) -> [u32; N] {
-    let (mut entries, mut i) = ([0; N], 0);
-    while i < grid.len() {
-        assert!(grid[i] <= zero);
-        entries[i / 4] |= ((grid[i] + zero) as u32) << (8 * (i % 4));
-        i += 1;
-    }
-    entries
-}
-
-const fn squeeze<const N: usize>(grid: &[u8], levels: [i8; 3]) -> [u32; N] {
-    let (mut entries, mut i) = ([0; N], 0);
-    while i < grid.len() {
-        let mut level = 0;
-        while levels[level] != grid[i] as i8 {
-            level += 1;
-        }
-        entries[i / 8] |= (level as u32) << (8 * (i % 4) + 4 * (i / 4 % 2));
-        i += 1;
-    }
-    entries
-}
+const IQ4: [u8; 16] = level_table(&grids::IQ4, 0, 1, 128);
+const FP4: [u8; 16] = level_table(&grids::FP4, 0, 1, 12);
+/// For the first four values of an entry, and for the last four.
+const IQ2: [[u8; 16]; 2] = halves!(h => level_table(&IQ2_LEVELS, 2 * h, 1, IQ2_ZERO));
+/// `8 * grid + 1`, likewise.
+const IQ1: [[u8; 16]; 2] = halves!(h => level_table(&IQ1_LEVELS, 2 * h, 8, IQ1_ZERO + 1));

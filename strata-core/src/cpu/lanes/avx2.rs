@@ -1,8 +1,9 @@
 //! Eight lanes on AVX2, FMA and F16C.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
-use super::{Coding, Lanes, Words, intrinsics, read, remove_zero};
+use super::{Codebook, Coding, Lanes, Words, intrinsics, read, remove_zero};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx2(());
@@ -50,7 +51,7 @@ unsafe impl Lanes for Avx2 {
             _mm256_blendv_epi8(set, clear, is_clear)
         }
         fn look_up(table: [u8; 16], indices: __m256i) -> __m256i {
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(&table)), indices)
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(&table)), _mm256_and_si256(indices, _mm256_set1_epi8(15)))
         }
         fn widen_bytes(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read(bytes))) }
 
@@ -90,9 +91,21 @@ unsafe impl Lanes for Avx2 {
         }
     }
 
+    /// Plain loads, as most CPUs without AVX-512 gather more slowly.
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], indices: __m256i) -> __m256i {
-        // SAFETY: `detect` found the instruction, and the masked indices lie within the table.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.and(indices, self.splat_word(N as u32 - 1))) }
+    fn entries<const N: usize>(self, book: &Codebook<N>, low: __m256i, high: __m256i) -> [__m256i; 4] {
+        // SAFETY: `detect` found the instructions, the arrays are of equal sizes, and the masked indices lie within
+        // the book. Volatile reads keep the indices in memory, from where they are cheapest to take.
+        unsafe {
+            let high = _mm256_and_si256(high, _mm256_set1_epi8((N / 256 - 1) as i8));
+            let indices: [[u16; 4]; 8] = transmute([_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)]);
+            let mut entries = [[0_u32; 8]; 4];
+            for (byte, entries) in entries.iter_mut().enumerate() {
+                for (entry, place) in entries.iter_mut().zip([0, 1, 4, 5, 2, 3, 6, 7]) {
+                    *entry = *book.words.get_unchecked(usize::from((&raw const indices[place][byte]).read_volatile()));
+                }
+            }
+            transmute::<[[u32; 8]; 4], [__m256i; 4]>(entries)
+        }
     }
 }

@@ -1,9 +1,9 @@
-//! Sixteen lanes, a whole tile, on AVX-512 with VNNI.
+//! Sixteen lanes, a whole tile, on AVX-512 with VNNI and VBMI.
 
 use std::arch::x86_64::*;
 
 use super::avx2::FIRST_BYTES;
-use super::{Coding, Lanes, Words, intrinsics, read, remove_zero};
+use super::{Codebook, Coding, Lanes, Words, intrinsics, read, remove_zero};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512(());
@@ -13,8 +13,48 @@ impl Avx512 {
         let found = is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("avx512vnni");
         found.then_some(Self(()))
+    }
+}
+
+/// The shuffle that puts the low 16 bits of every word before the high ones.
+const EVEN_THEN_ODD_WORDS: [u8; 64] = {
+    let (mut order, mut byte) = ([0; 64], 0);
+    while byte < 64 {
+        order[byte] = (byte % 32 / 2 * 4 + byte / 32 * 2 + byte % 2) as u8;
+        byte += 1;
+    }
+    order
+};
+
+impl Avx512 {
+    intrinsics! {
+        fn pair_bytes(low: __m512i, high: __m512i) -> [__m512i; 2] {
+            // The even bytes of both as 16-bit values, and the odd ones.
+            let odd = 0xaaaa_aaaa_aaaa_aaaa;
+            [_mm512_mask_blend_epi8(odd, low, _mm512_slli_epi16::<8>(high)), _mm512_mask_blend_epi8(odd, _mm512_srli_epi16::<8>(low), high)]
+        }
+        fn look_up_256(table: &[u8], indices: __m512i) -> __m512i {
+            let first = _mm512_permutex2var_epi8(read(table), indices, read(&table[64..]));
+            let second = _mm512_permutex2var_epi8(read(&table[128..]), indices, read(&table[192..]));
+            _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), first, second)
+        }
+    }
+
+    /// `table[(256 * high + low) % N]` for each byte, with `N` up to 1024.
+    #[inline(always)]
+    fn look_up_bytes<const N: usize>(self, table: &[u8; N], low: __m512i, high: __m512i) -> __m512i {
+        let mut found = self.look_up_256(table, low);
+        if N > 256 {
+            found = self.select_bytes(high, 0x0101_0101, self.look_up_256(&table[256..], low), found);
+        }
+        if N > 512 {
+            let (third, fourth) = (self.look_up_256(&table[512..], low), self.look_up_256(&table[768..], low));
+            found = self.select_bytes(high, 0x0202_0202, self.select_bytes(high, 0x0101_0101, fourth, third), found);
+        }
+        found
     }
 }
 
@@ -26,7 +66,7 @@ unsafe impl Lanes for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce(Self) -> R) -> R {
-        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")]
         fn with_avx512<R>(lanes: Avx512, body: impl FnOnce(Avx512) -> R) -> R {
             body(lanes)
         }
@@ -50,7 +90,7 @@ unsafe impl Lanes for Avx512 {
             _mm512_mask_blend_epi8(_mm512_test_epi8_mask(a, _mm512_set1_epi32(mask as i32)), clear, set)
         }
         fn look_up(table: [u8; 16], indices: __m512i) -> __m512i {
-            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read(&table)), indices)
+            _mm512_permutexvar_epi8(indices, _mm512_broadcast_i32x4(read(&table)))
         }
         fn widen_bytes(bytes: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(read(bytes)) }
 
@@ -59,8 +99,8 @@ unsafe impl Lanes for Avx512 {
         fn reinterpret(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
         fn widen_f16(bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes)) }
         fn split_f16(a: __m512i) -> [__m512; 2] {
-            let high = _mm512_srli_epi32::<16>(a);
-            [_mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)), _mm512_cvtph_ps(_mm512_cvtepi32_epi16(high))]
+            let sorted = _mm512_permutexvar_epi8(read(&EVEN_THEN_ODD_WORDS), a);
+            [_mm512_cvtph_ps(_mm512_castsi512_si256(sorted)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(sorted))]
         }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn multiply(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
@@ -75,9 +115,30 @@ unsafe impl Lanes for Avx512 {
         }
     }
 
+    /// Byte permutes find 64 entries at once, which beats gathers in all but the largest book.
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], indices: __m512i) -> __m512i {
-        // SAFETY: `detect` found the instruction, and the masked indices lie within the table.
-        unsafe { _mm512_i32gather_epi32::<4>(self.and(indices, self.splat_word(N as u32 - 1)), table.as_ptr().cast()) }
+    fn entries<const N: usize>(self, book: &Codebook<N>, low: __m512i, high: __m512i) -> [__m512i; 4] {
+        let pairs = match N {
+            ..=1024 => self.pair_bytes(
+                self.look_up_bytes(&book.planes[0], low, high),
+                self.look_up_bytes(&book.planes[1], low, high),
+            ),
+            _ => self.pair_bytes(low, high),
+        };
+        let mut entries = [low; 4];
+        for (byte, entry) in entries.iter_mut().enumerate() {
+            let (pair, first_bit) = (pairs[byte % 2], byte / 2 * 16);
+            // SAFETY: `detect` found the instructions, and the masked indices lie within the book.
+            *entry = unsafe {
+                if N <= 1024 {
+                    let nibbles = _mm512_set1_epi64(0x2c28_2420_0c08_0400 + first_bit as i64 * 0x0101_0101_0101_0101);
+                    _mm512_multishift_epi64_epi8(nibbles, pair)
+                } else {
+                    let indices = self.and(self.shift_right(pair, first_bit), self.splat_word(N as u32 - 1));
+                    _mm512_i32gather_epi32::<4>(indices, book.words.as_ptr().cast())
+                }
+            };
+        }
+        entries
     }
 }

@@ -13,6 +13,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 use self::avx2::Avx2;
 use self::avx512::Avx512;
 use self::portable::Portable;
+use super::codebook::Codebook;
 use crate::Result;
 use crate::config::SimdChoice;
 use crate::error::error;
@@ -30,7 +31,9 @@ impl Simd {
         let (avx512, avx2) = (Avx512::detect().map(Self::Avx512), Avx2::detect().map(Self::Avx2));
         match choice {
             SimdChoice::Auto => Ok(avx512.or(avx2).unwrap_or(Self::Portable(Portable))),
-            SimdChoice::Avx512 => avx512.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX-512 with VNNI")),
+            SimdChoice::Avx512 => {
+                avx512.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX-512 with VNNI and VBMI"))
+            }
             SimdChoice::Avx2 => avx2.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX2 with FMA and F16C")),
             SimdChoice::Portable => Ok(Self::Portable(Portable)),
         }
@@ -112,10 +115,10 @@ pub unsafe trait Lanes: Copy {
     fn spread_byte(self, a: Self::W, byte: usize) -> Self::W;
     /// Each byte of `set` where `a & mask` has a bit in that byte, and otherwise of `clear`.
     fn select_bytes(self, a: Self::W, mask: u32, set: Self::W, clear: Self::W) -> Self::W;
-    /// `table[index]` for each byte, which is below 16.
+    /// `table[index % 16]` for each byte.
     fn look_up(self, table: [u8; 16], indices: Self::W) -> Self::W;
-    /// `table[index % N]` for each word. `N` is a power of two.
-    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::W) -> Self::W;
+    /// Entry `(256 * high + low) % N` for each of a word's bytes: a word whose bytes end in the entry's nibbles.
+    fn entries<const N: usize>(self, book: &Codebook<N>, low: Self::W, high: Self::W) -> [Self::W; 4];
     /// The first `WIDTH` bytes, with their signs.
     fn widen_bytes(self, bytes: &[u8]) -> Self::W;
 
@@ -214,10 +217,19 @@ impl<L: Lanes> Words<L> {
         Self(self.0, self.0.look_up(table, self.1))
     }
 
+    /// See [`Lanes::entries`].
     #[inline(always)]
-    pub fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
-        const { assert!(N.is_power_of_two()) };
-        Self(self.0, self.0.gather(table, self.1))
+    pub fn entries<const N: usize>(self, high: Self, book: &Codebook<N>) -> [Self; 4] {
+        let (lanes, [a, b, c, d]) = (self.0, self.0.entries(book, self.1, high.1));
+        [Self(lanes, a), Self(lanes, b), Self(lanes, c), Self(lanes, d)]
+    }
+
+    /// The first four fields of `width` bits, a field to a byte.
+    #[inline(always)]
+    pub fn fields_to_bytes(self, width: usize) -> Self {
+        let (two, one) = ((1 << (2 * width)) - 1, ((1 << width) - 1) * 0x0001_0001);
+        let pairs = (self & two) | (self << (16 - 2 * width) & two << 16);
+        (pairs & one) | (pairs << (8 - width) & one << 8)
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Coding, Lanes, Words, remove_zero};
+use super::{Codebook, Coding, Lanes, Words, remove_zero};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -82,8 +82,8 @@ unsafe impl Lanes for Portable {
     }
 
     #[inline]
-    fn gather<const N: usize>(self, table: &[u32; N], index: u32) -> u32 {
-        table[index as usize % N]
+    fn entries<const N: usize>(self, book: &Codebook<N>, low: u32, high: u32) -> [u32; 4] {
+        from_fn(|i| book.words[usize::from(u16::from_le_bytes([byte(low, i), byte(high, i)])) % N])
     }
 
     #[inline]
