@@ -196,7 +196,7 @@ impl<L: Lanes> Place<L> {
             if const { TILES > 1 } {
                 partials[1] = term(self.lanes, &second, x).mul_add(scale, partials[1]);
             }
-            partials[0] = low;
+            partials[0] = low.settled();
         }
     }
 

@@ -116,10 +116,9 @@ impl<L: Lanes> Block<'_, L> {
     #[inline(always)]
     fn with_six_bit_scales(self, codes: [Words<L>; 8], largest: u8, a: usize) -> Group<L> {
         let [scale, min] = halves!(h => {
-            let four = match a / 4 {
-                0 => self.word(1 + h).byte_fields(0, 6),
-                _ => self.word(3).byte_fields(4 * h, 4) | ((self.word(1 + h) >> 2) & 0x3030_3030),
-            };
+            // Each of the last four is a nibble of word 3 under the top bits of one of the first four.
+            let (last, own) = (a / 4, 1 + h);
+            let four = self.word(own + last * (3 - own)).byte_fields(4 * h * last, 4) | (self.word(own) >> (2 * last) & 0x3030_3030);
             four.field(8 * (a % 4), 8).to_floats()
         });
         let [d, dmin] = self.word(0).split_f16();

@@ -1,5 +1,6 @@
 //! Eight lanes on AVX2, FMA and F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -17,6 +18,14 @@ impl Avx2 {
 
 /// The shuffle that copies the first byte of each word to all four.
 pub(super) const FIRST_BYTES: [u8; 16] = [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12];
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn touch(mut value: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
 
 // SAFETY: both types are eight plain 32-bit values.
 unsafe impl Lanes for Avx2 {
@@ -67,6 +76,7 @@ unsafe impl Lanes for Avx2 {
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn multiply(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn multiply_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn settle(a: __m256) -> __m256 { touch(a) }
 
         fn dot(codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> __m256 {
             // Products are added in 16 bits for as long as they cannot overflow.

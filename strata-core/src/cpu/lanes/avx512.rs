@@ -1,5 +1,6 @@
 //! Sixteen lanes, a whole tile, on AVX-512 with VNNI and VBMI.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::avx2::FIRST_BYTES;
@@ -58,6 +59,14 @@ impl Avx512 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn touch(mut value: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 // SAFETY: both types are sixteen plain 32-bit values.
 unsafe impl Lanes for Avx512 {
     const WIDTH: usize = 16;
@@ -105,6 +114,7 @@ unsafe impl Lanes for Avx512 {
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn multiply(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn multiply_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn settle(a: __m512) -> __m512 { touch(a) }
 
         fn dot(codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> __m512 {
             let mut total = _mm512_setzero_si512();

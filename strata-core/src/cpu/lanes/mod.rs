@@ -133,6 +133,10 @@ pub unsafe trait Lanes: Copy {
     fn multiply(self, a: Self::F, b: Self::F) -> Self::F;
     fn multiply_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
 
+    /// Returns `a`, which the compiler must have computed by here. It would otherwise do all the loads of an unrolled
+    /// loop first, and run out of registers.
+    fn settle(self, a: Self::F) -> Self::F;
+
     /// The exact dot product of each lane's codes with `x`, whose words hold four signed bytes that total `sum`.
     fn dot(self, codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> Self::F;
 
@@ -259,6 +263,12 @@ impl<L: Lanes> Floats<L> {
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
         Self(self.0, self.0.multiply_add(self.1, factor.1, addend.1))
+    }
+
+    /// See [`Lanes::settle`].
+    #[inline(always)]
+    pub fn settled(self) -> Self {
+        Self(self.0, self.0.settle(self.1))
     }
 
     #[inline(always)]

@@ -132,6 +132,11 @@ unsafe impl Lanes for Portable {
     }
 
     #[inline]
+    fn settle(self, a: f32) -> f32 {
+        a
+    }
+
+    #[inline]
     fn dot(self, codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> f32 {
         let four = |(codes, &x): (&Words<Self>, &u32)| -> i32 {
             (0..4).map(|i| i32::from(byte(codes.1, i)) * i32::from(byte(x, i) as i8)).sum()
