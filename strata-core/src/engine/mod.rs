@@ -35,7 +35,7 @@ use crate::config::Settings;
 use crate::decode::{Sampler, Sampling};
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
-use crate::text::{Language, Prompt, Reply, Tokenizer};
+use crate::text::{Chat, Language, Prompt, Reply, Tokenizer};
 use crate::{Config, Log, Result};
 
 /// For a model whose file suggests none.
@@ -172,10 +172,15 @@ impl Engine {
     }
 
     fn prepare(&self, request: &Request) -> Result<(Vec<u32>, Reply)> {
-        let (language, rules) = (&self.0.language, request.rules());
+        let (language, rules, context) = (&self.0.language, request.rules(), self.plan().context);
         match &request.input {
-            Input::Messages(messages) => language.chat(&request.chat(messages), &rules),
-            Input::Text(text) => Ok((self.tokenizer().encode_prompt(text), language.completion(&rules)?)),
+            Input::Messages(messages) => {
+                language.chat(&Chat { context: Some(context), ..request.chat(messages) }, &rules)
+            }
+            Input::Text(text) => {
+                self.tokenizer().check_length(text, context)?;
+                Ok((self.tokenizer().encode_prompt(text), language.completion(&rules)?))
+            }
             Input::Tokens(tokens) => Ok((tokens.clone(), language.completion(&rules)?)),
         }
     }

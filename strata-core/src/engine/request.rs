@@ -114,6 +114,7 @@ impl Request {
             thinking: self.thinking,
             effort: self.reasoning_effort.clone(),
             variables: self.template_variables.clone(),
+            context: None,
         }
     }
 

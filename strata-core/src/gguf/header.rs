@@ -6,8 +6,8 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Shard;
 use super::value::{self, ARRAY, FromValue, STRING, Value};
+use super::{Shard, mistakes};
 use crate::error::{ensure, error};
 use crate::quant::Format;
 use crate::{Error, Result};
@@ -73,7 +73,7 @@ pub(super) struct Header {
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path).map_err(|error| error.about(path.display()))
+        Self::parse(path).map_err(|error| mistakes::in_path(path).unwrap_or(error).about(path.display()))
     }
 
     pub fn get<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
@@ -82,7 +82,7 @@ impl Header {
 
     fn parse(path: &Path) -> Result<Self> {
         // Checked before opening, which would block on a pipe.
-        let metadata = fs::metadata(path).map_err(unreadable)?;
+        let metadata = fs::metadata(path).map_err(|cause| error!(File, "{cause}; check the path"))?;
         ensure!(!metadata.is_dir(), File, "this is a folder; give the path of a .gguf file");
         ensure!(metadata.is_file(), File, "this is not a regular file; give the path of a .gguf file");
         let file = File::open(path).map_err(unreadable)?;
@@ -118,20 +118,6 @@ fn unreadable(cause: std::io::Error) -> Error {
     error!(File, "{cause}")
 }
 
-/// Says what a file that starts with these bytes, and not with the magic number, really is.
-fn identify(start: &[u8]) -> &'static str {
-    let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
-    if text.starts_with(b"version https://git-lfs") {
-        "this is a Git LFS pointer, not a GGUF file; run `git lfs pull` or download the file itself"
-    } else if start.get(8..10) == Some(b"{\"") {
-        "this is a safetensors checkpoint, not a GGUF file; run `strata-setup convert` on its folder"
-    } else if text.starts_with(b"<") {
-        "this is an HTML page, not a GGUF file; download the file itself rather than the page that shows it"
-    } else {
-        "this is not a GGUF file: it does not start with the bytes `GGUF`"
-    }
-}
-
 struct Reader<'a> {
     input: BufReader<&'a File>,
     length: u64,
@@ -143,12 +129,16 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn preamble(&mut self) -> Result<()> {
         let start = self.input.fill_buf().map_err(unreadable)?;
-        ensure!(start.starts_with(MAGIC) || MAGIC.starts_with(start), File, "{}", identify(start));
+        ensure!(start.starts_with(MAGIC) || MAGIC.starts_with(start), File, "{}", mistakes::identify(start));
         self.array::<4>()?;
         // Version 2 has the same layout.
         let version = self.u32()?;
-        ensure!(version != VERSION.swap_bytes(), File, "big-endian GGUF files are not supported");
-        ensure!(matches!(version, 2 | VERSION), File, "GGUF version {version} is not supported, only 2 and 3");
+        ensure!(version != VERSION.swap_bytes(), File, "big-endian files are not supported; get a little-endian one");
+        ensure!(
+            matches!(version, 2 | VERSION),
+            File,
+            "GGUF version {version} is not supported; get a file of version 2 or 3"
+        );
         Ok(())
     }
 

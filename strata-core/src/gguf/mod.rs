@@ -1,6 +1,7 @@
 //! The GGUF container: a model's keys and tensors, in one file or split over several.
 
 mod header;
+mod mistakes;
 mod rows;
 mod split;
 #[cfg(test)]

@@ -1,14 +1,16 @@
 //! Model files as people really have them.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use tempfile::{TempDir, tempdir};
 
 use super::{Gguf, Writer};
-use crate::ErrorKind;
 use crate::quant::Format;
+use crate::testing::{damage, fuzz};
+use crate::{Config, Engine, ErrorKind, Request};
 
 const TENSORS: [(&str, &[usize], Format); 3] =
     [("norm", &[3, 1], Format::F32), ("experts", &[64, 2, 3], Format::Q8_0), ("head", &[16, 2], Format::F16)];
@@ -109,13 +111,28 @@ fn a_file_cut_at_any_point_says_how_much_is_missing() {
 }
 
 #[test]
+fn the_pieces_of_a_cut_file_must_be_joined() {
+    let (folder, path) = single_file();
+    let whole = fs::read(path).unwrap();
+    for (index, piece) in whole.chunks(whole.len() - 9).enumerate() {
+        let path = folder.path().join(format!("model.gguf.part{}of2", index + 1));
+        fs::write(&path, piece).unwrap();
+        assert_refused(&path, &path, "join them");
+    }
+}
+
+#[test]
 fn other_things_under_a_model_s_name_are_identified() {
     let (folder, path) = single_file();
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 10] = [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
         (b"\xEF\xBB\xBF\n<!DOCTYPE html><html>", "HTML page"),
         (b"<\x01\0\0\0\0\0\0{\"__metadata__\":", "safetensors"),
-        (b"PK\x03\x04", "not a GGUF file"),
+        (b"PK\x03\x04", "archive"),
+        (b"Entry not found\n", "the text \"Entry not found\""),
+        (&[0; 4096], "has not finished"),
+        (b"tjgg\x03\0\0\0", "before GGUF"),
+        (b"\x89PNG\r\n", "not a GGUF file"),
         (b"GGUF\x01\0\0\0", "version 1"),
         (b"GGUF\0\0\0\x03", "big-endian"),
     ];
@@ -126,6 +143,8 @@ fn other_things_under_a_model_s_name_are_identified() {
     assert_refused(folder.path(), folder.path(), "folder");
     fs::remove_file(&path).unwrap();
     assert_refused(&path, &path, "No such file");
+    symlink("moved.gguf", &path).unwrap();
+    assert_refused(&path, &path, "a link to moved.gguf");
 }
 
 #[test]
@@ -208,17 +227,13 @@ fn a_missing_foreign_or_renamed_shard_is_named() {
 }
 
 #[test]
-fn a_damaged_header_is_refused_or_yields_tensors_that_can_be_read() {
+fn fuzz_a_damaged_header_is_refused_or_yields_tensors_that_can_be_read() {
     let (_folder, paths) = shards();
     let originals: Vec<Vec<u8>> = paths.iter().map(|path| fs::read(path).unwrap()).collect();
-    for seed in 0..crate::testing::fuzz_cases(5000) {
-        let mut random = fastrand::Rng::with_seed(seed);
+    fuzz(5000, |random| {
         let victim = random.usize(..paths.len());
         let mut bytes = originals[victim].clone();
-        for _ in 0..random.usize(1..4) {
-            let place = random.usize(..bytes.len());
-            bytes[place] = [0, 1, 8, 9, 255, random.u8(..)][random.usize(..6)];
-        }
+        damage(&mut bytes, random);
         fs::write(&paths[victim], bytes).unwrap();
         match Gguf::open(&paths[random.usize(..paths.len())]) {
             Ok(gguf) => {
@@ -226,8 +241,48 @@ fn a_damaged_header_is_refused_or_yields_tensors_that_can_be_read() {
                     rows.read(0, &mut vec![0; rows.bytes()]).unwrap();
                 }
             }
-            Err(error) => assert_eq!(error.kind(), ErrorKind::File, "seed {seed}"),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::File),
         }
         fs::write(&paths[victim], &originals[victim]).unwrap();
-    }
+    });
+}
+
+/// Beyond the container: the sizes, tokenizer and template that a header holds, as the engine uses them.
+#[test]
+fn fuzz_a_damaged_model_is_refused_or_answers() {
+    let folder = tempdir().unwrap();
+    let models = ["qwen4exp-tiny", "qwen35moe-tiny"].map(|name| {
+        let path = folder.path().join(name);
+        let bytes = fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name).join("model.gguf"));
+        let mut header = bytes.unwrap();
+        fs::write(&path, &header).unwrap();
+        let gguf = Gguf::open(&path).unwrap();
+        header.truncate(gguf.tensors.values().map(|(_, entry)| entry.offset as usize).min().unwrap());
+        // Most damage to a name only hides its key, so the values get a share of their own.
+        let end_of =
+            |key: &String| header.windows(key.len()).position(|bytes| bytes == key.as_bytes()).unwrap() + key.len();
+        let mut values: Vec<usize> = gguf.keys.keys().map(|key| end_of(key) + size_of::<u32>()).collect();
+        values.sort_unstable();
+        (path, header, values)
+    });
+    let mut request = Request::ask("hello");
+    request.max_tokens = Some(3);
+    fuzz(150, |random| {
+        let (path, header, values) = &models[random.usize(..models.len())];
+        let (mut header, value) = (header.clone(), values[random.usize(..values.len())]);
+        let part = [0..header.len(), value..value + 4, value..value + 4, value..value + 32][random.usize(..4)].clone();
+        damage(&mut header[part], random);
+        fs::File::options().write(true).open(path).unwrap().write_all(&header).unwrap();
+
+        let mut config = Config::new();
+        for (key, value) in
+            [("model", path.to_str().unwrap()), ("backend", "cpu"), ("threads", "1"), ("max_context", "64")]
+        {
+            config.set(key, value).unwrap();
+        }
+        let answer = Engine::open(&config).and_then(|engine| engine.submit(&request)?.read_all(|_| Ok(())));
+        if let Err(error) = answer {
+            assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
+        }
+    });
 }

@@ -30,6 +30,8 @@ pub struct Chat {
     pub effort: Option<String>,
     /// Further inputs of the template, such as `preserve_thinking`.
     pub variables: Map<String, Value>,
+    /// The context that the prompt must fit in, if it is to be answered.
+    pub context: Option<usize>,
 }
 
 impl Chat {
@@ -113,6 +115,7 @@ impl Template {
             retried.ok_or_else(|| blame(refusal, &messages, render))
         })?;
         let (text, shielded) = shield::remove(&rendered);
+        tokenizer.check_length(&text, chat.context.unwrap_or(usize::MAX))?;
         let tokens = tokenizer.encode_where(&text, |offset, _| shielded.binary_search(&offset).is_err());
         Ok(Prompt { tokens: tokenizer.with_bos(tokens), text })
     }

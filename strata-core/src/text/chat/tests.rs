@@ -167,3 +167,9 @@ fn ten_thousand_messages_are_within_the_limit() {
     let prompt = text(XML_TEMPLATE, &chat(vec![message; 10_000].into()));
     assert_eq!(prompt.matches("<|im_end|>").count(), 10_000);
 }
+
+#[test]
+fn a_prompt_far_past_the_context_is_refused_by_its_size() {
+    let chat = Chat { context: Some(100), ..chat(json!([{"role": "user", "content": "word ".repeat(1000)}])) };
+    assert!(refusal(PLAIN_TEMPLATE, &chat).contains("far too many for the context of 100"));
+}

@@ -196,7 +196,7 @@ fn long_runs_are_read_in_linear_time() {
 }
 
 #[test]
-fn any_output_adds_up_the_same_however_it_is_cut() {
+fn fuzz_any_output_adds_up_the_same_however_it_is_cut() {
     let fragments: Vec<&[u8]> = "<think>¦</think>¦<tool_call>¦</tool_call>¦<|tool_call|>¦<function=write>¦<function=¦\
         </function>¦<parameter=text>¦<parameter=line>¦</parameter>¦</parameter></function>¦\n¦ ¦<¦>¦{¦}¦[¦]¦\"¦\\¦,¦7¦é¦🙂¦\
         {\"name\": \"now\"}¦{\"name\": \"write\", \"arguments\": {¦ST¦OP"
@@ -204,8 +204,7 @@ fn any_output_adds_up_the_same_however_it_is_cut() {
         .map(str::as_bytes)
         .chain([&b"\xF0\x9F"[..], b"\xA9"])
         .collect();
-    for seed in 0..crate::testing::fuzz_cases(1500) {
-        let mut random = fastrand::Rng::with_seed(seed);
+    crate::testing::fuzz(1000, |random| {
         let output: Vec<u8> =
             (0..random.usize(..16)).flat_map(|_| fragments[random.usize(..fragments.len())]).copied().collect();
         let text = String::from_utf8_lossy(&output);
@@ -214,5 +213,27 @@ fn any_output_adds_up_the_same_however_it_is_cut() {
         if sum.calls.is_empty() && !text.trim_start().starts_with("<think>") {
             assert_eq!(Some(sum.text.as_str()), text.split("STOP").next());
         }
-    }
+    });
+}
+
+#[test]
+fn fuzz_a_damaged_call_is_read_as_calls_or_kept_as_text() {
+    let language = language(XML_TEMPLATE);
+    let outputs = [
+        xml("write", &[("text", "é</parameter>\n<parameter=x>"), ("tags", "[\"x\"]"), ("line", "2")]),
+        r#"<|tool_call|>[{"name": "write", "arguments": {"text": "é\"\u00e9", "tags": ["x"],}}, {"name": "now"}]"#
+            .into(),
+    ];
+    crate::testing::fuzz(5000, |random| {
+        let mut output = outputs[random.usize(..2)].clone().into_bytes();
+        for _ in 0..random.usize(..4) {
+            let starts = [random.usize(..=output.len()), random.usize(..=output.len())];
+            let [from, to] = starts.map(|start| start..output.len().min(start + random.usize(..30)));
+            output.splice(to, output[from].to_vec());
+        }
+        let tokens: Vec<u32> = output.iter().copied().map(u32::from).collect();
+        let sum = Sum::of(language.chat(&chat_with_tools(), &Rules::default()).unwrap().1, &tokens);
+        assert!(sum.calls.iter().all(|(name, arguments)| !name.is_empty() && arguments.is_object()));
+        assert!(!sum.calls.is_empty() || sum.text == String::from_utf8_lossy(&output), "{sum:?}");
+    });
 }

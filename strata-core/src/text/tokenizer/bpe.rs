@@ -3,6 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
+/// A longer word is cut, which bounds the memory that it takes.
+pub(super) const MAX_WORD_BYTES: usize = 16 << 20;
+
 /// A vocabulary spells each byte as one printable character: itself if it is printable, else one from U+0100 on.
 const fn spelling(byte: u8) -> u32 {
     let code = byte as u32;
@@ -49,8 +52,8 @@ struct Merge {
 #[derive(Clone, Copy)]
 struct Symbol {
     token: u32,
-    previous: usize,
-    next: usize,
+    previous: u32,
+    next: u32,
 }
 
 /// Buffers that one word leaves to the next.
@@ -58,7 +61,7 @@ struct Symbol {
 pub(super) struct Scratch {
     symbols: Vec<Symbol>,
     /// The rank and the left index of pairs that could be joined when they were queued.
-    queue: BinaryHeap<Reverse<(u32, usize)>>,
+    queue: BinaryHeap<Reverse<(u32, u32)>>,
 }
 
 pub(super) struct Merges {
@@ -83,31 +86,32 @@ impl Merges {
     }
 
     /// Appends the word's tokens. The queue keeps the time near linear however long the word is.
-    pub fn apply(&self, word: &str, Scratch { symbols, queue }: &mut Scratch, out: &mut Vec<u32>) {
-        let tokens = word.bytes().filter_map(|byte| self.byte_tokens[usize::from(byte)]).enumerate();
+    pub fn apply(&self, word: &[u8], Scratch { symbols, queue }: &mut Scratch, out: &mut Vec<u32>) {
+        let tokens = (0_u32..).zip(word.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]));
         symbols.clear();
         symbols.extend(tokens.map(|(index, token)| Symbol { token, previous: index.wrapping_sub(1), next: index + 1 }));
         let candidate = |symbols: &[Symbol], left| Some(Reverse((self.merge_at(symbols, left)?.rank, left)));
-        queue.extend((0..symbols.len()).filter_map(|left| candidate(symbols, left)));
+        queue.extend((0..symbols.len() as u32).filter_map(|left| candidate(symbols, left)));
 
         while let Some(Reverse((rank, left))) = queue.pop() {
             let Some(merge) = self.merge_at(symbols, left).filter(|merge| merge.rank == rank) else { continue };
-            let Symbol { previous, next: right, .. } = symbols[left];
+            let Symbol { previous, next: right, .. } = symbols[left as usize];
             // Unlinking the right symbol voids its queued pairs.
-            let next = std::mem::replace(&mut symbols[right].next, usize::MAX);
-            symbols[left] = Symbol { token: merge.joined, previous, next };
-            if let Some(after) = symbols.get_mut(next) {
+            let next = std::mem::replace(&mut symbols[right as usize].next, u32::MAX);
+            symbols[left as usize] = Symbol { token: merge.joined, previous, next };
+            if let Some(after) = symbols.get_mut(next as usize) {
                 after.previous = left;
             }
             queue.extend([previous, left].into_iter().filter_map(|left| candidate(symbols, left)));
         }
         out.extend(
-            std::iter::successors(symbols.first(), |symbol| symbols.get(symbol.next)).map(|symbol| symbol.token),
+            std::iter::successors(symbols.first(), |symbol| symbols.get(symbol.next as usize))
+                .map(|symbol| symbol.token),
         );
     }
 
-    fn merge_at(&self, symbols: &[Symbol], left: usize) -> Option<Merge> {
-        let left = symbols.get(left)?;
-        self.pairs.get(&(left.token, symbols.get(left.next)?.token)).copied()
+    fn merge_at(&self, symbols: &[Symbol], left: u32) -> Option<Merge> {
+        let left = symbols.get(left as usize)?;
+        self.pairs.get(&(left.token, symbols.get(left.next as usize)?.token)).copied()
     }
 }

@@ -77,6 +77,7 @@ pub struct Tokenizer {
     /// Every token's bytes, one after another; token `i` has `offsets[i]..offsets[i + 1]`.
     bytes: Vec<u8>,
     offsets: Vec<usize>,
+    longest_token: usize,
     kinds: Vec<Kind>,
     control: AddedTokens,
     user_defined: AddedTokens,
@@ -143,6 +144,7 @@ impl Tokenizer {
             merges: Merges::new(&ids, &gguf.require::<Vec<String>>("tokenizer.ggml.merges")?),
             bos: special("bos")?,
             add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(false),
+            longest_token: offsets.windows(2).map(|pair| pair[1] - pair[0]).fold(1, usize::max),
             bytes,
             offsets,
             kinds,
@@ -164,6 +166,17 @@ impl Tokenizer {
     /// The tokens of a raw prompt: control strings count, and BOS leads once if the model wants it.
     pub(crate) fn encode_prompt(&self, text: &str) -> Vec<u32> {
         self.with_bos(self.encode(text, true))
+    }
+
+    /// Refuses a prompt that cannot fit in the context however it is cut, before any time goes into cutting it.
+    pub(crate) fn check_length(&self, text: &str, context: usize) -> Result<()> {
+        let bytes = text.len();
+        ensure!(
+            bytes / self.longest_token <= context,
+            ContextFull,
+            "the prompt has {bytes} bytes, far too many for the context of {context} tokens; shorten it or raise max_context"
+        );
+        Ok(())
     }
 
     /// The text of `tokens`. Control tokens are spelled out only with `special`.
@@ -235,8 +248,9 @@ impl Tokenizer {
     fn encode_plain(&self, text: &str, tokens: &mut Vec<u32>) {
         let normalised = self.normalise.then(|| text.nfc().collect::<String>());
         let mut scratch = bpe::Scratch::default();
-        self.splitter
-            .split(normalised.as_deref().unwrap_or(text), |word| self.merges.apply(word, &mut scratch, tokens));
+        self.splitter.split(normalised.as_deref().unwrap_or(text), |word| {
+            word.as_bytes().chunks(bpe::MAX_WORD_BYTES).for_each(|word| self.merges.apply(word, &mut scratch, tokens));
+        });
     }
 }
 

@@ -44,15 +44,14 @@ fn control_strings_count_only_when_wanted() {
 }
 
 #[test]
-fn any_text_comes_back_unchanged() {
+fn fuzz_any_text_comes_back_unchanged() {
     let language = language("");
     let tokenizer = language.tokenizer();
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..500 {
+    crate::testing::fuzz(500, |random| {
         let highest = ['c', '\u{ff}', char::MAX][random.usize(..3)];
         let text: String = (0..random.usize(..40)).map(|_| random.char(..=highest)).collect();
         assert_eq!(tokenizer.decode(&tokenizer.encode(&text, false), false).unwrap(), text);
-    }
+    });
     assert!(tokenizer.decode(&[9999], false).unwrap_err().to_string().contains("9999"));
 }
 
