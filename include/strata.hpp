@@ -1,0 +1,199 @@
+// Strata for C++17: handles that free themselves, failures as exceptions, and events by range-for.
+// strata.h states the rules. A call without a method here takes a handle's get(), through strata::call.
+
+#ifndef STRATA_HPP
+#define STRATA_HPP
+
+#include <chrono>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "strata.h"
+
+namespace strata {
+
+class Error : public std::runtime_error {
+public:
+    explicit Error(const strata_error *error)
+        : std::runtime_error(strata_error_message(error)), status_(strata_error_status(error)) {}
+
+    strata_status status() const noexcept { return status_; }
+
+private:
+    strata_status status_;
+};
+
+template <auto release> struct Deleter {
+    template <typename T> void operator()(T *pointer) const noexcept { release(pointer); }
+};
+
+template <typename T, auto release = strata_free> using Owned = std::unique_ptr<T, Deleter<release>>;
+
+/// Calls a function of strata.h with all its arguments but the error, and throws on a failure.
+template <typename Function, typename... Arguments> strata_status call(Function function, Arguments... arguments) {
+    strata_error *error = nullptr;
+    const strata_status status = function(arguments..., &error);
+    if (const Owned<strata_error, strata_error_free> failure{error}) throw Error(error);
+    return status;
+}
+
+/// The same for a function whose last output is to be owned.
+template <typename T, auto release = strata_free, typename Function, typename... Arguments>
+Owned<T, release> make(Function function, Arguments... arguments) {
+    T *made = nullptr;
+    call(function, arguments..., &made);
+    return Owned<T, release>(made);
+}
+
+template <typename T, auto release> class Handle {
+public:
+    T *get() noexcept { return handle_.get(); }
+    const T *get() const noexcept { return handle_.get(); }
+
+protected:
+    template <typename Function, typename... Arguments>
+    explicit Handle(Function *function, Arguments... arguments) : handle_(make<T, release>(function, arguments...)) {}
+
+private:
+    Owned<T, release> handle_;
+};
+
+class Config : public Handle<strata_config, strata_config_free> {
+public:
+    Config() : Handle(strata_config_new) {}
+
+    /// Reads a run config: without a path, the installed one.
+    static Config load(const char *path = nullptr) { return Config(path); }
+
+    Config &set(const std::string &key, const std::string &value) {
+        call(strata_config_set, get(), key.c_str(), value.c_str());
+        return *this;
+    }
+
+    Owned<strata_plan> plan() const { return make<strata_plan>(strata_config_plan, get()); }
+
+private:
+    explicit Config(const char *path) : Handle(strata_config_load, path) {}
+};
+
+class Request : public Handle<strata_request, strata_request_free> {
+public:
+    Request() : Handle(strata_request_new) {}
+
+    static Request from_json(const std::string &json) { return Request(json); }
+
+    /// Applies any setter of strata.h: `request.with(strata_request_set_seed, 7)`.
+    template <typename Setter, typename... Values> Request &with(Setter setter, Values... values) {
+        call(setter, get(), values...);
+        return *this;
+    }
+
+    Request &add_message(const std::string &role, const std::string &content) {
+        return with(strata_request_add_message, role.c_str(), content.c_str());
+    }
+
+private:
+    explicit Request(const std::string &json) : Handle(strata_request_from_json, json.c_str()) {}
+};
+
+/// A view that lasts until its stream gives another event.
+class Event {
+public:
+    explicit Event(const strata_event *event) noexcept : event_(event) {}
+
+    const strata_event *get() const noexcept { return event_; }
+    strata_event_type kind() const noexcept { return strata_event_kind(event_); }
+
+    std::string_view text() const noexcept {
+        size_t length = 0;
+        const char *text = strata_event_text(event_, &length);
+        return {text, length};
+    }
+
+    // Each is null for an event of another kind.
+    const strata_progress *progress() const noexcept { return strata_event_progress(event_); }
+    const strata_tool_call *tool_call() const noexcept { return strata_event_tool_call(event_); }
+    const strata_token *token() const noexcept { return strata_event_token(event_); }
+    const strata_done *done() const noexcept { return strata_event_done(event_); }
+
+private:
+    const strata_event *event_;
+};
+
+/// `for (strata::Event event : stream)` waits for each event, up to and with STRATA_EVENT_DONE.
+class Stream : public Handle<strata_stream, strata_stream_free> {
+public:
+    struct End {};
+
+    class Iterator {
+    public:
+        explicit Iterator(Stream &stream) : stream_(&stream), event_(stream.next()) {}
+
+        Event operator*() const { return *event_; }
+        bool operator!=(End) const noexcept { return event_.has_value(); }
+
+        Iterator &operator++() {
+            event_ = event_->done() ? std::nullopt : std::optional(stream_->next());
+            return *this;
+        }
+
+    private:
+        Stream *stream_;
+        std::optional<Event> event_;
+    };
+
+    Iterator begin() { return Iterator(*this); }
+    End end() const noexcept { return {}; }
+
+    Event next() { return *next(std::chrono::milliseconds(-1)); }
+
+    /// Gives nothing if no event comes in time.
+    std::optional<Event> next(std::chrono::milliseconds timeout) {
+        const int longest = std::numeric_limits<int>::max();
+        const int milliseconds = timeout.count() < longest ? static_cast<int>(timeout.count()) : longest;
+        const strata_event *event = nullptr;
+        if (call(strata_stream_next, get(), milliseconds, &event) == STRATA_TIMEOUT) return std::nullopt;
+        return Event(event);
+    }
+
+    void cancel() noexcept { strata_stream_cancel(get()); }
+
+private:
+    friend class Engine;
+    Stream(const strata_engine *engine, const Request &request) : Handle(strata_engine_submit, engine, request.get()) {}
+};
+
+class Engine : public Handle<strata_engine, strata_engine_free> {
+public:
+    explicit Engine(const Config &config) : Handle(strata_engine_open, config.get()) {}
+
+    Stream submit(const Request &request) const { return Stream(get(), request); }
+
+    Owned<strata_plan> plan() const { return make<strata_plan>(strata_engine_plan, get()); }
+    Owned<strata_statistics> statistics() const { return make<strata_statistics>(strata_engine_statistics, get()); }
+
+    std::vector<uint32_t> tokenize(const std::string &text, bool special = false) const {
+        uint32_t *tokens = nullptr;
+        size_t count = 0;
+        call(strata_engine_tokenize, get(), text.c_str(), special, &tokens, &count);
+        const Owned<uint32_t> owner(tokens);
+        return std::vector<uint32_t>(tokens, tokens + count);
+    }
+
+    std::string detokenize(const std::vector<uint32_t> &tokens, bool special = false) const {
+        char *text = nullptr;
+        size_t length = 0;
+        call(strata_engine_detokenize, get(), tokens.data(), tokens.size(), special, &text, &length);
+        const Owned<char> owner(text);
+        return std::string(text, length);
+    }
+};
+
+} // namespace strata
+
+#endif

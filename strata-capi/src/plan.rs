@@ -1,0 +1,108 @@
+//! What can be known before loading: the machine's GPUs, and what a model would take.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use strata_core::{Device, Plan};
+
+use crate::arguments::{given, put};
+use crate::config::strata_config;
+use crate::error::{ErrorOut, call, strata_status};
+use crate::results::Arena;
+
+/// A GPU of this machine.
+#[repr(C)]
+pub struct strata_device {
+    /// The values of the settings "backend" and "gpu" that choose it.
+    backend: *const c_char,
+    index: usize,
+    name: *const c_char,
+    /// Such as "sm_89" or "gfx1201".
+    architecture: *const c_char,
+    vram_bytes: u64,
+    /// Whether that memory is the host's RAM.
+    integrated: bool,
+    /// Whether it is the one that the config would try.
+    selected: bool,
+}
+
+/// A model on this machine: what it is, what computes it and how much memory it takes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct strata_plan {
+    model: *const c_char,
+    /// Such as "qwen4exp".
+    architecture: *const c_char,
+    vocabulary: usize,
+    /// Positions in a conversation, and those that the model was trained for.
+    context: usize,
+    trained_context: usize,
+    /// Requests that are answered at once.
+    parallel: usize,
+    draft_head: bool,
+    on_gpu: bool,
+    /// For people: "CPU (AVX2, 8 threads)".
+    device: *const c_char,
+    /// Why the CPU computes although the settings allowed a GPU; otherwise null.
+    fallback: *const c_char,
+    ram_bytes: u64,
+    vram_bytes: u64,
+    /// The model's routed experts over all layers, and how many of them fit in VRAM.
+    experts: usize,
+    experts_in_vram: usize,
+}
+
+pub fn release_plan(plan: &Plan) -> *mut strata_plan {
+    Arena::release_one(|arena| strata_plan {
+        model: arena.text(&plan.model),
+        architecture: arena.text(&plan.architecture),
+        vocabulary: plan.vocabulary,
+        context: plan.context,
+        trained_context: plan.trained_context,
+        parallel: plan.parallel,
+        draft_head: plan.draft_head,
+        on_gpu: plan.on_gpu,
+        device: arena.text(&plan.device),
+        fallback: arena.optional_text(plan.fallback.as_deref()),
+        ram_bytes: plan.ram_bytes,
+        vram_bytes: plan.vram_bytes,
+        experts: plan.experts,
+        experts_in_vram: plan.experts_in_vram,
+    })
+}
+
+/// Lists every GPU whose driver works.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_config_devices(
+    config: Option<&strata_config>,
+    devices: Option<&mut MaybeUninit<*mut *const strata_device>>,
+    error: ErrorOut,
+) -> strata_status {
+    let list = || {
+        let devices = Device::list(&given("config", config)?.settings)?;
+        Ok(Arena::release_list(&devices, |device, arena| strata_device {
+            backend: arena.text(device.backend),
+            index: device.index,
+            name: arena.text(&device.name),
+            architecture: arena.text(&device.architecture),
+            vram_bytes: device.vram_bytes,
+            integrated: device.integrated,
+            selected: device.selected,
+        }))
+    };
+    call(error, || put("devices", devices, list))
+}
+
+/// What strata_engine_open would take, or why it would fail. It runs the loader's own code, but reads no weights.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_config_plan(
+    config: Option<&strata_config>,
+    plan: Option<&mut MaybeUninit<*mut strata_plan>>,
+    error: ErrorOut,
+) -> strata_status {
+    let make = || {
+        let config = given("config", config)?;
+        Ok(release_plan(&Plan::new(&config.settings, &config.log)?))
+    };
+    call(error, || put("plan", plan, make))
+}

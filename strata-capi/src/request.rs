@@ -1,0 +1,383 @@
+//! `strata_request`: a prompt and how to answer it, built without JSON.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use serde_json::{Value, json};
+use strata_core::{Constraint, Input, Request, Result, ToolChoice};
+
+use crate::arguments::{Text, given, invalid, put, token_list};
+use crate::error::{ErrorOut, call, quietly, strata_status};
+
+/// A prompt and how to answer it. It belongs to no engine, and can be changed and submitted again and again.
+/// Sampling options that are not set are those that the model's file suggests. Ranges are checked on submission.
+pub struct strata_request(pub(crate) Request);
+
+/// Whether the model must call a tool.
+#[repr(C)]
+pub enum strata_tool_choice {
+    /// The model decides.
+    StrataToolsAuto = 0,
+    /// It is not told of the tools.
+    StrataToolsNone = 1,
+    /// Its reply is one or more calls that fit their schemas.
+    StrataToolsRequired = 2,
+}
+
+fn edit(
+    request: Option<&mut strata_request>,
+    error: ErrorOut,
+    change: impl FnOnce(&mut Request) -> Result<()>,
+) -> strata_status {
+    call(error, || change(&mut given("request", request)?.0))
+}
+
+/// An edit that cannot fail.
+fn set(request: Option<&mut strata_request>, error: ErrorOut, change: impl FnOnce(&mut Request)) -> strata_status {
+    call(error, || given("request", request).map(|request| change(&mut request.0)))
+}
+
+/// The messages, which replace any raw prompt.
+fn messages(request: &mut Request) -> &mut Vec<Value> {
+    if !matches!(request.input, Input::Messages(_)) {
+        request.input = Input::default();
+    }
+    let Input::Messages(messages) = &mut request.input else { unreachable!("the default input is a chat") };
+    messages
+}
+
+/// The last message if it is the assistant's, or else a new one that is.
+fn assistant_turn(request: &mut Request) -> &mut Value {
+    let messages = messages(request);
+    let turn = messages.pop_if(|message| message["role"] == "assistant");
+    messages.push_mut(turn.unwrap_or_else(|| json!({"role": "assistant"})))
+}
+
+/// An empty chat.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_new(
+    request: Option<&mut MaybeUninit<Box<strata_request>>>,
+    error: ErrorOut,
+) -> strata_status {
+    call(error, || put("request", request, || Ok(Box::new(strata_request(Request::default())))))
+}
+
+/// Reads an OpenAI-style request: a chat if it has "messages", a completion if it has "prompt".
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_from_json(
+    json: Text,
+    request: Option<&mut MaybeUninit<Box<strata_request>>>,
+    error: ErrorOut,
+) -> strata_status {
+    let read = || Ok(Box::new(strata_request(Request::from_json(json.required("json")?)?)));
+    call(error, || put("request", request, read))
+}
+
+/// Appends a message from "system", "user" or "assistant". Control strings such as <|im_end|> in it stay text.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_message(
+    request: Option<&mut strata_request>,
+    role: Text,
+    content: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        request.add_message(role.required("role")?, content.required("content")?);
+        Ok(())
+    })
+}
+
+/// Records the reasoning behind the last message, or starts a message if that is not the assistant's.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_reasoning(
+    request: Option<&mut strata_request>,
+    reasoning: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        let reasoning = reasoning.required("reasoning")?;
+        let field = &mut assistant_turn(request)["reasoning_content"];
+        *field = [field.as_str().unwrap_or_default(), reasoning].concat().into();
+        Ok(())
+    })
+}
+
+/// Records a call that the model made, in the same way. `arguments` is a JSON object.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_tool_call(
+    request: Option<&mut strata_request>,
+    id: Text,
+    name: Text,
+    arguments: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        let (name, arguments) = (name.required("name")?, given("arguments", arguments.json("arguments")?)?);
+        let call =
+            json!({"id": id.required("id")?, "type": "function", "function": {"name": name, "arguments": arguments}});
+        match &mut assistant_turn(request)["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            calls => *calls = json!([call]),
+        }
+        Ok(())
+    })
+}
+
+/// Appends the result of the call with this id.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_tool_result(
+    request: Option<&mut strata_request>,
+    id: Text,
+    content: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        let result =
+            json!({"role": "tool", "tool_call_id": id.required("id")?, "content": content.required("content")?});
+        messages(request).push(result);
+        Ok(())
+    })
+}
+
+/// Replaces the messages by raw text to continue. No chat template applies, and control strings count.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_text(
+    request: Option<&mut strata_request>,
+    text: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| text.required("text").map(|text| request.input = Input::Text(text.into())))
+}
+
+/// Replaces the messages by token ids to continue.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_request_set_tokens(
+    request: Option<&mut strata_request>,
+    tokens: *const u32,
+    count: usize,
+    error: ErrorOut,
+) -> strata_status {
+    // SAFETY: the header's contract.
+    let tokens = unsafe { token_list(tokens, count) };
+    edit(request, error, |request| tokens.map(|tokens| request.input = Input::Tokens(tokens.into())))
+}
+
+/// Limits the answer, reasoning included. The end of the context limits it too.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_max_tokens(
+    request: Option<&mut strata_request>,
+    count: usize,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.max_tokens = Some(count))
+}
+
+/// Ends the answer before this text.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_stop(
+    request: Option<&mut strata_request>,
+    text: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| text.required("text").map(|text| request.stop.push(text.into())))
+}
+
+/// From 0, which always picks the likeliest token, to 100.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_temperature(
+    request: Option<&mut strata_request>,
+    temperature: f32,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.temperature = Some(temperature))
+}
+
+/// Keeps this many of the likeliest tokens; 0 keeps all.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_top_k(
+    request: Option<&mut strata_request>,
+    count: usize,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.top_k = Some(count))
+}
+
+/// Keeps the likeliest tokens until their probabilities add up to this; 1 keeps all.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_top_p(
+    request: Option<&mut strata_request>,
+    share: f32,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.top_p = Some(share))
+}
+
+/// Keeps the tokens that are at least this share as likely as the best; 0 keeps all.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_min_p(
+    request: Option<&mut strata_request>,
+    share: f32,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.min_p = Some(share))
+}
+
+/// Discourages tokens that have occurred; 1, 0 and 0 are off. `repetition` divides their logits and counts the prompt
+/// too. `presence` is subtracted once, and `frequency` for each occurrence in the answer.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_penalties(
+    request: Option<&mut strata_request>,
+    repetition: f32,
+    presence: f32,
+    frequency: f32,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| {
+        request.repetition_penalty = Some(repetition);
+        request.presence_penalty = Some(presence);
+        request.frequency_penalty = Some(frequency);
+    })
+}
+
+/// Adds to a token's logit. -INFINITY bans the token.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_logit_bias(
+    request: Option<&mut strata_request>,
+    token: u32,
+    bias: f32,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.logit_bias.push((token, bias)))
+}
+
+/// The same seed gives the same answer.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_seed(
+    request: Option<&mut strata_request>,
+    seed: u64,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.seed = Some(seed))
+}
+
+/// Asks for a STRATA_EVENT_TOKEN for each token, with the `top_count` likeliest, from 0 to 256, beside it.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_logprobs(
+    request: Option<&mut strata_request>,
+    top_count: usize,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.logprobs = Some(top_count))
+}
+
+/// Offers a tool. `parameters` is the JSON Schema of its arguments. That and `description` may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_tool(
+    request: Option<&mut strata_request>,
+    name: Text,
+    description: Text,
+    parameters: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        let mut function = json!({"name": name.required("name")?});
+        if let Some(description) = description.optional("description")? {
+            function["description"] = description.into();
+        }
+        if let Some(parameters) = parameters.json("parameters")? {
+            function["parameters"] = parameters;
+        }
+        request.tools.push(json!({"type": "function", "function": function}));
+        Ok(())
+    })
+}
+
+/// `choice` is a strata_tool_choice. `name` is null, or with STRATA_TOOLS_REQUIRED the one tool to call, once.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_tool_choice(
+    request: Option<&mut strata_request>,
+    choice: c_int,
+    name: Text,
+    error: ErrorOut,
+) -> strata_status {
+    const AUTO: c_int = strata_tool_choice::StrataToolsAuto as c_int;
+    const NONE: c_int = strata_tool_choice::StrataToolsNone as c_int;
+    const REQUIRED: c_int = strata_tool_choice::StrataToolsRequired as c_int;
+    edit(request, error, |request| {
+        request.tool_choice = match (choice, name.optional("name")?) {
+            (AUTO, None) => ToolChoice::Auto,
+            (NONE, None) => ToolChoice::None,
+            (REQUIRED, None) => ToolChoice::Required,
+            (REQUIRED, Some(name)) => ToolChoice::Named(name.into()),
+            (AUTO | NONE, Some(_)) => return Err(invalid("the argument `name` goes only with STRATA_TOOLS_REQUIRED")),
+            _ => {
+                return Err(invalid(format_args!("the argument `choice` is {choice}, which is no strata_tool_choice")));
+            }
+        };
+        Ok(())
+    })
+}
+
+/// Holds the answer to a JSON Schema, in place of any regex. Null frees it again.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_json_schema(
+    request: Option<&mut strata_request>,
+    schema: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        request.constraint = schema.json("schema")?.map(Constraint::JsonSchema);
+        Ok(())
+    })
+}
+
+/// Holds the whole answer to a regular expression, in place of any schema. Null frees it again.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_regex(
+    request: Option<&mut strata_request>,
+    regex: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        request.constraint = regex.optional("regex")?.map(|regex| Constraint::Regex(regex.into()));
+        Ok(())
+    })
+}
+
+/// Turns reasoning on or off, where the model's chat template can.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_thinking(
+    request: Option<&mut strata_request>,
+    on: bool,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.thinking = Some(on))
+}
+
+/// How hard to reason: "low", "medium", "high", another word that the template knows, or null for its default.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_reasoning_effort(
+    request: Option<&mut strata_request>,
+    effort: Text,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        request.reasoning_effort = effort.optional("effort")?.map(Into::into);
+        Ok(())
+    })
+}
+
+/// After this many tokens of reasoning, the model is made to answer.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_set_reasoning_budget(
+    request: Option<&mut strata_request>,
+    count: usize,
+    error: ErrorOut,
+) -> strata_status {
+    set(request, error, |request| request.reasoning_budget = Some(count))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_free(request: Option<Box<strata_request>>) {
+    quietly(|| drop(request));
+}

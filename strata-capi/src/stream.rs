@@ -1,0 +1,149 @@
+//! `strata_stream`: the events of one request.
+//!
+//! One thread may cancel a stream while another reads it. So the exports take raw pointers and share the handle, and
+//! what reading changes lies behind a lock.
+
+use std::ffi::{c_char, c_int};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use strata_core::{Engine, Error, ErrorKind, Event, Request, Response, Result, Stream};
+
+use crate::arguments::{given, put};
+use crate::error::{ErrorOut, call, quietly, strata_status};
+use crate::event::strata_event;
+use crate::results::release_text;
+
+/// The events of one request. They wait until they are read, so a slow reader holds up no other request.
+pub struct strata_stream {
+    events: Stream,
+    reader: Mutex<Reader>,
+}
+
+struct Reader {
+    response: Response,
+    /// The event that C has borrowed.
+    current: Option<strata_event>,
+    /// An eventfd that counts wake-ups, once the host has asked for one.
+    signal: Option<Arc<OwnedFd>>,
+}
+
+impl strata_stream {
+    pub(crate) fn start(engine: &Engine, request: &Request) -> Result<Box<Self>> {
+        let reader = Reader { response: Response::new(engine, request), current: None, signal: None };
+        Ok(Box::new(Self { events: engine.submit(request)?, reader: Mutex::new(reader) }))
+    }
+
+    fn reader(&self) -> MutexGuard<'_, Reader> {
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn next(&self, reader: &Reader, timeout: Duration) -> Result<Option<Event>> {
+        match (self.events.next_within(timeout)?, &reader.signal) {
+            (None, Some(signal)) => {
+                // This fails only if the count is 0 already. An event may have come just before, so look again.
+                rustix::io::read(signal, &mut [0; 8]).ok();
+                let late = self.events.next_within(Duration::ZERO);
+                if !matches!(late, Ok(None)) {
+                    raise(signal);
+                }
+                late
+            }
+            (event, _) => Ok(event),
+        }
+    }
+}
+
+fn raise(signal: &OwnedFd) {
+    // This fails only if the count is too high to rise.
+    rustix::io::write(signal, &1_u64.to_ne_bytes()).ok();
+}
+
+/// Waits for the next event, for at most `timeout_ms`; a negative timeout is none, and 0 only looks.
+/// The event lasts until the stream gives another or is freed. After STRATA_EVENT_DONE or a failure, each call gives
+/// that again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_stream_next(
+    stream: *mut strata_stream,
+    timeout_ms: c_int,
+    event: Option<&mut MaybeUninit<*const strata_event>>,
+    error: ErrorOut,
+) -> strata_status {
+    let mut timed_out = false;
+    let status = call(error, || {
+        // SAFETY: the header's contract.
+        let (stream, place) = (given("stream", unsafe { stream.as_ref() })?, given("event", event)?);
+        let reader = &mut *stream.reader();
+        let event = stream.next(reader, u64::try_from(timeout_ms).map_or(Duration::MAX, Duration::from_millis))?;
+        timed_out = event.is_none();
+        if let Some(event) = event {
+            place.write(reader.current.insert(strata_event::new(&event, reader.response.chunk(&event))));
+        }
+        Ok(())
+    });
+    if timed_out { strata_status::StrataTimeout } else { status }
+}
+
+/// Waits for the end, and gives the events that were not yet read as one OpenAI-style response.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_stream_collect_json(
+    stream: *mut strata_stream,
+    json: Option<&mut MaybeUninit<*mut c_char>>,
+    error: ErrorOut,
+) -> strata_status {
+    let collect = || {
+        // SAFETY: the header's contract.
+        let stream = given("stream", unsafe { stream.as_ref() })?;
+        let mut reader = stream.reader();
+        loop {
+            if let Some(response) = reader.response.collect(&stream.events.next()?) {
+                return Ok(release_text(&response.to_string()));
+            }
+        }
+    };
+    call(error, || put("json", json, collect))
+}
+
+/// A descriptor for poll, epoll or any event loop. It is readable whenever an event may be waiting, until
+/// strata_stream_next returns STRATA_TIMEOUT. It belongs to the stream: do not read or close it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_stream_descriptor(
+    stream: *mut strata_stream,
+    descriptor: Option<&mut MaybeUninit<c_int>>,
+    error: ErrorOut,
+) -> strata_status {
+    let open = || {
+        // SAFETY: the header's contract.
+        let stream = given("stream", unsafe { stream.as_ref() })?;
+        let mut reader = stream.reader();
+        if let Some(signal) = &reader.signal {
+            return Ok(signal.as_raw_fd());
+        }
+        let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|cause| Error::new(ErrorKind::Internal, format!("cannot make a descriptor: {cause}")))?;
+        let signal = reader.signal.insert(Arc::new(signal));
+        let shared = signal.clone();
+        stream.events.set_waker(move || raise(&shared));
+        Ok(signal.as_raw_fd())
+    };
+    call(error, || put("descriptor", descriptor, open))
+}
+
+/// Ends the answer, even while another thread waits on the stream. After the events that are already there comes
+/// STRATA_EVENT_DONE with STRATA_FINISH_CANCELLED. It does nothing to null or to an answer that has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_stream_cancel(stream: *mut strata_stream) {
+    // SAFETY: the header's contract.
+    if let Some(stream) = unsafe { stream.as_ref() } {
+        quietly(|| stream.events.cancel());
+    }
+}
+
+/// Cancels the request if it is still running.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_stream_free(stream: Option<Box<strata_stream>>) {
+    quietly(|| drop(stream));
+}

@@ -1,0 +1,177 @@
+//! An engine at the level of tokens.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use strata_core::ScoreOptions;
+
+use crate::arguments::{Text, given, invalid, offer, put, token_list};
+use crate::engine::strata_engine;
+use crate::error::{ErrorOut, call, strata_status};
+use crate::request::strata_request;
+use crate::results::{Arena, release_text};
+
+/// A request as the model reads it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct strata_prompt {
+    /// For people: tokenizing it again would turn control strings within messages into control tokens.
+    text: *const c_char,
+    token_count: usize,
+    tokens: *const u32,
+}
+
+/// What the model thought of some tokens.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct strata_scores {
+    count: usize,
+    /// For each scored token, its log-probability and the token that was likeliest in its place.
+    logprobs: *const f32,
+    likeliest: *const u32,
+    perplexity: f64,
+}
+
+/// The tokens of a text, with no BOS. Strings such as <|im_end|> become control tokens only with `special`.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_engine_tokenize(
+    engine: Option<&strata_engine>,
+    text: Text,
+    special: bool,
+    tokens: Option<&mut MaybeUninit<*mut u32>>,
+    count: Option<&mut MaybeUninit<usize>>,
+    error: ErrorOut,
+) -> strata_status {
+    let encode = || {
+        let count = given("count", count)?;
+        let tokens = given("engine", engine)?.0.tokenizer().encode(text.required("text")?, special);
+        count.write(tokens.len());
+        Ok(Arena::default().release(&tokens))
+    };
+    call(error, || put("tokens", tokens, encode))
+}
+
+/// The text of some tokens, with U+FFFD for a cut character. Control tokens are spelled out only with `special`.
+/// `length` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_engine_detokenize(
+    engine: Option<&strata_engine>,
+    tokens: *const u32,
+    count: usize,
+    special: bool,
+    text: Option<&mut MaybeUninit<*mut c_char>>,
+    length: Option<&mut MaybeUninit<usize>>,
+    error: ErrorOut,
+) -> strata_status {
+    let decode = || {
+        // SAFETY: the header's contract.
+        let text = given("engine", engine)?.0.tokenizer().decode(unsafe { token_list(tokens, count) }?, special)?;
+        offer(length, text.len());
+        Ok(release_text(&text))
+    };
+    call(error, || put("text", text, decode))
+}
+
+/// One token's own bytes, which may begin or end inside a character and have no NUL after them.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_engine_token_bytes(
+    engine: Option<&strata_engine>,
+    token: u32,
+    bytes: Option<&mut MaybeUninit<*const u8>>,
+    count: Option<&mut MaybeUninit<usize>>,
+    error: ErrorOut,
+) -> strata_status {
+    let find = || {
+        let (engine, count) = (&given("engine", engine)?.0, given("count", count)?);
+        let vocabulary = engine.plan().vocabulary;
+        if token as usize >= vocabulary {
+            return Err(invalid(format_args!("token {token} is not in the vocabulary of {vocabulary}")));
+        }
+        let bytes = engine.tokenizer().bytes(token);
+        count.write(bytes.len());
+        Ok(bytes.as_ptr())
+    };
+    call(error, || put("bytes", bytes, find))
+}
+
+/// The tokens with which the model ends a reply.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_engine_end_tokens(
+    engine: Option<&strata_engine>,
+    tokens: Option<&mut MaybeUninit<*const u32>>,
+    count: Option<&mut MaybeUninit<usize>>,
+    error: ErrorOut,
+) -> strata_status {
+    let find = || {
+        let ends = given("engine", engine)?.0.tokenizer().end_tokens();
+        given("count", count)?.write(ends.len());
+        Ok(ends.as_ptr())
+    };
+    call(error, || put("tokens", tokens, find))
+}
+
+/// The prompt that the model would read for a request.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_engine_render(
+    engine: Option<&strata_engine>,
+    request: Option<&strata_request>,
+    prompt: Option<&mut MaybeUninit<*mut strata_prompt>>,
+    error: ErrorOut,
+) -> strata_status {
+    let render = || {
+        let prompt = given("engine", engine)?.0.render(&given("request", request)?.0)?;
+        Ok(Arena::release_one(|arena| strata_prompt {
+            text: arena.text(&prompt.text),
+            token_count: prompt.tokens.len(),
+            tokens: arena.list(prompt.tokens),
+        }))
+    };
+    call(error, || put("prompt", prompt, render))
+}
+
+/// Scores the tokens from index `first` on, each given all before it. `first` is from 1 to `count` - 1.
+/// This waits its turn among the requests, and what an earlier one has read before `first` is not read again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_engine_score(
+    engine: Option<&strata_engine>,
+    tokens: *const u32,
+    count: usize,
+    first: usize,
+    scores: Option<&mut MaybeUninit<*mut strata_scores>>,
+    error: ErrorOut,
+) -> strata_status {
+    let score = || {
+        // SAFETY: the header's contract.
+        let (engine, tokens) = (given("engine", engine)?, unsafe { token_list(tokens, count) }?);
+        if !(1..count).contains(&first) {
+            return Err(invalid(format_args!(
+                "the argument `first` is {first}, but must be above 0 and below {count}"
+            )));
+        }
+        let mut options = ScoreOptions::default();
+        options.first = first - 1;
+        let scores = engine.0.score_with(tokens, options)?;
+        Ok(Arena::release_one(|arena| strata_scores {
+            count: scores.logprobs.len(),
+            perplexity: scores.perplexity(),
+            logprobs: arena.list(scores.logprobs),
+            likeliest: arena.list(scores.top),
+        }))
+    };
+    call(error, || put("scores", scores, score))
+}
+
+/// The logits after the last token, one for each token of the vocabulary. Only the tokens beyond those of an earlier
+/// call are read, so a host can run its own sampler on this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_engine_logits(
+    engine: Option<&strata_engine>,
+    tokens: *const u32,
+    count: usize,
+    logits: Option<&mut MaybeUninit<*mut f32>>,
+    error: ErrorOut,
+) -> strata_status {
+    // SAFETY: the header's contract.
+    let compute = || given("engine", engine)?.0.logits(unsafe { token_list(tokens, count) }?);
+    call(error, || put("logits", logits, || Ok(Arena::default().release(&compute()?))))
+}

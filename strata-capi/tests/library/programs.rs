@@ -1,0 +1,86 @@
+//! Runs the programs of `tests/c`.
+
+use std::process::Command;
+
+use strata_sim::{Knob, Simulator};
+
+use crate::prefix::{Linking, MODEL, SCRATCH, build, command, provided, repository, run};
+
+const SANITIZED: [&str; 3] = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lm"];
+
+/// The library prints nothing, so neither does a program that passes.
+#[track_caller]
+fn passes(command: &mut Command) {
+    let output = run(command.arg(&*MODEL).env("ASAN_OPTIONS", "detect_leaks=1"));
+    assert_eq!(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()), "");
+}
+
+fn passes_however_linked(name: &str) {
+    for linking in [Linking::Shared, Linking::Static] {
+        passes(&mut command(build(&format!("strata-capi/tests/c/{name}"), linking, &SANITIZED)));
+    }
+}
+
+#[test]
+fn answers() {
+    passes_however_linked("answers.c");
+}
+
+#[test]
+fn hosting() {
+    passes_however_linked("hosting.c");
+}
+
+#[test]
+fn null_and_out_of_range_arguments() {
+    passes_however_linked("arguments.cpp");
+}
+
+#[test]
+fn the_cpp_wrapper() {
+    passes(&mut command(build("strata-capi/tests/c/wrapper.cpp", Linking::Shared, &SANITIZED)));
+}
+
+/// Without the sanitizer, which holds on to freed memory.
+#[test]
+fn a_hundred_engines_leave_nothing_behind() {
+    passes(&mut command(build("strata-capi/tests/c/cycles.c", Linking::Shared, &[])));
+}
+
+#[test]
+fn it_links_beside_another_rust_library() {
+    let archive = SCRATCH.join("libneighbour.a");
+    let source = repository("strata-capi/tests/c/neighbour.rs");
+    run(Command::new("rustc").args(["--edition=2024", "--crate-type=staticlib", "-o"]).args([&archive, &source]));
+    let options = [&SANITIZED[..], &[archive.to_str().unwrap()]].concat();
+    passes(&mut command(build("strata-capi/tests/c/neighbour.c", Linking::Static, &options)));
+}
+
+#[test]
+fn it_answers_on_a_cpu_without_avx() {
+    let program = build("strata-capi/tests/c/wrapper.cpp", Linking::Shared, &[]);
+    passes(command("qemu-x86_64").args(["-cpu", "Nehalem"]).arg(program));
+}
+
+#[test]
+fn a_gpu_lends_its_memory_and_may_fail() {
+    let simulator = Simulator::default();
+    let knobs =
+        [("FAIL_IN", Knob::FailIn), ("OBJECTS", Knob::Objects)].map(|(name, knob)| format!("-D{name}={}", knob as u32));
+    let mut program = command(build("strata-capi/tests/c/gpu.c", Linking::Shared, &[&knobs[0], &knobs[1]]));
+    passes(
+        program.envs(simulator.settings().iter().map(|(key, value)| (format!("STRATA_{}", key.to_uppercase()), value))),
+    );
+    assert_eq!(simulator.get(Knob::Objects), 0);
+}
+
+#[test]
+fn it_shares_a_process_with_llama_cpp() {
+    let (Some(llama), Some(models)) = (provided("TEST_LLAMA"), provided("TEST_MODELS")) else { return };
+    let llama = llama.display();
+    let options = [format!("-isystem{llama}/include"), format!("-Wl,-rpath,{llama}/lib,{llama}/lib/libllama.so")];
+    for linking in [Linking::Shared, Linking::Static] {
+        let program = build("strata-capi/tests/c/beside_llama.c", linking, &[&options[0], &options[1], "-std=c11"]);
+        run(command(program).arg(models.join("smollm2-q8_0.gguf")));
+    }
+}
