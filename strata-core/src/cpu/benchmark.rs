@@ -64,7 +64,7 @@ fn matrix(format: Format, (rows, columns): (usize, usize)) -> Vec<u8> {
 }
 
 #[test]
-#[ignore = "a benchmark, which bench/cpu.py runs"]
+#[ignore = "a benchmark: see docs/cpu.md"]
 fn expert_bandwidth() {
     let (mut arena, columns) = (Pages::<u8>::new(ARENA_BYTES).unwrap(), SHAPES[0].1);
     let mut compute = Compute::new(&crate::config::Settings::default()).unwrap();

@@ -12,6 +12,7 @@ mod lanes;
 mod load;
 mod pool;
 mod product;
+mod store;
 mod unpack;
 mod vector;
 
@@ -20,3 +21,4 @@ pub use compute::Compute;
 pub use experts::{ExpertLayout, Route};
 pub use load::packed_size;
 pub use pool::Pool;
+pub use store::{ExpertStore, share_in_ram};

@@ -11,6 +11,8 @@ mod moe;
 mod ngram;
 mod ops;
 mod rope;
+#[cfg(test)]
+mod tests;
 mod watch;
 mod weights;
 
@@ -22,7 +24,7 @@ use self::memories::Memories;
 use self::ops::{Buffers, Runner, Workspace};
 use self::watch::Watch;
 use self::weights::Weights;
-use super::Compute;
+use super::{Compute, ExpertStore, share_in_ram};
 use crate::backend::{
     Backend, Buffer, Capacity, Counters, ExpertRows, Experts, Footprint, MAX_WINDOW, Matrix, Memory, MemoryShape, Pass,
     Program, Progress, Summary, Vector,
@@ -38,9 +40,11 @@ const AUTO_ROWS: usize = 512;
 pub struct CpuBackend {
     compute: Compute,
     capacity: Capacity,
-    kv: KvChoice,
+    settings: Settings,
+    log: Log,
     max_rows: usize,
     weights: Weights,
+    stores: Vec<ExpertStore>,
     buffers: Buffers,
     memory_shapes: Vec<MemoryShape>,
     memories: Memories,
@@ -48,7 +52,8 @@ pub struct CpuBackend {
     logits: Logits,
     watch: Watch,
     counters: Counters,
-    loaded: bool,
+    /// What the load took.
+    footprint: Option<Footprint>,
 }
 
 impl CpuBackend {
@@ -60,9 +65,11 @@ impl CpuBackend {
         Ok(Self {
             compute: Compute::new(settings)?,
             capacity,
-            kv: settings.kv,
+            settings: settings.clone(),
+            log: log.clone(),
             max_rows: rows.min(capacity.slots * capacity.context).max(MAX_WINDOW),
             weights: Weights::default(),
+            stores: Vec::new(),
             buffers: Buffers::default(),
             memory_shapes: Vec::new(),
             memories: Memories::default(),
@@ -70,13 +77,33 @@ impl CpuBackend {
             logits: Logits::default(),
             watch: Watch::new(settings, log),
             counters: Counters::default(),
-            loaded: false,
+            footprint: None,
         })
+    }
+
+    /// What a load would take now, and the share of the experts that it would hold.
+    fn plan(&self, vocabulary: usize) -> Result<(Footprint, f64)> {
+        let values =
+            self.max_rows * (self.buffers.row_values() + self.weights.routed_values()) + MAX_WINDOW * vocabulary;
+        let fixed = (self.weights.dense_bytes() + size_of::<f32>() * values) as u64;
+        let available = os::available_memory().unwrap_or(u64::MAX);
+        let share =
+            share_in_ram(&self.settings, self.weights.expert_bytes(1.0) as u64, available.saturating_sub(fixed));
+        let needed = fixed + self.weights.expert_bytes(share) as u64;
+        let (needed_mib, available_mib) = (needed.div_ceil(1 << 20), available >> 20);
+        ensure!(
+            needed <= available,
+            OutOfMemory,
+            "the model needs {needed_mib} MiB of RAM, but {available_mib} are available"
+        );
+        // Cells take RAM only as conversations grow, so a context that is never filled need not fit.
+        let ram = needed.saturating_add(self.plan_memories().bytes() as u64);
+        Ok((Footprint { ram, experts: self.weights.expert_count(), ..Footprint::default() }, share))
     }
 
     /// The layout of the conversations, without their memory.
     fn plan_memories(&self) -> Memories {
-        let format = match self.kv {
+        let format = match self.settings.kv {
             // Quantised weights round their activations far more than half precision does.
             KvChoice::Auto if self.weights.any_quantised() => CellFormat::F16,
             KvChoice::Auto | KvChoice::F32 => CellFormat::F32,
@@ -114,30 +141,21 @@ impl Backend for CpuBackend {
     }
 
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
-        let row_values = self.buffers.row_values() + self.weights.routed_values();
-        let fixed = self.weights.bytes() + size_of::<f32>() * (self.max_rows * row_values + MAX_WINDOW * vocabulary);
-        // Cells take RAM only as conversations grow, so a context that is never filled need not fit.
-        let available = if self.loaded { None } else { os::available_memory() }.unwrap_or(u64::MAX);
-        let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
-        ensure!(
-            fixed as u64 <= available,
-            OutOfMemory,
-            "the model needs {} MiB of RAM, but {} MiB are available",
-            mebibytes(fixed as u64),
-            mebibytes(available)
-        );
-        let ram = fixed.saturating_add(self.plan_memories().bytes()) as u64;
-        Ok(Footprint { ram, experts: self.weights.expert_count(), ..Footprint::default() })
+        self.footprint.map_or_else(|| self.plan(vocabulary).map(|(footprint, _)| footprint), Ok)
     }
 
     fn load(&mut self, vocabulary: usize, progress: Progress) -> Result<()> {
-        self.footprint(vocabulary)?;
+        let (footprint, share) = self.plan(vocabulary)?;
+        if share < 1.0 {
+            let [held, all] = [share, 1.0].map(|share| self.weights.expert_bytes(share).div_ceil(1 << 20));
+            self.log.info(format_args!("RAM holds {held} of the experts' {all} MiB; the rest are read when needed"));
+        }
         self.memories = self.plan_memories();
         self.memories.allocate().map_err(|error| error.about("max_context"))?;
         self.buffers.allocate(self.max_rows)?;
         self.logits = Logits::new(vocabulary)?;
-        self.weights.load(&mut self.compute.pool, progress)?;
-        self.loaded = true;
+        self.stores = self.weights.load(&mut self.compute.pool, share, progress)?;
+        self.footprint = Some(footprint);
         Ok(())
     }
 
@@ -151,9 +169,21 @@ impl Backend for CpuBackend {
         ensure!(fits, Internal, "a row lies outside the {slots} conversations of {context} positions");
         self.workspace.begin(pass);
         self.watch.begin(pass);
-        let Self { compute, weights, buffers, memories, workspace, logits, watch, counters, .. } = self;
+        let Self { compute, weights, stores, buffers, memories, workspace, logits, watch, counters, .. } = self;
         let simd = compute.simd;
-        program(&mut Runner { pass, simd, compute, weights, buffers, memories, workspace, logits, watch, counters })
+        program(&mut Runner {
+            pass,
+            simd,
+            compute,
+            weights,
+            stores,
+            buffers,
+            memories,
+            workspace,
+            logits,
+            watch,
+            counters,
+        })
     }
 
     fn commit(&mut self, slot: usize, rows: usize) {

@@ -13,10 +13,10 @@ use crate::backend::{
     Attention, AttentionInputs, Buffer, Counters, DeltaInputs, DeltaNet, Ffn, Matrix, Mixer, Moe, Ngram, Norm, Ops,
     Pass, Scale,
 };
-use crate::cpu::Compute;
 use crate::cpu::compute::TOGETHER;
 use crate::cpu::lanes::Simd;
 use crate::cpu::vector::{sigmoid, update};
+use crate::cpu::{Compute, ExpertStore};
 use crate::os::Pages;
 use crate::quant::arithmetic::silu;
 
@@ -43,7 +43,12 @@ impl Buffers {
         Ok(())
     }
 
-    fn rows(&self, buffer: Buffer, rows: Range<usize>) -> Ref<'_, [f32]> {
+    pub fn rows_mut(&self, buffer: Buffer, rows: Range<usize>) -> RefMut<'_, [f32]> {
+        let values = self.values[buffer.id].borrow_mut();
+        RefMut::map(values, |values| &mut values[rows.start * buffer.width..rows.end * buffer.width])
+    }
+
+    pub fn rows(&self, buffer: Buffer, rows: Range<usize>) -> Ref<'_, [f32]> {
         Ref::map(self.values[buffer.id].borrow(), |values| &values[rows.start * buffer.width..rows.end * buffer.width])
     }
 }
@@ -96,6 +101,7 @@ pub struct Runner<'a> {
     pub simd: Simd,
     pub compute: &'a mut Compute,
     pub weights: &'a Weights,
+    pub stores: &'a mut [ExpertStore],
     pub buffers: &'a Buffers,
     pub memories: &'a mut Memories,
     pub workspace: &'a mut Workspace,
@@ -115,8 +121,7 @@ impl<'a> Runner<'a> {
     }
 
     pub fn write(&self, buffer: Buffer) -> RefMut<'a, [f32]> {
-        let len = self.pass.rows.len() * buffer.width;
-        RefMut::map(self.buffers.values[buffer.id].borrow_mut(), |values| &mut values[..len])
+        self.buffers.rows_mut(buffer, 0..self.pass.rows.len())
     }
 
     pub fn normaliser(&self, norm: &Norm) -> Normaliser<'a> {

@@ -1,11 +1,12 @@
-//! A model's weights in RAM: one arena of packed matrices and experts, and the small vectors.
+//! A model's weights in RAM: an arena of packed matrices, the small vectors, and where the experts come from.
 
 use crate::Result;
 use crate::backend::{ExpertRows, Experts, Matrix, Progress, Vector};
 use crate::cpu::product::{CACHE_LINE, Packed};
-use crate::cpu::{ExpertLayout, Pool, packed_size};
+use crate::cpu::{ExpertLayout, ExpertStore, Pool, packed_size};
 use crate::gguf::Rows;
 use crate::os::Pages;
+use crate::quant::Format;
 
 #[derive(Default)]
 pub struct Weights {
@@ -21,7 +22,12 @@ struct ExpertLayer {
     sources: Vec<ExpertRows>,
     used: usize,
     layout: ExpertLayout,
-    blobs: Pages<u8>,
+}
+
+impl ExpertLayer {
+    fn capacity(&self, share: f64) -> usize {
+        ExpertStore::capacity_for(share, self.sources.len(), self.used)
+    }
 }
 
 impl Weights {
@@ -42,23 +48,23 @@ impl Weights {
     pub fn declare_experts(&mut self, sources: Vec<ExpertRows>, used: usize) -> Experts {
         let layout = ExpertLayout::of(&sources[0]);
         let experts = Experts { id: self.layers.len(), count: sources.len(), width: layout.width };
-        self.layers.push(ExpertLayer { sources, used, layout, blobs: Pages::default() });
+        self.layers.push(ExpertLayer { sources, used, layout });
         experts
     }
 
-    fn sources(&self) -> impl Iterator<Item = &Rows> {
-        let experts = self.layers.iter().flat_map(|layer| &layer.sources);
-        let experts = experts.flat_map(|ExpertRows { gate, up, down }| [gate, up, down]);
-        self.matrices.iter().map(|(source, _)| source).chain(experts)
-    }
-
     pub fn any_quantised(&self) -> bool {
-        self.sources().any(|source| source.format.is_quantised())
+        let experts = self.layers.iter().flat_map(|layer| layer.layout.formats);
+        self.matrices.iter().map(|(source, _)| source.format).chain(experts).any(Format::is_quantised)
     }
 
-    pub fn bytes(&self) -> usize {
-        let vectors: usize = self.vectors.iter().map(|values| size_of_val(&values[..])).sum();
-        vectors + self.sources().map(padded_size).sum::<usize>()
+    /// Of all but the routed experts.
+    pub fn dense_bytes(&self) -> usize {
+        self.dense_bytes + self.vectors.iter().map(|values| size_of_val(&values[..])).sum::<usize>()
+    }
+
+    /// Of this share of the experts.
+    pub fn expert_bytes(&self, share: f64) -> usize {
+        self.layers.iter().map(|layer| layer.capacity(share) * layer.layout.bytes).sum()
     }
 
     pub fn expert_count(&self) -> usize {
@@ -70,23 +76,22 @@ impl Weights {
         self.layers.iter().map(|layer| layer.used * (layer.layout.columns + layer.layout.width)).max().unwrap_or(0)
     }
 
-    pub fn load(&mut self, pool: &mut Pool, progress: Progress) -> Result<()> {
-        let (mut done, total) = (0, self.sources().map(|source| source.bytes() as u64).sum());
+    /// Reads the weights, and returns a store for this share of each layer's experts.
+    pub fn load(&mut self, pool: &mut Pool, share: f64, progress: Progress) -> Result<Vec<ExpertStore>> {
+        let stores = self.layers.iter().map(|layer| ExpertStore::new(layer.sources.clone(), layer.capacity(share)));
+        let mut stores = stores.collect::<Result<Vec<_>>>()?;
         self.dense = Pages::new(self.dense_bytes)?;
-        for layer in &mut self.layers {
-            layer.blobs = Pages::new(layer.sources.len() * layer.layout.bytes)?;
-        }
         let mut rest = &mut self.dense[..];
-        let matrices = self.matrices.iter().map(|(source, _)| {
+        let dense = self.matrices.iter().map(|(source, _)| {
             (source.clone(), rest.split_off_mut(..padded_size(source)).expect("the arena holds every matrix"))
         });
-        let experts = self.layers.iter_mut().flat_map(|ExpertLayer { sources, layout, blobs, .. }| {
-            sources.iter().zip(blobs.chunks_exact_mut(layout.bytes)).flat_map(|(rows, blob)| layout.places(rows, blob))
-        });
-        pool.load(matrices.chain(experts), |bytes| {
+        let matrices: Vec<_> = dense.chain(stores.iter_mut().flat_map(ExpertStore::matrices_to_load)).collect();
+        let (mut done, total) = (0, matrices.iter().map(|(source, _)| source.bytes() as u64).sum());
+        pool.load(matrices, |bytes| {
             done += bytes;
             progress(done, total)
-        })
+        })?;
+        Ok(stores)
     }
 
     pub fn vector(&self, vector: Vector) -> &[f32] {
@@ -96,12 +101,6 @@ impl Weights {
     pub fn matrix(&self, matrix: Matrix) -> Packed<'_> {
         let (source, offset) = &self.matrices[matrix.id];
         Packed::new(source.format, matrix.rows, matrix.columns, &self.dense[*offset..])
-    }
-
-    /// Gate, up and down.
-    pub fn expert(&self, experts: Experts, expert: usize) -> [Packed<'_>; 3] {
-        let ExpertLayer { layout, blobs, .. } = &self.layers[experts.id];
-        layout.matrices(&blobs[expert * layout.bytes..])
     }
 }
 

@@ -97,7 +97,7 @@ unsafe impl Lanes for Avx2 {
                     short = _mm256_setzero_si256();
                 }
             }
-            if run > 0 { remove_zero(Self(()), total, coding, sum) } else { _mm256_cvtepi32_ps(total) }
+            if run > 0 { remove_zero(codes[0].0, total, coding, sum) } else { _mm256_cvtepi32_ps(total) }
         }
     }
 

@@ -121,7 +121,7 @@ unsafe impl Lanes for Avx512 {
             for word in 0..codes.len() {
                 total = _mm512_dpbusd_epi32(total, codes[word].1, _mm512_set1_epi32(x[word] as i32));
             }
-            remove_zero(Self(()), total, coding, sum)
+            remove_zero(codes[0].0, total, coding, sum)
         }
     }
 
