@@ -3,7 +3,7 @@
 #     cmake -S kernels -B build -DARCHS="sm_89;gfx1201" -DKERNEL_DIR=$PREFIX/lib/strata/kernels
 #     cmake --build build --parallel
 #
-# ARCHS          sm_75 and later, or RDNA 2 to 4, separated by semicolons
+# ARCHS          sm_75 and later, or RDNA 2 to 4, separated by semicolons; compute_NN gives PTX for sm_NN and later
 # KERNEL_DIR     where the modules go; by default `kernels` in the build folder
 # NVCC           NVIDIA's compiler, by default from PATH; NVCC_HOST names its host C++ compiler if it needs telling
 # CLANG          a clang of version 17 or later for AMD, by default from PATH; lld must be beside it
@@ -45,15 +45,18 @@ endforeach()
 
 # Sets `compiler`, `flags` and `extension`. Contraction is off because results must not depend on the compiler.
 macro(choose_compiler arch)
-    if(arch MATCHES "^sm_(7[5-9]|[89][0-9]|1[0-9][0-9])$")
+    if(arch MATCHES "^(sm|compute)_(7[5-9]|[89][0-9]|1[0-9][0-9])$")
         find_program(NVCC nvcc REQUIRED)
         set(compiler "${NVCC}")
-        set(flags -cubin -arch=${arch} -O3 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
+        set(extension cubin)
+        if(arch MATCHES "^compute_")
+            set(extension ptx)
+        endif()
+        set(flags -${extension} -arch=${arch} -O3 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
             --expt-relaxed-constexpr)
         if(NVCC_HOST)
             list(APPEND flags -ccbin "${NVCC_HOST}")
         endif()
-        set(extension cubin)
     elseif(arch MATCHES "^gfx(103[0-2]|110[0-3]|115[01]|120[01])$")
         find_program(CLANG NAMES clang-19 clang REQUIRED)
         set(compiler "${CLANG}")

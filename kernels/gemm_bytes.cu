@@ -57,6 +57,7 @@ template <Scaling S> DEVICE void multiply_step(WarpSums& sums, const Shared& sha
                     if constexpr (S == WITH_MINIMA) term = fused(-factor.second, pairs[v / 2].f[v % 2 * 2 + 1], term);
                     if constexpr (S == BY_SIXTEEN) term += fused(as_float(high[r][v]), factor.second, bias.second);
                     sums[m][n][r][v] = fused(term, pairs[v / 2].f[v % 2 * 2], sums[m][n][r][v]);
+                    settle(sums[m][n][r][v]);
                 }
             }
         }

@@ -11,8 +11,10 @@ KERNEL(score_blocks, 128, 1, AttentionArgs) {
     if (!is_sparse(indexer, place.position) || first >= blocks) return;
 
     Floats4* queries = dynamic_shared<Floats4>();
-    for (int i = thread_id(); i < divide_up(indexer.heads, 4) * 4 * quads; i += block_threads())
-        queries[i] = i < indexer.heads * quads ? ((const Floats4*)indexer.query)[(i64)row * indexer.heads * quads + i] : Floats4{};
+    for (int i = thread_id(); i < divide_up(indexer.heads, 4) * 4 * quads; i += block_threads()) {
+        if (i < indexer.heads * quads) queries[i] = ((const Floats4*)indexer.query)[(i64)row * indexer.heads * quads + i];
+        else queries[i] = {};
+    }
     block_sync();
 
     for (int block = first + thread_id(); block < blocks; block += grid_x() * block_threads()) {

@@ -499,3 +499,14 @@ struct SummaryArgs {
   int vocabulary;
   int slices;
 };
+
+struct ExpandArgs {
+  Ptr<u16> out;
+  Weights weights;
+};
+
+/// Each row starts with its values as halves.
+struct WidenArgs {
+  Ptr<float> rows;
+  i64 width;
+};

@@ -95,6 +95,7 @@ template <Format F> DEVICE void float_sums(float* sums, u32 (&words)[32], const 
                 sum[0] = fused(weight, a.f[i], sum[0]);
                 sum[1] = fused(weight, b.f[i], sum[1]);
             }
+            if (k % 4 == 3) settle(sum[0]), settle(sum[1]);
         }
         sums[t * TILE] = sum[0];
         if (both) sums[(t + 1) * TILE] = sum[1];

@@ -73,6 +73,12 @@ DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); 
 DEVICE void system_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 DEVICE void spin_pause() { __builtin_amdgcn_s_sleep(1); }
 
+template <class T> DEVICE void settle([[maybe_unused]] T& value) {
+#if !defined(SIMULATOR)
+    asm volatile("" : "+v"(value) : : "memory");
+#endif
+}
+
 // The real-time counter ticks at 100 MHz. From RDNA 3 on, a message reads it.
 DEVICE u64 clock_ns() {
 #if defined(__GFX10__)

@@ -57,6 +57,8 @@ DEVICE void device_fence() { __threadfence(); }
 DEVICE void system_fence() { __threadfence_system(); }
 DEVICE void spin_pause() { __nanosleep(20); }
 
+template <class T> DEVICE void settle(T&) {}
+
 DEVICE u64 clock_ns() {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

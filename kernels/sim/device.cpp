@@ -23,7 +23,9 @@ bool is_due(std::atomic<long>& countdown) { return countdown > 0 && --countdown 
 
 Status begin_call(Status injected) {
     knobs->calls++;
-    return is_due(knobs->fail_in) ? injected : device_fault.load();
+    knobs->allocations += injected == OUT_OF_MEMORY;
+    bool refused = injected == OUT_OF_MEMORY && is_due(knobs->refuse_in);
+    return is_due(knobs->fail_in) || refused ? injected : device_fault.load();
 }
 
 Status refuse(Status status, const char* format, ...) {
@@ -132,6 +134,7 @@ EXPORT Status hipGetDevicePropertiesR0600(char* properties, int) {
     *(size_t*)(properties + 296) = knobs->shared_bytes;
     *(int*)(properties + 308) = knobs->wave_size;
     *(int*)(properties + 388) = 4;  // multiprocessors
+    *(int*)(properties + 396) = knobs->integrated;
     snprintf(properties + 1160, 256, "gfx%lx:xnack-", knobs->arch.load());
     return SUCCESS;
 }

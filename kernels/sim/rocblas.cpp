@@ -50,7 +50,7 @@ EXPORT BlasStatus rocblas_set_stream(Blas* blas, Stream* stream) { return blas->
         unsigned c_type, int ldc, _Float16 *d, unsigned d_type, int ldd, unsigned sum_type, unsigned algorithm
 
 EXPORT BlasStatus rocblas_gemm_ex(PRODUCT_PARAMETERS, int index, unsigned) {
-    if (begin_call()) return BLAS_INTERNAL_ERROR;
+    if (begin_call() || knobs->refuse_products) return BLAS_INTERNAL_ERROR;
     // Only D = transpose(A) * B, in column-major halves with float sums.
     bool halves = a_type == 150 && b_type == 150 && c_type == 150 && d_type == 150 && sum_type == 151;
     if (!halves || a_form != 112 || b_form != 111 || *alpha != 1 || *beta != 0 || c != d || ldc != ldd) {
@@ -59,6 +59,7 @@ EXPORT BlasStatus rocblas_gemm_ex(PRODUCT_PARAMETERS, int index, unsigned) {
     const Solution* solution = find_solution(algorithm == 1, index);
     if (!solution || (solution->flaw == REFUSES_ODD_TOKENS && n % 2)) return BLAS_INVALID_VALUE;
     knobs->blas_solution = solution->index;
+    knobs->tuned_products += solution != &DEFAULT;
     enqueue(blas->stream, [=](Multiprocessor&) {
         int columns = solution->flaw == WHOLE_TILES_ONLY ? (n + 15) / 16 * 16 : n;
         for (long column = 0; column < columns; column++)

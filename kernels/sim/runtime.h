@@ -37,8 +37,9 @@ enum Status : unsigned {
 // The file `knobs` beside the library, mapped so that a test in any process can turn and read them.
 // `Knob` in src/lib.rs has the same order, and says what each means.
 struct Knobs {
-    std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, refuse_pinning, fail_in, hang_in, hanging,
-        delayed_stream, delay_microseconds, calls, kernels, blas_solution, objects;
+    std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, integrated, refuse_pinning, refuse_products, fail_in,
+        refuse_in, hang_in, hanging, delayed_stream, delay_microseconds, calls, allocations, kernels, blas_solution,
+        tuned_products, objects;
 };
 
 extern Knobs* knobs;

@@ -40,6 +40,8 @@ DEVICE void add_dots(TileSums<T>& low, TileSums<T>& high, const RowTile& a, cons
             T& sum = (half ? high : low)[r][v];
             sum = dot(a.halves[r][half].w[word % 4], b.halves[v][half].w[word % 4], sum);
         }
+#pragma unroll
+    for (int i = 0; i < 8; i++) settle(low[i / LANE_VECTORS][i % LANE_VECTORS]), settle(high[i / LANE_VECTORS][i % LANE_VECTORS]);
 }
 }  // namespace tiles
 

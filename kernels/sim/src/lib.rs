@@ -71,10 +71,16 @@ pub enum Knob {
     WaveSize,
     SharedBytes,
     VramBytes,
+    /// Unless 0, it is an APU.
+    Integrated,
     /// Unless 0, the host's own memory cannot be pinned.
     RefusePinning,
+    /// Unless 0, rocBLAS fails every product.
+    RefuseProducts,
     /// Counts down with [`Knob::Calls`], and the call that takes it to 0 fails.
     FailIn,
+    /// The same for [`Knob::Allocations`].
+    RefuseIn,
     /// Counts down with each kernel or copy that runs, and the one that takes it to 0 hangs.
     HangIn,
     /// 1 during a hang. Setting it to 0 resets the GPU: streams that exist then drop all their work.
@@ -85,10 +91,14 @@ pub enum Knob {
     DelayMicroseconds,
     /// The calls so far that could have failed: allocations, copies, launches and the like, but no polls.
     Calls,
+    /// Those of the calls that ask for memory, a pinning, a stream, an event or a graph.
+    Allocations,
     /// The kernels that have run.
     Kernels,
     /// The solution that rocBLAS last accepted, or 0 for its own choice. `rocblas.cpp` lists them.
     BlasSolution,
+    /// The products for which rocBLAS accepted a solution.
+    TunedProducts,
     /// The allocations, registrations, streams, events, modules and graphs that exist now.
     Objects,
 }

@@ -568,3 +568,18 @@ pub struct SummaryArgs {
     pub vocabulary: i32,
     pub slices: i32,
 }
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ExpandArgs {
+    pub out: Ptr<u16>,
+    pub weights: Weights,
+}
+
+/// Each row starts with its values as halves.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct WidenArgs {
+    pub rows: Ptr<f32>,
+    pub width: i64,
+}

@@ -67,6 +67,8 @@ kernels! {
     group_rows(ChunkRouteArgs),
     place_rows(ChunkRouteArgs),
     gemm_halves(GemmArgs),
+    expand(ExpandArgs),
+    widen_rows(WidenArgs),
     ;
     gemm_bytes(GemmArgs),
     gemm_bytes_by_sixteen(GemmArgs),

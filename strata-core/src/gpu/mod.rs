@@ -21,6 +21,7 @@ mod tier;
 mod weights;
 mod workspace;
 
+use self::blas::BlasRoute;
 pub use self::blas::{GemmCase, GemmTable, GemmTuning};
 use self::declared::Declared;
 use self::driver::{Event, Gpu, Stream};
@@ -33,6 +34,7 @@ use crate::{Log, Result};
 /// Opens the GPU that the settings name, and loads its kernels.
 pub fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Box<dyn Backend>> {
     let gpu = driver::open(settings)?;
+    let settings = &settings.for_architecture(&gpu.device().arch, log);
     ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores attention cells as fp16 or int8");
     // Always these three streams in this order, because HIP maps streams to hardware queues by their order.
     let (stream, side, copies) = (Stream::new(&gpu)?, Stream::new(&gpu)?, Stream::new(&gpu)?);
@@ -41,6 +43,7 @@ pub fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Box<dy
         side: SideStream { stream: side, forked: Event::new(&gpu)?, joined: Event::new(&gpu)? },
         copies,
         kernels: Catalogue::load(&gpu, settings)?,
+        blas: BlasRoute::open(&gpu, settings, log)?,
         gpu,
         settings: settings.clone(),
         log: log.clone(),
@@ -67,6 +70,7 @@ struct Context {
     /// For experts on their way to VRAM.
     copies: Stream,
     kernels: Catalogue,
+    blas: Option<BlasRoute>,
     gpu: Gpu,
     settings: Settings,
     log: Log,

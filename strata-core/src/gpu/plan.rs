@@ -108,6 +108,8 @@ impl Plan {
         let all_fit = expert_bytes + Loan::bytes(context, wanted_rows.min(LEAST_CHUNK), false) < room;
         let most_slots = if all_fit { experts } else { experts.saturating_sub(1) };
         let slots = settings.expert_cache.map_or(most_slots, |slots| slots.min(most_slots));
+        // Unless all fit, every expert is in RAM, and an APU's slots would be a second copy in the same memory.
+        let slots = if gpu.device().integrated && slots < experts { 0 } else { slots };
         let slots =
             Tier::new(&layers, Budget { bytes: room, slots, fetches: MOST_FETCHES }, &profile, settings.adapt_decay);
 

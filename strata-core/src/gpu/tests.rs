@@ -1,5 +1,9 @@
 //! The GPU's products and experts against the reference arithmetic. Whole models are tested in `model/tests.rs`.
 
+mod amd;
+mod faults;
+pub(super) mod rig;
+
 use std::io::Write;
 use std::sync::Arc;
 
@@ -27,7 +31,11 @@ struct Bench {
 
 impl Bench {
     fn new(settings: &Settings, inputs: usize, outputs: usize) -> Self {
-        let mut backend = super::open(settings, Capacity { slots: 1, context: 2048 }, &Log::default()).unwrap();
+        Self::logging(settings, inputs, outputs, &Log::default())
+    }
+
+    fn logging(settings: &Settings, inputs: usize, outputs: usize, log: &Log) -> Self {
+        let mut backend = super::open(settings, Capacity { slots: 1, context: 2048 }, log).unwrap();
         let identity = backend.declare_matrix(first_values(outputs, outputs));
         Self { x: backend.declare_buffer(inputs), y: backend.declare_buffer(outputs), identity, backend }
     }
@@ -50,7 +58,10 @@ impl Bench {
                 ops.head(self.y, self.identity, 1.0)
             };
             self.backend
-                .run(&Pass { stage, rows: &rows, outputs: outputs.clone(), embeddings: x, ngrams: &[], cancelled: None }, &program)
+                .run(
+                    &Pass { stage, rows: &rows, outputs: outputs.clone(), embeddings: x, ngrams: &[], cancelled: None },
+                    &program,
+                )
                 .unwrap();
             (0..outputs.len()).for_each(|output| y.extend(self.backend.logits(output).unwrap()));
         }
@@ -104,25 +115,24 @@ fn a_window_gives_the_reference_bits_in_every_format() {
     }
 }
 
+fn assert_chunks_are_close(settings: &Settings, (rows, columns): (usize, usize), vectors: usize, bound: f32) {
+    multiply_every_format(settings, (rows, columns), &[vectors], |format, bytes, x, found| {
+        let columns = x.len() / vectors;
+        let mut weights = vec![0.0; rows * columns];
+        decode(format, bytes, &mut weights);
+        let dot = |row: &[f32], x: &[f32]| row.iter().zip(x).map(|(weight, x)| weight * x).sum();
+        let expected: Vec<f32> =
+            x.chunks(columns).flat_map(|x| weights.chunks(columns).map(move |row| dot(row, x))).collect();
+        let error = relative_error(found, &expected);
+        assert!(error < bound, "{format:?}, MMQ {}, {:?}: {error}", settings.prefill_mmq, settings.kernel_dir);
+    });
+}
+
 #[test]
 fn a_chunk_is_within_a_hundredth_of_the_decoded_product_on_both_routes() {
-    for (settings, prefill_mmq) in gpus().iter().flat_map(|settings| [(settings, true), (settings, false)]) {
-        let rows = 160;
-        multiply_every_format(
-            &Settings { prefill_mmq, ..settings.clone() },
-            (rows, 288),
-            &[83],
-            |format, bytes, x, found| {
-                let columns = x.len() * rows / found.len();
-                let mut weights = vec![0.0; rows * columns];
-                decode(format, bytes, &mut weights);
-                let dot = |row: &[f32], x: &[f32]| row.iter().zip(x).map(|(weight, x)| weight * x).sum();
-                let expected: Vec<f32> =
-                    x.chunks(columns).flat_map(|x| weights.chunks(columns).map(move |row| dot(row, x))).collect();
-                let error = relative_error(found, &expected);
-                assert!(error < if prefill_mmq { 1e-2 } else { 1e-3 }, "{format:?}, MMQ {prefill_mmq}: {error}");
-            },
-        );
+    for settings in gpus() {
+        assert_chunks_are_close(&settings, (160, 288), 83, 1e-2);
+        assert_chunks_are_close(&Settings { prefill_mmq: false, ..settings }, (160, 288), 83, 1e-3);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Dense prompt products through rocBLAS (`hip_prompt_f16`), with a table of its fastest kernels.
 
+mod route;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -8,6 +9,7 @@ mod tuner;
 
 use std::collections::BTreeMap;
 
+pub use route::BlasRoute;
 use table::{Table, Target};
 pub use tuner::{GemmCase, GemmTable, GemmTuning};
 
@@ -18,7 +20,7 @@ use crate::{Log, Result};
 /// After this many refusals of its table's solutions, a shape stays on rocBLAS's own choice.
 const MOST_REFUSALS: u32 = 3;
 
-pub struct Blas {
+struct Blas {
     rocblas: Rocblas,
     table: Table,
     refusals: BTreeMap<Shape, u32>,
@@ -27,7 +29,7 @@ pub struct Blas {
 
 impl Blas {
     /// `None` if the settings do not ask for rocBLAS, or it cannot be had. Strata's own kernels run then.
-    pub fn open(gpu: &Gpu, settings: &Settings, log: &Log) -> Option<Self> {
+    fn open(gpu: &Gpu, settings: &Settings, log: &Log) -> Option<Self> {
         let arch = &gpu.device().arch;
         if !settings.hip_prompt_f16 || !arch.starts_with("gfx") {
             return None;
@@ -47,7 +49,7 @@ impl Blas {
     ///
     /// # Safety
     /// See [`Rocblas::multiply`].
-    pub unsafe fn multiply(&mut self, stream: &Stream, product: Product) -> Result<()> {
+    unsafe fn multiply(&mut self, stream: &Stream, product: Product) -> Result<()> {
         // SAFETY: the caller's promise.
         let mut attempt = |solution| unsafe { self.rocblas.multiply(stream, product, solution) };
         let refusals = self.refusals.entry(product.shape).or_default();

@@ -1,12 +1,11 @@
 //! The table's rules, and the route and the tuner against the simulator's stand-in for rocBLAS.
 
-use std::sync::{Arc, Mutex};
-
 use half::f16;
 use strata_sim::{Knob, ROCBLAS_VERSION, Simulator};
 
 use super::*;
 use crate::gpu::driver::{self, DeviceMemory, testing};
+use crate::gpu::tests::rig::Messages;
 use crate::{Config, ErrorKind};
 
 const TARGET: Target = Target { arch: "gfx1030", version: ROCBLAS_VERSION };
@@ -84,9 +83,7 @@ fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize]) -> (Vec<i
     std::fs::write(folder.path().join(TARGET.file_name()), text).unwrap();
     let mut settings = testing::settings(&simulator.settings());
     (settings.hip_prompt_f16, settings.rocblas_tuning) = (true, Some(folder.path().into()));
-    let messages = Arc::new(Mutex::new(String::new()));
-    let sink = Arc::clone(&messages);
-    let log = Log::new(move |_, message| sink.lock().unwrap().push_str(message));
+    let messages = Messages::default();
 
     let gpu = driver::open(&settings).unwrap();
     let [weights, x, out] = [(); 3].map(|()| DeviceMemory::new(&gpu, 1024).unwrap());
@@ -96,7 +93,7 @@ fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize]) -> (Vec<i
     stream.upload(weights.address(), &halves(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])).unwrap();
     stream.upload(x.address(), &halves(&[1.0, 0.0, 10.0, 1.0].repeat(32))).unwrap();
     let mut used = Vec::new();
-    if let Some(mut blas) = Blas::open(&gpu, &settings, &log) {
+    if let Some(mut blas) = Blas::open(&gpu, &settings, &messages.log()) {
         for &vectors in tokens {
             stream.fill(out.address(), 0, out.len()).unwrap();
             let product =
@@ -109,7 +106,7 @@ fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize]) -> (Vec<i
             used.push(simulator.get(Knob::BlasSolution));
         }
     }
-    (used, messages.lock().unwrap().clone())
+    (used, messages.text())
 }
 
 #[test]

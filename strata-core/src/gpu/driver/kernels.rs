@@ -29,7 +29,7 @@ struct Stamp {
 }
 
 impl Stamp {
-    fn read(folder: &Path, device: &Device) -> Result<Self> {
+    fn read(folder: &Path, arch: &str, device: &Device) -> Result<Self> {
         let text = std::fs::read(folder.join("stamp.json")).map_err(|cause| match cause.kind() {
             NotFound => error!(Config, "there are no kernels for the {} ({})", device.name, device.arch),
             _ => error!(Config, "cannot read stamp.json: {cause}"),
@@ -41,7 +41,7 @@ impl Stamp {
             Config,
             "these kernels were built from another version of Strata"
         );
-        ensure!(stamp.arch == device.arch, Config, "these kernels are for {}, not {}", stamp.arch, device.arch);
+        ensure!(stamp.arch == arch, Config, "these kernels are for {}, not {arch}", stamp.arch);
         let (built, actual) = (stamp.wave_size, device.wave_size);
         ensure!(built == actual, Config, "these kernels need waves of {built} lanes, and the GPU's have {actual}");
         Ok(stamp)
@@ -70,10 +70,11 @@ impl Kernels {
     pub fn load(gpu: &Gpu, settings: &Settings) -> Result<Self> {
         let root = settings.kernel_dir.clone().or_else(|| Some(installed_prefix()?.join("lib/strata/kernels")));
         let root = root.ok_or_else(|| error!(Config, "cannot tell where Strata is installed; set kernel_dir"))?;
-        let folder = root.join(&gpu.device().arch);
+        let arch = built_arch(&root, &gpu.device().arch);
+        let folder = root.join(&arch);
         let with_remedy =
             |error| error!(Config, "{}: {error}; run strata-setup to build the kernels", folder.display());
-        let stamp = Stamp::read(&folder, gpu.device()).map_err(with_remedy)?;
+        let stamp = Stamp::read(&folder, &arch, gpu.device()).map_err(with_remedy)?;
         let load = |(name, &bytes): (&String, &usize)| {
             let image = read_module(&folder, name, bytes).map_err(with_remedy)?;
             let module = gpu.driver().load_module(&image).map_err(|error| error.about(folder.join(name).display()))?;
@@ -107,8 +108,18 @@ impl Kernels {
     }
 }
 
+/// The GPU's own architecture, or failing that the latest PTX that its driver can compile.
+pub(super) fn built_arch(root: &Path, own: &str) -> String {
+    let capability = own.strip_prefix("sm_").and_then(|number| number.parse().ok()).unwrap_or(0);
+    let mut choices =
+        [own.to_owned()].into_iter().chain((75..=capability).rev().map(|number| format!("compute_{number}")));
+    choices.find(|arch| root.join(arch).join("stamp.json").exists()).unwrap_or(own.to_owned())
+}
+
 fn read_module(folder: &Path, name: &str, bytes: usize) -> Result<Vec<u8>> {
-    let image = std::fs::read(folder.join(name)).map_err(|cause| error!(Config, "cannot read {name}: {cause}"))?;
+    let mut image = std::fs::read(folder.join(name)).map_err(|cause| error!(Config, "cannot read {name}: {cause}"))?;
     ensure!(image.len() == bytes, Config, "{name} has {} bytes, but was built with {bytes}", image.len());
+    // PTX is text, which the driver reads up to a NUL.
+    image.push(0);
     Ok(image)
 }

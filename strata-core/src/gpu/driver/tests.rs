@@ -250,6 +250,17 @@ fn too_large_an_allocation_is_out_of_memory() {
     }
 }
 
+#[test]
+fn a_card_without_its_own_kernels_takes_the_latest_ptx_that_it_can() {
+    let root = tempfile::tempdir().unwrap();
+    for arch in ["sm_89", "compute_80", "compute_120"] {
+        std::fs::create_dir(root.path().join(arch)).unwrap();
+        std::fs::write(root.path().join(arch).join("stamp.json"), "").unwrap();
+    }
+    let chosen = ["sm_75", "sm_89", "sm_90", "sm_121", "gfx1201"].map(|arch| kernels::built_arch(root.path(), arch));
+    assert_eq!(chosen, ["sm_75", "sm_89", "compute_80", "compute_120", "gfx1201"]);
+}
+
 mod simulated {
     use super::*;
 

@@ -17,6 +17,9 @@ const HALVES_SHARED_BYTES: usize = (GEMM_ROWS + GEMM_VECTORS) * (2 * 128 + 16) +
 /// Enough blocks of `activate` to fill any GPU.
 const ACTIVATE_BLOCKS: usize = 4096;
 
+/// A product's outputs and its matrix.
+type Part = (Ptr<f32>, Weights);
+
 /// The vectors that a product takes.
 #[derive(Clone)]
 pub(super) enum Vectors {
@@ -38,7 +41,7 @@ impl<'a> Gemm<'a> {
     /// The MMQ kernel for these weights, if the build has one and the settings allow it.
     fn mmq(self, weights: &Weights, is_routed: bool) -> Option<&'a Kernel<GemmArgs>> {
         use Format::*;
-        let Context { kernels, settings, .. } = self.0;
+        let Context { kernels, settings, blas, .. } = self.0;
         let kernel = match weights.format() {
             F32 | F16 | BF16 | Q2_K => &None,
             Q4_1 | Q5_1 | Q4_K | Q5_K => &kernels.gemm_bytes_with_minima,
@@ -46,7 +49,7 @@ impl<'a> Gemm<'a> {
             Q3_K | Q6_K | IQ2_XS | IQ2_S | IQ1_M => &kernels.gemm_bytes_by_sixteen,
             _ => &kernels.gemm_bytes,
         };
-        kernel.as_ref().filter(|_| settings.prefill_mmq && (is_routed || settings.dense_mmq))
+        kernel.as_ref().filter(|_| settings.prefill_mmq && (is_routed || (settings.dense_mmq && blas.is_none())))
     }
 
     /// `twins`, less the forms that none of these matrices reads.
@@ -60,13 +63,7 @@ impl<'a> Gemm<'a> {
     }
 
     /// `out = weights · x` for each part. Parts that take the same kernel share a launch.
-    pub fn multiply(
-        self,
-        parts: &[(Ptr<f32>, Weights)],
-        x: Activations,
-        vectors: &Vectors,
-        gathers: bool,
-    ) -> Result<()> {
+    pub fn multiply(self, parts: &[Part], x: Activations, vectors: &Vectors, gathers: bool) -> Result<()> {
         let (common, tiles) = match *vectors {
             Vectors::Dense(count) => {
                 (GemmArgs { x, vectors: count as i32, ..GemmArgs::default() }, count.div_ceil(GEMM_VECTORS))
@@ -79,7 +76,7 @@ impl<'a> Gemm<'a> {
         };
         let mmq = |(_, weights): &(_, Weights)| self.mmq(weights, !common.routing.tiles.is_null());
         let kind = |part: &_| mmq(part).map(std::ptr::from_ref);
-        let mut parts = parts.to_vec();
+        let mut parts = self.offer_to_blas(parts, x, vectors)?;
         parts.sort_by_key(kind);
         for parts in parts.chunk_by(|a, b| kind(a) == kind(b)).flat_map(|parts| parts.chunks(PROJECT_PARTS)) {
             let (mut args, mut blocks, mut codebook_bytes) = (common, 0, 0);
@@ -95,6 +92,18 @@ impl<'a> Gemm<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Queues the parts that rocBLAS takes, and returns the others.
+    fn offer_to_blas(self, parts: &[Part], x: Activations, vectors: &Vectors) -> Result<Vec<Part>> {
+        let (Some(blas), &Vectors::Dense(count)) = (&self.0.blas, vectors) else { return Ok(parts.to_vec()) };
+        let mut others = Vec::new();
+        for &(out, weights) in parts {
+            if !blas.multiply(self.0, out, weights, x.halves, count)? {
+                others.push((out, weights));
+            }
+        }
+        Ok(others)
     }
 
     fn activate(self, args: ActivateArgs, vectors: &Vectors) -> Result<()> {

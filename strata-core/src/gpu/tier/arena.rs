@@ -8,7 +8,9 @@ use crate::Result;
 use crate::cpu::ExpertLayout;
 use crate::error::error;
 use crate::gpu::Context;
+use crate::gpu::args::RepeatArgs;
 use crate::gpu::driver::{Address, Registration, Stream};
+use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
 use crate::gpu::weights::Uploader;
 use crate::os::Pages;
@@ -80,5 +82,16 @@ impl Shelf {
         let bytes = &self.bytes[experts.start * self.layout.bytes..experts.end * self.layout.bytes];
         // SAFETY: a shelf never changes, and the backend ends its streams' work before it drops one.
         unsafe { stream.copy_to_device(to, bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Queues a copy of one expert beside the passes, by a kernel if the settings ask for one and it can read the shelf.
+    pub fn swap_in(&self, context: &Context, expert: usize, to: Ptr<u8>) -> Result<()> {
+        let from = self.mapped().skip(expert * self.layout.bytes);
+        if !context.settings.hip_adapt_kernel_copy || from.is_null() {
+            return self.send(&context.copies, expert..expert + 1, to.address());
+        }
+        let floats = self.layout.bytes / size_of::<f32>();
+        let args = RepeatArgs { out: to.cast(), from: from.cast(), width: floats as i32, from_width: floats as i32 };
+        context.kernels.repeat.launch(&context.copies, Grid::over(floats / 4, 1), &args)
     }
 }

@@ -174,7 +174,7 @@ impl ExpertTier {
         if may_swap {
             self.arriving.extend(self.slots.swaps());
             for &Load { layer, expert, offset } in &self.arriving {
-                self.shelves[layer].send(&context.copies, expert..expert + 1, self.slot(offset).address())?;
+                self.shelves[layer].swap_in(context, expert, self.slot(offset))?;
             }
             self.counters.swaps += self.arriving.len() as u64;
             context.copies.record(&self.arrived)?;

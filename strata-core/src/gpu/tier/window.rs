@@ -86,7 +86,10 @@ impl ExpertTier {
         desk.routed.clear();
         desk.routed.extend(wanted.map(|group| Routed { expert: group.expert, rows: group.rows.count_ones() }));
         desk.places.resize(desk.routed.len(), Place::Cpu);
-        let share = if shelf.mapped().is_null() { 0.0 } else { self.fixed_share.unwrap_or(self.link.share()) };
+        // An APU has no link to cross: it reads an expert where it lies.
+        let in_place = context.gpu.device().integrated;
+        let usual = if in_place { 1.0 } else { self.link.share() };
+        let share = if shelf.mapped().is_null() { 0.0 } else { self.fixed_share.unwrap_or(usual) };
         self.slots.place(layer, &desk.routed, share, &mut desk.places);
 
         let mut fetched = 0;
@@ -98,6 +101,10 @@ impl ExpertTier {
                 Place::Resident(offset) => {
                     *place = self.slot(offset);
                     self.counters.routed_to_vram += users;
+                }
+                Place::Fetch(_) if in_place => {
+                    *place = shelf.mapped().skip(expert * shelf.layout.bytes);
+                    self.counters.routed_to_link += users;
                 }
                 Place::Fetch(offset) => {
                     *place = self.slot(offset);
