@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `TEST_KERNEL_DIR` | Built kernels for this machine's GPU, which then takes the simulator's place |
 //! | `TEST_FORMS` | The architectures to simulate, separated by commas; any of [`FORMS`] |
-//! | `TEST_SANITIZE` | Builds the simulator with AddressSanitizer, whose runtime must be preloaded |
+//! | `TEST_SANITIZE` | Set by [`under_address_sanitizer`] |
 
 use std::collections::HashSet;
 use std::env;
@@ -57,6 +57,22 @@ pub fn gpus_in_every_form() -> Vec<GpuSettings> {
     let mut without_wmma = Simulator::of_form("gfx1201").settings();
     without_wmma.push(("hip_wmma", "false".into()));
     FORMS.iter().map(|form| Simulator::of_form(form).settings()).chain([without_wmma]).collect()
+}
+
+/// Runs the calling test again in a child process, where `body` meets simulators that are built with AddressSanitizer.
+pub fn under_address_sanitizer(body: impl FnOnce()) {
+    if env::var_os("TEST_SANITIZE").is_some() {
+        return body();
+    }
+    let runtime = Command::new("clang-19").arg("-print-file-name=libclang_rt.asan-x86_64.so").output();
+    let runtime = String::from_utf8(runtime.expect("clang-19 is installed").stdout).expect("its path is text");
+    let output = Command::new(env::current_exe().expect("the test has a path"))
+        .args(["--exact", std::thread::current().name().expect("a test's thread has its name")])
+        .envs([("TEST_SANITIZE", "1"), ("LD_PRELOAD", runtime.trim_end()), ("ASAN_OPTIONS", "detect_leaks=0")])
+        .output()
+        .expect("the test can run again");
+    let (out, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && out.contains("1 passed"), "{out}{errors}");
 }
 
 fn forms() -> Vec<String> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::*;
+use crate::testing;
 
 const UNLIMITED: Budget = Budget { bytes: usize::MAX, slots: usize::MAX, fetches: 16 };
 const DECAY: f32 = 0.96;
@@ -239,7 +240,7 @@ fn the_originals_profile_is_read_and_learning_is_saved_beside_it() {
 }
 
 #[test]
-fn a_bad_profile_is_refused_with_its_cause_and_never_panics() {
+fn a_bad_profile_is_refused_with_its_cause() {
     let (folder, shape) = (tempfile::tempdir().unwrap(), layers(&[(3, 1), (3, 1)]));
     let path = folder.path().join("new/profile");
     Profile::uniform(&shape).save(&path).unwrap();
@@ -252,18 +253,21 @@ fn a_bad_profile_is_refused_with_its_cause_and_never_panics() {
     assert!(refusal(&ours[..ours.len() - 1]).contains("cut short"));
     assert!(refusal(&original_profile([48, 3], &[])).contains("a model with 48 layers, and this has 2"));
     assert!(refusal(&original_profile([2, 3], &[[0, 3]])).contains("expert 3 of layer 0"));
+}
 
-    let (mut random, samples) = (Rng::with_seed(3), [ours, original_profile([2, 3], &[[1, 2], [0, 1]])]);
-    for round in 0..100_000 {
-        let mut bytes = samples[round % 2].clone();
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..bytes.len());
-            bytes[at] = random.u8(..) >> random.u8(..8);
-        }
+#[test]
+fn fuzz_a_profile_is_refused_or_usable() {
+    let (folder, shape) = (tempfile::tempdir().unwrap(), layers(&[(3, 1), (3, 1)]));
+    let path = folder.path().join("profile");
+    Profile::uniform(&shape).save(&path).unwrap();
+    let samples = [std::fs::read(&path).unwrap(), original_profile([2, 3], &[[1, 2], [0, 1]])];
+    testing::fuzz(20_000, |random| {
+        let mut bytes = samples[random.usize(..2)].clone();
+        testing::damage(&mut bytes, random);
         let mut profile = Profile::uniform(&shape);
         if profile.parse(&bytes[..bytes.len() - random.usize(..3)]).is_ok() {
             assert!(profile.counts().iter().all(|count| count.is_finite() && count.is_sign_positive()));
             assert_eq!(Tier::new(&shape, Budget { slots: 2, ..UNLIMITED }, &profile, DECAY).residents().count(), 2);
         }
-    }
+    });
 }

@@ -63,9 +63,8 @@ fn one_fault_refuses_the_whole_table() {
 }
 
 #[test]
-fn a_damaged_table_is_refused_or_names_only_its_own_solutions() {
-    let mut random = fastrand::Rng::with_seed(5);
-    for _ in 0..5000 {
+fn fuzz_a_tuning_table_is_refused_or_names_only_its_own_solutions() {
+    crate::testing::fuzz(5000, |random| {
         let mut bytes = table("f16o 3 2 4 256 -9 # a\nf16o 3 2 4 512 default\n").into_bytes();
         for _ in 0..random.usize(1..4) {
             let at = random.usize(..bytes.len());
@@ -74,7 +73,7 @@ fn a_damaged_table_is_refused_or_names_only_its_own_solutions() {
         let text = String::from_utf8_lossy(&bytes);
         let solution = Table::parse(&text, TARGET).ok().and_then(|table| table.choose(SHAPE, 300));
         assert!(solution.is_none_or(|solution| text.contains(&solution.abs().to_string())), "{text:?}");
-    }
+    });
 }
 
 /// Multiplies once for each number of tokens. Returns the solutions that ran, with 0 for the default, and the log.

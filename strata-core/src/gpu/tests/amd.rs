@@ -40,6 +40,14 @@ fn both_models_run_in_every_form_with_each_switch_on_and_off() {
 }
 
 #[test]
+fn no_kernel_reaches_past_an_allocation() {
+    strata_sim::under_address_sanitizer(|| {
+        let rig = Rig::new(Simulator::of_form("gfx1201"), FIXTURES[0]);
+        rig.answer(&rig.open(&[]).unwrap(), ANSWER_TOKENS).unwrap();
+    });
+}
+
+#[test]
 fn a_slow_stream_changes_nothing() {
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let answer = |settings| rig.answer(&rig.open(settings).unwrap(), ANSWER_TOKENS).unwrap();
