@@ -1,45 +1,125 @@
 //! The command line.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use serde_json::json;
 
+use crate::build::kernels::KernelSource;
+use crate::build::{Source, compiler, engine, package, rtc};
+use crate::detect::{Machine, System};
 use crate::error::{self, refusal};
 use crate::files;
-use crate::models::checkpoint::{self, WeightType};
-use crate::models::hub::{self, Repository};
+use crate::install::tree::{KERNELS, Tree};
+use crate::install::{self, Request, Setup, doctor, import, uninstall};
+use crate::models::checkpoint::WeightType;
+use crate::models::{self, Model, catalogue};
 use crate::network::Network;
-use crate::progress::Audience;
+use crate::plan::arch;
+use crate::progress::{Audience, size};
+use crate::toolchain::Toolchains;
+use crate::tune::{calibrate, check};
 
-/// Installs Strata for this machine.
+/// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
 #[derive(Parser)]
 #[command(name = "strata-setup", version)]
 struct Arguments {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
+    /// Where to install [default: ~/.local/share/strata]
+    #[arg(long, global = true, value_name = "DIR")]
+    prefix: Option<PathBuf>,
+    #[command(flatten)]
+    request: Request,
     /// Never use the network
     #[arg(long, global = true)]
     offline: bool,
+    /// Read the system's files below this folder, as if it were the root
+    #[arg(long, global = true, value_name = "DIR")]
+    sysroot: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what an install would do, and change nothing
+    Plan {
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the models that --model knows by name
+    Models,
+    /// Only fetch a model, and print its path
+    Download {
+        /// As for --model
+        #[arg(required_unless_present = "model")]
+        name: Option<String>,
+        /// Print progress and the result as JSON lines
+        #[arg(long)]
+        json: bool,
+    },
     /// Convert a safetensors checkpoint to GGUF
     Convert {
         /// A hub name or a folder
-        source: PathBuf,
+        source: String,
         /// The GGUF file to write
         output: PathBuf,
         #[arg(long = "type", value_name = "TYPE", default_value = "q8_0", ignore_case = true)]
         weights: WeightType,
     },
+    /// Install from a JSON run config of the original Strata
+    Import { file: PathBuf },
+    /// Compare this card's arithmetic with the CPU's, and turn off what is wrong on it
+    Check {
+        /// Where to write the report
+        #[arg(long, value_name = "FILE", default_value = "strata-check.txt")]
+        report: PathBuf,
+    },
+    /// Find the fastest settings for this machine and model
+    Calibrate {
+        /// The length of each timed answer
+        #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = clap::builder::RangedU64ValueParser::<usize>::from(8..=4096))]
+        tokens: usize,
+    },
+    /// Explain what is wrong with an install
+    Doctor,
+    /// Remove what was installed
+    Uninstall {
+        /// Also remove cached builds, compilers and converted models
+        #[arg(long)]
+        purge: bool,
+    },
+    /// Build the kernels for --arch. It needs no such card
+    Kernels {
+        /// The modules go into a folder per architecture here, as `kernel_dir` expects
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Make a release archive with kernels for each --arch
+    Package {
+        /// A .tar.gz file, or else a folder
+        #[arg(long, value_name = "PATH", default_value = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz"))]
+        out: PathBuf,
+        /// Take the engine from this folder of cargo's, such as target/release, and do not build it
+        #[arg(long, value_name = "DIR")]
+        binaries: Option<PathBuf>,
+    },
+    #[command(subcommand, hide = true)]
+    Step(Step),
+}
+
+/// Work that setup gives to a child process. These are no part of its interface.
+#[derive(Subcommand)]
+pub enum Step {
+    Cmake { generator: String, source: PathBuf, scratch: PathBuf, definitions: Vec<String> },
+    Compile { library: PathBuf, source: PathBuf, output: PathBuf, flags: Vec<String> },
+    Check { config: PathBuf, overrides: Vec<String> },
 }
 
 pub fn main() -> ExitCode {
-    let Arguments { command: Command::Convert { source, output, weights }, offline } = Arguments::parse();
-    match convert(&source, &output, weights, &Network::new(offline, Audience::Person)) {
+    match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -48,12 +128,126 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn convert(source: &Path, output: &Path, weights: WeightType, network: &Network) -> Result<()> {
-    let mut folder = files::typed_path(source)?;
-    if let Some(name) = source.to_str().filter(|name| !folder.exists() && hub::is_plain_path(name)) {
-        let repository = Repository::new(name, network)?;
-        let found = checkpoint::hub_files(&repository)?;
-        folder = checkpoint::fetch(&repository, &found.ok_or_else(|| refusal!("{name} has no safetensors files"))?)?;
+fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) -> Result<()> {
+    let audience = if matches!(command, Some(Command::Download { json: true, .. })) {
+        Audience::Program
+    } else {
+        Audience::Person
+    };
+    let network = Network::new(offline, audience);
+    let system = System::new(sysroot.map(fs_err::canonicalize).transpose()?);
+    let prefix = || prefix.as_deref().map_or_else(install::default_prefix, files::typed_path);
+    let install = |request: &Request| Setup::new(request, &prefix()?, &system, &network)?.install();
+    let Some(command) = command else { return install(&request) };
+    match command {
+        Command::Plan { json } => {
+            let plan = Setup::new(&request, &prefix()?, &system, &network)?.plan()?;
+            print(&if json { format!("{:#}\n", plan.json()) } else { plan.to_string() })
+        }
+        Command::Models => print(&String::from_iter(
+            catalogue::ENTRIES
+                .iter()
+                .map(|entry| format!("{:<18}{:>9}  {}\n", entry.name, size(entry.download_bytes), entry.source)),
+        )),
+        Command::Download { name, .. } => {
+            download(&name.or(request.model).unwrap_or_default(), request.mtp.as_deref(), &network)
+        }
+        Command::Convert { source, output, weights } => models::convert(&source, &output, weights, &network),
+        Command::Import { file } => {
+            let left_out = import::read(&files::typed_path(&file)?, &mut request)?;
+            left_out.iter().for_each(|line| eprintln!("Not carried over: {line}"));
+            install(&request)
+        }
+        Command::Check { report } => check::command(&prefix()?, &system, &files::typed_path(&report)?),
+        Command::Calibrate { tokens } => calibrate::run(&prefix()?, tokens),
+        Command::Doctor => doctor::run(&prefix()?, &system),
+        Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),
+        Command::Kernels { out } => kernels(&request, &files::typed_path(&out)?, &system, &network),
+        Command::Package { out, binaries } => {
+            package(request, &files::typed_path(&out)?, binaries.as_deref(), &system, &network)
+        }
+        Command::Step(Step::Cmake { generator, source, scratch, definitions }) => {
+            compiler::run_cmake(&generator, &source, &scratch, &definitions);
+            Ok(())
+        }
+        Command::Step(Step::Compile { library, source, output, flags }) => {
+            rtc::compile(&library, &source, &output, &flags)
+        }
+        Command::Step(Step::Check { config, overrides }) => check::attempt(&config, &overrides),
     }
-    checkpoint::convert(&folder, &files::typed_path(output)?, weights, network.audience)
+}
+
+/// Writes a result. Unlike `print!`, it does not panic when the reader has gone.
+fn print(text: &str) -> Result<()> {
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
+    let event = |event: serde_json::Value| {
+        if network.audience == Audience::Program { print(&format!("{event}\n")) } else { Ok(()) }
+    };
+    let fetched = Model::find(name, draft, network).and_then(|model| {
+        event(json!({"event": "start", "total": model.download_bytes()}))?;
+        model.fetch(network.audience)
+    });
+    let files =
+        fetched.or_else(|error| event(json!({"event": "error", "message": format!("{error:#}")})).and(Err(error)))?;
+    match network.audience {
+        Audience::Program => {
+            event(json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft}))
+        }
+        Audience::Person => {
+            [files.model].iter().chain(&files.draft).try_for_each(|file| print(&format!("{}\n", file.display())))
+        }
+    }
+}
+
+/// Builds for the request's architectures, and returns the folder of each.
+fn build_kernels(request: &Request, source: &Source, system: &System, network: &Network) -> Result<Vec<PathBuf>> {
+    let (machine, source) = (Machine::detect(system, &[]), KernelSource::read(source)?);
+    let mut toolchains = Toolchains::new(&machine, &source, &request.toolchain);
+    let built = Vec::from_iter(engine::prebuilt().map(|root| root.join(KERNELS)));
+    request.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built))?;
+    toolchains.report.notes.iter().for_each(|note| eprintln!("note: {note}"));
+    toolchains.report.lines.iter().for_each(|line| eprintln!("{}", line.text));
+    toolchains.locate_wheels(network)?;
+    toolchains.build(network)
+}
+
+fn kernels(request: &Request, out: &Path, system: &System, network: &Network) -> Result<()> {
+    if request.archs.is_empty() {
+        return Err(refusal!("--arch is missing\nhint: name an architecture such as sm_89 or gfx1201"));
+    }
+    let folders = build_kernels(request, &Source::open()?, system, network)?;
+    let _lock = files::Lock::acquire(out)?;
+    for folder in folders {
+        let (mut tree, destination) = (Tree::default(), out.join(files::file_name(&folder)));
+        tree.add_folder("", &folder);
+        tree.copy_to(&destination)?;
+        print(&format!("{}\n", destination.display()))?;
+    }
+    Ok(())
+}
+
+fn package(
+    mut request: Request,
+    out: &Path,
+    binaries: Option<&Path>,
+    system: &System,
+    network: &Network,
+) -> Result<()> {
+    // A card newer than all of these compiles the PTX itself.
+    let newest = request.archs.iter().filter_map(|arch| arch::capability(arch)).max();
+    let ptx = newest.map(|capability| format!("compute_{capability}"));
+    request.archs.extend(ptx.filter(|ptx| !request.archs.contains(ptx)));
+
+    let source = Source::open()?;
+    let kernels = build_kernels(&request, &source, system, network)?;
+    let mut tree = match binaries {
+        Some(folder) => engine::tree_of(&files::typed_path(folder)?, &source)?,
+        None => engine::tree(&source, network.is_offline())?,
+    };
+    tree.add_kernels(&kernels);
+    package::write(tree, &request.archs, &source, network.is_offline(), out)?;
+    print(&format!("{}\n", out.display()))
 }

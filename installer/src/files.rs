@@ -14,6 +14,8 @@ use sha2::{Digest, Sha256};
 use crate::error::refusal;
 use crate::progress::size;
 
+pub const SCRATCH: &str = ".strata-new";
+
 /// An environment variable that is set and not empty.
 pub fn variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
@@ -30,6 +32,16 @@ pub fn home() -> Result<PathBuf> {
 /// The folder under which programs keep what they can fetch or build again.
 pub fn user_cache() -> Result<PathBuf> {
     variable("XDG_CACHE_HOME").map_or_else(|| Ok(home()?.join(".cache")), |folder| Ok(folder.into()))
+}
+
+/// Where setup keeps builds, compilers and converted models, which all installs share.
+pub fn cache() -> Result<PathBuf> {
+    Ok(typed_path(&user_cache()?)?.join("strata"))
+}
+
+/// A path for the run config, which can hold only text.
+pub fn path_text(path: &Path) -> Result<String> {
+    path.to_str().map(str::to_owned).ok_or_else(|| refusal!("the path {} is not UTF-8", path.display()))
 }
 
 /// A path as the user typed it, made absolute. A shell leaves `~` alone in `--prefix=~/x` and in quotes.
@@ -93,7 +105,7 @@ pub fn remove(path: &Path) -> Result<()> {
 /// Has `make` create a file, link or folder under a scratch name, which then takes the place of `path`.
 /// The scratch name is fixed, so a rerun clears what a killed run left; two writers of one path need a [`Lock`].
 pub fn publish(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let scratch = with_suffix(path, ".strata-new");
+    let scratch = with_suffix(path, SCRATCH);
     create_parent(path)?;
     remove(&scratch)?;
     let outcome = make(&scratch).and_then(|()| {
@@ -103,6 +115,33 @@ pub fn publish(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()
         Ok(fs::rename(&scratch, path)?)
     });
     remove(&scratch).and(outcome)
+}
+
+/// Has `make` fill the folder `path`, unless an earlier or a concurrent run has.
+pub fn make_once(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    let _lock = Lock::acquire(path.parent().unwrap_or(path))?;
+    if path.exists() {
+        return Ok(());
+    }
+    publish(path, |scratch| {
+        fs::create_dir(scratch)?;
+        make(scratch)
+    })
+}
+
+/// A temporary folder whose path CMake and nvcc can take.
+pub fn plain_scratch() -> Result<tempfile::TempDir> {
+    let parent = Some(env::temp_dir()).filter(|folder| is_plain(folder) && folder.is_dir());
+    Ok(tempfile::Builder::new().prefix("strata-").tempdir_in(parent.unwrap_or("/tmp".into()))?)
+}
+
+/// Whether a path is absolute and free of all that a shell or a makefile reads as syntax.
+pub fn is_plain(path: &Path) -> bool {
+    let is_safe = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(byte);
+    path.is_absolute() && path.as_os_str().as_encoded_bytes().iter().all(is_safe)
 }
 
 /// Makes `path` hold `bytes`, and leaves it untouched if it does.

@@ -1,13 +1,21 @@
 //! Installs Strata for the machine it runs on.
+//!
+//! `detect` gathers facts and `plan` decides; `toolchain`, `build` and `models` fill caches; `tune` proves and tunes;
+//! `install` runs them in order and publishes the result.
 
 mod build;
 pub mod cli;
+mod detect;
 mod error;
 mod files;
+mod install;
 mod models;
 mod network;
+mod plan;
 mod process;
 mod progress;
+mod toolchain;
+mod tune;
 
 pub use build::library::lay_out_library;
 

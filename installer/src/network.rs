@@ -1,6 +1,6 @@
 //! HTTP through the system's proxies and certificates, and downloads that resume and are hashed on the way.
 
-use std::io::{Read, Write};
+use std::io::{Read, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -111,12 +111,20 @@ impl Network {
         request.call().with_context(|| format!("cannot reach {url}"))
     }
 
-    /// The first `bytes` of a file, or all of a shorter one.
-    pub fn beginning(&self, url: &str, bytes: u64) -> Result<Vec<u8>> {
-        let response = self.get(url, &[("Range", &format!("bytes=0-{}", bytes - 1))])?;
+    pub fn text(&self, url: &str) -> Result<String> {
+        successful(url, self.get(url, &[])?)?.into_body().read_to_string().with_context(|| format!("cannot read {url}"))
+    }
+
+    /// The first `bytes` of a file, or all of a shorter one. Nothing can verify them.
+    pub fn beginning(&self, remote: &Remote, bytes: u64) -> Result<Vec<u8>> {
+        self.agent(&remote.url)?;
+        let part = Remote { bytes: bytes.min(remote.bytes), ..remote.clone() };
+        let mut transfer = Transfer::resume(&part, fs::File::from_parts(tempfile::tempfile()?, "a header"), None)?;
+        transfer.complete(self)?;
         let mut beginning = Vec::new();
-        let read = successful(url, response)?.into_body().into_reader().take(bytes).read_to_end(&mut beginning);
-        read.with_context(|| format!("cannot read {url}")).map(|_| beginning)
+        transfer.file.rewind()?;
+        transfer.file.read_to_end(&mut beginning)?;
+        Ok(beginning)
     }
 
     /// Fetches `remote` to `path`, which appears only when whole and verified. The caller locks the folder.
@@ -128,7 +136,12 @@ impl Network {
         files::create_parent(path)?;
         for _ in 0..2 {
             let progress = Progress::new(self.audience, "Downloading", label);
-            let found = Transfer::resume(remote, &partial, progress)?.complete(self)?;
+            let file = fs::OpenOptions::new().read(true).append(true).create(true).open(&partial)?;
+            files::require_space(path, remote.bytes.saturating_sub(file.metadata()?.len()))?;
+            let mut transfer = Transfer::resume(remote, file, Some(progress))?;
+            transfer.complete(self)?;
+            transfer.file.sync_all()?;
+            let found = hex::encode(transfer.hasher.finalize());
             if remote.digest.as_ref().is_none_or(|digest| digest.hex() == found) {
                 return Ok(fs::rename(&partial, path)?);
             }
@@ -156,22 +169,19 @@ struct Transfer<'a> {
     file: fs::File,
     length: u64,
     hasher: Box<dyn DynDigest>,
-    progress: Progress,
+    progress: Option<Progress>,
 }
 
 impl<'a> Transfer<'a> {
-    fn resume(remote: &'a Remote, partial: &Path, progress: Progress) -> Result<Self> {
-        let file = fs::OpenOptions::new().read(true).append(true).create(true).open(partial)?;
+    fn resume(remote: &'a Remote, file: fs::File, progress: Option<Progress>) -> Result<Self> {
         let length = file.metadata()?.len().min(remote.bytes);
         file.set_len(length)?;
-        files::require_space(partial, remote.bytes - length)?;
         let mut hasher = remote.hasher();
         files::drain(&file, |bytes| hasher.update(bytes))?;
         Ok(Self { remote, file, length, hasher, progress })
     }
 
-    /// Fetches the rest and returns the whole file's hash.
-    fn complete(mut self, network: &Network) -> Result<String> {
+    fn complete(&mut self, network: &Network) -> Result<()> {
         let (mut furthest, mut fruitless) = (self.length, 0);
         while self.length < self.remote.bytes {
             let Err(cause) = self.pull(network)? else { continue };
@@ -183,8 +193,7 @@ impl<'a> Transfer<'a> {
             }
             thread::sleep(Duration::from_millis(400) * fruitless.pow(2));
         }
-        self.file.sync_all()?;
-        Ok(hex::encode(self.hasher.finalize()))
+        Ok(())
     }
 
     /// One request. The outer error is the disk's and is final; the inner one is the network's and worth a retry.
@@ -199,6 +208,7 @@ impl<'a> Transfer<'a> {
         let continues = format!("bytes {}-", self.length);
         if !header(&response, "content-range").is_some_and(|range| range.starts_with(&continues)) {
             self.file.set_len(0)?;
+            self.file.rewind()?;
             (self.length, self.hasher) = (0, self.remote.hasher());
         }
         let mut body = response.into_body().into_reader().take(total - self.length);
@@ -212,7 +222,7 @@ impl<'a> Transfer<'a> {
             self.file.write_all(bytes)?;
             self.hasher.update(bytes);
             self.length += bytes.len() as u64;
-            self.progress.bytes(self.length, *total);
+            self.progress.iter_mut().for_each(|progress| progress.bytes(self.length, *total));
         }
         Ok(Ok(()))
     }

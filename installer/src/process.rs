@@ -1,10 +1,9 @@
 //! Runs other programs, so that a failure shows the lines that matter.
 
 use std::io::{BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
 
 use crate::files;
@@ -36,36 +35,34 @@ pub fn relevant_lines(log: &str) -> String {
     lines.iter().skip(first).take(SHOWN_LINES).map(|line| format!("  | {line}")).collect::<Vec<_>>().join("\n")
 }
 
-/// The file that takes a build's whole output.
-pub struct BuildLog {
-    path: PathBuf,
-    file: fs::File,
+/// This program again, to run one of its [`Step`](crate::cli::Step)s where a crash or stray output does no harm.
+pub fn own_step(name: &str) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["step", name]);
+    Ok(command)
 }
 
-impl BuildLog {
-    pub fn create(path: &Path) -> Result<Self> {
-        files::create_parent(path)?;
-        Ok(Self { path: path.to_owned(), file: fs::File::create(path)? })
+/// Runs a command to its end, copies what it prints to `log`, and shows `watch` each line.
+pub fn run_logged(mut command: Command, mut log: &fs::File, mut watch: impl FnMut(&str)) -> Result<()> {
+    let (reader, writer) = std::io::pipe()?;
+    let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
+    let mut child = child.with_context(|| format!("cannot run {}", name(&command)))?;
+    let invocation = format!("$ {command:?}\n");
+    // It holds the pipe's other end, which would keep the loop below from ending.
+    drop(command);
+    let mut printed = String::new();
+    for line in BufReader::new(reader).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        watch(&line);
+        printed.extend([&line, "\n"]);
     }
-
-    /// Runs a command to its end, and shows `watch` each line that it prints.
-    pub fn run(&mut self, step: &str, mut command: Command, mut watch: impl FnMut(&str)) -> Result<()> {
-        writeln!(self.file, "$ {command:?}")?;
-        let (reader, writer) = std::io::pipe()?;
-        let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
-        let mut child = child.with_context(|| format!("cannot run {}", name(&command)))?;
-        // It holds the pipe's other end, which would keep the loop below from ending.
-        drop(command);
-        let mut printed = String::new();
-        for line in BufReader::new(reader).split(b'\n') {
-            let line = String::from_utf8_lossy(&line?).into_owned();
-            writeln!(self.file, "{line}")?;
-            watch(&line);
-            printed.extend([&line, "\n"]);
-        }
-        if !child.wait()?.success() {
-            bail!("{step} failed:\n{}\nThe whole log is {}", relevant_lines(&printed), self.path.display());
-        }
-        Ok(())
-    }
+    let status = child.wait()?;
+    // One write, so that commands that run side by side do not mix their lines.
+    log.write_all((invocation + &printed).as_bytes())?;
+    ensure!(
+        status.success(),
+        "\n{}",
+        relevant_lines(if printed.is_empty() { status.to_string() } else { printed }.as_str())
+    );
+    Ok(())
 }

@@ -1,9 +1,11 @@
 //! Progress on stderr: a bar on a terminal, an occasional line in a log, or JSON lines for a frontend.
 
-use std::io::{self, IsTerminal};
+use std::fmt;
+use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
 use serde_json::json;
 
 /// A size in decimal units, as disks and download pages give it.
@@ -15,8 +17,30 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+pub const GIB: u64 = 1 << 30;
+
 pub fn gibibytes(bytes: u64) -> String {
-    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+    format!("{:.1} GiB", bytes as f64 / GIB as f64)
+}
+
+/// A fact and its source, or a choice and its reason.
+#[derive(Debug, Clone, Serialize)]
+pub struct Line {
+    pub topic: &'static str,
+    pub text: String,
+    pub reason: String,
+}
+
+impl Line {
+    pub fn new(topic: &'static str, text: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { topic, text: text.into(), reason: reason.into() }
+    }
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "  {:<10}{} ({})", self.topic, self.text, self.reason)
+    }
 }
 
 /// Who reads the progress.
@@ -70,7 +94,9 @@ impl Progress {
         match self.audience {
             Audience::Person => eprintln!("{verb} {subject}: {} of {}", amount(done), amount(total)),
             Audience::Program => {
-                println!("{}", json!({"event": verb.to_lowercase(), "file": subject, "bytes": done, "total": total}));
+                let event = json!({"event": verb.to_lowercase(), "file": subject, "bytes": done, "total": total});
+                // The work goes on if its reader has gone.
+                writeln!(io::stdout(), "{event}").ok();
             }
         }
     }

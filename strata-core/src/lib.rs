@@ -6,7 +6,7 @@ mod config;
 pub use config::{Config, Effect, Setting, Source};
 
 mod convert;
-pub use convert::{Precision, check_convertible, convert};
+pub use convert::{Precision, Survey, convert};
 
 mod cpu;
 
@@ -15,7 +15,7 @@ mod decode;
 mod engine;
 pub use engine::{
     Device, Done, Engine, Event, FinishReason, Input, Plan, Request, Response, ScoreOptions, Scores, Statistics,
-    Stream, Timings, Token, Usage,
+    Stream, Timings, Token, Usage, self_check,
 };
 
 mod error;

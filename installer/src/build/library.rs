@@ -21,6 +21,12 @@ const TEMPLATES: [(&str, &str); 3] = [
     ("lib/cmake/Strata/StrataConfigVersion.cmake", include_str!("../../templates/StrataConfigVersion.cmake")),
 ];
 
+/// What [`lay_out_library`] makes, relative to the prefix.
+pub(crate) fn files() -> impl Iterator<Item = String> {
+    let fixed = ["include/strata.h", "include/strata.hpp", "lib/libstrata.so", "lib/libstrata.a"];
+    fixed.into_iter().chain(TEMPLATES.map(|(path, _)| path)).map(String::from).chain([format!("lib/{SONAME}")])
+}
+
 /// Fills `prefix` with all that a C program builds against: the headers of the folder `include`, both libraries made
 /// from `raw_archive` (cargo's `libstrata_capi.a`), the pkg-config file and the CMake package.
 pub fn lay_out_library(raw_archive: &Path, include: &Path, prefix: &Path) -> Result<()> {
@@ -32,7 +38,7 @@ pub fn lay_out_library(raw_archive: &Path, include: &Path, prefix: &Path) -> Res
     }
 
     let (raw_archive, lib) = (std::path::absolute(raw_archive)?, std::path::absolute(prefix)?.join("lib"));
-    let scratch = tempfile::tempdir()?;
+    let scratch = files::plain_scratch()?;
     files::publish(&lib.join(SONAME), |output| link_shared(&raw_archive, &exports, scratch.path(), output))?;
     files::put_link(&lib.join("libstrata.so"), SONAME.as_ref())?;
     files::publish(&lib.join("libstrata.a"), |output| link_static(&raw_archive, &exports, scratch.path(), output))?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 use serde::Deserialize;
-use strata_core::Precision;
+use strata_core::{Precision, Survey};
 
 use super::hub::{HubFile, Repository};
 use crate::error::refusal;
@@ -44,54 +44,59 @@ impl WeightType {
             Self::Q4K => Precision::Q4K,
         }
     }
-
-    /// Roughly what a checkpoint of 16-bit weights shrinks to.
-    pub fn converted_bytes(self, checkpoint_bytes: u64) -> u64 {
-        let sixteenths = match self {
-            Self::F16 => 16.0,
-            Self::Q8_0 => 8.5,
-            Self::Q4K => 5.2,
-        };
-        (checkpoint_bytes as f64 * sixteenths / 16.0) as u64
-    }
 }
 
-/// The files that conversion reads, or `None` if the repository holds no safetensors checkpoint.
-pub fn hub_files(repository: &Repository) -> Result<Option<Vec<HubFile>>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
+pub enum Checkpoint {
+    Folder(PathBuf),
+    /// The files that conversion reads, config.json first.
+    Hub(Repository, Vec<HubFile>),
+}
 
-    let mut found = Vec::new();
-    if let Some(weights) = repository.find("model.safetensors")? {
-        found.push(weights);
-    } else if let Some(index) = repository.find(INDEX)? {
-        let shards = serde_json::from_slice::<Index>(&repository.read(&index)?);
-        let shards = shards.map_err(|cause| refusal!("{}/{INDEX}: {cause}", repository.name))?.weight_map;
-        for shard in shards.into_values().collect::<BTreeSet<_>>() {
-            found.push(repository.require(&shard)?);
+impl Checkpoint {
+    /// `None` if the repository holds no safetensors checkpoint.
+    pub(super) fn on_hub(repository: &Repository) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
         }
-        found.push(index);
-    } else {
-        return Ok(None);
+
+        let weights = if let Some(weights) = repository.find("model.safetensors")? {
+            vec![weights]
+        } else if let Some(index) = repository.find(INDEX)? {
+            let shards = serde_json::from_slice::<Index>(&repository.read(&index)?);
+            let shards = shards.map_err(|cause| refusal!("{}/{INDEX}: {cause}", repository.name))?.weight_map;
+            let shards = BTreeSet::from_iter(shards.into_values());
+            shards.iter().map(|shard| repository.require(shard)).chain([Ok(index)]).collect::<Result<_>>()?
+        } else {
+            return Ok(None);
+        };
+        let texts = ["config.json", "tokenizer.json", "tokenizer_config.json"].map(|name| repository.require(name));
+        let mut found = texts.into_iter().collect::<Result<Vec<_>>>()?;
+        found.extend(repository.find("chat_template.jinja")?);
+        found.extend(weights);
+        Ok(Some(Self::Hub(repository.clone(), found)))
     }
-    let config = repository.require("config.json")?;
-    let verdict = strata_core::check_convertible(&String::from_utf8_lossy(&repository.read(&config)?));
-    verdict.map_err(|cause| refusal!("{}/config.json: {cause}", repository.name))?;
-    found.extend([config, repository.require("tokenizer.json")?, repository.require("tokenizer_config.json")?]);
-    found.extend(repository.find("chat_template.jinja")?);
-    Ok(Some(found))
-}
 
-/// Brings the files into the hub cache and returns their folder.
-pub fn fetch(repository: &Repository, hub_files: &[HubFile]) -> Result<PathBuf> {
-    hub_files.iter().try_fold(PathBuf::new(), |_, file| repository.cache(file))
-}
+    /// Judges it by its config.json alone.
+    pub fn survey(&self, weights: WeightType) -> Result<Survey> {
+        let (place, config) = match self {
+            Self::Folder(folder) => (folder.display().to_string(), fs_err::read(folder.join("config.json"))?),
+            Self::Hub(repository, files) => (repository.name.clone(), repository.read(&files[0])?),
+        };
+        let survey = Survey::of_checkpoint(&String::from_utf8_lossy(&config), weights.precision());
+        survey.map_err(|cause| refusal!("{place}/config.json: {cause}"))
+    }
 
-pub fn convert(folder: &Path, output: &Path, weights: WeightType, audience: Audience) -> Result<()> {
-    let mut progress = Progress::new(audience, "Converting", files::file_name(output));
-    files::publish(output, |scratch| {
-        Ok(strata_core::convert(folder, scratch, weights.precision(), |done, total| progress.bytes(done, total))?)
-    })
+    pub fn convert(&self, output: &Path, weights: WeightType, audience: Audience) -> Result<()> {
+        let survey = self.survey(weights)?;
+        let folder = match self {
+            Self::Folder(folder) => folder.clone(),
+            Self::Hub(repository, files) => repository.fetch(files)?,
+        };
+        files::require_space(output, survey.dense_bytes + survey.expert_bytes)?;
+        let mut progress = Progress::new(audience, "Converting", files::file_name(output));
+        files::publish(output, |scratch| {
+            Ok(strata_core::convert(&folder, scratch, weights.precision(), |done, total| progress.bytes(done, total))?)
+        })
+    }
 }

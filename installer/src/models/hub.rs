@@ -1,5 +1,6 @@
 //! One repository of the Hugging Face hub, and its copy in the cache that the hub's own clients use.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -34,7 +35,7 @@ pub struct Repository {
     pub name: String,
     endpoint: String,
     cache: PathBuf,
-    pub network: Network,
+    network: Network,
 }
 
 /// Whether `name` is a relative path of plain words, safe both in a URL and below a folder.
@@ -43,19 +44,23 @@ pub fn is_plain_path(name: &str) -> bool {
     name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && is_word(part))
 }
 
+fn home() -> Result<PathBuf> {
+    variable("HF_HOME")
+        .map_or_else(|| Ok(files::user_cache()?.join("huggingface")), |home| files::typed_path(home.as_ref()))
+}
+
+pub fn cache() -> Result<PathBuf> {
+    variable("HF_HUB_CACHE").map_or_else(|| Ok(home()?.join("hub")), |cache| files::typed_path(cache.as_ref()))
+}
+
 impl Repository {
     pub fn new(name: &str, network: &Network) -> Result<Self> {
-        let home = variable("HF_HOME").map_or_else(
-            || files::user_cache().map(|cache| cache.join("huggingface")),
-            |home| files::typed_path(home.as_ref()),
-        )?;
-        let cache = variable("HF_HUB_CACHE").map_or(Ok(home.join("hub")), |cache| files::typed_path(cache.as_ref()))?;
-        let saved_token = || Some(files::read_text(&home.join("token")).ok()?.trim().to_owned());
+        let saved_token = || Some(files::read_text(&home().ok()?.join("token")).ok()?.trim().to_owned());
         let endpoint = text_variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         Ok(Self {
             name: name.to_owned(),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            cache: cache.join(format!("models--{}", name.replace('/', "--"))),
+            cache: cache()?.join(format!("models--{}", name.replace('/', "--"))),
             network: network.with_token(text_variable("HF_TOKEN").or_else(saved_token)),
         })
     }
@@ -165,14 +170,23 @@ impl Repository {
 
     /// A small file's content, without storing it.
     pub fn read(&self, file: &HubFile) -> Result<Vec<u8>> {
-        match &file.cached {
-            Some(path) => Ok(fs_err::read(path)?),
-            None => self.network.beginning(&file.remote.url, file.remote.bytes.max(1)),
-        }
+        self.beginning(file, file.remote.bytes)
     }
 
-    /// Puts a file into the hub cache and returns the snapshot folder that holds it.
-    pub fn cache(&self, file: &HubFile) -> Result<PathBuf> {
+    /// The first `bytes` of a file, or all of a shorter one.
+    pub fn beginning(&self, file: &HubFile, bytes: u64) -> Result<Vec<u8>> {
+        let Some(path) = &file.cached else { return self.network.beginning(&file.remote, bytes) };
+        let mut beginning = Vec::new();
+        fs_err::File::open(path)?.take(bytes).read_to_end(&mut beginning)?;
+        Ok(beginning)
+    }
+
+    /// Brings files into the hub cache and returns the snapshot folder that holds them.
+    pub fn fetch(&self, files: &[HubFile]) -> Result<PathBuf> {
+        files.iter().try_fold(PathBuf::new(), |_, file| self.fetch_one(file))
+    }
+
+    fn fetch_one(&self, file: &HubFile) -> Result<PathBuf> {
         let snapshot = self.snapshot(&file.commit);
         let path = snapshot.join(&file.name);
         if file.cached.as_ref() == Some(&path) {
@@ -193,7 +207,7 @@ impl Repository {
     }
 
     /// Fetches a file to `path`, unless it is there.
-    pub fn download(&self, file: &HubFile, path: &Path) -> Result<()> {
+    fn download(&self, file: &HubFile, path: &Path) -> Result<()> {
         if path.metadata().is_ok_and(|metadata| metadata.len() == file.remote.bytes) {
             return Ok(());
         }

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::Survey;
 use super::safetensors::Checkpoint;
 use crate::Result;
 use crate::error::{ensure, error};
@@ -121,6 +122,30 @@ impl Architecture {
 
     fn key_heads(&self) -> u32 {
         self.sizes.num_key_value_heads.unwrap_or(self.sizes.num_attention_heads)
+    }
+
+    /// The sizes of the converted model, at `bits` a weight.
+    pub fn survey(&self, bits: f64) -> Survey {
+        let Sizes { num_hidden_layers, hidden_size, intermediate_size, num_attention_heads, .. } = self.sizes;
+        let [layers, width, hidden, heads, key_heads, head] = [
+            num_hidden_layers,
+            hidden_size,
+            intermediate_size,
+            num_attention_heads,
+            self.key_heads(),
+            self.head_width(),
+        ]
+        .map(f64::from);
+        let bytes = |rows: f64| (rows * width * bits / 8.0) as u64;
+        let (experts, dense) = self.granite.as_ref().map_or((0.0, 1.0), |moe| (moe.num_local_experts.into(), 0.0));
+        let tables = f64::from(self.sizes.vocab_size) * if self.tied { 1.0 } else { 2.0 };
+        Survey {
+            expert_bytes: bytes(layers * experts * 3.0 * hidden),
+            dense_bytes: bytes(tables + layers * (dense * 3.0 * hidden + 2.0 * (heads + key_heads) * head)),
+            cache_values: (layers * 2.0 * key_heads * head) as u64,
+            trained_context: self.sizes.max_position_embeddings.into(),
+            ..Survey::default()
+        }
     }
 
     pub fn write_keys(&self, writer: &mut Writer) {

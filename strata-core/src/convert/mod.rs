@@ -4,6 +4,7 @@ mod encode;
 mod fit;
 mod layout;
 mod safetensors;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -14,6 +15,7 @@ use std::{panic, thread};
 
 use layout::{Architecture, Care, Tensor};
 use safetensors::{Checkpoint, read_json};
+pub use survey::Survey;
 
 use crate::Result;
 use crate::error::{ensure, error};
@@ -49,6 +51,15 @@ impl Precision {
         choices.iter().copied().find(fits).unwrap_or(Format::F16)
     }
 
+    /// Bits a weight, on average.
+    fn bits(self) -> f64 {
+        match self {
+            Self::F16 => 16.0,
+            Self::Q8_0 => 8.5,
+            Self::Q4K => 5.0,
+        }
+    }
+
     /// The label `general.file_type`, which has a numbering of its own.
     fn file_type(self) -> u32 {
         match self {
@@ -59,11 +70,13 @@ impl Precision {
     }
 }
 
-/// Fails if [`convert`] would refuse a checkpoint with this `config.json`, so that its weights need not be fetched.
-pub fn check_convertible(config: &str) -> Result<()> {
-    let config =
-        serde_json::from_str(config.trim_start_matches('\u{feff}')).map_err(|cause| error!(File, "{cause}"))?;
-    Architecture::parse(&config).map(drop)
+impl Survey {
+    /// Estimates what [`convert`] would make of the checkpoint with this `config.json`, or says why it would refuse.
+    pub fn of_checkpoint(config: &str, precision: Precision) -> Result<Self> {
+        let config =
+            serde_json::from_str(config.trim_start_matches('\u{feff}')).map_err(|cause| error!(File, "{cause}"))?;
+        Ok(Architecture::parse(&config)?.survey(precision.bits()))
+    }
 }
 
 /// Writes the `llama` or `granitemoe` checkpoint in `folder`, with its tokenizer and chat template, to the GGUF file

@@ -10,6 +10,7 @@ mod queue;
 mod report;
 mod request;
 mod score;
+mod self_check;
 mod stream;
 mod worker;
 
@@ -20,6 +21,7 @@ pub use plan::Plan;
 pub use queue::Statistics;
 pub use request::{Input, Request};
 pub use score::{ScoreOptions, Scores};
+pub use self_check::self_check;
 pub use stream::Stream;
 
 use std::hash::{BuildHasher, RandomState};

@@ -83,6 +83,10 @@ impl Gguf {
         self.get(key)?.ok_or_else(|| error!(File, "{}: the key {key} is missing", self.path().display()))
     }
 
+    pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
     /// The tensor of that name in any shard. One in a format that Strata does not read is an error.
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let Some((shard, entry)) = self.tensors.get(name) else { return Ok(None) };

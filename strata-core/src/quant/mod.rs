@@ -5,11 +5,13 @@ mod decode;
 mod format;
 pub mod grids;
 mod packed;
+mod random;
 #[cfg(test)]
 pub mod testing;
 
 pub use decode::decode;
 pub use format::Format;
 pub use packed::{TILE, decode_packed_row, pack, packed_bytes, packed_format};
+pub use random::{random_blocks, random_values};
 #[cfg(test)]
-pub use testing::{random_blocks, random_values, reference_expert, reference_product};
+pub use testing::{reference_expert, reference_product};

@@ -1,0 +1,163 @@
+//! The ways to compile the kernels: a compiler under CMake or by itself, or a vendor's run-time compiler.
+
+use std::collections::VecDeque;
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use fs_err as fs;
+
+use crate::detect::toolkits::{Tool, Toolkits};
+use crate::plan::{BuildOptions, arch};
+use crate::{TARGET, files, process};
+
+/// nvcc refuses a GCC newer than it knows, so older ones that are installed beside the default are tried too.
+const HOST_COMPILERS: [&str; 5] = ["g++-15", "g++-14", "g++-13", "g++-12", "g++-11"];
+
+// These repeat `kernels/CMakeLists.txt` for machines without CMake; a test holds them equal.
+const NVIDIA_FLAGS: &str = "-std=c++17 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false";
+const AMD_FLAGS: &str = "-std=c++17 -mcode-object-version=5 -mno-wavefrontsize64 -O3 -ffp-contract=off \
+    -fno-strict-aliasing -fno-gpu-flush-denormals-to-zero -fhip-fp32-correctly-rounded-divide-sqrt";
+const CLANG_FLAGS: &str = "-x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -fuse-cuid=none";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Kind {
+    Nvcc,
+    Nvrtc,
+    Clang,
+    Hiprtc,
+}
+
+#[derive(Debug, Clone)]
+pub struct Compiler {
+    pub kind: Kind,
+    pub tool: Tool,
+    /// nvcc's host compiler, unless that is the default one.
+    host: Option<PathBuf>,
+    /// CMake's generator, if CMake drives the build.
+    pub generator: Option<&'static str>,
+}
+
+impl Display for Compiler {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} at {}", self.name(), self.tool.path.display())?;
+        self.host.iter().try_for_each(|host| write!(formatter, " with {}", files::file_name(host)))?;
+        self.generator.iter().try_for_each(|_| write!(formatter, " under CMake"))
+    }
+}
+
+fn generator() -> Option<&'static str> {
+    which::which("cmake").ok()?;
+    let mut known = [("ninja", "Ninja"), ("make", "Unix Makefiles")].into_iter();
+    known.find_map(|(tool, generator)| which::which(tool).is_ok().then_some(generator))
+}
+
+impl Compiler {
+    /// Everything that might build for `arch`, in the order to try.
+    pub fn candidates(arch: &str, toolkits: &[&Toolkits]) -> VecDeque<Self> {
+        let is_nvidia = arch::capability(arch).is_some();
+        let generators: Vec<_> = generator().map(Some).into_iter().chain([None]).collect();
+        let older = HOST_COMPILERS.iter().filter(|_| is_nvidia).filter_map(|name| which::which(name).ok());
+        let hosts: Vec<_> = [None].into_iter().chain(older.map(Some)).collect();
+        let (mut programs, mut libraries) = (VecDeque::new(), VecDeque::new());
+        for kits in toolkits {
+            let ((program, tools), (library, library_tools)) = match is_nvidia {
+                true => ((Kind::Nvcc, &kits.nvcc), (Kind::Nvrtc, &kits.nvrtc)),
+                false => ((Kind::Clang, &kits.clang), (Kind::Hiprtc, &kits.hiprtc)),
+            };
+            for (tool, host) in tools.iter().flat_map(|tool| hosts.iter().map(move |host| (tool, host))) {
+                let with = |&generator| Self { kind: program, tool: tool.clone(), host: host.clone(), generator };
+                programs.extend(generators.iter().map(with));
+            }
+            let alone = |tool: &Tool| Self { kind: library, tool: tool.clone(), host: None, generator: None };
+            libraries.extend(library_tools.iter().map(alone));
+        }
+        programs.append(&mut libraries);
+        // Its output is reported to crash on this architecture, although it compiles.
+        programs.retain(|compiler| !(arch == "sm_120" && compiler.tool.version.starts_with("12.8")));
+        programs
+    }
+
+    pub fn name(&self) -> String {
+        let name = match self.kind {
+            Kind::Nvcc => "nvcc",
+            Kind::Nvrtc => "NVRTC",
+            Kind::Clang => "clang",
+            Kind::Hiprtc => "hiprtc",
+        };
+        format!("{name} {}", self.tool.version)
+    }
+
+    /// The same compiler at a plain path, through a link in `scratch` if need be. nvcc hands its own path to a shell.
+    pub fn at_plain_path(&self, scratch: &Path) -> Result<Self> {
+        let mut plain = self.clone();
+        if let Some(root) = self.tool.path.ancestors().nth(2).filter(|_| !files::is_plain(&self.tool.path)) {
+            fs::os::unix::fs::symlink(root, scratch.join("toolkit"))?;
+            plain.tool.path = scratch.join("toolkit").join(self.tool.path.strip_prefix(root)?);
+        }
+        Ok(plain)
+    }
+
+    /// Compiles one module by itself.
+    pub fn command(&self, arch: &str, options: BuildOptions, source: &Path, output: &Path) -> Result<Command> {
+        let mut command = Command::new(&self.tool.path);
+        let flags = match self.kind {
+            Kind::Nvcc => {
+                command.args(self.host.iter().flat_map(|host| [Path::new("-ccbin"), host]));
+                format!("-{} -arch={arch} -O3 --expt-relaxed-constexpr {NVIDIA_FLAGS}", extension(arch))
+            }
+            Kind::Clang => format!("--offload-arch={arch} {CLANG_FLAGS} {AMD_FLAGS}"),
+            Kind::Nvrtc => format!("-arch={arch} -default-device {NVIDIA_FLAGS}"),
+            Kind::Hiprtc => format!("--offload-arch={arch} {AMD_FLAGS}"),
+        };
+        if matches!(self.kind, Kind::Nvrtc | Kind::Hiprtc) {
+            command = process::own_step("compile")?;
+            // Each opens a sibling by its bare name.
+            command.env("LD_LIBRARY_PATH", self.tool.path.parent().unwrap_or(source));
+            command.args([&self.tool.path, source, output]).arg("--");
+        } else {
+            command.arg(source).arg("-o").arg(output);
+        }
+        command.args(flags.split_whitespace());
+        command.args(options.named().map(|(name, on)| format!("-D{name}={}", u8::from(on))));
+        Ok(command)
+    }
+
+    /// Builds all of `source` into `scratch/<arch>` through CMake.
+    pub fn cmake_command(&self, generator: &str, arch: &str, source: &Path, scratch: &Path) -> Result<Command> {
+        let mut command = process::own_step("cmake")?;
+        command.env("NUM_JOBS", super::kernels::jobs().to_string()).env_remove("CARGO_MAKEFLAGS");
+        command.arg(generator).args([source, scratch]).arg(format!("ARCHS={arch}"));
+        let compiler = if self.kind == Kind::Nvcc { "NVCC" } else { "CLANG" };
+        let paths =
+            [("KERNEL_DIR", Some(scratch)), (compiler, Some(&self.tool.path)), ("NVCC_HOST", self.host.as_deref())];
+        command.args(paths.iter().filter_map(|(name, path)| Some(format!("{name}={}", (*path)?.display()))));
+        command
+            .args(BuildOptions::of(arch).named().map(|(name, on)| format!("{name}={}", if on { "ON" } else { "OFF" })));
+        Ok(command)
+    }
+}
+
+/// The ending of an architecture's modules.
+pub fn extension(arch: &str) -> &'static str {
+    match arch.split('_').next() {
+        Some("sm") => "cubin",
+        Some("compute") => "ptx",
+        _ => "hsaco",
+    }
+}
+
+/// The body of the `cmake` step. The crate prints to stdout and panics on failure, so it has a process to itself.
+pub fn run_cmake(generator: &str, source: &Path, scratch: &Path, definitions: &[String]) {
+    let mut tools = cc::Build::new();
+    tools.cargo_metadata(false).cargo_warnings(false);
+    let mut config = cmake::Config::new(source);
+    config.target(TARGET).host(TARGET).profile("Release").out_dir(scratch).generator(generator).no_build_target(true);
+    config.init_c_cfg(tools.clone()).init_cxx_cfg(tools).configure_arg("--no-warn-unused-cli");
+    for (name, value) in definitions.iter().filter_map(|definition| definition.split_once('=')) {
+        config.define(name, value);
+    }
+    config.build();
+}

@@ -1,0 +1,88 @@
+//! The commands and the C library: taken from beside this program, or built by cargo.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+
+use super::Source;
+use super::library::{self, lay_out_library};
+use crate::error::refusal;
+use crate::files;
+use crate::install::tree::Tree;
+use crate::progress::Line;
+
+const RAW_ARCHIVE: &str = "libstrata_capi.a";
+/// What a release archive has beyond an install from source.
+pub const DOCUMENTS: &str = "share/doc/strata";
+
+/// The unpacked release archive or the prefix whose `bin` holds this program, if it is whole.
+pub fn prebuilt() -> Option<PathBuf> {
+    let root = std::env::current_exe().ok()?.parent()?.parent()?.to_owned();
+    let is_whole = library::files().chain(["bin/strata".into()]).all(|file| root.join(file).exists());
+    is_whole.then_some(root)
+}
+
+/// Where the engine will come from, or why it cannot.
+pub fn describe() -> Result<Line> {
+    if let Some(root) = prebuilt() {
+        return Ok(Line::new("Engine", format!("from {}", root.display()), "it lies built beside this program"));
+    }
+    cargo().map(|_| Line::new("Engine", "built by cargo", "no built library lies beside this program"))
+}
+
+pub fn cargo() -> Result<Command> {
+    let in_home = || Some(files::home().ok()?.join(".cargo/bin/cargo")).filter(|path| path.exists());
+    let found = files::variable("CARGO").map(PathBuf::from).or_else(|| which::which("cargo").ok()).or_else(in_home);
+    let hint = "install Rust, or run the strata-setup in an unpacked release archive";
+    Ok(Command::new(found.ok_or_else(|| refusal!("the engine must be built, and cargo was not found\nhint: {hint}"))?))
+}
+
+/// Every file of an install but the kernels and the run config.
+pub fn tree(source: &Source, offline: bool) -> Result<Tree> {
+    let Some(root) = prebuilt() else { return tree_of(&compile(source, offline)?, source) };
+    let mut tree = Tree::default();
+    for file in library::files().chain(["bin/strata".into()]) {
+        tree.add(&file, root.join(&file));
+    }
+    tree.add("bin/strata-setup", std::env::current_exe()?);
+    tree.add_folder(DOCUMENTS, &root.join(DOCUMENTS));
+    Ok(tree)
+}
+
+/// The same from `binaries`, the folder where cargo has left `strata` and the raw archive.
+pub fn tree_of(binaries: &Path, source: &Source) -> Result<Tree> {
+    let (raw_archive, include) = (binaries.join(RAW_ARCHIVE), source.root.join("include"));
+    let version = |file: &Path| anyhow::Ok(format!("{file:?} {:?}", fs::metadata(file)?.modified()?).into_bytes());
+    let mut inputs = vec![version(&raw_archive)?, version(&std::env::current_exe()?)?];
+    inputs.extend(
+        files::walk(&include).iter().map(|header| fs::read(include.join(header))).collect::<Result<Vec<_>, _>>()?,
+    );
+    let linked = files::cache()?.join("library").join(files::cache_key(inputs));
+    files::make_once(&linked, |folder| lay_out_library(&raw_archive, &include, folder))?;
+
+    let mut tree = Tree::default();
+    tree.add_folder("", &linked);
+    tree.add("bin/strata", binaries.join("strata"));
+    tree.add("bin/strata-setup", std::env::current_exe()?);
+    Ok(tree)
+}
+
+/// Runs cargo, which shows its own progress, and returns the folder of its products.
+fn compile(source: &Source, offline: bool) -> Result<PathBuf> {
+    let (root, target) = source.workspace()?;
+    let mut command = cargo()?;
+    command.current_dir(root).args(["build", "--release", "--locked", "-p", "strata-capi", "-p", "strata-cli"]);
+    // Selecting this package too keeps the features that its own build chose, so that cargo can reuse that build.
+    command.args(source.target.iter().flat_map(|_| ["-p", env!("CARGO_PKG_NAME")])).args(["--lib", "--bin", "strata"]);
+    command.args(offline.then_some("--offline")).arg("--target-dir").arg(std::path::absolute(target)?);
+    eprintln!("Building the engine");
+    let output = command.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output();
+    let output = output.context("cannot run cargo")?;
+    ensure!(output.status.success(), "cargo could not build the engine; its messages are above");
+    // A cargo config that names a target moves the products.
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let command = messages.map_while(Result::ok).find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    Ok(command.as_deref().and_then(Path::parent).context("cargo built no command")?.to_owned())
+}

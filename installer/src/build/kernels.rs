@@ -1,0 +1,215 @@
+//! Builds one architecture's modules and their stamp.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Source;
+use super::compiler::{Compiler, extension};
+use crate::plan::BuildOptions;
+use crate::progress::{Audience, Progress};
+use crate::{files, process};
+
+const PROBE: &str = include_str!("../../data/probe.cu");
+
+/// `stamp.json`, as `kernels/stamp.cmake` writes it.
+#[derive(Serialize, Deserialize)]
+struct Stamp {
+    version: u32,
+    source: String,
+    arch: String,
+    wave_size: u32,
+    compiler: String,
+    options: BuildOptions,
+    modules: BTreeMap<String, u64>,
+}
+
+pub fn jobs() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// The folder `kernels`, less the simulator and the tests.
+pub struct KernelSource {
+    files: BTreeMap<String, String>,
+    /// What the engine expects to find in a stamp.
+    hash: String,
+}
+
+/// One run of a compiler.
+struct Module {
+    source: String,
+    name: String,
+    options: BuildOptions,
+}
+
+impl KernelSource {
+    pub fn read(source: &Source) -> Result<Self> {
+        let root = source.root.join("kernels");
+        let names =
+            files::walk(&root).into_iter().filter(|name| !name.starts_with("sim") && !name.starts_with("tests"));
+        let read = |name: PathBuf| Ok((files::path_text(&name)?, fs::read_to_string(root.join(name))?));
+        let files: BTreeMap<_, _> = names.map(read).collect::<Result<_>>()?;
+        let hash = |text: &str| hex::encode(Sha256::digest(text));
+        let code = files.iter().filter(|(name, _)| [".cu", ".cuh", ".h"].iter().any(|end| name.ends_with(end)));
+        let listing: String = code.map(|(name, text)| format!("{} {name}\n", hash(text))).collect();
+        Ok(Self { hash: hash(&listing), files })
+    }
+
+    /// Whether `folder` holds whole modules of this source for `arch`.
+    pub fn is_built_in(&self, folder: &Path, arch: &str) -> bool {
+        let stamp =
+            fs::read(folder.join("stamp.json")).ok().and_then(|text| serde_json::from_slice::<Stamp>(&text).ok());
+        stamp.is_some_and(|stamp| {
+            let is_whole =
+                |(name, &bytes)| folder.join::<&String>(name).metadata().is_ok_and(|file| file.len() == bytes);
+            (&stamp.source, stamp.arch.as_str(), stamp.options) == (&self.hash, arch, BuildOptions::of(arch))
+                && stamp.modules.iter().all(is_whole)
+        })
+    }
+
+    fn cache_folder(&self, arch: &str, compiler: &Compiler) -> Result<PathBuf> {
+        let recipe = format!("{arch} {:?} {compiler}", BuildOptions::of(arch));
+        Ok(files::cache()?.join("kernels").join(files::cache_key(self.files.values().chain([&self.hash, &recipe]))))
+    }
+
+    /// Builds a small kernel in just the way that the real ones would be built, and leaves nothing behind.
+    pub fn probe(&self, arch: &str, compiler: &Compiler) -> Result<()> {
+        if self.cache_folder(arch, compiler)?.exists() {
+            return Ok(());
+        }
+        let mut files = self.files.clone();
+        files.retain(|name, _| !name.ends_with(".cu"));
+        files.insert("probe.cu".into(), PROBE.into());
+        let scratch = files::plain_scratch()?;
+        let log = fs::File::create(scratch.path().join("log"))?;
+        let outcome = Self { files, hash: String::new() }.compile(arch, compiler, scratch.path(), &log, &mut |_| ());
+        // The first of the relevant lines is enough to say why a compiler is passed over.
+        let gist = |error: anyhow::Error| {
+            let text = format!("{error:#}").replace(&format!("{}/", scratch.path().display()), "");
+            anyhow!("{}", text.trim().lines().next().unwrap_or_default().trim_start_matches([' ', '|']))
+        };
+        outcome.map_err(gist)
+    }
+
+    /// Returns the folder of the modules, which is named `arch`.
+    pub fn build(&self, arch: &str, compiler: &Compiler) -> Result<PathBuf> {
+        let cached = self.cache_folder(arch, compiler)?;
+        if cached.exists() && !self.is_built_in(&cached.join(arch), arch) {
+            files::remove(&cached)?;
+        }
+        files::make_once(&cached, |folder| {
+            let (scratch, log_path) = (files::plain_scratch()?, files::with_suffix(&cached, ".log"));
+            let mut progress = Progress::new(Audience::Person, "Compiling", format!("kernels for {arch}"));
+            let total = self.modules(arch).len();
+            progress.count(0, total);
+            let log = fs::File::create(&log_path)?;
+            self.compile(arch, compiler, scratch.path(), &log, &mut |done| progress.count(done, total)).map_err(
+                |error| {
+                    anyhow!("{compiler} failed to build for {arch}:{error:#}\nThe whole log is {}", log_path.display())
+                },
+            )?;
+            progress.count(total, total);
+            for module in files::entries(&scratch.path().join(arch)) {
+                files::put(&folder.join(arch).join(files::file_name(&module)), &fs::read(&module)?, 0o644)?;
+            }
+            Ok(())
+        })?;
+        Ok(cached.join(arch))
+    }
+
+    /// Each source once without WMMA, and again with it if it multiplies tiles.
+    fn modules(&self, arch: &str) -> Vec<Module> {
+        let (options, mut modules) = (BuildOptions::of(arch), Vec::new());
+        for (source, text) in &self.files {
+            let Some(stem) = source.strip_suffix(".cu").filter(|stem| !stem.contains('/')) else { continue };
+            let mut includes = text.lines().filter(|line| line.starts_with("#include "));
+            let has_tiles = includes.any(|line| line.contains("/tiles.h") || line.contains("/gemm.h"));
+            for wmma in [false].into_iter().chain((options.wmma && has_tiles).then_some(true)) {
+                let name = format!("{stem}{}.{}", if wmma { ".wmma" } else { "" }, extension(arch));
+                modules.push(Module { source: source.clone(), name, options: BuildOptions { wmma, ..options } });
+            }
+        }
+        modules
+    }
+
+    /// Builds into `scratch/<arch>`, from a copy of the source, since the user's own paths may hold any character.
+    fn compile(
+        &self,
+        arch: &str,
+        compiler: &Compiler,
+        scratch: &Path,
+        log: &fs::File,
+        done: &mut (dyn FnMut(usize) + Send),
+    ) -> Result<()> {
+        let (source, output) = (scratch.join("source"), scratch.join(arch));
+        for (name, text) in &self.files {
+            files::create_parent(&source.join(name))?;
+            fs::write(source.join(name), text)?;
+        }
+        let compiler = compiler.at_plain_path(scratch)?;
+        let run = |mut command: std::process::Command, watch: &mut dyn FnMut(&str)| {
+            command.current_dir(scratch).env("TMPDIR", scratch);
+            process::run_logged(command, log, watch)
+        };
+        if let Some(generator) = compiler.generator {
+            let mut count = 0..;
+            return run(compiler.cmake_command(generator, arch, &source, scratch)?, &mut |line| {
+                line.contains("] Compiling ").then(|| count.next().map(&mut *done));
+            });
+        }
+
+        fs::create_dir(&output)?;
+        let modules = self.modules(arch);
+        let build = |module: &Module| {
+            let command =
+                compiler.command(arch, module.options, &source.join(&module.source), &output.join(&module.name));
+            run(command?, &mut |_| ())
+        };
+        in_parallel(&modules, build, done)?;
+        let size = |module: Module| Ok((module.name.clone(), fs::metadata(output.join(module.name))?.len()));
+        let stamp = Stamp {
+            version: 1,
+            source: self.hash.clone(),
+            arch: arch.into(),
+            wave_size: 32,
+            compiler: compiler.name(),
+            options: BuildOptions::of(arch),
+            modules: modules.into_iter().map(size).collect::<Result<_>>()?,
+        };
+        Ok(fs::write(output.join("stamp.json"), serde_json::to_string_pretty(&stamp)?)?)
+    }
+}
+
+/// Works through `items` on every core, and starts no more after a failure. `done` is told how many are finished.
+fn in_parallel<T: Sync>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<()> + Sync,
+    done: &mut (dyn FnMut(usize) + Send),
+) -> Result<()> {
+    let shared = Mutex::new((items.iter(), Ok(0), done));
+    let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+    let take = || lock().0.next();
+    let worker = || {
+        while let Some(item) = take() {
+            let outcome = work(item);
+            let (waiting, finished, done) = &mut *lock();
+            match (outcome, &mut *finished) {
+                (Ok(()), Ok(count)) => {
+                    *count += 1;
+                    done(*count);
+                }
+                (Err(error), Ok(_)) => (*waiting, *finished) = ([].iter(), Err(error)),
+                (_, Err(_)) => {}
+            }
+        }
+    };
+    thread::scope(|scope| (0..jobs().min(items.len())).for_each(|_| drop(scope.spawn(worker))));
+    shared.into_inner().unwrap_or_else(PoisonError::into_inner).1.map(drop)
+}

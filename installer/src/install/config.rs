@@ -1,0 +1,289 @@
+//! `etc/strata.toml`: setup refreshes the values that it wrote itself, and leaves all else as the user has it.
+//!
+//! The table `[setup]` holds a fingerprint of each value as setup wrote it. One that no longer matches is the user's.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use strata_core::Config;
+use toml_edit::{DocumentMut, Item, TableLike, Value};
+
+use crate::error::refusal;
+use crate::files;
+use crate::plan::Entry;
+
+pub const CONFIG: &str = "etc/strata.toml";
+const TEMPLATE: &str = include_str!("../../templates/strata.toml");
+const ENV: &str = "env.";
+
+/// Which part of setup wrote a value. Each refreshes only its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Writer {
+    Plan,
+    Calibration,
+}
+
+impl Writer {
+    fn record_key(self) -> &'static str {
+        match self {
+            Self::Plan => "planned",
+            Self::Calibration => "calibrated",
+        }
+    }
+}
+
+/// Keys under `[env]` are named `env.NAME` here.
+#[derive(Clone)]
+pub struct RunConfig {
+    pub path: PathBuf,
+    document: DocumentMut,
+    /// The document as it was read, if there was one.
+    saved: Option<String>,
+}
+
+fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.clone().decorated("", "").to_string(), str::to_owned)
+}
+
+fn fingerprint(value: &Value) -> String {
+    files::cache_key([text_of(value)])[..6].into()
+}
+
+/// A setting's text as the TOML value that a person would write.
+pub fn typed(text: &str) -> Value {
+    let plain = text.parse::<Value>().ok().filter(|value| value.is_integer() || value.is_float() || value.is_bool());
+    plain.unwrap_or_else(|| text.into())
+}
+
+impl RunConfig {
+    /// Reads a prefix's config, or starts a new one. One that the engine would refuse is an error.
+    pub fn open(prefix: &Path) -> Result<Self> {
+        let path = prefix.join(CONFIG);
+        if !path.exists() {
+            return Ok(Self { path, document: TEMPLATE.parse()?, saved: None });
+        }
+        Config::load(Some(&path))
+            .map_err(|error| refusal!("{error}\nhint: correct the file, or delete it for a new one"))?;
+        let document: DocumentMut = files::read_text(&path)?.parse()?;
+        Ok(Self { path, saved: Some(document.to_string()), document })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.saved.is_some()
+    }
+
+    pub fn text(&self) -> String {
+        self.document.to_string()
+    }
+
+    /// Writes the file if it has changed, and says whether it had.
+    pub fn save(&mut self) -> Result<bool> {
+        let text = self.text();
+        if self.saved.as_ref() == Some(&text) {
+            return Ok(false);
+        }
+        // It may be a link into the user's dotfiles, or private.
+        let path = self.path.canonicalize().unwrap_or(self.path.clone());
+        let mode = path.metadata().map_or(0o644, |file| std::os::unix::fs::MetadataExt::mode(&file) & 0o777);
+        files::put(&path, text.as_bytes(), mode)?;
+        self.saved = Some(text);
+        Ok(true)
+    }
+
+    fn value(&self, key: &str) -> Option<&Value> {
+        match key.strip_prefix(ENV) {
+            Some(name) => self.document.get("env")?.get(name)?.as_value(),
+            None => self.document.get(key)?.as_value(),
+        }
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (&str, &Item)> {
+        self.document.get("env").and_then(Item::as_table_like).into_iter().flat_map(TableLike::iter)
+    }
+
+    fn table(&mut self, name: &str) -> &mut dyn TableLike {
+        let item = self.document.entry(name).or_insert_with(toml_edit::table);
+        item.as_table_like_mut().expect("the engine accepts this name only for a table")
+    }
+
+    fn place<'a>(&mut self, key: &'a str) -> (&mut dyn TableLike, &'a str) {
+        match key.strip_prefix(ENV) {
+            Some(name) => (self.table("env"), name),
+            None => (self.document.as_table_mut(), key),
+        }
+    }
+
+    /// Something that setup remembers between runs.
+    pub fn memo(&self, key: &str) -> Option<&str> {
+        self.document.get("setup")?.get(key)?.as_str()
+    }
+
+    /// Remembers `text`, or with an empty one forgets.
+    pub fn set_memo(&mut self, key: &str, text: &str) {
+        match (self.memo(key).unwrap_or_default() == text, text) {
+            (true, _) => {}
+            (false, "") => drop(self.table("setup").remove(key)),
+            (false, _) => drop(self.table("setup").insert(key, toml_edit::value(text))),
+        }
+    }
+
+    fn record(&self, writer: Writer) -> BTreeMap<String, String> {
+        let pairs =
+            self.memo(writer.record_key()).unwrap_or_default().split(' ').filter_map(|pair| pair.split_once(':'));
+        pairs.map(|(key, fingerprint)| (key.into(), fingerprint.into())).collect()
+    }
+
+    fn set_record(&mut self, writer: Writer, record: &BTreeMap<String, String>) {
+        let pairs: Vec<_> = record.iter().map(|(key, fingerprint)| format!("{key}:{fingerprint}")).collect();
+        self.set_memo(writer.record_key(), &pairs.join(" "));
+    }
+
+    pub fn is_written_by(&self, writer: Writer, key: &str) -> bool {
+        self.value(key).is_some_and(|value| self.record(writer).get(key) == Some(&fingerprint(value)))
+    }
+
+    /// The settings that the user has added or changed, at the top or as `STRATA_*` under `[env]`.
+    pub fn users_settings(&self) -> BTreeMap<String, String> {
+        let is_users = |key: &str| ![Writer::Plan, Writer::Calibration].iter().any(|&by| self.is_written_by(by, key));
+        let top = self.document.iter().filter(|(key, _)| *key != "version" && is_users(key));
+        let variables = self.variables().filter_map(|(name, item)| Some((name.strip_prefix("STRATA_")?, item)));
+        top.chain(variables).filter_map(|(key, item)| Some((key.to_lowercase(), text_of(item.as_value()?)))).collect()
+    }
+
+    /// The reason goes after the value, so that the lines above it are the user's to comment in.
+    fn put(&mut self, Entry { key, value, reason }: &Entry) {
+        if self.value(key).is_some_and(|present| text_of(present) == text_of(value)) {
+            return;
+        }
+        let value = value.clone().decorated(" ", format!("  # {}", reason.replace(char::is_control, " ")));
+        let (table, name) = self.place(key);
+        *table.entry(name).or_insert(Item::None) = Item::Value(value);
+    }
+
+    /// Removes a value. A comment above it moves to the end of the file.
+    fn remove(&mut self, key: &str) {
+        let (table, name) = self.place(key);
+        let above = table.key(name).and_then(|key| key.leaf_decor().prefix()?.as_str()).unwrap_or_default().to_owned();
+        table.remove(name);
+        if above.contains('#') {
+            self.document.set_trailing(format!("{}{above}", self.document.trailing().as_str().unwrap_or_default()));
+        }
+    }
+
+    fn forget(&mut self, key: &str) {
+        for writer in [Writer::Plan, Writer::Calibration] {
+            let mut record = self.record(writer);
+            record.remove(key);
+            self.set_record(writer, &record);
+        }
+    }
+
+    /// Writes a value that counts as the user's from now on.
+    pub fn set_users(&mut self, entry: &Entry) {
+        self.put(entry);
+        self.forget(&entry.key);
+    }
+
+    /// Hands a key back to the plan, whoever has set or deleted it.
+    pub fn release(&mut self, key: &str) {
+        self.forget(key);
+        let mut record = self.record(Writer::Plan);
+        record.extend(self.value(key).map(|value| (key.to_owned(), fingerprint(value))));
+        self.set_record(Writer::Plan, &record);
+    }
+
+    /// Makes `entries` all that `writer` has in the file, but for values that the user has changed or deleted.
+    pub fn refresh(&mut self, writer: Writer, entries: &[Entry]) {
+        let mut record = self.record(writer);
+        for key in record.clone().into_keys().filter(|key| entries.iter().all(|entry| entry.key != *key)) {
+            if self.is_written_by(writer, &key) {
+                self.remove(&key);
+            }
+            record.remove(&key);
+        }
+        for entry in entries {
+            let is_new = self.value(&entry.key).is_none() && !record.contains_key(&entry.key);
+            if is_new || self.is_written_by(writer, &entry.key) {
+                self.put(entry);
+                record.insert(entry.key.clone(), fingerprint(&entry.value));
+            }
+        }
+        self.set_record(writer, &record);
+    }
+
+    /// Whether the file holds any value or comment line that setup did not write.
+    pub fn has_edits(&self) -> bool {
+        let is_own = |key: &str| self.is_written_by(Writer::Plan, key);
+        !self.users_settings().is_empty()
+            || !self.variables().all(|(name, _)| is_own(&format!("{ENV}{name}")))
+            || self.text().lines().any(|line| line.starts_with('#') && !TEMPLATE.contains(line))
+    }
+
+    /// A setting that holds paths, with relative ones resolved as the engine does.
+    pub fn paths(&self, key: &str) -> Vec<PathBuf> {
+        let Some(value) = self.value(&format!("{ENV}STRATA_{}", key.to_uppercase())).or(self.value(key)) else {
+            return Vec::new();
+        };
+        let texts: Vec<_> = match (value.as_array(), value.as_str()) {
+            (Some(list), _) => list.iter().filter_map(Value::as_str).collect(),
+            (_, Some(text)) if key == "library_dirs" => text.split(':').collect(),
+            (_, text) => text.into_iter().collect(),
+        };
+        let base = self.path.parent().unwrap_or(&self.path);
+        let resolve = |text: &str| {
+            if text.starts_with('~') { files::typed_path(text.as_ref()).ok() } else { Some(base.join(text)) }
+        };
+        texts.into_iter().map(str::trim).filter(|text| !text.is_empty()).filter_map(resolve).collect()
+    }
+}
+
+/// `entries` as they are named under `[env]`.
+pub fn under_env(entries: &[Entry]) -> impl Iterator<Item = Entry> {
+    entries.iter().map(|entry| Entry { key: format!("{ENV}{}", entry.key), ..entry.clone() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refreshed(prefix: &Path, entries: &[(&str, i64)]) -> String {
+        let mut config = RunConfig::open(prefix).unwrap();
+        let entries: Vec<_> = entries.iter().map(|&(key, value)| Entry::new(key, value, "why")).collect();
+        config.refresh(Writer::Plan, &entries);
+        config.save().unwrap();
+        std::fs::read_to_string(config.path).unwrap()
+    }
+
+    #[test]
+    fn a_refresh_keeps_edits_deletions_additions_and_comments() {
+        let prefix = tempfile::tempdir().unwrap();
+        let first = [("max_context", 1), ("gpu", 1), ("spec", 1), ("parallel", 1), ("env.A", 1), ("env.B", 1)];
+        let edited = refreshed(prefix.path(), &first)
+            .replace("max_context = 1", "threads = 3 # mine\nmax_context = 77")
+            .replace("gpu = 1", "# about the card\ngpu = 1")
+            .replace("spec = 1  # why\n", "")
+            .replace("parallel = 1", "# about a value that goes\nparallel = 1")
+            .replace("B = 1", "B = 5");
+        std::fs::write(prefix.path().join(CONFIG), edited).unwrap();
+        let text =
+            refreshed(prefix.path(), &[("max_context", 2), ("gpu", 2), ("spec", 2), ("threads", 2), ("env.A", 2)]);
+        for kept in
+            ["threads = 3 # mine\nmax_context = 77", "# about the card\ngpu = 2", "A = 2", "B = 5", "# about a value"]
+        {
+            assert!(text.contains(kept), "{kept} is not in\n{text}");
+        }
+        assert!(!text.contains("spec =") && !text.contains("parallel ="), "{text}");
+        let users = RunConfig::open(prefix.path()).unwrap().users_settings();
+        assert_eq!(Vec::from_iter(users.keys()), ["max_context", "threads"]);
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_is_not_rewritten() {
+        let prefix = tempfile::tempdir().unwrap();
+        let saved = format!("\u{feff}{}", refreshed(prefix.path(), &[("gpu", 1)]).replace('\n', "\r\n"));
+        std::fs::write(prefix.path().join(CONFIG), &saved).unwrap();
+        assert_eq!(refreshed(prefix.path(), &[("gpu", 1)]), saved);
+        assert!(refreshed(prefix.path(), &[("gpu", 2)]).contains("gpu = 2"));
+    }
+}

@@ -1,0 +1,364 @@
+//! The pipeline: detect, plan, ask, build, check, fetch, publish, answer.
+//!
+//! All slow work happens in caches, before the prefix is touched, so a failure leaves an earlier install as it was.
+
+pub mod answer;
+pub mod config;
+pub mod doctor;
+pub mod import;
+pub mod tree;
+pub mod uninstall;
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use strata_core::{Config, Survey};
+
+use self::config::{CONFIG, RunConfig, Writer};
+use self::tree::{KERNELS, RECORD, Record};
+use crate::build::kernels::KernelSource;
+use crate::build::{Source, engine};
+use crate::detect::{Backend, Machine, System};
+use crate::error::refusal;
+use crate::files::{self, Lock};
+use crate::models::{self, Model, ModelFiles, catalogue};
+use crate::network::Network;
+use crate::plan::{self, Device, Entry, ModelChoice, Plan, Tooling, Wishes, arch};
+use crate::toolchain::{ToolchainOptions, Toolchains};
+use crate::tune::{calibrate, check};
+
+const PROOF: &str = "In one sentence, why is the sky blue?";
+const PROOF_TOKENS: usize = 64;
+const ANSWER_TOKENS: usize = 2048;
+/// Settings that are wrong for any model but the one that they were made for.
+const MODEL_KEYS: [&str; 3] = ["model", "mtp", "expert_profile"];
+
+/// What the command line asks of an install.
+#[derive(Debug, Clone, Default, clap::Args)]
+pub struct Request {
+    /// A name from `strata-setup models`, a hub name (owner/name[:VARIANT]), a GGUF file or a safetensors folder
+    #[arg(long, global = true, value_name = "NAME or PATH")]
+    pub model: Option<String>,
+    /// A GGUF file, here or on the hub, with the model's draft head
+    #[arg(long, global = true, value_name = "NAME or PATH")]
+    pub mtp: Option<String>,
+    /// What computes
+    #[arg(long, global = true, ignore_case = true)]
+    pub backend: Option<Backend>,
+    /// The card, as its driver counts them
+    #[arg(long, global = true, value_name = "INDEX")]
+    pub gpu: Option<usize>,
+    /// GPU architectures to build for, such as sm_89 or gfx1201
+    #[arg(long = "arch", global = true, value_name = "ARCH", value_delimiter = ',', value_parser = arch::parse)]
+    pub archs: Vec<String>,
+    /// A setting for the run config, which later runs leave alone
+    #[arg(long = "set", global = true, value_name = "KEY=VALUE", value_parser = parse_setting)]
+    pub settings: Vec<Entry>,
+    /// End with the model's answer to this
+    #[arg(long, global = true, value_name = "TEXT", allow_hyphen_values = true)]
+    pub ask: Option<String>,
+    /// Ask nothing. Without --model, a first install takes the small model
+    #[arg(long, short, global = true)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub toolchain: ToolchainOptions,
+}
+
+fn parse_setting(text: &str) -> Result<Entry> {
+    let (key, value) = text.split_once('=').ok_or_else(|| refusal!("expected KEY=VALUE"))?;
+    checked_setting(key, value, "your choice")
+}
+
+/// A setting as the engine reads it: under its own name, with its paths absolute.
+fn checked_setting(key: &str, value: &str, reason: &str) -> Result<Entry> {
+    let mut config = Config::new();
+    config.ignore_environment();
+    config.set(key, value)?;
+    let setting = config.get(key)?;
+    Ok(Entry::new(setting.key, config::typed(&setting.value), reason))
+}
+
+/// The prefix that this program is installed in, or else the default one.
+pub fn default_prefix() -> Result<PathBuf> {
+    let own = std::env::current_exe()?.ancestors().nth(2).map(Path::to_owned).filter(|root| root.join(RECORD).exists());
+    own.map_or_else(|| Ok(files::home()?.join(".local/share/strata")), Ok)
+}
+
+/// Asks a question on the terminal. The end of the input is no answer.
+pub fn confirm(question: &str, default: bool) -> Result<bool> {
+    eprint!("{question} [{}] ", if default { "Y/n" } else { "y/N" });
+    let mut reply = String::new();
+    if io::stdin().read_line(&mut reply)? == 0 {
+        eprintln!();
+        return Err(refusal!("there was no answer, so nothing was changed\nhint: --yes goes ahead without asking"));
+    }
+    Ok(match reply.trim().to_lowercase().as_str() {
+        "" => default,
+        reply => ["y", "yes"].contains(&reply),
+    })
+}
+
+/// A request, with what it meets: the machine and the prefix's run config.
+pub struct Setup<'a> {
+    request: &'a Request,
+    prefix: &'a Path,
+    network: &'a Network,
+    machine: Machine,
+    /// With the request's own settings written in.
+    config: RunConfig,
+    wishes: Wishes,
+    source: Source,
+    kernel_source: KernelSource,
+}
+
+impl<'a> Setup<'a> {
+    pub fn new(request: &'a Request, prefix: &'a Path, system: &System, network: &'a Network) -> Result<Self> {
+        let config = request.applied_to(RunConfig::open(prefix)?);
+        let settings = config.users_settings();
+        let backend = settings.get("backend").and_then(|name| Backend::from_str(name, true).ok());
+        let wishes = Wishes {
+            backend: backend.unwrap_or(Backend::Auto),
+            archs: config
+                .memo("archs")
+                .unwrap_or_default()
+                .split_whitespace()
+                .map(arch::parse)
+                .collect::<Result<_>>()?,
+            gpu: settings.get("gpu").and_then(|index| index.parse().ok()),
+            settings,
+        };
+        let source = Source::open()?;
+        let machine = Machine::detect(system, &config.paths("library_dirs"));
+        Ok(Self {
+            request,
+            prefix,
+            network,
+            machine,
+            config,
+            wishes,
+            kernel_source: KernelSource::read(&source)?,
+            source,
+        })
+    }
+
+    /// The name of the installed model, and its files if they are all there.
+    fn installed_model(&self) -> Result<Option<(String, Option<ModelFiles>)>> {
+        let Some(model) = self.config.paths("model").pop() else { return Ok(None) };
+        let own_name = self.config.memo("source").filter(|_| self.config.is_written_by(Writer::Plan, "model"));
+        let name = own_name.map_or_else(|| files::path_text(&model), |name| Ok(name.to_owned()))?;
+        let files = ModelFiles { model, draft: self.config.paths("mtp").pop() };
+        let is_there = files.draft.iter().chain([&files.model]).all(|file| file.exists());
+        Ok(Some((name, is_there.then_some(files))))
+    }
+
+    /// The model's name, why it is that one, and its files if they need not be looked for.
+    fn name_model(&self, device: &Device) -> Result<(String, &'static str, Option<ModelFiles>)> {
+        let asked = self.request.model.as_deref().map(models::lasting_name).transpose()?;
+        // A path is cheap to look at again, and a checkpoint there may have changed.
+        let is_same = |name: &String| asked.as_ref().is_none_or(|asked| asked == name && !name.starts_with('/'));
+        Ok(match (self.installed_model()?.filter(|(name, _)| is_same(name)), asked) {
+            (Some((name, files)), _) => (name, "it is installed", files.filter(|_| self.request.mtp.is_none())),
+            (None, Some(name)) => (name, "you chose it", None),
+            (None, None) => match plan::recommend(&self.machine, device) {
+                Some(entry) if !self.request.yes => {
+                    (entry.name.clone(), "the best that fits; `--model granite` is a quick trial", None)
+                }
+                Some(_) => (catalogue::small_default().name.clone(), "--yes alone takes the small model", None),
+                None => (catalogue::small_default().name.clone(), "Qwen3.8-Flash-Next would not run well here", None),
+            },
+        })
+    }
+
+    fn find_model(&self, name: String, files: Option<ModelFiles>) -> Result<Model> {
+        if let Some(files) = files {
+            return Model::installed(name, files);
+        }
+        let is_installed = self.installed_model()?.is_some_and(|(installed, _)| installed == name);
+        let kept_draft = self.config.paths("mtp").pop().filter(|file| is_installed && file.exists());
+        let kept_draft = kept_draft.as_deref().map(files::path_text).transpose()?;
+        Model::find(&name, self.request.mtp.as_deref().or(kept_draft.as_deref()), self.network)
+    }
+
+    fn toolchains(&self, device: &Device) -> Result<Toolchains<'_>> {
+        let mut toolchains = Toolchains::new(&self.machine, &self.kernel_source, &self.request.toolchain);
+        if let Some(card) = device.card.as_ref().filter(|card| card.backend == Backend::Hip) {
+            toolchains.add_runtime(&card.arch)?;
+        }
+        let built: Vec<_> = engine::prebuilt()
+            .iter()
+            .map(PathBuf::as_path)
+            .chain([self.prefix])
+            .map(|root| root.join(KERNELS))
+            .collect();
+        device.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built))?;
+        Ok(toolchains)
+    }
+
+    /// The `plan` command. It takes the catalogue's word for a model's sizes, and so needs no network for one.
+    pub fn plan(&self) -> Result<Plan> {
+        let device = Device::choose(&self.machine, &self.wishes)?;
+        let (name, reason, files) = self.name_model(&device)?;
+        let choice = match catalogue::find(&name).filter(|_| files.is_none()) {
+            Some(entry) => {
+                ModelChoice { name, reason, survey: entry.survey.clone(), download_bytes: entry.download_bytes }
+            }
+            None => choice_of(&self.find_model(name, files)?, reason),
+        };
+        let tooling = self.toolchains(&device)?.report;
+        Ok(Plan::new(&self.machine, &self.wishes, device, choice, tooling))
+    }
+
+    pub fn install(&self) -> Result<()> {
+        let device = Device::choose(&self.machine, &self.wishes)?;
+        let (name, reason, files) = self.name_model(&device)?;
+        let model = self.find_model(name, files)?;
+        let mut toolchains = self.toolchains(&device)?;
+        toolchains.locate_wheels(self.network)?;
+        let mut tooling = std::mem::take(&mut toolchains.report);
+        tooling.lines.insert(0, engine::describe()?);
+        let mut plan = Plan::new(&self.machine, &self.wishes, device, choice_of(&model, reason), tooling);
+        eprint!("{plan}");
+        if !self.request.yes && !confirm(&format!("Install into {}?", self.prefix.display()), true)? {
+            return Err(refusal!("nothing was changed"));
+        }
+
+        let mut tree = engine::tree(&self.source, self.network.is_offline())?;
+        let kernels = toolchains.build(self.network)?;
+        tree.add_kernels(&kernels);
+        if let Some(folder) = toolchains.runtime_folder()? {
+            let folders = toml_edit::Array::from_iter([files::path_text(&folder)?]);
+            plan.settings.push(Entry::new("library_dirs", folders, "where ROCm is"));
+        }
+        let plan = self.checked(plan, &kernels, &model)?;
+        let files = model.fetch(self.network.audience)?;
+
+        let is_new_prefix = !self.prefix.exists();
+        let _lock = Lock::acquire(self.prefix)?;
+        let mut record = Record::read(self.prefix)?.unwrap_or_default();
+        record.folders.extend(is_new_prefix.then(String::new));
+        let mut config = self.refreshed_config(&plan, &files, &mut record)?;
+        record.install(&tree, self.prefix)?;
+        record.complete &= !config.save()?;
+        record.write(self.prefix)?;
+        self.finish(&files, &config, &mut record)
+    }
+
+    /// Runs the self-check, and returns the plan with what fails on this card turned off.
+    fn checked(&self, mut plan: Plan, kernels: &[PathBuf], model: &Model) -> Result<Plan> {
+        let mut config = self.config.clone();
+        config.refresh(Writer::Plan, &entries_of(&plan));
+        let own_kernels =
+            plan.device.card.as_ref().and_then(|card| kernels.iter().find(|folder| folder.ends_with(&card.arch)));
+        let report = check::run(&config, own_kernels.and_then(|folder| folder.parent()))?;
+        let (Some(fault), Some(card)) = (&report.fault, &plan.device.card) else {
+            plan.settings.extend(report.into_result()?);
+            return Ok(plan);
+        };
+        let is_demanded = self.wishes.backend != Backend::Auto || self.wishes.gpu.is_some();
+        let refused = format!("{} failed the self-check: {fault}", card.label());
+        // A large model was chosen for that card.
+        if is_demanded || catalogue::large().any(|entry| entry.name == model.name) {
+            return Err(refusal!("{refused}\nhint: `--backend cpu` installs without it"));
+        }
+        eprintln!(
+            "warning: {refused}\nwarning: Strata will run on the CPU; run strata-setup again once that is mended"
+        );
+        let device = Device::cpu("the card failed the self-check");
+        self.checked(Plan::new(&self.machine, &self.wishes, device, plan.model, Tooling::default()), &[], model)
+    }
+
+    /// The config as it stands now, which another setup or an editor may have changed meanwhile, with the plan in it.
+    fn refreshed_config(&self, plan: &Plan, files: &ModelFiles, record: &mut Record) -> Result<RunConfig> {
+        let mut config = self.request.applied_to(RunConfig::open(self.prefix)?);
+        record.claim_folders(self.prefix, CONFIG);
+        if config.paths("model").pop().as_ref() != Some(&files.model) {
+            for key in MODEL_KEYS.into_iter().filter(|key| self.request.settings.iter().all(|entry| entry.key != *key))
+            {
+                if let Some(value) = config.users_settings().get(key) {
+                    eprintln!("note: {key} was {value}, which belongs to the earlier model");
+                }
+                config.release(key);
+            }
+            config.refresh(Writer::Calibration, &[]);
+        }
+        if self.request.mtp.is_some() {
+            config.release("mtp");
+        }
+        let path_entry = |key, path: &Path, reason| anyhow::Ok(Entry::new(key, files::path_text(path)?, reason));
+        let mut entries = vec![path_entry("model", &files.model, "`strata-setup --model` installs another")?];
+        entries.extend(
+            files.draft.iter().map(|file| path_entry("mtp", file, "its draft head")).collect::<Result<Vec<_>>>()?,
+        );
+        if plan.device.card.is_some() && plan.model.survey.expert_bytes > 0 {
+            let profile = format!("etc/{}.profile", files::cache_key([files.model.as_os_str().as_encoded_bytes()]));
+            entries.push(Entry::new(
+                "expert_profile",
+                files::file_name(profile.as_ref()),
+                "learns which experts you use",
+            ));
+            record.learned.insert(profile);
+        }
+        entries.extend(entries_of(plan));
+        config.refresh(Writer::Plan, &entries);
+        config.set_memo("source", &plan.model.name);
+        Ok(config)
+    }
+
+    fn finish(&self, files: &ModelFiles, config: &RunConfig, record: &mut Record) -> Result<()> {
+        let was_complete = record.complete;
+        let question = self.request.ask.as_deref().map(|question| (question, ANSWER_TOKENS));
+        if let Some((question, tokens)) = question.or((!was_complete).then_some((PROOF, PROOF_TOKENS))) {
+            answer::stream(self.prefix, &config.path, question, Survey::of_gguf(&files.model)?.chat, tokens)?;
+        }
+        record.complete = true;
+        record.write(self.prefix)?;
+        if was_complete {
+            eprintln!("Strata in {} is up to date.", self.prefix.display());
+            return Ok(());
+        }
+        eprintln!("\nStrata is installed. Its commands are in {}:", self.prefix.join("bin").display());
+        eprintln!("  strata chat               talk to the model");
+        eprintln!("  strata serve              answer OpenAI- and Anthropic-style requests");
+        eprintln!("  strata-setup calibrate    tune for this machine");
+        let can_ask = !self.request.yes && io::stdin().is_terminal();
+        if can_ask && confirm("Calibrate now? It can take half an hour.", false).unwrap_or(false) {
+            calibrate::run(self.prefix, calibrate::USUAL_TOKENS)?;
+        }
+        Ok(())
+    }
+}
+
+impl Request {
+    /// Writes the flags into the config as the user's own values, so that later runs keep to them.
+    fn applied_to(&self, mut config: RunConfig) -> RunConfig {
+        if let Some(backend) = self.backend {
+            config.release("gpu");
+            config.set_memo("archs", "");
+            match backend {
+                Backend::Auto => config.release("backend"),
+                _ => config.set_users(&Entry::new("backend", backend.to_string(), "your choice")),
+            }
+        }
+        if !self.archs.is_empty() {
+            config.set_memo("archs", &self.archs.join(" "));
+        }
+        let gpu = self.gpu.map(|index| Entry::new("gpu", index as i64, "your choice"));
+        gpu.iter().chain(&self.settings).for_each(|entry| config.set_users(entry));
+        config
+    }
+}
+
+fn choice_of(model: &Model, reason: &'static str) -> ModelChoice {
+    ModelChoice {
+        name: model.name.clone(),
+        reason,
+        survey: model.survey.clone(),
+        download_bytes: model.download_bytes(),
+    }
+}
+
+fn entries_of(plan: &Plan) -> Vec<Entry> {
+    plan.settings.iter().cloned().chain(config::under_env(&plan.environment)).collect()
+}

@@ -1,0 +1,171 @@
+//! The numerical self-check, and the search for what must be turned off on a card that fails it.
+//!
+//! Each try has its own process, since a faulty kernel can take the GPU from the process that ran it.
+
+use std::path::Path;
+
+use anyhow::Result;
+use strata_core::{Config, ErrorKind, Level, Log};
+
+use crate::detect::{Machine, System};
+use crate::error::refusal;
+use crate::install::config::RunConfig;
+use crate::install::doctor;
+use crate::plan::Entry;
+use crate::{files, process};
+
+/// Ways of computing that have a plainer one to fall back on, each with the value that turns it off.
+const OPTIONAL_PATHS: [(&str, bool); 7] = [
+    ("hip_wmma", false),
+    ("hip_prompt_f16", false),
+    ("dense_mmq", false),
+    ("prefill_mmq", false),
+    ("sh_stream", false),
+    ("graphs", false),
+    ("stepped", true),
+];
+/// The exit status of a try that could not start, which no switch would change.
+const CANNOT_START: i32 = 2;
+
+pub struct Report {
+    /// Why the device cannot be used at all.
+    pub fault: Option<String>,
+    turned_off: Vec<Entry>,
+    /// What each try printed.
+    transcript: String,
+}
+
+impl Report {
+    /// The settings under which the check passes.
+    pub fn into_result(self) -> Result<Vec<Entry>> {
+        self.fault.map_or(Ok(self.turned_off), |fault| Err(refusal!("the self-check failed: {fault}")))
+    }
+}
+
+type Switch = (&'static str, bool);
+
+/// Why a try failed, and whether other settings might pass.
+type Failure = (String, bool);
+
+/// The fewest switches, of those found one at a time, under which `attempt` passes.
+fn narrow(mut attempt: impl FnMut(&[Switch]) -> Result<Option<Failure>>) -> Result<Result<Vec<Switch>, String>> {
+    let Some((fault, may_pass)) = attempt(&[])? else { return Ok(Ok(Vec::new())) };
+    let mut off = OPTIONAL_PATHS.to_vec();
+    if !may_pass || attempt(&off)?.is_some() {
+        return Ok(Err(fault));
+    }
+    for switch in OPTIONAL_PATHS.into_iter().rev() {
+        let fewer: Vec<_> = off.iter().copied().filter(|other| *other != switch).collect();
+        if !fewer.is_empty() && attempt(&fewer)?.is_none() {
+            off = fewer;
+        }
+    }
+    Ok(Ok(off))
+}
+
+/// Checks the device that `config` names, which need not be saved, with the kernels below `kernel_dir`.
+pub fn run(config: &RunConfig, kernel_dir: Option<&Path>) -> Result<Report> {
+    let (scratch, mut transcript) = (files::plain_scratch()?, String::new());
+    let copy = scratch.path().join("strata.toml");
+    fs_err::write(&copy, config.text())?;
+    // The copy lies elsewhere, so its relative paths are given again.
+    let mut paths = Vec::new();
+    for key in ["library_dirs", "rocblas_tuning", "gemm_tuning"].into_iter().filter(|key| !config.paths(key).is_empty())
+    {
+        paths.push(format!("{key}={}", std::env::join_paths(config.paths(key))?.display()));
+    }
+    paths.extend(kernel_dir.map(|folder| format!("kernel_dir={}", folder.display())));
+
+    let attempt = |switches: &[Switch]| {
+        let switches: Vec<_> = switches.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let output = process::own_step("check")?.arg(&copy).args(&paths).args(&switches).output()?;
+        let [printed, complaint] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        transcript += &format!(
+            "\nWith {}:\n{printed}{complaint}",
+            if switches.is_empty() { "the config's settings".into() } else { switches.join(" ") }
+        );
+        let fault =
+            complaint.lines().rfind(|line| line.starts_with("error: ")).map(|line| line["error: ".len()..].to_owned());
+        let failure = (fault.unwrap_or(output.status.to_string()), output.status.code() != Some(CANNOT_START));
+        Ok((!output.status.success()).then_some(failure))
+    };
+    eprintln!("Checking the arithmetic");
+    let verdict = narrow(attempt)?;
+    let mut turned_off = Vec::new();
+    for &(key, value) in verdict.iter().flatten() {
+        eprintln!("warning: this card passes the self-check only with {key} = {value}");
+        turned_off.push(Entry::new(key, value, "the self-check fails on this card otherwise"));
+    }
+    Ok(Report { fault: verdict.err(), turned_off, transcript })
+}
+
+/// The body of the `check` step.
+pub fn attempt(config: &Path, settings: &[String]) -> Result<()> {
+    let mut config = Config::load(Some(config))?;
+    for (key, value) in settings.iter().filter_map(|setting| setting.split_once('=')) {
+        config.set(key, value)?;
+    }
+    // SAFETY: this process has no other thread yet.
+    unsafe { config.apply_environment() };
+    let log = Log::new(|level, message| (level != Level::Debug).then(|| println!("{message}")).unwrap_or_default());
+    strata_core::self_check(&config, &log).map_err(|error| match error.kind() {
+        ErrorKind::OutOfMemory => refusal!("{error}"),
+        _ => error.into(),
+    })
+}
+
+/// The `check` command: turns off what fails, and writes a report that can go into a bug.
+pub fn command(prefix: &Path, system: &System, report_path: &Path) -> Result<()> {
+    let (mut config, _) = doctor::read_config(prefix)?;
+    let report = run(&config, Some(&doctor::kernel_root(prefix, &config)))?;
+    let machine = Machine::detect(system, &config.paths("library_dirs"));
+    let facts = machine.lines().into_iter().filter(|line| line.topic != "Disk");
+    let facts: String = facts.map(|line| format!("{}: {}\n", line.topic, line.text)).collect();
+    let verdict = report.fault.as_deref().unwrap_or("passed");
+    let text = format!("Strata {} self-check: {verdict}\n\n{facts}{}", env!("CARGO_PKG_VERSION"), report.transcript);
+    files::put(report_path, without_paths(&text).as_bytes(), 0o644)?;
+    eprintln!("The report is in {}", report_path.display());
+
+    report.into_result()?.iter().for_each(|entry| config.set_users(entry));
+    config.save()?;
+    println!("The self-check passed.");
+    Ok(())
+}
+
+/// Paths can name their owner. A path may hold spaces, so all from a line's first one to its last goes.
+fn without_paths(text: &str) -> String {
+    let shorten = |line: &str| {
+        let start =
+            line.match_indices('/').map(|(at, _)| at).find(|&at| at == 0 || line[..at].ends_with([' ', '"', '(']));
+        match (start, line.rfind('/')) {
+            (Some(start), Some(end)) => format!("{}...{}\n", &line[..start], &line[end..]),
+            _ => format!("{line}\n"),
+        }
+    };
+    text.lines().map(shorten).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(needed: &[&str], may_pass: bool) -> Result<Vec<&'static str>, String> {
+        let passes = |off: &[Switch]| needed.iter().all(|key| off.iter().any(|(other, _)| other == key));
+        let verdict = narrow(|off| Ok((!passes(off)).then(|| ("wrong".into(), may_pass)))).unwrap();
+        verdict.map(|off| off.into_iter().map(|(key, _)| key).collect())
+    }
+
+    #[test]
+    fn only_the_paths_that_fail_are_turned_off() {
+        assert_eq!(verdict(&[], true).unwrap(), [""; 0]);
+        assert_eq!(verdict(&["hip_wmma"], true).unwrap(), ["hip_wmma"]);
+        assert_eq!(verdict(&["graphs", "prefill_mmq"], true).unwrap(), ["prefill_mmq", "graphs"]);
+        assert_eq!(verdict(&["a basic kernel"], true).unwrap_err(), "wrong");
+        assert_eq!(verdict(&["graphs"], false).unwrap_err(), "wrong");
+    }
+
+    #[test]
+    fn a_report_names_no_folder() {
+        assert_eq!(without_paths("clang: 19 at /home/Ann Lee/bin/clang\n3 GB/s"), "clang: 19 at .../clang\n3 GB/s\n");
+    }
+}

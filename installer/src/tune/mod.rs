@@ -1,0 +1,4 @@
+//! Proves an install's arithmetic, and tunes its speed.
+
+pub mod calibrate;
+pub mod check;

@@ -1,0 +1,145 @@
+//! Fetching models from a hub that the test runs itself.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::server::{Fault, Server};
+use crate::support::{Sandbox, inventory, tiny_model};
+
+const FILE: &str = "tiny-Q8_0.gguf";
+const HALF: usize = 6_000_000;
+
+fn hub(mut machine: Sandbox) -> (Sandbox, Server, Vec<u8>) {
+    let (server, model) = (Server::start(), fs::read(tiny_model()).unwrap());
+    server.add_repository("some/model", &[(FILE, &model), ("README.md", b"hello")]);
+    machine.connect(&server);
+    (machine, server, model)
+}
+
+/// The first byte of each request for the model's content.
+fn starts(server: &Server) -> Vec<usize> {
+    let requests = std::mem::take(&mut server.state().requests);
+    requests
+        .iter()
+        .filter(|(method, path, _)| method == "GET" && path.ends_with(FILE))
+        .map(|request| request.2)
+        .collect()
+}
+
+#[test]
+fn a_download_outlasts_a_cut_an_ignored_range_and_a_flipped_byte() {
+    // The first request of each run reads the header.
+    for (faults, expected) in [
+        (&[Fault::Cut(HALF)][..], &[0, HALF, 0][..]),
+        (&[Fault::None, Fault::Cut(HALF), Fault::Cut(1000)], &[0, 0, HALF, HALF + 1000]),
+        (&[Fault::None, Fault::Cut(HALF), Fault::IgnoreRange], &[0, 0, HALF]),
+        (&[Fault::None, Fault::FlipByte], &[0, 0, 0]),
+    ] {
+        let (machine, server, model) = hub(Sandbox::new());
+        server.state().faults.extend(faults);
+        let path = machine.run(&["download", "some/model"]).succeeds().stdout;
+        assert!(fs::read(path.trim()).unwrap() == model);
+        assert_eq!(starts(&server), expected);
+        machine.run(&["download", "some/model"]).succeeds();
+        assert_eq!(starts(&server), [0; 0], "the hub cache has it");
+    }
+}
+
+#[test]
+fn a_file_that_never_matches_its_hash_is_not_kept() {
+    let (machine, server, _) = hub(Sandbox::with_release());
+    server.state().faults.extend([Fault::FlipByte; 3]);
+    machine.run(&["--yes", "--model", "some/model"]).exits(1).says("does not match its published hash");
+    assert_eq!(inventory(&machine.home).len(), 0);
+}
+
+#[test]
+fn a_rerun_resumes_where_the_server_gave_up_and_reports_in_json() {
+    let (machine, server, model) = hub(Sandbox::new());
+    server.state().faults.extend([Fault::None, Fault::Cut(HALF)].into_iter().chain([Fault::Cut(0); 4]));
+    let events = |status| -> Vec<Value> {
+        let lines = machine.run(&["download", "--json", &format!("some/model/{FILE}")]).exits(status).stdout;
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
+    assert!(events(1).last().unwrap()["message"].as_str().unwrap().contains("run this again to resume"));
+    starts(&server);
+    let events = events(0);
+    assert_eq!(starts(&server), [0, HALF]);
+    let [.., progress, done] = &events[..] else { panic!("{events:?}") };
+    assert!(progress["event"] == "downloading" && progress["bytes"] == model.len() && progress["total"] == model.len());
+    assert!(fs::read(done["model"].as_str().unwrap()).unwrap() == model);
+}
+
+#[test]
+fn the_token_the_proxy_and_offline_are_honoured() {
+    let (mut machine, server, _) = hub(Sandbox::new());
+    machine.run(&["download", "some/model", "--offline"]).exits(2).says("--offline forbids the network");
+    assert_eq!(server.state().requests, []);
+
+    let proxy = Server::start();
+    machine.command(&["download", "some/model"]).env("ALL_PROXY", &proxy.address).output().unwrap();
+    assert!(server.state().requests.is_empty() && !proxy.state().requests.is_empty());
+
+    server.state().token = Some("secret");
+    machine.run(&["download", "some/model"]).exits(2).says("HF_TOKEN");
+    machine.set("HF_TOKEN", "secret\n");
+    let path = machine.run(&["download", "some/model"]).succeeds().stdout;
+    server.state().requests.clear();
+    assert_eq!(machine.run(&["download", "some/model", "--offline"]).succeeds().stdout, path);
+    assert_eq!(server.state().requests, []);
+}
+
+#[test]
+fn what_is_no_model_is_refused_before_it_is_downloaded() {
+    let (machine, server, mut foreign) = hub(Sandbox::new());
+    let at = foreign.windows(8).position(|name| name == b"qwen4exp").unwrap();
+    foreign[at..at + 8].copy_from_slice(b"bertlike");
+    server.add_repository("some/foreign", &[("a.gguf", &foreign)]);
+    server.add_repository("some/page", &[("a.gguf", b"<html>")]);
+    server.add_repository(
+        "some/gpt",
+        &[
+            ("model.safetensors", b"x"),
+            ("config.json", br#"{"model_type": "gpt2"}"#),
+            ("tokenizer.json", b"{}"),
+            ("tokenizer_config.json", b"{}"),
+        ],
+    );
+    for (name, expected) in [
+        ("some/foreign", "bertlike"),
+        ("some/page", "error: some/page/a.gguf: this is an HTML page"),
+        ("some/gpt", "the architecture gpt2 cannot be converted"),
+        ("some/model:Q2_K", "has no model Q2_K; name one of these:\n  some/model/tiny-Q8_0.gguf"),
+        ("some/absent", "neither a path here nor a model"),
+        ("granit", "one of qwen-"),
+    ] {
+        machine.run(&["download", name]).exits(2).says(expected);
+    }
+    assert_eq!(inventory(&machine.home).len(), 0);
+}
+
+#[test]
+fn a_pack_of_the_catalogue_is_installed_with_its_draft_head_and_a_rerun_needs_no_hub() {
+    let (machine, server, model) = hub(Sandbox::with_release());
+    let files =
+        [("Q2_0/Qwen3.8-Flash-Next-GSQ-RCO-Q2_0.gguf", &*model), ("IQ3_S/Qwen3.8-Flash-Next-GSQ-RCO-IQ3_S.gguf", b"")];
+    server.add_repository("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF", &files);
+    server.add_repository(
+        "unsloth/Qwen3.8-Flash-Next-GGUF",
+        &[("MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf", &model)],
+    );
+
+    machine.run(&["--model", "qwen-q2_0"]).exits(2).says("Download  23 MB").says("[Y/n]").says("nothing was changed");
+    assert_eq!(inventory(&machine.home).len(), 0);
+    machine.run(&["--yes", "--model", "qwen-q2_0"]).succeeds().says("the draft head");
+    assert!(machine.config().contains("RCO-Q2_0.gguf\"") && machine.config().contains("shared-Q4_K_M.gguf\""));
+    server.state().requests.clear();
+    machine.run(&["--yes", "--model", "qwen-q2_0"]).succeeds().says("up to date");
+    assert_eq!(server.state().requests, []);
+
+    fs::remove_dir_all(machine.home.join(".cache/huggingface")).unwrap();
+    machine.run(&["doctor"]).exits(2).says("PROBLEM  model");
+    machine.run(&["--yes"]).succeeds();
+    machine.run(&["doctor"]).succeeds();
+}

@@ -1,0 +1,67 @@
+//! Installing for a Radeon that the simulator plays, from a release that holds the simulator's kernels.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use strata_sim::{Knob, Simulator};
+
+use crate::support::{Sandbox, copy, release, write};
+
+const KERNELS: &str = "release/lib/strata/kernels/gfx1201";
+
+fn radeon() -> (Sandbox, Simulator) {
+    let (mut machine, simulator) = (Sandbox::new(), Simulator::of_form("gfx1201"));
+    let folder = |key| PathBuf::from(simulator.settings().into_iter().find(|(name, _)| *name == key).unwrap().1);
+    machine.amd(&[("AMD Radeon AI PRO R9700", 120_001, 4)]);
+    fs::create_dir_all(machine.path("root/opt/rocm")).unwrap();
+    symlink(folder("library_dirs"), machine.path("root/opt/rocm/lib")).unwrap();
+    copy(release(), &machine.path("release"));
+    copy(&folder("kernel_dir").join("gfx1201"), &machine.path(KERNELS));
+    machine.program = machine.path("release/bin/strata-setup");
+    machine.set("STRATA_GPU_TIMEOUT_MS", "600000");
+    (machine, simulator)
+}
+
+/// Makes a module compute wrongly, by turning each of its vector and scalar additions of floats into a subtraction.
+fn spoil(kernels: &Path, module: &str) {
+    let mut code = fs::read(kernels.join(module)).unwrap();
+    // Two-byte VEX prefix, its operand byte, then the opcode.
+    let additions: Vec<_> = (2..code.len()).filter(|&at| code[at - 2] == 0xc5 && code[at] == 0x58).collect();
+    assert!(!additions.is_empty());
+    additions.into_iter().for_each(|at| code[at] = 0x5c);
+    write(&kernels.join(module), code);
+}
+
+#[test]
+fn a_card_whose_matrix_kernels_are_wrong_runs_without_them() {
+    let (machine, simulator) = radeon();
+    spoil(&machine.path(KERNELS), "gemm_bytes.wmma.so");
+    machine.install(&[]).succeeds().says("only with hip_wmma = false").says("Strata is installed");
+    for line in
+        ["backend = \"hip\"", "hip_wmma = false", "GPU_MAX_HW_QUEUES = \"2\"", "library_dirs = [", "expert_profile = "]
+    {
+        assert!(machine.config().contains(line), "{}", machine.config());
+    }
+    assert!(simulator.get(Knob::Kernels) > 0);
+
+    machine.run(&["check", "--report", "report.txt"]).succeeds();
+    let report = fs::read_to_string(machine.home.join("report.txt")).unwrap();
+    assert!(
+        report.contains("gfx1201") && report.contains("Q4_K") && !report.contains(machine.path("").to_str().unwrap()),
+        "{report}"
+    );
+
+    fs::remove_file(machine.prefix().join("lib/strata/kernels/gfx1201/route.so")).unwrap();
+    machine.run(&["doctor"]).exits(2).says("has no whole kernels");
+}
+
+#[test]
+fn a_card_with_a_wrong_basic_kernel_is_refused() {
+    let (machine, _simulator) = radeon();
+    spoil(&machine.path(KERNELS), "delta_net.so");
+    machine.install(&["--backend", "hip"]).exits(2).says("failed the self-check");
+    assert!(!machine.prefix().exists());
+    machine.install(&[]).succeeds().says("Strata will run on the CPU");
+    assert!(machine.config().contains("backend = \"cpu\""));
+}

@@ -1,0 +1,9 @@
+//! Runs the real `strata-setup` on made-up machines, with made-up tools and a hub on the loopback address.
+
+mod downloads;
+mod gpu;
+mod install;
+mod kernels;
+mod plans;
+mod release;
+mod support;

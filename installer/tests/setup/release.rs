@@ -1,0 +1,87 @@
+//! The ways to get Strata: the release archive, a checkout, and `cargo install`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use crate::support::{Ran, SETUP, Sandbox, binaries, copy, package, provided, script};
+
+#[test]
+fn the_archive_installs_and_answers_with_nothing_on_the_path() {
+    let Some(models) = provided("TEST_MODELS") else { return };
+    let mut machine = Sandbox::new();
+    let archive = machine.path("strata.tar.gz");
+    package(&archive, &machine.path("cache")).says("It needs glibc 2.");
+    assert!(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&machine.home).status().unwrap().success());
+    let unpacked = machine.home.join(concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64"));
+    let licences = fs::read_to_string(unpacked.join("share/doc/strata/LICENSES.txt")).unwrap();
+    assert!(licences.contains("==== llguidance ") && !licences.contains("==== cbindgen "));
+
+    machine.program = unpacked.join("bin/strata-setup");
+    let model = models.join("smollm2-q8_0.gguf");
+    let ran = machine
+        .run(&["--yes", "--model", model.to_str().unwrap(), "--ask", "What is the capital of France?"])
+        .succeeds();
+    assert!(ran.stdout.contains("Paris") && !ran.stdout.contains("Plan"), "{}", ran.stdout);
+
+    let (frontend, mut compiler) = (machine.path("frontend"), Command::new("cc"));
+    compiler.arg(strata_sim::repository().join("examples/frontend.c")).arg("-I").arg(unpacked.join("include"));
+    Ran::from(compiler.args(["-ldl", "-o"]).arg(&frontend).output().unwrap()).succeeds();
+    let answer = Ran::from(machine.command_of(frontend).args([&unpacked, &model]).output().unwrap()).succeeds().stdout;
+    assert!(answer.split_whitespace().count() > 3, "{answer}");
+
+    fs::remove_dir_all(unpacked).unwrap();
+    fs::rename(machine.prefix(), machine.path("moved")).unwrap();
+    let files = [
+        "bin/strata-setup",
+        "include/strata.h",
+        "lib/libstrata.so",
+        "lib/libstrata.a",
+        "lib/pkgconfig/strata.pc",
+        "lib/cmake/Strata",
+    ];
+    files.iter().for_each(|file| assert!(machine.path("moved").join(file).exists(), "{file}"));
+    let mut strata = machine.command_of(machine.path("moved/bin/strata"));
+    Ran::from(strata.args(["run", "--temperature", "0", "What is the capital of France?"]).output().unwrap())
+        .succeeds()
+        .says("Paris");
+}
+
+/// A release build takes too long here, so a script stands in for that one call of cargo and hands over the test build.
+#[test]
+fn alone_it_unpacks_a_workspace_that_cargo_accepts_and_links_the_library() {
+    let mut machine = Sandbox::new();
+    machine.program = machine.home.join(".cargo/bin/strata-setup");
+    copy(SETUP.as_ref(), &machine.program);
+    machine.install(&[]).exits(2).says("cargo was not found");
+
+    machine.lend(&["cc", "as", "ld", "ar", "objcopy"]);
+    let message = serde_json::json!({"executable": binaries().join("strata")});
+    script(&machine.path("bin/cargo"), &format!("pwd >\"$HOME/workspace\"; echo '{message}'"));
+    machine.install(&[]).succeeds().says("built by cargo");
+    let workspace = fs::read_to_string(machine.home.join("workspace")).unwrap();
+    assert_eq!(features(workspace.trim(), &["strata-cli"]).len(), features(".", &["strata-cli"]).len());
+}
+
+/// Each crate that goes into these packages, with its features.
+fn features(workspace: &str, packages: &[&str]) -> BTreeSet<String> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(workspace).args([
+        "tree",
+        "--locked",
+        "--offline",
+        "-e=normal,build",
+        "--prefix=none",
+        "-f={p} {f}",
+    ]);
+    let tree = Ran::from(cargo.args(packages.iter().flat_map(|name| ["-p", name])).output().unwrap()).succeeds().stdout;
+    tree.lines().map(|line| line.trim_end_matches(" (*)").to_owned()).collect()
+}
+
+#[test]
+fn in_a_checkout_the_engine_reuses_setups_own_build() {
+    let (own, with_engine) =
+        (features(".", &["strata-setup"]), features(".", &["strata-setup", "strata-capi", "strata-cli"]));
+    let rebuilt: Vec<_> = own.difference(&with_engine).collect();
+    assert!(rebuilt.is_empty(), "installer/Cargo.toml should turn on the engine's features of {rebuilt:?}");
+}

@@ -1,0 +1,103 @@
+//! A hub and an index of wheels on the loopback address, which can be told to misbehave.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// What goes wrong with one answer that has a body of more than a megabyte.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    None,
+    /// The connection closes after this many bytes.
+    Cut(usize),
+    IgnoreRange,
+    FlipByte,
+}
+
+#[derive(Default)]
+pub struct State {
+    files: BTreeMap<String, Arc<Vec<u8>>>,
+    pub faults: VecDeque<Fault>,
+    pub token: Option<&'static str>,
+    /// The method, path and first byte of each request.
+    pub requests: Vec<(String, String, usize)>,
+}
+
+pub struct Server {
+    pub address: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Server {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = Self { address: format!("http://{}", listener.local_addr().unwrap()), state: Arc::default() };
+        let state = server.state.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let state = state.clone();
+                // A client that hangs up is no fault of the server's.
+                thread::spawn(move || answer(stream, &state).ok());
+            }
+        });
+        server
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn add(&self, path: &str, content: impl Into<Vec<u8>>) {
+        self.state().files.insert(path.into(), Arc::new(content.into()));
+    }
+
+    pub fn add_repository(&self, name: &str, files: &[(&str, &[u8])]) {
+        let siblings: Vec<_> = files.iter().map(|(file, _)| json!({"rfilename": file})).collect();
+        self.add(&format!("/api/models/{name}"), json!({"siblings": siblings}).to_string());
+        files.iter().for_each(|(file, content)| self.add(&format!("/{name}/resolve/main/{file}"), *content));
+    }
+}
+
+fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
+    let lines: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let [method, path, _] = lines.first().map_or("", String::as_str).split(' ').collect::<Vec<_>>()[..] else {
+        return Ok(());
+    };
+    let header = |name: &str| lines.iter().find_map(|line| line.to_lowercase().strip_prefix(name).map(str::to_owned));
+    let start: usize = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+
+    let mut state = state.lock().unwrap();
+    state.requests.push((method.into(), path.into(), start));
+    let is_allowed = state.token.is_none_or(|token| header("authorization: bearer ").as_deref() == Some(token));
+    let Some(file) = state.files.get(path).filter(|_| is_allowed).cloned() else {
+        let status = if is_allowed { "404 Not Found" } else { "401 Unauthorized" };
+        return write!(stream, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+    };
+    let fault = (method == "GET" && file.len() > 1 << 20).then(|| state.faults.pop_front()).flatten();
+    drop(state);
+
+    let start = if fault == Some(Fault::IgnoreRange) { 0 } else { start };
+    let (mut body, length) = (file[start..].to_vec(), file.len());
+    let status = match start {
+        0 => "200 OK".into(),
+        _ => format!("206 Partial Content\r\nContent-Range: bytes {start}-{}/{length}", length - 1),
+    };
+    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n", body.len())?;
+    if method == "HEAD" {
+        return write!(stream, "X-Repo-Commit: {COMMIT}\r\nETag: \"{}\"\r\n\r\n", hex::encode(Sha256::digest(&*file)));
+    }
+    match fault {
+        Some(Fault::Cut(bytes)) => body.truncate(bytes),
+        Some(Fault::FlipByte) => *body.last_mut().unwrap() ^= 1,
+        _ => {}
+    }
+    stream.write_all(&[b"\r\n", &body[..]].concat())
+}

@@ -1,0 +1,82 @@
+//! What a model's headers say about the memory it needs, before any weight is read or downloaded.
+
+use std::path::Path;
+
+use crate::Result;
+use crate::gguf::Gguf;
+
+/// The sizes that decide whether a model suits a machine.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Survey {
+    /// Bytes of routed experts, which may lie in VRAM, in RAM or on disk.
+    pub expert_bytes: u64,
+    /// Bytes of the weights that every token needs. The n-gram table stays on disk, and is not counted.
+    pub dense_bytes: u64,
+    /// The keys and values that one position adds to the cache, over all layers.
+    pub cache_values: u64,
+    /// Positions that the model was trained for.
+    pub trained_context: u64,
+    /// Whether the file holds a draft head.
+    pub draft_head: bool,
+    /// Whether it has a chat template.
+    pub chat: bool,
+}
+
+impl Survey {
+    /// Reads the headers of a GGUF model, given its only file or any shard.
+    pub fn of_gguf(path: &Path) -> Result<Self> {
+        let gguf = Gguf::open(path)?;
+        let architecture: String = gguf.require("general.architecture")?;
+        let mut survey = Self {
+            trained_context: gguf.get(&format!("{architecture}.context_length"))?.unwrap_or(0),
+            chat: gguf.has("tokenizer.chat_template"),
+            ..Self::default()
+        };
+        for name in gguf.tensor_names() {
+            // A format that Strata does not read is an error only for a tensor that the model uses.
+            let Ok(Some(tensor)) = gguf.tensor(name) else { continue };
+            survey.count(name, tensor.rows.count, tensor.rows.row_bytes());
+        }
+        Ok(survey)
+    }
+
+    fn count(&mut self, name: &str, rows: usize, row_bytes: usize) {
+        let bytes = (rows * row_bytes) as u64;
+        match name.rsplit('.').nth(1).unwrap_or_default() {
+            "per_layer_token_embd" => {}
+            kind if kind.ends_with("_exps") => self.expert_bytes += bytes,
+            kind => {
+                self.dense_bytes += bytes;
+                self.draft_head |= kind == "eh_proj";
+                if ["attn_k", "attn_v"].contains(&kind) {
+                    self.cache_values += rows as u64;
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn experts_dense_weights_and_the_table_are_told_apart() {
+        let mut survey = Survey::default();
+        for (name, rows) in [
+            ("per_layer_token_embd.weight", 1000),
+            ("blk.3.ffn_up_exps.weight", 50),
+            ("blk.3.attn_k.weight", 4),
+            ("blk.3.attn_v.weight", 2),
+            ("blk.3.attn_k_norm.weight", 1),
+            ("blk.4.nextn.eh_proj.weight", 8),
+        ] {
+            survey.count(name, rows, 10);
+        }
+        assert_eq!(
+            survey,
+            Survey { expert_bytes: 500, dense_bytes: 150, cache_values: 6, draft_head: true, ..Survey::default() }
+        );
+    }
+}
