@@ -47,6 +47,7 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
     PassRow place = args.pass.rows[row];
     int cells = cells_seen(indexer, place.position), share = cells_per_split(cells, args.splits);
     int first_cell = block_x() * share, end_cell = lesser(cells, first_cell + share);
+    await_inputs();
     if (first_cell >= cells) return;
 
     // Fragment 4c + j of lane (g, t) holds the values 64c + 16t + 4j and the three after them.
@@ -163,6 +164,7 @@ KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend_cells<true>(args); }
 // Grid: heads, rows. A thread for each of a head's values.
 KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
     SHARED float factors[ATTEND_SPLITS];
+    await_inputs();
     int row = args.first_row + block_y(), width = args.head_width, column = thread_id();
     int cells = cells_seen(args.indexer, args.pass.rows[row].position);
     int splits = divide_up(cells, cells_per_split(cells, args.splits));

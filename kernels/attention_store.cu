@@ -95,6 +95,7 @@ DEVICE void store_block_key(const AttentionArgs& args, float* head, int row, Pas
 // Grid: groups of WARPS jobs, rows. The jobs are queries, keys, values, the indexer's queries and its key.
 KERNEL(store_cells, 32 * WARPS, 1, AttentionArgs) {
     SHARED Floats4 heads[WARPS][HEAD_WIDTH / 4];
+    await_inputs();
     float* head = (float*)heads[warp_id()];
     int job = block_x() * WARPS + warp_id(), row = block_y(), width = args.head_width, kv_heads = args.cache.kv_heads;
     PassRow place = args.pass.rows[row];

@@ -4,6 +4,7 @@
 
 // Grid: any number of blocks, which share the keys; rows. A thread scores one key against four heads at a time.
 KERNEL(score_blocks, 128, 1, AttentionArgs) {
+    await_inputs();
     const Indexer& indexer = args.indexer;
     int row = args.first_row + block_y(), quads = indexer.head_width / 4;
     PassRow place = args.pass.rows[row];
@@ -41,6 +42,7 @@ KERNEL(score_blocks, 128, 1, AttentionArgs) {
 
 // Grid: rows.
 KERNEL(choose_blocks, 1024, 1, AttentionArgs) {
+    await_inputs();
     const Indexer& indexer = args.indexer;
     int position = args.pass.rows[args.first_row + block_x()].position;
     if (!is_sparse(indexer, position)) return;

@@ -5,138 +5,119 @@
 #include "common/product.h"
 
 namespace {
-DEVICE int partial_floats(const MixArgs& args) { return args.down.rows + args.inject.rows + 1; }
-
-DEVICE float residual_at(const MixArgs& args, int row, int stream, int column) {
+// Four values of the residual once the branch has joined it.
+DEVICE Floats4 residual_at(const MixArgs& args, int row, int stream, int column) {
     int width = args.norm.group;
-    float value = args.residual[(row * args.streams + stream) * width + column];
-    return args.branch.y ? fused(branch_factor(args.branch, row, stream), args.branch.y[row * width + column], value) : value;
+    Floats4 x = load_four(args.residual + (row * args.streams + stream) * width + column);
+    if (!args.branch.y) return x;
+    Floats4 y = load_four(args.branch.y + row * width + column);
+    float factor = branch_factor(args.branch, row, stream);
+    return four([&](int k) { return fused(factor, y.f[k], x.f[k]); });
 }
 
-// Output `index` of `down`, or after those of `inject`, over the number of streams.
-DEVICE float gather_slices(const MixArgs& args, int row, int index, const float* stream_scales) {
-    const float* partial = args.partials + row * args.streams * args.pieces * partial_floats(args) + index;
-    float sum = 0;
-#pragma unroll 8
-    for (int slice = 0; slice < args.streams * args.pieces; slice++)
-        sum = fused(partial[slice * partial_floats(args)], stream_scales[slice], sum);
-    return sum / args.streams;
+DEVICE float* partials_of(const MixArgs& args, int row, int slice) {
+    return args.partials + (row * args.streams * args.pieces + slice) * args.partial_floats;
 }
-}  // namespace
 
-// Grid: the tiles of `down` and of `inject`, and one more for the sums of squares; slices; batches of rows.
-KERNEL(mix_down, PRODUCT_THREADS, 2, MixArgs) {
-    int first_row = block_z() * BATCH, vectors = lesser<int>(BATCH, args.rows - first_row), width = args.norm.group;
-    int stream = block_y() / args.pieces, first_column = block_y() % args.pieces * args.piece_width;
-    int columns = lesser(args.piece_width, width - first_column), stride = grid_y() * partial_floats(args);
-    float* partials = args.partials + first_row * stride + block_y() * partial_floats(args);
+// Four outputs of `down`, or after those of `inject`, over the number of streams.
+DEVICE Floats4 gather_slices(const MixArgs& args, int row, int index) {
+    Floats4 sum = {};
+#pragma unroll 4
+    for (int slice = 0; slice < args.streams * args.pieces; slice++) {
+        const float* partials = partials_of(args, row, slice);
+        Floats4 part = load_four(partials + index);
+        sum = four([&](int k) { return fused(part.f[k], partials[args.partial_floats - 1], sum.f[k]); });
+    }
+    return four([&](int k) { return sum.f[k] * args.inverse_streams; });
+}
+
+// Grid: the tiles of `down` and of `inject`, and one more for the norms; slices; batches of rows.
+template <int Quantised> DEVICE void go_down(const MixArgs& args) {
+    int first_row = block_z() * args.batch, vectors = lesser(args.batch, args.rows - first_row), width = args.norm.group;
+    int stream = quotient(block_y(), args.pieces), first_column = (block_y() - stream * args.pieces) * args.piece_width;
 
     if (block_x() == grid_x() - 1) {
-        for (int t = warp_id(); t < vectors; t += block_warps()) {
+        await_inputs();
+        for (int row = first_row + warp_id(); row < first_row + vectors; row += block_warps()) {
             float squares = 0;
-#pragma unroll 16
-            for (int i = lane_id(); i < columns; i += 32) {
-                float value = residual_at(args, first_row + t, stream, first_column + i);
-                squares = fused(value, value, squares);
+#pragma unroll 4
+            for (int column = 4 * lane_id(); column < width; column += 4 * 32) {
+                Floats4 x = residual_at(args, row, stream, column);
+                squares = dot(x, x, squares);
             }
-            squares = warp_sum(squares);
-            if (lane_id() == 0) partials[t * stride + partial_floats(args) - 1] = squares;
+            float scale = inverse_rms(warp_sum(squares), width, args.norm.epsilon);
+            if (lane_id() == 0) partials_of(args, row, block_y())[args.partial_floats - 1] = scale;
         }
         return;
     }
 
     bool injects = block_x() * TILE >= args.down.rows;
     Weights weights = injects ? args.inject : args.down;
-    int tile = block_x() - (injects ? args.down.rows / TILE : 0);
-    int group_bytes = (int)weights.tile_bytes / (weights.columns / 32);
-    const u8* data = weights.data + tile * weights.tile_bytes + (stream * width + first_column) / 32 * group_bytes;
-    weights.columns = columns;
-    prefetch(data, columns / 32 * group_bytes);
-
-    const float* norm = args.norm.weight + stream * width + first_column;
-    float* totals = dynamic_shared<float>();
-    multiply(
-        totals, totals + vectors * TILE, weights, 1, vectors, [&](int) { return data; },
+    int tile = block_x() - (injects ? args.down.rows >> 4 : 0), column = stream * width + first_column;
+    const u8* data = weights.data + tile * weights.tile_bytes + (column >> 5) * args.group_bytes[injects];
+    weights.columns = lesser(args.piece_width, width - first_column);
+    Sums sums = multiply<Quantised, true>(
+        dynamic_shared<float>(), weights, 1, vectors, [&](int) { return data; },
         [&](const Stage& stage) {
-            auto value = [&](int t, int i) { return residual_at(args, first_row + t, stream, first_column + i) * norm[i]; };
-            if (!stage.x.values) return stage_computed(stage, value);
-            // The same values, with wide loads that are all in flight together.
-            for (int i = 4 * thread_id(); i < stage.stride; i += 4 * block_threads()) {
-                bool inside = i < stage.columns;
-                int column = first_column + stage.first + (inside ? i : 0);
-                Floats4 weight = inside ? *(const Floats4*)(norm + stage.first + i) : Floats4{};
-#pragma unroll 1
-                for (int first = 0; first < vectors; first += 4) {
-                    Floats4 x[4], y[4] = {};
-                    float factors[4] = {};
-#pragma unroll
-                    for (int t = 0; t < 4; t++) {
-                        int row = first_row + lesser(first + t, vectors - 1);
-                        x[t] = *(const Floats4*)(args.residual + (row * args.streams + stream) * width + column);
-                        if (!args.branch.y) continue;
-                        y[t] = *(const Floats4*)(args.branch.y + row * width + column);
-                        factors[t] = branch_factor(args.branch, row, stream);
-                    }
-#pragma unroll
-                    for (int t = 0; t < 4; t++) {
-#pragma unroll
-                        for (int k = 0; k < 4; k++) x[t].f[k] = fused(factors[t], y[t].f[k], x[t].f[k]) * weight.f[k];
-                        if (first + t < vectors) *(Floats4*)(stage.x.values + (first + t) * stage.stride + i) = x[t];
-                    }
-                }
-            }
+            stage_computed<Quantised == ONLY_FLOATS ? 4 : 2>(stage, [&](int t, int i) {
+                Floats4 x = residual_at(args, first_row + t, stream, first_column + i), norm = load_four(args.norm.weight + column + i);
+                return four([&](int k) { return x.f[k] * norm.f[k]; });
+            });
         });
-    for (int i = thread_id(); i < vectors * TILE; i += block_threads())
-        if (tile * TILE + i % TILE < weights.rows) partials[i / TILE * stride + block_x() * TILE + i % TILE] = totals[i];
+    for (u32 i = thread_id(); i < vectors * TILE; i += block_threads())
+        partials_of(args, first_row + i / TILE, block_y())[block_x() * TILE + i % TILE] = sums.total(i / TILE, i % TILE);
 }
 
-// Grid: groups of 32 columns, batches of rows.
-KERNEL(mix_up, PRODUCT_THREADS, 1, MixArgs) {
-    int first_row = block_y() * BATCH, vectors = lesser<int>(BATCH, args.rows - first_row), width = args.norm.group;
-    int streams = args.streams, slices = streams * args.pieces, column = 32 * block_x() + lane_id();
-    auto tile_at = [&](int tile) {
-        return args.up.data + (tile / 2 * (width / TILE) + 2 * block_x() + tile % 2) * args.up.tile_bytes;
-    };
-    for (int stream = 0; stream < streams; stream++) prefetch(tile_at(2 * stream), 2 * args.up.tile_bytes);
+// Grid: groups of 32 columns and one more for the factors, batches of rows.
+template <int Quantised> DEVICE void go_up(const MixArgs& args) {
+    int first_row = block_y() * args.batch, vectors = lesser(args.batch, args.rows - first_row), width = args.norm.group;
+    int streams = args.streams, first_column = 32 * block_x();
+    float* normed = dynamic_shared<float>();
+    auto tile_at = [&](int tile) { return args.up.data + ((tile >> 1) * (width >> 4) + 2 * block_x() + (tile & 1)) * args.up.tile_bytes; };
 
-    float* totals = dynamic_shared<float>();
-    float* scales = totals + 2 * streams * vectors * TILE;
-    for (int i = thread_id(); i < vectors * slices; i += block_threads()) {
-        int first = first_row * slices + i / args.pieces * args.pieces;
-        float squares = 0;
-        for (int slice = first; slice < first + args.pieces; slice++)
-            squares += args.partials[(slice + 1) * partial_floats(args) - 1];
-        scales[i] = inverse_rms(squares, width, args.norm.epsilon);
+    // The last threads, which have least to stage, also update and norm this block's columns.
+    auto fill = [&](const Stage& stage) {
+        for (int i = block_threads() - 1 - thread_id(); i < vectors * streams * 8; i += block_threads()) {
+            int t = quotient(i >> 3, streams), stream = (i >> 3) - t * streams, row = first_row + t, column = first_column + 4 * (i & 7);
+            float scale = partials_of(args, row, stream * args.pieces)[args.partial_floats - 1];
+            Floats4 x = residual_at(args, row, stream, column), norm = load_four(args.norm.weight + stream * width + column);
+            *(Floats4*)(args.residual + (row * streams + stream) * width + column) = x;
+            ((Floats4*)normed)[i] = four([&](int k) { return x.f[k] * scale * norm.f[k]; });
+        }
+        stage_computed<1>(stage, [&](int t, int i) {
+            Floats4 low = gather_slices(args, first_row + t, i);
+            return four([&](int k) { return fast_silu(low.f[k]); });
+        });
+    };
+    if (block_x() == grid_x() - 1) {
+        await_inputs();
+        for (int i = thread_id(); i < vectors * args.inject.rows; i += block_threads()) {
+            int t = quotient(i, streams), stream = i - t * streams;
+            Floats4 logits = gather_slices(args, first_row + t, args.down.rows + (stream & ~3));
+            float low = stream & 1 ? logits.f[1] : logits.f[0], high = stream & 1 ? logits.f[3] : logits.f[2];
+            args.factors[first_row * streams + i] = 2 * fast_sigmoid(stream & 2 ? high : low);
+        }
+        return;
+    }
+    Sums sums = multiply<Quantised, true>(normed + vectors * streams * 32, args.up, 2 * streams, vectors, tile_at, fill);
+
+#pragma unroll 1
+    for (int i = thread_id(); i < vectors * streams * 32; i += block_threads()) {
+        int t = quotient(i >> 5, streams);
+        normed[i] *= fast_sigmoid(sums.total(t, i - t * streams * 32));
     }
     block_sync();
-
-    if (block_x() == 0)
-        for (int i = thread_id(); i < vectors * args.inject.rows; i += block_threads()) {
-            int t = i / streams;
-            float logit = gather_slices(args, first_row + t, args.down.rows + i % streams, scales + t * slices);
-            args.factors[first_row * streams + i] = 2 * sigmoid(logit);
-        }
-
-    multiply(totals, scales + BATCH * slices, args.up, 2 * streams, vectors, tile_at, [&](const Stage& stage) {
-        stage_computed(stage, [&](int t, int i) { return silu(gather_slices(args, first_row + t, i, scales + t * slices)); });
-    });
-
+#pragma unroll 1
     for (int t = warp_id(); t < vectors; t += block_warps()) {
-        int row = first_row + t;
         float sum = 0;
-        for (int first = 0; first < streams; first += 4) {
-            float values[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) values[i] = residual_at(args, row, lesser(first + i, streams - 1), column);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                int stream = first + i;
-                if (stream >= streams) break;
-                float normed = values[i] * scales[t * slices + stream * args.pieces] * args.norm.weight[stream * width + column];
-                sum = fused(sigmoid(total_of(totals, vectors, t, 32 * stream + lane_id())), normed, sum);
-                args.residual[(row * streams + stream) * width + column] = values[i];
-            }
-        }
-        store_activation(args.x, row * width + column, sum / streams);
+#pragma unroll 4
+        for (int stream = 0; stream < streams; stream++) sum += normed[(t * streams + stream) * 32 + lane_id()];
+        store_activation(args.x, (first_row + t) * width + first_column + lane_id(), sum * args.inverse_streams);
     }
 }
+}  // namespace
+
+KERNEL(mix_down, PRODUCT_THREADS, 1, MixArgs) { go_down<ANY_FORMAT>(args); }
+KERNEL(mix_up, PRODUCT_THREADS, 1, MixArgs) { go_up<ANY_FORMAT>(args); }
+KERNEL(mix_down_floats, PRODUCT_THREADS, 1, MixArgs) { go_down<ONLY_FLOATS>(args); }
+KERNEL(mix_up_floats, PRODUCT_THREADS, 1, MixArgs) { go_up<ONLY_FLOATS>(args); }

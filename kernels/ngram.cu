@@ -3,6 +3,7 @@
 
 // Grid: streams, rows. Adds the gated value to the residual, and leaves the convolution's input in `key`.
 KERNEL(ngram_gate, 1024, 1, NgramArgs) {
+    await_inputs();
     int width = args.key_norm.group, first = block_x() * width;
     float *residual = args.residual + (i64)block_y() * args.width + first, *key = args.key + (i64)block_y() * args.width + first;
     const float* value = args.value + (i64)block_y() * width;
@@ -26,6 +27,7 @@ KERNEL(ngram_gate, 1024, 1, NgramArgs) {
 
 // Grid: pieces of a row, rows.
 KERNEL(ngram_convolve, 256, 1, NgramArgs) {
+    await_inputs();
     int channel = block_x() * block_threads() + thread_id(), row = block_y();
     if (channel >= args.width) return;
     PassRow place = args.pass.rows[row];
@@ -45,6 +47,7 @@ KERNEL(ngram_convolve, 256, 1, NgramArgs) {
 
 // Grid: pieces of a row, rows. It runs once no row reads the ring any more.
 KERNEL(ngram_remember, 256, 1, NgramArgs) {
+    await_inputs();
     int channel = block_x() * block_threads() + thread_id(), row = block_y();
     PassRow place = args.pass.rows[row];
     PassRun run = args.pass.header->runs[place.run];

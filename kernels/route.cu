@@ -7,6 +7,7 @@
 namespace {
 // `route_resident` replaces experts from this rank on.
 enum { FIRST_REPLACEABLE = 6 };
+constexpr u32 DROPPED = ~0u;
 
 DEVICE u32 sequence_of(const MoeArgs& args) { return args.pass.header->sequence + args.turn; }
 
@@ -51,58 +52,56 @@ DEVICE int prefer_cached(const MoeArgs& args, const Router& router, int own) {
 KERNEL(route, 256, 1, MoeArgs) {
     const Mailbox& mailbox = args.mailbox;
     if (int row = block_x() - 1; row >= 0) {
+        await_inputs();
         for (int i = row * args.width + 4 * thread_id(); i < (row + 1) * args.width; i += 4 * block_threads())
             store_system((Floats4*)(mailbox.inputs + i), *(const Floats4*)(args.x + i));
         return raise_flag(mailbox.input_sent + row, sequence_of(args));
     }
 
-    // For each expert: the rows that use it, its group and first output, and each warp's keys.
+    // For each expert: the rows that use it, and whether any wants it, which later becomes its group and first output.
+    SHARED u32 next_number;
     int experts = args.experts, entries = args.rows * args.used;
     Choice* choices = dynamic_shared<Choice>();
-    u32 *rows = (u32*)(choices + entries), *numbers = rows + experts, *keys = numbers + experts;
+    u32 *rows = (u32*)(choices + entries), *numbers = rows + experts;
     for (int expert = thread_id(); expert < experts; expert += block_threads()) rows[expert] = numbers[expert] = 0;
+    if (thread_id() == 0) next_number = 0;
     block_sync();
+    await_inputs();
 
     for (int row = warp_id(); row < args.rows; row += block_warps()) {
-        Router router(args.logits + row * experts, keys + warp_id() * experts, experts);
+        Router router(args.logits + row * experts, numbers + experts, experts);
         int own = router.choose(args.used);
         if (args.cached && args.resident_margin > 0) own = prefer_cached(args, router, own);
         float weight = router.weight(own, args.used);
+        warp_sync();
         if (lane_id() >= args.used) continue;
-        choices[row * args.used + lane_id()] = {own, -1, 0, weight};
+        // Until the groups are numbered, a choice keeps its row in their place.
+        choices[row * args.used + lane_id()] = {own, -1, row, weight};
         atomic_add(&rows[own], 1u << row);
         if (!args.cached || !args.tail_rank || lane_id() < args.tail_rank || args.cached[own]) atomic_add(&numbers[own], 1u);
     }
     block_sync();
 
-    // One scan counts groups in its high half and outputs in its low half. An expert that no row wants is dropped.
-    int each = divide_up(experts, block_threads()), first = thread_id() * each, end = lesser(experts, first + each), own = 0;
-    for (int expert = first; expert < end; expert++) {
-        if (!numbers[expert]) rows[expert] = 0;
-        if (rows[expert]) own += 0x10000 + popcount(rows[expert]);
-    }
-    u32 number = block_scan(own);
+    // An expert's first row draws its number: the group in the high half, and the first output in the low one.
     auto publish = [&](u32 group, ExpertGroup value) {
         args.routing.groups[group] = value;
         args.routing.places[group] = args.resident ? args.resident + value.expert * args.expert_bytes : nullptr;
         if (mailbox.groups) store_system(mailbox.groups + group, value);
     };
-    for (int expert = first; expert < end; expert++) {
-        if (!rows[expert]) continue;
-        numbers[expert] = number;
-        publish(number >> 16, {(u32)expert, rows[expert], number & 0xffff, 0});
-        number += 0x10000 + popcount(rows[expert]);
+    for (int i = thread_id(); i < entries; i += block_threads()) {
+        u32 expert = choices[i].expert, users = rows[expert];
+        if ((users & -users) != 1u << choices[i].group) continue;
+        u32 number = numbers[expert] = numbers[expert] ? atomic_add(&next_number, 0x10000u + popcount(users)) : DROPPED;
+        if (number != DROPPED) publish(number >> 16, {expert, users, number & 0xffff, 0});
     }
-    if (thread_id() == block_threads() - 1) keys[0] = number >> 16;
     block_sync();
 
-    for (int group = keys[0] + thread_id(); group < args.max_groups; group += block_threads()) publish(group, {});
+    for (int group = (next_number >> 16) + thread_id(); group < args.max_groups; group += block_threads()) publish(group, {});
     for (int i = thread_id(); i < entries; i += block_threads()) {
         Choice choice = choices[i];
-        if (u32 users = rows[choice.expert]) {
-            choice.group = numbers[choice.expert] >> 16;
-            choice.output = (numbers[choice.expert] & 0xffff) + popcount(users & ((1u << i / args.used) - 1));
-        }
+        u32 number = numbers[choice.expert], earlier_rows = rows[choice.expert] & ((1u << choice.group) - 1);
+        choice.output = number == DROPPED ? -1 : (int)(number & 0xffff) + popcount(earlier_rows);
+        choice.group = number >> 16;
         args.routing.choices[i] = choice;
     }
     if (mailbox.routed) raise_flag(mailbox.routed, sequence_of(args));
@@ -112,6 +111,7 @@ KERNEL(route, 256, 1, MoeArgs) {
 KERNEL(fetch, 256, 1, MoeArgs) {
     enum { IN_FLIGHT = 4 };
     const Mailbox& mailbox = args.mailbox;
+    await_inputs();
     Flag plan = await_flag(args, mailbox.planned);
     if (plan.abandoned) return;
     if (block_x() == 0 && thread_id() == 0) *mailbox.busy_since = clock_ns();
@@ -144,8 +144,6 @@ KERNEL(combine, 128, 1, MoeArgs) {
     SHARED float weights[MAX_USED];
     SHARED u32 on_cpu;
     int row = block_y(), column = 4 * (block_x() * block_threads() + thread_id());
-    if (args.mailbox.busy_since && row == 0 && column == 128)
-        store_system(args.mailbox.busy_ns, (u32)(clock_ns() - *args.mailbox.busy_since));
     if (warp_id() == 0) {
         bool missed = false;
         if (lane_id() < args.used) {
@@ -159,6 +157,9 @@ KERNEL(combine, 128, 1, MoeArgs) {
         if (lane_id() == 0) on_cpu = lanes;
     }
     block_sync();
+    await_inputs();
+    if (args.mailbox.busy_since && row == 0 && column == 128)
+        store_system(args.mailbox.busy_ns, (u32)(clock_ns() - *args.mailbox.busy_since));
     if (on_cpu && args.mailbox.computed) await_flag(args, args.mailbox.computed);
     if (column >= args.width) return;
 
@@ -168,7 +169,7 @@ KERNEL(combine, 128, 1, MoeArgs) {
         for (int k = 0; k < 4; k++) sum.f[k] = fused(weight, values.f[k], sum.f[k]);
     };
     Floats4 shared = args.shared_output ? *(const Floats4*)(args.shared_output + (i64)row * args.width + column) : Floats4{};
-    float shared_weight = args.shared_output ? sigmoid(args.shared_logit[row]) : 0;
+    float shared_weight = args.shared_output ? fast_sigmoid(args.shared_logit[row]) : 0;
     for (int first = 0; first < args.used; first += IN_FLIGHT) {
         Floats4 values[IN_FLIGHT] = {};
 #pragma unroll

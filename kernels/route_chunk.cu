@@ -6,7 +6,7 @@ KERNEL(route_rows, 256, 1, ChunkRouteArgs) {
     const MoeArgs& moe = args.moe;
     int row = block_x() * block_warps() + warp_id();
     if (row >= moe.rows) return;
-    Router router(moe.logits + (i64)row * moe.experts, dynamic_shared<u32>() + warp_id() * moe.experts, moe.experts);
+    Router router(moe.logits + (i64)row * moe.experts, dynamic_shared<u32>(), moe.experts);
     int own = router.choose(moe.used);
     float weight = router.weight(own, moe.used);
     if (lane_id() < moe.used) moe.routing.choices[row * moe.used + lane_id()] = {own, atomic_add(&args.counts[own], 1), own, weight};

@@ -3,6 +3,7 @@
 
 // Grid: slices, rows. A slice's best stay in the order of their tokens, so that ties break the same way later.
 KERNEL(rank_logits, 1024, 1, SummaryArgs) {
+    await_inputs();
     int first = block_x() * LOGIT_SLICE, count = lesser<int>(LOGIT_SLICE, args.vocabulary - first);
     const float* logits = args.logits + (i64)block_y() * args.vocabulary + first;
     LogitSummary& out = args.partials[block_y() * args.slices + block_x()];
@@ -23,6 +24,7 @@ KERNEL(rank_logits, 1024, 1, SummaryArgs) {
 // Grid: rows.
 KERNEL(summarise_logits, 1024, 1, SummaryArgs) {
     SHARED RankedLogit best[BEST_LOGITS];
+    await_inputs();
     const LogitSummary* slices = args.partials + block_x() * args.slices;
     LogitSummary& out = args.summaries[block_x()];
     auto candidate = [&](int i) { return slices[i / (int)BEST_LOGITS].best[i % (int)BEST_LOGITS]; };

@@ -20,15 +20,33 @@ constexpr static const int TENTATIVE = 8;
 constexpr static const int PROJECT_PARTS = 6;
 
 /// The most threads in a block that multiplies.
-constexpr static const int PRODUCT_THREADS = 384;
+constexpr static const int PRODUCT_THREADS = 640;
+
+/// The same for the kernels of one quantised format.
+constexpr static const int NARROW_THREADS = 320;
 
 /// The outputs and the vectors of one block of a chunk's matrix product. It has a thread for each output.
 constexpr static const int GEMM_ROWS = 128;
 
 constexpr static const int GEMM_VECTORS = 64;
 
-/// The widest DeltaNet head.
+/// The vectors of a block of `gemm_expanded`.
+constexpr static const int EXPANDED_VECTORS = 128;
+
+/// Vectors that a block of `activate` takes at a time.
+constexpr static const int ACTIVATE_VECTORS = 8;
+
+/// The widest DeltaNet head, and its longest convolution.
 constexpr static const int DELTA_WIDTH = 128;
+
+constexpr static const int DELTA_TAPS = 8;
+
+/// The rows in a step of a chunk's DeltaNet, and what is prepared for a step of each key head and each value head.
+constexpr static const int DELTA_STEP = 16;
+
+constexpr static const int DELTA_KEY_STEP_BYTES = 16384;
+
+constexpr static const int DELTA_VALUE_STEP_BYTES = 1152;
 
 /// The widest attention or indexer head.
 constexpr static const int HEAD_WIDTH = 256;
@@ -160,6 +178,8 @@ struct ConcatenateArgs {
 
 struct QuantiseArgs {
   Activations x;
+  /// Gets what the halves lack, or is null.
+  Ptr<u16> rests;
   i64 values;
 };
 
@@ -176,7 +196,10 @@ struct ProjectPart {
   Weights weights;
   /// One past this part's last block.
   int end_block;
+  /// Only windows have these: a block's tiles, and the vectors that it takes at once.
   int tiles_per_block;
+  int batch;
+  int unused;
 };
 
 struct ProjectArgs {
@@ -192,7 +215,7 @@ struct MixArgs {
   /// Null if `inject` has no rows.
   Ptr<float> factors;
   Ptr<float> residual;
-  /// For each row and slice: its share of `down`'s and `inject`'s outputs, and then of the sum of squares.
+  /// For each row and slice: its share of `down`'s and `inject`'s tiles, and last its stream's inverse RMS.
   Ptr<float> partials;
   Branch branch;
   NormWeights norm;
@@ -203,6 +226,13 @@ struct MixArgs {
   int streams;
   int pieces;
   int piece_width;
+  /// The length of a slice's partials, a multiple of 4.
+  int partial_floats;
+  /// Of 32 columns of a tile of `down` and of `inject`.
+  int group_bytes[2];
+  float inverse_streams;
+  int batch;
+  int unused;
 };
 
 struct DeltaArgs {
@@ -218,6 +248,13 @@ struct DeltaArgs {
   /// For each head, `head_floats` values: its matrix, the log of its tentative rows, and its convolution's ring.
   SlotMemory memory;
   PassView pass;
+  /// For a chunk: the convolved values, which become the outputs, and what is prepared for its steps.
+  Ptr<float> values;
+  Ptr<u8> key_steps;
+  Ptr<u8> value_steps;
+  /// Whether `delta_net` only brings the stored matrices up to date, for a chunk.
+  int only_replays;
+  int unused;
   int head_floats;
   int key_heads;
   int value_heads;
@@ -396,11 +433,10 @@ struct MoeArgs {
 
 /// A feed-forward network. For routed experts, `data` is an offset from the expert's place.
 struct FfnPart {
-  Ptr<float> out;
   Activations hidden;
   Weights gate;
   Weights up;
-  Weights down;
+  ProjectPart down;
 };
 
 /// Job 0 is a network that all rows use, and the others are the routed groups.
@@ -410,7 +446,9 @@ struct FfnArgs {
   Routing routing;
   int rows;
   int first_job;
-  i64 down_tiles;
+  /// The vectors that `ffn_hidden` takes at once.
+  int batch;
+  int unused;
 };
 
 /// Up to `GEMM_VECTORS` outputs of one expert.
@@ -446,6 +484,8 @@ struct ChunkRouteArgs {
 struct GemmArgs {
   ProjectPart parts[PROJECT_PARTS];
   Activations x;
+  /// For `gemm_expanded`: what the halves of `x` lack, or null.
+  Ptr<u16> rests;
   ChunkRouting routing;
   int vectors;
   int first_expert;

@@ -18,6 +18,16 @@ DEVICE float exact_exp(float x) {
 DEVICE float sigmoid(float x) { return 1 / (1 + exact_exp(-x)); }
 DEVICE float silu(float x) { return x / (1 + exact_exp(-x)); }
 
+// For all but experts, whose bits must be the same on every device.
+DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
+DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
+
+template <class Value> DEVICE Floats4 four(Value value) { return {{value(0), value(1), value(2), value(3)}}; }
+DEVICE Floats4 load_four(const float* first) { return *(const Floats4*)first; }
+DEVICE float dot(Floats4 a, Floats4 b, float sum) {
+    return fused(a.f[3], b.f[3], fused(a.f[2], b.f[2], fused(a.f[1], b.f[1], fused(a.f[0], b.f[0], sum))));
+}
+
 // A logarithm near 1 loses the small value that was added to it, so a series takes over there.
 DEVICE float softplus(float x) {
     float e = exact_exp(x);
@@ -78,6 +88,33 @@ template <class Index> DEVICE void store_activation(Activations out, Index index
     if (out.values) out.values[index] = value;
     if (out.halves) out.halves[index] = float_to_half(value);
     if (out.codes) store_codes(out, index, value);
+}
+
+// The same for four values to a lane, and so a group to eight. Lanes that are not `active` only keep the others company.
+template <class Index> DEVICE void store_activations(Activations out, Index index, Floats4 values, bool active) {
+    if (active && out.values) *(Floats4*)(out.values + index) = values;
+    if (active && out.halves)
+        *(u64*)(out.halves + index) = pack_halves(values.f[0], values.f[1]) | (u64)pack_halves(values.f[2], values.f[3]) << 32;
+    if (!out.codes) return;
+    u32 bits = 0, codes = 0;
+#pragma unroll
+    for (int k = 0; k < 4; k++) bits = greater(bits, as_bits(values.f[k]) & 0x7fffffff);
+#pragma unroll
+    for (int mask = 1; mask < 8; mask *= 2) bits = greater(bits, shuffle_xor(bits, mask));
+    float largest = as_float(bits), inverse = largest < 1e-30f ? 0 : 127 / largest;
+#pragma unroll
+    for (int k = 0; k < 4; k++) codes |= ((u32)(int)round_even(values.f[k] * inverse) & 255) << 8 * k;
+    int sum = dot4(codes, 0x01010101, 0);
+#pragma unroll
+    for (int mask = 1; mask < 8; mask *= 2) sum += shuffle_xor(sum, mask);
+    if (active) *(u32*)(out.codes + index) = codes;
+    if (active && lane_id() % 8 == 0) out.scales[index >> 5] = {largest / 127, (float)sum};
+}
+
+// The block stores `values(i)` at `first + i`, for every fourth i below `count`. It may ask for the last four again.
+template <class Index, class Values> DEVICE void store_each(Activations out, Index first, int count, Values values) {
+    for (int i = 4 * thread_id(); i - 4 * lane_id() < count; i += 4 * block_threads())
+        store_activations(out, first + i, values(lesser(i, count - 4)), i < count);
 }
 
 DEVICE float branch_factor(const Branch& branch, int row, int stream) {

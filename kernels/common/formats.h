@@ -14,12 +14,15 @@ enum Format {
 enum { TILE = 16 };
 
 DEVICE bool is_quantised(int format) { return format != F32 && format != F16 && format != BF16; }
-DEVICE int span_values(int format) { return is_quantised(format) ? 128 : format == F32 ? 32 : 64; }
+DEVICE int span_shift(int format) { return is_quantised(format) ? 7 : format == F32 ? 5 : 6; }
+DEVICE int span_values(int format) { return 1 << span_shift(format); }
 
 // Whether each 16 values have an integer scale of their own.
 DEVICE bool has_sub_scales(int format) {
     return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ2_XS || format == IQ2_S || format == IQ1_M;
 }
+
+DEVICE bool has_codebook(int format) { return (format >= IQ2_XXS && format <= IQ2_S && format != IQ4_NL) || format == IQ1_M; }
 
 struct Span {
     // Floats as they are stored, or four groups of 32 signed bytes.

@@ -11,9 +11,9 @@ enum { STEP = 128, ROW_TILES = 2, VECTOR_TILES = GEMM_VECTORS / 16 };
 
 typedef TileSums<float> WarpSums[ROW_TILES][VECTOR_TILES];
 
-DEVICE int part_index(const GemmArgs& args) {
+DEVICE int part_index(const GemmArgs& args, int block) {
     int index = 0;
-    while (block_x() >= args.parts[index].end_block) index++;
+    while (block >= args.parts[index].end_block) index++;
     return index;
 }
 
@@ -24,7 +24,7 @@ struct GemmJob {
     const u8* tile;
     int first_row, first_output, vectors;
 
-    DEVICE GemmJob(const GemmArgs& args) : part(args.parts[part_index(args)]) {
+    DEVICE GemmJob(const GemmArgs& args) : part(args.parts[part_index(args, block_x())]) {
         u64 data = (u64)part.weights.data;
         first_row = (block_x() - part.end_block + divide_up(part.weights.rows, GEMM_ROWS)) * GEMM_ROWS;
         first_output = block_y() * GEMM_VECTORS;

@@ -38,19 +38,58 @@ template <class T> DEVICE void copy_async(T* to, const T* from) {
 #endif
 }
 
+// The same for 16 bytes that no other block of this multiprocessor wants soon.
+DEVICE void copy_past_cache(Words4* to, const Words4* from) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(ptx::shared_address(to)), "l"(from) : "memory");
+#else
+    copy_async(to, from);
+#endif
+}
+
 DEVICE void await_copies() {
 #if PTX_ARCH >= 800
     ptx::cp_async_wait_all();
 #endif
 }
 
-// Has the block start these bytes on their way to the second-level cache.
-DEVICE void prefetch(const u8* start, int bytes) {
-#if defined(__CUDA_ARCH__)
-    for (int at = thread_id() * 128; at < bytes; at += block_threads() * 128)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+// Ends a run of copies; `await_copies_but<N>` ends all but this thread's last N runs.
+DEVICE void group_copies() {
+#if PTX_ARCH >= 800
+    ptx::cp_async_commit_group();
 #endif
 }
+
+template <int Pending> DEVICE void await_copies_but() {
+#if PTX_ARCH >= 800
+    ptx::cp_async_wait_group<Pending>();
+#endif
+}
+
+// From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_inputs` before it
+// reads what that one writes, or writes what it reads. Older kernels have ended.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+constexpr bool STARTS_EARLY = true;
+DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+constexpr bool STARTS_EARLY = false;
+DEVICE void await_inputs() {}
+#endif
+
+// Good to a unit in the last place or two.
+DEVICE float fast_reciprocal(float value) {
+#if defined(__CUDA_ARCH__)
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+#elif defined(SIMULATOR)
+    return 1 / value;
+#else
+    return __builtin_amdgcn_rcpf(value);
+#endif
+}
+
+// `a / b` for an `a` below a million. A GPU has no integer division, and its stand-in would take a tenth of a microsecond.
+DEVICE int quotient(int a, int b) { return (int)(((float)a + 0.5f) * fast_reciprocal((float)b)); }
 
 // Two halves in a word, the first in the low bits.
 #if defined(__CUDA_ARCH__)

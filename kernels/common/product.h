@@ -1,46 +1,58 @@
-// One block multiplies some tiles of a matrix by up to BATCH vectors.
+// One block multiplies some tiles of a matrix by a few vectors.
 //
 // A thread unpacks one span of one row and takes it through every vector, so weights are read once. Sixteen threads,
 // a slot, share a span. The spans' sums then meet in shared memory and are added in order, as on the CPU.
+//
+// Most of these launches are so short that the instructions before the first load and after the last count as much as
+// the memory does. Hence two barriers in all, and no integer division.
 #pragma once
 #include "arithmetic.h"
 #include "formats.h"
 
-// The vectors' columns for one round of spans, in shared memory: only the form that the weights need.
+// The vectors in shared memory, in the one form that the weights need, each padded with zeros to whole spans.
 struct Stage {
     Activations x;
-    int vectors;
-    // The matrix's column that the stage starts at, how many follow, and the room for each vector.
-    int first, columns, stride;
+    int vectors, columns, stride;
+    bool is_quantised;
 };
 
-// Stages the vectors `first_vector + i` for each bit i of `mask`. The copies end with `await_copies`.
-DEVICE void stage_copy(const Stage& stage, Activations x, int width, int first_vector, u32 mask) {
-    for (int t = 0; t < stage.vectors; t++, mask &= mask - 1) {
-        i64 from = (i64)(first_vector + popcount(~mask & (mask - 1))) * width + stage.first;
-        int to = t * stage.stride;
-        if (stage.x.values) {
-            for (int i = 4 * thread_id(); i < stage.stride; i += 4 * block_threads()) {
-                if (i < stage.columns) copy_async((Words4*)(stage.x.values + to + i), (const Words4*)(x.values + from + i));
-                else *(Words4*)(stage.x.values + to + i) = {};
+// Stages the vectors of `x` whose bits are the lowest set in `mask`. The copies end with `await_copies`.
+DEVICE void stage_copy(const Stage& stage, Activations x, u32 mask) {
+    int each = stage.is_quantised ? 16 : 4;
+#pragma unroll 1
+    for (int column = each * thread_id(); column < stage.stride; column += each * block_threads()) {
+        bool inside = column < stage.columns;
+        u32 rest = mask;
+#pragma unroll 1
+        for (int to = column; to < stage.vectors * stage.stride; to += stage.stride, rest &= rest - 1) {
+            int from = popcount(~rest & (rest - 1)) * stage.columns + column;
+            auto copy = [&](auto* to, auto* from) { inside ? copy_async(to, from) : (void)(*to = {}); };
+            if (!stage.is_quantised) {
+                copy((Words4*)(stage.x.values + to), (const Words4*)(x.values + from));
+                continue;
             }
-            continue;
-        }
-        for (int i = 16 * thread_id(); i < stage.stride; i += 16 * block_threads()) {
-            GroupScale* scale = stage.x.scales + (to + i) / 32;
-            if (i < stage.columns) copy_async((Words4*)(stage.x.codes + to + i), (const Words4*)(x.codes + from + i));
-            if (i % 32) continue;
-            if (i < stage.columns) copy_async(scale, x.scales + ((from + i) >> 5));
-            else *scale = {};
+            copy((Words4*)(stage.x.codes + to), (const Words4*)(x.codes + from));
+            if ((column & 16) == 0) copy(stage.x.scales + (to >> 5), x.scales + (from >> 5));
         }
     }
 }
 
-// Stages `value(vector, column)`, which is called once for each.
-template <class Value> DEVICE void stage_computed(const Stage& stage, Value value) {
-    for (int i = thread_id(); i < stage.stride; i += block_threads())
-        for (int t = 0; t < stage.vectors; t++)
-            store_activation(stage.x, t * stage.stride + i, i < stage.columns ? value(t, stage.first + i) : 0.0f);
+// Stages `values(vector, column)`, four columns at a time. With more than one `InFlight`, their loads overlap.
+template <int InFlight, class Values> DEVICE void stage_computed(const Stage& stage, Values values) {
+    int count = stage.vectors * stage.stride, step = 4 * block_threads();
+#pragma unroll 1
+    for (int first = 4 * thread_id(); first - 4 * lane_id() < count; first += InFlight * step) {
+        Floats4 found[InFlight];
+#pragma unroll
+        for (int n = 0; n < InFlight; n++) {
+            int index = lesser(first + n * step, count - 4), vector = quotient(index, stage.stride);
+            int column = index - vector * stage.stride;
+            Floats4 inner = values(vector, lesser(column, stage.columns - 4));
+            found[n] = four([&](int k) { return column < stage.columns ? inner.f[k] : 0; });
+        }
+#pragma unroll
+        for (int n = 0; n < InFlight; n++) store_activations(stage.x, first + n * step, found[n], first + n * step < count);
+    }
 }
 
 namespace product {
@@ -102,107 +114,128 @@ template <Format F> DEVICE void float_sums(float* sums, u32 (&words)[32], const 
     }
 }
 
-// Unpacks a span, calls `await_stage`, and writes the span's sum for each vector. All threads call it.
-template <class Await>
-DEVICE void span_sums(float* sums, bool active, const Weights& weights, const u8* tile, int index, const Stage& stage,
-                      const u32* codebook, Await await_stage) {
-    int row = thread_id() % TILE, format = weights.format;
-    pin_in_register(row);
-    pin_in_register(index);
-    int column = index * span_values(format) - stage.first;
-    if (!is_quantised(format)) {
-        u32 words[32] = {};
-        if (active) unpack_floats(words, format, tile, index, row, weights.columns);
-        await_stage();
-        if (!active) return;
-        if (format == BF16) float_sums<BF16>(sums, words, stage.x.values + column, stage);
-        else if (format == F16) float_sums<F16>(sums, words, stage.x.values + column, stage);
-        else float_sums<F32>(sums, words, stage.x.values + column, stage);
-        return;
-    }
-    Span span = {};
-    if (active) unpack_span(span, format, tile, index, row, weights.columns, codebook);
-    await_stage();
-    if (!active) return;
-    const Words4* x = (const Words4*)(stage.x.codes + column);
-    const Floats4* scales = (const Floats4*)(stage.x.scales + column / 32);
+// Writes a span's sum for each vector.
+DEVICE void span_sums(float* sums, u32 (&words)[32], int format, int index, const Stage& stage) {
+    if (format == BF16) float_sums<BF16>(sums, words, stage.x.values + 64 * index, stage);
+    else if (format == F16) float_sums<F16>(sums, words, stage.x.values + 64 * index, stage);
+    else float_sums<F32>(sums, words, stage.x.values + 32 * index, stage);
+}
+
+DEVICE void span_sums(float* sums, const Span& span, int format, int index, const Stage& stage) {
+    const Words4* x = (const Words4*)stage.x.codes + 8 * index;
+    const Floats4* scales = (const Floats4*)stage.x.scales + 2 * index;
     if (has_sub_scales(format)) {
 #pragma unroll 1
-        for (int t = 0; t < stage.vectors; t++, x += stage.stride / 16, scales += stage.stride / 64)
+        for (int t = 0; t < stage.vectors; t++, x += stage.stride >> 4, scales += stage.stride >> 6)
             sums[t * TILE] = span_sum<true>(span, format == Q2_K, x, scales);
     } else {
 #pragma unroll 1
-        for (int t = 0; t < stage.vectors; t++, x += stage.stride / 16, scales += stage.stride / 64)
+        for (int t = 0; t < stage.vectors; t++, x += stage.stride >> 4, scales += stage.stride >> 6)
             sums[t * TILE] = span_sum<false>(span, false, x, scales);
     }
 }
 }  // namespace product
 
-// Writes `totals[tile][vector][row]`, in shared memory, for the whole block to read. `tile_at(i)` gives a tile's
-// address, and `fill(stage)` supplies the vectors. `scratch` is shared memory of the size that gpu/product.rs reckons.
-template <class TileAt, class Fill>
-DEVICE void multiply(float* totals, float* scratch, const Weights& weights, int tiles, int vectors, TileAt tile_at,
-                     Fill fill) {
-    int span = span_values(weights.format), spans = divide_up(weights.columns, span), slots = block_threads() / TILE;
-    int spans_at_once = lesser(spans, slots), tiles_at_once = slots / spans_at_once, outputs = vectors * TILE;
-    int slot = thread_id() / TILE, own_tile = slot / spans_at_once, own_span = slot - own_tile * spans_at_once;
+// A product's `sums[tile][span][vector][row]`, in shared memory.
+struct Sums {
+    float* first;
+    int spans, vectors;
 
-    u32* codebook = (u32*)(scratch + slots * outputs);
-    float* room = (float*)(codebook + weights.codebook_words);
-    Stage stage = {{room, nullptr, nullptr}, vectors, 0, 0, spans_at_once * span};
-    if (is_quantised(weights.format)) stage.x = {nullptr, (i8*)room, (GroupScale*)((i8*)room + vectors * stage.stride)};
-    if (weights.codebook_words) {
-        for (int i = 4 * thread_id(); i < weights.codebook_words; i += 4 * block_threads())
+    // The row is counted over all of the tiles.
+    DEVICE float total(int vector, u32 row) const {
+        int step = vectors * TILE;
+        const float* sums = first + row / TILE * spans * step + vector * TILE + row % TILE;
+        float total = 0;
+#pragma unroll 1
+        for (int left = spans; left > 0; left -= 8, sums += 8 * step) {
+            float some[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) some[i] = i < left ? sums[i * step] : 0;
+#pragma unroll
+            for (int i = 0; i < 8; i++) total += some[i];
+        }
+        return total;
+    }
+
+    DEVICE float* after(int tiles) const { return first + tiles * spans * vectors * TILE; }
+};
+
+// A kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for none.
+enum { ANY_FORMAT = -1, ONLY_FLOATS = -2 };
+
+// `tile_at(i)` gives a tile's address, and `fill(stage)` supplies the vectors once the kernel's inputs are ready. `room`
+// is shared memory of the size that gpu/product.rs reckons; a later call with no more vectors may use it again at once.
+template <int Quantised, bool Floats, class TileAt, class Fill>
+DEVICE Sums multiply(float* room, const Weights& weights, int tiles, int vectors, TileAt tile_at, Fill fill) {
+    bool quantised = !Floats || (Quantised != ONLY_FLOATS && is_quantised(weights.format));
+    int format = quantised && Quantised >= 0 ? Quantised : weights.format, columns = weights.columns;
+    int shift = quantised ? 7 : span_shift(format), spans = ((columns - 1) >> shift) + 1;
+    u32* codebook = (u32*)room;
+    int codebook_words = quantised && has_codebook(format) ? weights.codebook_words : 0;
+    if (codebook_words) {
+        for (int i = 4 * thread_id(); i < codebook_words; i += 4 * block_threads())
             *(Words4*)(codebook + i) = *(const Words4*)(weights.codebook + i);
         block_sync();
     }
+    room += codebook_words;
+    int staged = vectors * (spans << shift);
+    Sums sums = {room + (quantised ? (staged >> 4) * 5 : staged), spans, vectors};
 
+    // Each kind of weight has its own copy of this, or the registers of both would have to be kept.
+    auto rounds = [&](Activations x, bool is_quantised, auto& span, auto unpack) {
+        Stage stage = {x, vectors, columns, spans << shift, is_quantised};
+        // A kernel that starts early has time to fetch its first weights before the vectors are there.
+        if (!STARTS_EARLY) fill(stage);
+        int slots = block_threads() >> 4, item = thread_id() >> 4;
 #pragma unroll 1
-    for (int first_span = 0; first_span < spans; first_span += spans_at_once) {
-        int spans_now = lesser(spans_at_once, spans - first_span);
-        stage.first = first_span * span;
-        stage.columns = lesser(stage.stride, weights.columns - stage.first);
-        fill(stage);
-#pragma unroll 1
-        for (int first_tile = 0; first_tile < tiles; first_tile += tiles_at_once) {
-            int tiles_now = lesser(tiles_at_once, tiles - first_tile);
-            // The barrier also keeps this round's sums from overwriting the last round's too early.
-            product::span_sums(scratch + slot * outputs + thread_id() % TILE, own_tile < tiles_now && own_span < spans_now,
-                               weights, tile_at(first_tile + own_tile), first_span + own_span, stage, codebook, [] {
-                                   await_copies();
-                                   block_sync();
-                               });
-            block_sync();
-            for (int i = thread_id(); i < tiles_now * outputs; i += block_threads()) {
-                int tile = tiles_now > 1 ? i / outputs : 0;
-                const float* sums = scratch + tile * (spans_at_once - 1) * outputs + i;
-                float total = first_span ? totals[first_tile * outputs + i] : 0;
-#pragma unroll 4
-                for (int s = 0; s < spans_now; s++) total += sums[s * outputs];
-                totals[first_tile * outputs + i] = total;
+        do {
+            int row = thread_id() & 15, tile = quotient(lesser(item, tiles * spans - 1), spans);
+            int index = lesser(item - tile * spans, spans - 1);
+            pin_in_register(row);
+            unpack(tile_at(tile), index, row);
+            if (item < slots) {
+                if (STARTS_EARLY) await_inputs(), fill(stage);
+                await_copies();
+                block_sync();
             }
-        }
+            if (item < tiles * spans) product::span_sums(sums.first + item * vectors * TILE + row, span, format, index, stage);
+            item += slots;
+        } while (item < tiles * spans);
+    };
+    if (quantised) {
+        Span span;
+        rounds({nullptr, (i8*)room, (GroupScale*)((i8*)room + staged)}, true, span, [&](const u8* tile, int index, int row) {
+            unpack_span(span, format, tile, index, row, columns, codebook);
+        });
+    } else {
+        u32 words[32];
+        rounds({room}, false, words, [&](const u8* tile, int index, int row) { unpack_floats(words, format, tile, index, row, columns); });
     }
     block_sync();
+    return sums;
 }
 
-// The total of a vector and a row, counted over all of the tiles.
-DEVICE float total_of(const float* totals, int vectors, int vector, int row) {
-    return totals[(row / TILE * vectors + vector) * TILE + row % TILE];
-}
+// The same from a later value on, which starts a group.
+DEVICE Activations skip(Activations x, int values) { return {x.values + values, x.codes + values, x.scales + (values >> 5)}; }
 
-// Multiplies consecutive tiles by vectors in global memory, and writes their rows of the same vectors of `out`.
-DEVICE void project_tiles(float* out, const Weights& weights, const u8* data, int first_tile,
-                          int most_tiles, Activations x, int first_vector, int vectors, float scale) {
-    int rows = lesser(most_tiles * TILE, weights.rows - first_tile * TILE), tiles = divide_up(rows, TILE);
-    float* totals = dynamic_shared<float>();
-    data += first_tile * weights.tile_bytes;
-    prefetch(data, tiles * weights.tile_bytes);
-    multiply(
-        totals, totals + tiles * vectors * TILE, weights, tiles, vectors,
-        [&](int tile) { return data + tile * weights.tile_bytes; },
-        [&](const Stage& stage) { stage_copy(stage, x, weights.columns, first_vector, ~0u); });
-    for (int t = warp_id(); t < vectors; t += block_warps())
-        for (int row = lane_id(); row < rows; row += 32)
-            out[(i64)(first_vector + t) * weights.rows + first_tile * TILE + row] = scale * total_of(totals, vectors, t, row);
+// Multiplies the tiles from `first_tile` on by the vectors from `first_vector` to `end`, and writes their rows of `out`.
+template <int Quantised, bool Floats>
+DEVICE void project_tiles(const ProjectPart& part, const u8* data, int first_tile, Activations x, int first_vector, int end,
+                          float scale) {
+    const Weights& weights = part.weights;
+    int rows = lesser(part.tiles_per_block * TILE, weights.rows - first_tile * TILE), tiles = (rows + TILE - 1) >> 4;
+    int tile_bytes = weights.tile_bytes;
+    data += (i64)first_tile * tile_bytes;
+#pragma unroll 1
+    for (; first_vector < end; first_vector += part.batch) {
+        int vectors = lesser(part.batch, end - first_vector);
+        Sums sums = multiply<Quantised, Floats>(
+            dynamic_shared<float>(), weights, tiles, vectors, [&](int tile) { return data + tile * tile_bytes; },
+            [&](const Stage& stage) { stage_copy(stage, skip(x, first_vector * weights.columns), ~0u); });
+#pragma unroll 1
+        for (int i = thread_id(); i < vectors * rows; i += block_threads()) {
+            int t = quotient(i, rows), row = i - t * rows;
+            part.out[(first_vector + t) * weights.rows + first_tile * TILE + row] = scale * sums.total(t, row);
+        }
+    }
 }

@@ -7,7 +7,10 @@ DEVICE RowTile load_rows(const u8* first, int stride) {
     return ptx::ldmatrix_x4(first + tiles::lane() % 16 * stride + tiles::lane() / 16 * 16);
 }
 
-DEVICE VectorTile load_vectors(const u8* first, int stride) { return load_rows(first, stride); }
+// Words 0 and 1 hold the first eight vectors, because an instruction wants them in neighbouring registers.
+DEVICE VectorTile load_vectors(const u8* first, int stride) {
+    return ptx::ldmatrix_x4(first + (tiles::lane() % 8 + tiles::lane() / 16 * 8) * stride + tiles::lane() / 8 % 2 * 16);
+}
 
 DEVICE void tile_product_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
 #if PTX_ARCH >= 800
@@ -33,17 +36,17 @@ template <class T, class Product> DEVICE void by_eights(TileSums<T>& sums, Produ
 DEVICE void add_sixteen_bytes(TileSums<int>& sums, RowTile a, VectorTile b, int half) {
     by_eights(sums, [&](int (&sum)[4], int n) {
 #if PTX_ARCH >= 800
-        ptx::mma_m16n8k16_s8(sum, a.w[2 * half], a.w[2 * half + 1], b.w[2 * half + n]);
+        ptx::mma_m16n8k16_s8(sum, a.w[2 * half], a.w[2 * half + 1], b.w[2 * n + half]);
 #else
-        ptx::mma_m8n8k16_s8(sum[0], sum[1], a.w[2 * half], b.w[2 * half + n]);
-        ptx::mma_m8n8k16_s8(sum[2], sum[3], a.w[2 * half + 1], b.w[2 * half + n]);
+        ptx::mma_m8n8k16_s8(sum[0], sum[1], a.w[2 * half], b.w[2 * n + half]);
+        ptx::mma_m8n8k16_s8(sum[2], sum[3], a.w[2 * half + 1], b.w[2 * n + half]);
 #endif
     });
 }
 }  // namespace tiles
 
 DEVICE void add_halves(TileSums<float>& sums, RowTile a, VectorTile b) {
-    tiles::by_eights(sums, [&](float (&sum)[4], int n) { tile_product_halves(sum, a, b.w[n], b.w[n + 2]); });
+    tiles::by_eights(sums, [&](float (&sum)[4], int n) { tile_product_halves(sum, a, b.w[2 * n], b.w[2 * n + 1]); });
 }
 
 DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, RowTile a, VectorTile b) {
@@ -53,7 +56,7 @@ DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, RowTile a, 
 
 DEVICE void add_bytes(TileSums<int>& sums, RowTile a, VectorTile b) {
 #if PTX_ARCH >= 800
-    tiles::by_eights(sums, [&](int (&sum)[4], int n) { ptx::mma_m16n8k32_s8(sum, a, b.w[n], b.w[n + 2]); });
+    tiles::by_eights(sums, [&](int (&sum)[4], int n) { ptx::mma_m16n8k32_s8(sum, a, b.w[2 * n], b.w[2 * n + 1]); });
 #else
     add_byte_halves(sums, sums, a, b);
 #endif

@@ -16,6 +16,12 @@ pub struct ArchitectureDefault {
 
 pub const DEFAULTS: &[ArchitectureDefault] = &[
     ArchitectureDefault {
+        family: "sm_90",
+        key: "dense_mmq",
+        value: "false",
+        reason: "on an H100, FP16 products outrun the scaling of 8-bit ones (our measurement)",
+    },
+    ArchitectureDefault {
         family: "gfx103",
         key: "hip_prompt_f16",
         value: "true",

@@ -160,6 +160,8 @@ settings! {
 
     /// Records each kind of window once and replays it as a GPU graph.
     graphs: bool = "true", Flag, Same;
+    /// Lets a kernel fetch its weights while the one before it still runs, on NVIDIA's sm_90 and later.
+    early_start: bool = "true", Flag, Same;
     /// Synchronises at every layer, so that no kernel waits for the CPU. For sanitizers and doubtful drivers.
     stepped: bool = "false", Flag, Same;
     /// The longest wait for the GPU, in milliseconds, before it counts as hung.

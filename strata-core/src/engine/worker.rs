@@ -117,6 +117,9 @@ impl Worker {
         };
         outcome.inspect_err(|error| self.contain(error))?;
         self.vram_released = release;
+        if !release {
+            self.chunking = Chunking::new(&self.settings, self.model.backend().max_rows());
+        }
         self.queue.count(|totals| totals.vram_released = release);
         Ok(())
     }

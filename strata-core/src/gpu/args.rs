@@ -17,12 +17,23 @@ pub const TENTATIVE: usize = 8;
 /// Matrices in one `project` launch.
 pub const PROJECT_PARTS: usize = 6;
 /// The most threads in a block that multiplies.
-pub const PRODUCT_THREADS: usize = 384;
+pub const PRODUCT_THREADS: usize = 640;
+/// The same for the kernels of one quantised format.
+pub const NARROW_THREADS: usize = 320;
 /// The outputs and the vectors of one block of a chunk's matrix product. It has a thread for each output.
 pub const GEMM_ROWS: usize = 128;
 pub const GEMM_VECTORS: usize = 64;
-/// The widest DeltaNet head.
+/// The vectors of a block of `gemm_expanded`.
+pub const EXPANDED_VECTORS: usize = 128;
+/// Vectors that a block of `activate` takes at a time.
+pub const ACTIVATE_VECTORS: usize = 8;
+/// The widest DeltaNet head, and its longest convolution.
 pub const DELTA_WIDTH: usize = 128;
+pub const DELTA_TAPS: usize = 8;
+/// The rows in a step of a chunk's DeltaNet, and what is prepared for a step of each key head and each value head.
+pub const DELTA_STEP: usize = 16;
+pub const DELTA_KEY_STEP_BYTES: usize = 16384;
+pub const DELTA_VALUE_STEP_BYTES: usize = 1152;
 /// The widest attention or indexer head.
 pub const HEAD_WIDTH: usize = 256;
 /// Heads, and cells at a time, in a block of `attend`.
@@ -175,6 +186,8 @@ pub struct ConcatenateArgs {
 #[repr(C)]
 pub struct QuantiseArgs {
     pub x: Activations,
+    /// Gets what the halves lack, or is null.
+    pub rests: Ptr<u16>,
     pub values: i64,
 }
 
@@ -195,7 +208,10 @@ pub struct ProjectPart {
     pub weights: Weights,
     /// One past this part's last block.
     pub end_block: i32,
+    /// Only windows have these: a block's tiles, and the vectors that it takes at once.
     pub tiles_per_block: i32,
+    pub batch: i32,
+    pub unused: i32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -215,7 +231,7 @@ pub struct MixArgs {
     /// Null if `inject` has no rows.
     pub factors: Ptr<f32>,
     pub residual: Ptr<f32>,
-    /// For each row and slice: its share of `down`'s and `inject`'s outputs, and then of the sum of squares.
+    /// For each row and slice: its share of `down`'s and `inject`'s tiles, and last its stream's inverse RMS.
     pub partials: Ptr<f32>,
     pub branch: Branch,
     pub norm: NormWeights,
@@ -226,6 +242,13 @@ pub struct MixArgs {
     pub streams: i32,
     pub pieces: i32,
     pub piece_width: i32,
+    /// The length of a slice's partials, a multiple of 4.
+    pub partial_floats: i32,
+    /// Of 32 columns of a tile of `down` and of `inject`.
+    pub group_bytes: [i32; 2],
+    pub inverse_streams: f32,
+    pub batch: i32,
+    pub unused: i32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -243,6 +266,13 @@ pub struct DeltaArgs {
     /// For each head, `head_floats` values: its matrix, the log of its tentative rows, and its convolution's ring.
     pub memory: SlotMemory,
     pub pass: PassView,
+    /// For a chunk: the convolved values, which become the outputs, and what is prepared for its steps.
+    pub values: Ptr<f32>,
+    pub key_steps: Ptr<u8>,
+    pub value_steps: Ptr<u8>,
+    /// Whether `delta_net` only brings the stored matrices up to date, for a chunk.
+    pub only_replays: i32,
+    pub unused: i32,
     pub head_floats: i32,
     pub key_heads: i32,
     pub value_heads: i32,
@@ -445,11 +475,10 @@ pub struct MoeArgs {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct FfnPart {
-    pub out: Ptr<f32>,
     pub hidden: Activations,
     pub gate: Weights,
     pub up: Weights,
-    pub down: Weights,
+    pub down: ProjectPart,
 }
 
 /// Job 0 is a network that all rows use, and the others are the routed groups.
@@ -461,7 +490,9 @@ pub struct FfnArgs {
     pub routing: Routing,
     pub rows: i32,
     pub first_job: i32,
-    pub down_tiles: i64,
+    /// The vectors that `ffn_hidden` takes at once.
+    pub batch: i32,
+    pub unused: i32,
 }
 
 /// Up to `GEMM_VECTORS` outputs of one expert.
@@ -505,6 +536,8 @@ pub struct ChunkRouteArgs {
 pub struct GemmArgs {
     pub parts: [ProjectPart; PROJECT_PARTS],
     pub x: Activations,
+    /// For `gemm_expanded`: what the halves of `x` lack, or null.
+    pub rests: Ptr<u16>,
     pub routing: ChunkRouting,
     pub vectors: i32,
     pub first_expert: i32,

@@ -8,10 +8,11 @@ use super::args::{BEST_LOGITS, PAGE_CELLS, TENTATIVE, WINDOW};
 use super::declared::ExpertLayer;
 use super::loaded::Loaded;
 use super::plan::Plan;
+use super::tier::Keepsake;
 use crate::backend::*;
 use crate::cpu::Compute;
 use crate::gguf::Rows;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const _: () =
     assert!(WINDOW == MAX_WINDOW && TENTATIVE == MAX_TENTATIVE && PAGE_CELLS == PAGE && BEST_LOGITS == CANDIDATES);
@@ -21,6 +22,9 @@ static TURNS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
 
 pub struct GpuBackend {
     loaded: Option<Loaded>,
+    /// What outlasts a release of VRAM.
+    keepsake: Keepsake,
+    vocabulary: usize,
     context: Context,
     cpu: Compute,
     /// After a failed pass nothing is known about what is in VRAM, so every later one fails too.
@@ -29,7 +33,14 @@ pub struct GpuBackend {
 
 impl GpuBackend {
     pub fn new(context: Context) -> Result<Self> {
-        Ok(Self { loaded: None, cpu: Compute::new(&context.settings)?, context, failure: None })
+        Ok(Self {
+            loaded: None,
+            keepsake: Keepsake::default(),
+            vocabulary: 0,
+            cpu: Compute::new(&context.settings)?,
+            context,
+            failure: None,
+        })
     }
 
     fn loaded(&self) -> &Loaded {
@@ -88,12 +99,13 @@ impl Backend for GpuBackend {
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
         match &self.loaded {
             Some(loaded) => Ok(loaded.footprint),
-            None => Ok(Plan::new(&self.context, vocabulary)?.footprint),
+            None => Ok(Plan::new(&self.context, vocabulary, None)?.footprint),
         }
     }
 
     fn load(&mut self, vocabulary: usize, progress: Progress) -> Result<()> {
-        self.loaded = Some(Loaded::new(&self.context, &mut self.cpu.pool, vocabulary, progress)?);
+        self.vocabulary = vocabulary;
+        self.loaded = Some(Loaded::new(&self.context, &mut self.cpu.pool, vocabulary, &mut self.keepsake, progress)?);
         self.cpu.pool.rest();
         Ok(())
     }
@@ -106,10 +118,16 @@ impl Backend for GpuBackend {
         self.failure.clone().map_or(Ok(()), Err)?;
         let _turn = TURNS[self.context.settings.gpu % TURNS.len()].lock().unwrap_or_else(PoisonError::into_inner);
         let (loaded, context, cpu) = self.parts();
-        loaded.run(context, cpu, pass, program).inspect_err(|error| {
-            self.loaded().tier.abandon();
-            self.failure = Some(error.clone());
-        })
+        let failure = match loaded.run(context, cpu, pass, program) {
+            Err(error) if error.kind() != ErrorKind::Cancelled => error,
+            Err(cancelled) => match loaded.tier.drain(context) {
+                Ok(()) => return Err(cancelled),
+                Err(error) => error,
+            },
+            Ok(()) => return Ok(()),
+        };
+        loaded.tier.abandon();
+        Err(self.failure.insert(failure).clone())
     }
 
     fn commit(&mut self, slot: usize, rows: usize) {
@@ -148,14 +166,27 @@ impl Backend for GpuBackend {
     }
 
     fn rest(&mut self) {
-        let (loaded, context, cpu) = self.parts();
-        cpu.pool.rest();
-        if let Err(error) = loaded.tier.save_profile(&context.settings) {
-            context.log.warn(error);
+        self.cpu.pool.rest();
+        if let Some(Err(error)) = self.loaded.as_mut().map(|loaded| loaded.tier.save_profile(&self.context.settings)) {
+            self.context.log.warn(error);
         }
     }
 
+    fn release_vram(&mut self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        self.context.copies.synchronize()?;
+        self.rest();
+        if let Some(loaded) = self.loaded.take() {
+            self.keepsake = loaded.tier.into_keepsake();
+        }
+        Ok(())
+    }
+
+    fn reclaim_vram(&mut self) -> Result<()> {
+        if self.loaded.is_some() { Ok(()) } else { self.load(self.vocabulary, &|_, _| Ok(())) }
+    }
+
     fn counters(&self) -> Counters {
-        self.loaded.as_ref().map(|loaded| loaded.tier.counters).unwrap_or_default()
+        self.loaded.as_ref().map_or(self.keepsake.counters, |loaded| loaded.tier.counters)
     }
 }

@@ -1,8 +1,10 @@
 //! What a model has declared, and whether the kernels can run it.
 
-use super::args::{DELTA_WIDTH, HEAD_WIDTH, MAX_USED};
+use super::args::{DELTA_TAPS, DELTA_WIDTH, HEAD_WIDTH, MAX_USED};
+use super::driver::Device;
+use super::product::bytes_for_a_vector;
 use crate::Result;
-use crate::backend::{AttentionShape, ExpertRows, MemoryShape};
+use crate::backend::{AttentionShape, DeltaShape, ExpertRows, MemoryShape};
 use crate::cpu::ExpertLayout;
 use crate::error::ensure;
 use crate::gguf::Rows;
@@ -44,6 +46,13 @@ impl Declared {
         })
     }
 
+    pub fn delta_shapes(&self) -> impl Iterator<Item = DeltaShape> {
+        self.memories.iter().filter_map(|memory| match *memory {
+            MemoryShape::DeltaNet(shape) => Some(shape),
+            _ => None,
+        })
+    }
+
     /// The bytes of all matrices in the model's files.
     pub fn file_bytes(&self) -> u64 {
         let experts = self.expert_layers.iter().flat_map(|layer| &layer.sources);
@@ -57,7 +66,7 @@ impl Declared {
     }
 
     /// Refuses sizes that are past the kernels' limits, which no published model is.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, device: &Device) -> Result<()> {
         let within = |what: &str, size: usize, step: usize, limit: usize| {
             ensure!(
                 size <= limit && size.is_multiple_of(step),
@@ -75,9 +84,19 @@ impl Declared {
                 within("values in its indexer heads", indexer.heads * indexer.head_width, 4, 32 * HEAD_WIDTH)?;
             }
         }
-        self.memories.iter().try_for_each(|memory| match memory {
-            MemoryShape::DeltaNet(shape) => within("values in a DeltaNet head", shape.head_width, 8, DELTA_WIDTH),
-            _ => Ok(()),
+        for shape in self.delta_shapes() {
+            within("values in a DeltaNet head", shape.head_width, 8, DELTA_WIDTH)?;
+            within("taps in a DeltaNet's convolution", shape.taps, 1, DELTA_TAPS)?;
+            within("DeltaNet key heads", shape.key_heads, 1, shape.value_heads)?;
+        }
+        self.matrices.iter().try_for_each(|&Rows { format, columns, .. }| {
+            let fits = bytes_for_a_vector(format, columns, 1) <= device.shared_bytes as usize;
+            ensure!(
+                fits,
+                Config,
+                "this model has rows of {columns} {format:?} values, too many for the GPU's shared memory"
+            );
+            within("columns in a matrix", columns, 32, usize::MAX)
         })
     }
 }

@@ -6,18 +6,64 @@ use bytemuck::Pod;
 
 use super::args::*;
 use super::driver::{Function, Gpu, Kernels, Launch, Stream};
+use super::pointer::Ptr;
 use crate::Result;
 use crate::config::Settings;
+use crate::quant::Format;
 
 /// A kernel that takes `Args`.
-pub struct Kernel<Args>(Function, PhantomData<fn(Args)>);
+pub struct Kernel<Args> {
+    function: Function,
+    starts_early: bool,
+    takes: PhantomData<fn(Args)>,
+}
+
+/// A kernel for weights of any format, and its faster builds for floats and for single quantised formats.
+pub struct Family<Args> {
+    general: Kernel<Args>,
+    floats: Option<Kernel<Args>>,
+    quantised: Vec<(Format, Kernel<Args>)>,
+}
+
+impl<Args: Pod> Family<Args> {
+    fn load(modules: &Kernels, name: &str, early: bool) -> Result<Self> {
+        let find = |suffix: &str| Ok(modules.find(&format!("{name}_{suffix}"))?.map(|found| Kernel::new(found, early)));
+        let mut quantised = Vec::new();
+        for &format in Format::ALL.iter().filter(|format| format.is_quantised()) {
+            quantised.extend(find(&format!("{format:?}"))?.map(|kernel| (format, kernel)));
+        }
+        Ok(Self { general: Kernel::new(modules.function(name)?, early), floats: find("floats")?, quantised })
+    }
+
+    /// The kernel for a launch with these matrices, and the most threads in its blocks.
+    /// A family's builds for one format take floats beside it exactly if it has a build for floats.
+    pub fn choose(&self, matrices: impl Iterator<Item = Weights>) -> (&Kernel<Args>, usize) {
+        let mut formats =
+            matrices.map(|weights| weights.format()).filter(|format| format.is_quantised() || self.floats.is_none());
+        let Some(first) = formats.next() else {
+            return (self.floats.as_ref().unwrap_or(&self.general), PRODUCT_THREADS);
+        };
+        let own = self
+            .quantised
+            .iter()
+            .find(|(format, _)| *format == first)
+            .filter(|_| formats.all(|format| format == first));
+        own.map_or((&self.general, PRODUCT_THREADS), |(_, kernel)| (kernel, NARROW_THREADS))
+    }
+}
 
 macro_rules! kernels {
-    ($($name:ident($args:ty),)+ ; $($optional:ident($optional_args:ty),)+) => {
+    (
+        by_format { $($family:ident($family_args:ty),)+ }
+        awaiting { $($early:ident($early_args:ty),)+ }
+        plain { $($name:ident($args:ty),)+ }
+        optional { $($optional:ident($optional_args:ty),)+ }
+    ) => {
         /// Every kernel, looked up at the start because a driver may block while it loads one.
         pub struct Catalogue {
+            $(pub $family: Family<$family_args>,)+
+            $(pub $early: Kernel<$early_args>,)+
             $(pub $name: Kernel<$args>,)+
-            // These depend on build options.
             $(pub $optional: Option<Kernel<$optional_args>>,)+
             pub modules: Kernels,
         }
@@ -25,9 +71,12 @@ macro_rules! kernels {
         impl Catalogue {
             pub fn load(gpu: &Gpu, settings: &Settings) -> Result<Self> {
                 let modules = Kernels::load(gpu, settings)?;
+                let early = settings.early_start && modules.can_start_early();
                 Ok(Self {
-                    $($name: Kernel(modules.function(stringify!($name))?, PhantomData),)+
-                    $($optional: modules.find(stringify!($optional))?.map(|found| Kernel(found, PhantomData)),)+
+                    $($family: Family::load(&modules, stringify!($family), early)?,)+
+                    $($early: Kernel::new(modules.function(stringify!($early))?, early),)+
+                    $($name: Kernel::new(modules.function(stringify!($name))?, false),)+
+                    $($optional: modules.find(stringify!($optional))?.map(|found| Kernel::new(found, false)),)+
                     modules,
                 })
             }
@@ -35,44 +84,66 @@ macro_rules! kernels {
     };
 }
 
+// The first two kinds call `await_inputs`, so they may start before the kernel ahead has ended. The last depend on the build.
 kernels! {
-    repeat(RepeatArgs),
-    gather(GatherArgs),
-    concatenate(ConcatenateArgs),
-    quantise(QuantiseArgs),
-    add_and_norm(NormArgs),
-    project(ProjectArgs),
-    mix_down(MixArgs),
-    mix_up(MixArgs),
-    delta_net(DeltaArgs),
-    store_cells(AttentionArgs),
-    score_blocks(AttentionArgs),
-    choose_blocks(AttentionArgs),
-    attend_fp16(AttentionArgs),
-    attend_int8(AttentionArgs),
-    merge_splits(AttentionArgs),
-    ngram_gate(NgramArgs),
-    ngram_convolve(NgramArgs),
-    ngram_remember(NgramArgs),
-    route(MoeArgs),
-    fetch(MoeArgs),
-    combine(MoeArgs),
-    ffn_hidden(FfnArgs),
-    ffn_output(FfnArgs),
-    rank_logits(SummaryArgs),
-    summarise_logits(SummaryArgs),
-    activate(ActivateArgs),
-    blend_streams(BlendArgs),
-    route_rows(ChunkRouteArgs),
-    group_rows(ChunkRouteArgs),
-    place_rows(ChunkRouteArgs),
-    gemm_halves(GemmArgs),
-    expand(ExpandArgs),
-    widen_rows(WidenArgs),
-    ;
-    gemm_bytes(GemmArgs),
-    gemm_bytes_by_sixteen(GemmArgs),
-    gemm_bytes_with_minima(GemmArgs),
+    by_format {
+        project(ProjectArgs),
+        mix_down(MixArgs),
+        mix_up(MixArgs),
+        ffn_hidden(FfnArgs),
+        ffn_output(FfnArgs),
+    }
+    awaiting {
+        repeat(RepeatArgs),
+        gather(GatherArgs),
+        concatenate(ConcatenateArgs),
+        quantise(QuantiseArgs),
+        add_and_norm(NormArgs),
+        delta_net(DeltaArgs),
+        store_cells(AttentionArgs),
+        score_blocks(AttentionArgs),
+        choose_blocks(AttentionArgs),
+        attend_fp16(AttentionArgs),
+        attend_int8(AttentionArgs),
+        merge_splits(AttentionArgs),
+        ngram_gate(NgramArgs),
+        ngram_convolve(NgramArgs),
+        ngram_remember(NgramArgs),
+        route(MoeArgs),
+        fetch(MoeArgs),
+        combine(MoeArgs),
+        rank_logits(SummaryArgs),
+        summarise_logits(SummaryArgs),
+    }
+    plain {
+        delta_prepare(DeltaArgs),
+        delta_scan(DeltaArgs),
+        delta_gate(DeltaArgs),
+        gemm_expanded(GemmArgs),
+        activate(ActivateArgs),
+        blend_streams(BlendArgs),
+        route_rows(ChunkRouteArgs),
+        group_rows(ChunkRouteArgs),
+        place_rows(ChunkRouteArgs),
+        gemm_halves(GemmArgs),
+        expand(ExpandArgs),
+        widen_rows(WidenArgs),
+    }
+    optional {
+        gemm_expanded_deep(GemmArgs),
+        gemm_expanded_large(GemmArgs),
+        gemm_bytes(GemmArgs),
+        gemm_bytes_by_sixteen(GemmArgs),
+        gemm_bytes_with_minima(GemmArgs),
+    }
+}
+
+impl Catalogue {
+    /// Queues the turning of a packed matrix into plain rows of halves.
+    pub fn expand_weights(&self, stream: &Stream, out: Ptr<u16>, weights: Weights) -> Result<()> {
+        let blocks = [(weights.rows as usize).div_ceil(GEMM_ROWS), (weights.columns as usize).div_ceil(128), 1];
+        self.expand.launch(stream, Grid::new(blocks, GEMM_ROWS), &ExpandArgs { out, weights })
+    }
 }
 
 /// The blocks of a launch.
@@ -81,7 +152,12 @@ pub struct Grid(Launch);
 
 impl Grid {
     pub fn new(blocks: [usize; 3], threads: usize) -> Self {
-        Self(Launch { grid: blocks.map(|count| count as u32), threads: threads as u32, shared_bytes: 0 })
+        Self(Launch {
+            grid: blocks.map(|count| count as u32),
+            threads: threads as u32,
+            shared_bytes: 0,
+            starts_early: false,
+        })
     }
 
     /// A thread for each of `width` values in each of `rows` rows.
@@ -95,9 +171,14 @@ impl Grid {
 }
 
 impl<Args: Pod> Kernel<Args> {
+    fn new(function: Function, starts_early: bool) -> Self {
+        Self { function, starts_early, takes: PhantomData }
+    }
+
     pub fn launch(&self, stream: &Stream, grid: Grid, args: &Args) -> Result<()> {
+        let launch = Launch { starts_early: self.starts_early, ..grid.0 };
         // SAFETY: the catalogue gives each kernel its own struct. The addresses in it all come from memory that the
         // backend owns, and the backend drops its streams, which wait, before that memory and the modules.
-        unsafe { stream.launch(self.0, grid.0, bytemuck::bytes_of(args)) }
+        unsafe { stream.launch(self.function, launch, bytemuck::bytes_of(args)) }
     }
 }

@@ -12,13 +12,16 @@ use super::mapped::Mapped;
 use super::plan::{Layout, Loan, Plan};
 use super::pointer::{Cursor, Ptr};
 use super::record::{Inputs, Recorder, Scene};
-use super::tier::ExpertTier;
+use super::tier::{ExpertTier, Keepsake};
 use super::weights::Uploader;
 use super::workspace::header_bytes;
 use crate::Result;
 use crate::backend::{Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
 use crate::cpu::{Compute, Pool};
 use crate::error::ensure;
+
+/// A thread's share of copying a chunk's embeddings.
+const COPY_FLOATS: usize = 1 << 16;
 
 pub struct Loaded {
     /// Each with its expert layers in order.
@@ -33,14 +36,23 @@ pub struct Loaded {
     sequence: u32,
     mapped: Mapped,
     inputs: Inputs,
+    /// Host memory for a chunk's embeddings, made when their width is known, and the floats that it holds.
+    chunk_inputs: Option<(Mapped, Ptr<f32>, usize)>,
     logits: Vec<f32>,
     _fixed: DeviceMemory,
 }
 
 impl Loaded {
-    pub fn new(context: &Context, pool: &mut Pool, vocabulary: usize, progress: Progress) -> Result<Self> {
+    pub fn new(
+        context: &Context,
+        pool: &mut Pool,
+        vocabulary: usize,
+        keepsake: &mut Keepsake,
+        progress: Progress,
+    ) -> Result<Self> {
         let Context { gpu, stream, declared, .. } = context;
-        let Plan { fixed_bytes, region_bytes, slots, max_rows, footprint } = Plan::new(context, vocabulary)?;
+        let Plan { fixed_bytes, region_bytes, slots, max_rows, footprint } =
+            Plan::new(context, vocabulary, keepsake.profile.as_ref())?;
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
         let input_floats = WINDOW * declared.buffer_widths.iter().max().unwrap_or(&0);
@@ -62,7 +74,8 @@ impl Loaded {
         };
         let mut uploader = Uploader::new(gpu, stream, pool, &mut advance, total as usize)?;
         layout.weights.load(declared, &mut uploader)?;
-        let tier = ExpertTier::load(context, slots, DeviceMemory::new(gpu, region_bytes)?, max_rows, &mut uploader)?;
+        let tier =
+            ExpertTier::load(context, slots, DeviceMemory::new(gpu, region_bytes)?, max_rows, keepsake, &mut uploader)?;
         Ok(Self {
             graphs: HashMap::new(),
             layout,
@@ -74,6 +87,7 @@ impl Loaded {
             sequence: 0,
             mapped,
             inputs,
+            chunk_inputs: None,
             logits: vec![0.0; vocabulary],
             _fixed: fixed,
         })
@@ -83,7 +97,8 @@ impl Loaded {
         let (stream, settings, rows) = (&context.stream, &context.settings, pass.rows.len());
         let is_chunk = rows > WINDOW;
         self.settle_loan(context, pass)?;
-        self.write_inputs(context, pass)?;
+        self.write_header(context, pass)?;
+        let inputs = self.write_embeddings(context, &mut cpu.pool, pass)?;
         let gathers_from_loan = match pass.stage {
             Stage::Trunk | Stage::Head => false,
             Stage::Draft => self.in_loan[0],
@@ -99,7 +114,7 @@ impl Loaded {
             space: space(is_chunk),
             earlier: space(gathers_from_loan),
             ring: self.loan.as_ref().map_or(Ptr::NULL, |loan| loan.ring),
-            inputs: self.inputs,
+            inputs,
             pass,
             replayed: settings.graphs && !settings.stepped && !settings.dbg_nan && !is_chunk && !gathers_from_loan,
         };
@@ -137,10 +152,9 @@ impl Loaded {
         Ok(())
     }
 
-    /// Puts the pass's header, and a window's embeddings, where its first kernels read them.
-    fn write_inputs(&mut self, context: &Context, pass: &Pass) -> Result<()> {
-        let (mapped, Inputs { header, embeddings, ngrams }) = (&self.mapped, self.inputs);
-        let header = header.cast::<PassHeader>();
+    /// Puts the pass's header where its first kernel reads it.
+    fn write_header(&mut self, context: &Context, pass: &Pass) -> Result<()> {
+        let (mapped, header) = (&self.mapped, self.inputs.header.cast::<PassHeader>());
         // SAFETY: no pass is running, and the arrays do not overlap.
         let (header, rows) =
             unsafe { (&mut mapped.slice_mut(header, 1)[0], mapped.slice_mut(header.skip(1).cast(), pass.rows.len())) };
@@ -176,13 +190,34 @@ impl Loaded {
             }
             (first_row, header.run_count) = (first_row + run.len(), index + 1);
         }
-        if pass.rows.len() <= WINDOW {
-            for (place, values) in [(embeddings, pass.embeddings), (ngrams, pass.ngrams)] {
-                // SAFETY: as above.
-                unsafe { mapped.slice_mut(place, values.len()) }.copy_from_slice(values);
+        Ok(())
+    }
+
+    fn write_embeddings(&mut self, context: &Context, pool: &mut Pool, pass: &Pass) -> Result<Inputs> {
+        let (mut mapped, mut inputs, rows) = (&self.mapped, self.inputs, pass.rows.len());
+        if rows > WINDOW {
+            let floats = (pass.embeddings.len() + pass.ngrams.len()) / rows * self.max_rows;
+            let (memory, first, _) = match self.chunk_inputs.take().filter(|&(.., room)| room >= floats) {
+                Some(kept) => self.chunk_inputs.insert(kept),
+                None => {
+                    let (memory, first) = Mapped::new(&context.gpu, |cursor| cursor.take(floats))?;
+                    self.chunk_inputs.insert((memory, first, floats))
+                }
+            };
+            (mapped, inputs.embeddings, inputs.ngrams) = (memory, *first, first.skip(pass.embeddings.len()));
+        }
+        for (place, values) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
+            // SAFETY: no pass is running.
+            let place = unsafe { mapped.slice_mut(place, values.len()) };
+            if rows > WINDOW {
+                pool.for_each_chunk(place, COPY_FLOATS, |index, part| {
+                    part.copy_from_slice(&values[index * COPY_FLOATS..][..part.len()])
+                });
+            } else {
+                place.copy_from_slice(values);
             }
         }
-        Ok(())
+        Ok(inputs)
     }
 
     pub fn summary(&self, output: usize) -> Summary<'_> {

@@ -42,6 +42,7 @@ pub fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Box<dy
         stream,
         side: SideStream { stream: side, forked: Event::new(&gpu)?, joined: Event::new(&gpu)? },
         copies,
+        milestone: Event::new(&gpu)?,
         kernels: Catalogue::load(&gpu, settings)?,
         blas: BlasRoute::open(&gpu, settings, log)?,
         gpu,
@@ -69,6 +70,8 @@ struct Context {
     side: SideStream,
     /// For experts on their way to VRAM.
     copies: Stream,
+    /// Keeps the host within a layer of the GPU during a chunk.
+    milestone: Event,
     kernels: Catalogue,
     blas: Option<BlasRoute>,
     gpu: Gpu,

@@ -74,10 +74,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Divides what is free now, less `vram_reserve_mib`.
-    pub fn new(context: &Context, vocabulary: usize) -> Result<Self> {
+    /// Divides what is free now, less `vram_reserve_mib`. What has been `learned` goes before any saved profile.
+    pub fn new(context: &Context, vocabulary: usize, learned: Option<&Profile>) -> Result<Self> {
         let Context { declared, settings, capacity, gpu, .. } = context;
-        declared.check()?;
+        declared.check(gpu.device())?;
         let fixed_bytes = Cursor::measure(|cursor| Layout::new(cursor, context, vocabulary));
         let (free, reserve) = (gpu.free_bytes()?, settings.vram_reserve_mib << 20);
         ensure!(
@@ -99,8 +99,9 @@ impl Plan {
         let layers: Vec<_> = declared.expert_layers.iter().map(layer).collect();
         let experts: usize = layers.iter().map(|layer| layer.experts).sum();
         let expert_bytes: usize = layers.iter().map(|layer| layer.experts * layer.expert_bytes).sum();
-        let profile = match &settings.expert_profile {
-            Some(path) if path.exists() => Profile::load(path, &layers)?,
+        let profile = match (learned, &settings.expert_profile) {
+            (Some(profile), _) => profile.clone(),
+            (_, Some(path)) if path.exists() => Profile::load(path, &layers)?,
             _ => Profile::uniform(&layers),
         };
 

@@ -3,13 +3,16 @@
 use super::args::*;
 use super::declared::Declared;
 use super::pointer::{Cursor, Ptr};
-use crate::backend::Capacity;
+use crate::backend::{Capacity, DeltaShape};
 use crate::quant::arithmetic::GROUP;
 
 /// Rows that attend in one launch. It bounds the indexer's scores, which grow with the context.
 pub const ATTENDING_ROWS: usize = 512;
 /// Room for one row's partial sums in a window's mixer: 25 times what the largest model needs.
 pub const MIX_PARTIALS: usize = 1 << 16;
+
+/// The weights that a chunk expands at once: a DeltaNet's projections in the largest model.
+const EXPANDED_WEIGHTS: usize = 44 << 20;
 
 pub struct Workspace {
     pub buffers: Vec<Ptr<f32>>,
@@ -25,6 +28,11 @@ pub struct Workspace {
     pub routing: Routing,
     pub chunk_routing: ChunkRouting,
     pub expert_counts: Ptr<i32>,
+    /// Only chunks have these: what `kernels/delta_chunk.cu` prepares, and room for this many weights as halves.
+    pub delta: DeltaArgs,
+    pub expanded: (Ptr<u16>, usize),
+    /// What the twin's halves lack.
+    pub rests: Ptr<u16>,
 }
 
 #[derive(Clone, Copy)]
@@ -100,6 +108,12 @@ impl Workspace {
         let attention = AttentionScratch::new(own, declared, capacity, rows);
         cursor.pass(own);
 
+        let own = &mut { start };
+        let delta = take_delta_scratch(own, declared, if is_chunk { rows } else { 0 });
+        cursor.pass(own);
+        let weights: usize = declared.matrices.iter().map(|matrix| matrix.count * matrix.columns).sum();
+        let expanded = if is_chunk { weights.min(EXPANDED_WEIGHTS) } else { 0 };
+
         let places = cursor.take(outputs.min(WINDOW * MAX_USED).max(experts) + 1);
         Self {
             buffers: declared.buffer_widths.iter().map(|width| cursor.take(rows * width)).collect(),
@@ -119,7 +133,21 @@ impl Workspace {
                 sources: cursor.take(outputs),
             },
             expert_counts: cursor.take(experts),
+            delta,
+            rests: cursor.take(if is_chunk { rows * widest_buffer } else { 0 }),
+            expanded: (cursor.take(expanded), expanded),
         }
+    }
+}
+
+fn take_delta_scratch(cursor: &mut Cursor, declared: &Declared, rows: usize) -> DeltaArgs {
+    let steps = rows.div_ceil(DELTA_STEP);
+    let most = |size: fn(DeltaShape) -> usize| steps * declared.delta_shapes().map(size).max().unwrap_or(0);
+    DeltaArgs {
+        values: cursor.take(most(|shape| DELTA_STEP * shape.value_heads * shape.head_width)),
+        key_steps: cursor.take(most(|shape| shape.key_heads * DELTA_KEY_STEP_BYTES)),
+        value_steps: cursor.take(most(|shape| shape.value_heads * DELTA_VALUE_STEP_BYTES)),
+        ..DeltaArgs::default()
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use super::Blas;
 use crate::config::Settings;
 use crate::gpu::Context;
-use crate::gpu::args::{ExpandArgs, GEMM_ROWS, Weights, WidenArgs};
+use crate::gpu::args::{Weights, WidenArgs};
 use crate::gpu::driver::{DeviceMemory, Gpu, Product, Shape};
 use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
@@ -13,8 +13,6 @@ use crate::{Log, Result};
 
 /// Room for one matrix. The largest of Qwen3.8-Flash-Next has 30 Mi weights.
 const MOST_WEIGHTS: usize = 32 << 20;
-/// The columns in a block of `expand`.
-const STEP: usize = 128;
 
 pub struct BlasRoute {
     /// `None` once rocBLAS has refused its own choice of kernel.
@@ -43,8 +41,7 @@ impl BlasRoute {
         let mut slot = self.blas.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(blas) = slot.as_mut().filter(|_| rows * columns <= MOST_WEIGHTS) else { return Ok(false) };
 
-        let grid = Grid::new([rows.div_ceil(GEMM_ROWS), columns.div_ceil(STEP), 1], GEMM_ROWS);
-        kernels.expand.launch(stream, grid, &ExpandArgs { out: Ptr::at(self.expanded.address()), weights })?;
+        kernels.expand_weights(stream, Ptr::at(self.expanded.address()), weights)?;
         let shape = Shape { rows, columns, stride: rows };
         let product = Product { shape, vectors, weights: self.expanded.address(), x: x.address(), out: out.address() };
         // SAFETY: all three lie in the backend's memory, which outlives its stream's work.

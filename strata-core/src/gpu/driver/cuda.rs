@@ -213,11 +213,26 @@ impl Driver for Cuda {
     }
 
     unsafe fn launch(&self, stream: Handle, function: Handle, launch: Launch, arguments: &[u8]) -> Result<()> {
-        let Launch { grid: [x, y, z], threads, shared_bytes } = launch;
-        let (function, stream) = (function.pointer(), stream.pointer());
+        let Launch { grid: [x, y, z], threads, shared_bytes, starts_early } = launch;
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: stream.pointer(),
+            attrs: &mut early,
+            numAttrs: starts_early.into(),
+        };
         let parameters = &mut arguments.as_ptr().cast_mut().cast();
-        call!(self, cuLaunchKernel(function, x, y, z, threads, 1, 1, shared_bytes, stream, parameters, null_mut()))
-            .check()
+        call!(self, cuLaunchKernelEx(&config, function.pointer(), parameters, null_mut())).check()
     }
 
     fn begin_capture(&self, stream: Handle) -> Result<()> {

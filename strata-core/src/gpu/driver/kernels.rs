@@ -89,6 +89,14 @@ impl Kernels {
         self.stamp.options.get(name) == Some(&true)
     }
 
+    /// Whether they were built with the instructions that let a kernel wait for the one ahead of it: from sm_90 on.
+    pub fn can_start_early(&self) -> bool {
+        self.stamp
+            .arch
+            .split_once('_')
+            .is_some_and(|(_, version)| version.parse().is_ok_and(|version: u32| version >= 90))
+    }
+
     /// The name and version of what built them.
     pub fn compiler(&self) -> &str {
         &self.stamp.compiler

@@ -50,6 +50,8 @@ pub struct Launch {
     pub threads: u32,
     /// The size of `dynamic_shared`.
     pub shared_bytes: u32,
+    /// Whether the kernel may start before the one ahead of it has ended. See [`Kernels::can_start_early`].
+    pub starts_early: bool,
 }
 
 /// Opens the GPU that `backend` and `gpu` name. With `auto`, an error gives each vendor's reason.

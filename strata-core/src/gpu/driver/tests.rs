@@ -53,7 +53,7 @@ impl Bench {
     }
 
     fn launch(&self, stream: &Stream, name: &str, grid: [u32; 3], threads: u32, arguments: ProbeArgs) -> Result<()> {
-        let launch = Launch { grid, threads, shared_bytes: 50 << 10 };
+        let launch = Launch { grid, threads, shared_bytes: 50 << 10, starts_early: false };
         // SAFETY: every probe takes this struct, and each test sizes its buffers for its grid.
         unsafe { stream.launch(self.kernels.function(name)?, launch, bytemuck::bytes_of(&arguments)) }
     }

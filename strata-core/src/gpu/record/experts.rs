@@ -11,6 +11,12 @@ use crate::gpu::pointer::Ptr;
 /// Blocks that copy experts over the link: enough reads in flight to fill it.
 const FETCH_BLOCKS: usize = 32;
 
+/// The shared memory of the routers in a block of eight warps, which take a row each.
+fn router_bytes(moe: &Moe, rows: usize) -> usize {
+    let experts = moe.experts.count;
+    rows.min(8) * (experts + experts.div_ceil(2) + 1 + 32) * size_of::<u32>()
+}
+
 impl Recorder<'_> {
     /// The layer's routed experts, with offsets into an expert in place of addresses.
     fn routed_part(&self, moe: &Moe) -> FfnPart {
@@ -19,11 +25,14 @@ impl Recorder<'_> {
         let offsets = layer.layout().offsets.map(|offset| Ptr::at(offset as u64));
         let describe = |source, offset| self.layout.weights.describe(source, offset);
         FfnPart {
-            out: scratch.out,
             hidden: scratch.hidden,
             gate: describe(&shape.gate, offsets[0]),
             up: describe(&shape.up, offsets[1]),
-            down: describe(&shape.down, offsets[2]),
+            down: ProjectPart {
+                out: scratch.out,
+                weights: describe(&shape.down, offsets[2]),
+                ..ProjectPart::default()
+            },
         }
     }
 
@@ -83,7 +92,9 @@ impl Recorder<'_> {
 
         let tiered = !args.mailbox.routed.is_null();
         let stepped = tiered && !self.scene.replayed;
-        let route_bytes = self.rows * moe.used * size_of::<Choice>() + (2 + 8) * moe.experts.count * size_of::<u32>();
+        let route_bytes = self.rows * moe.used * size_of::<Choice>()
+            + 2 * moe.experts.count * size_of::<u32>()
+            + router_bytes(moe, self.rows);
         let grid = Grid::new([1 + if tiered { self.rows } else { 0 }, 1, 1], 256).sharing(route_bytes);
         kernels.route.launch(stream, grid, &args)?;
         if stepped {
@@ -108,11 +119,11 @@ impl Recorder<'_> {
         let (context, kernels, stream, space) = (self.context, self.kernels, self.stream, self.space);
         let (layer, experts, rows, outputs) = (moe.experts.id, moe.experts.count, self.rows, self.rows * moe.used);
         let (gemm, routing, tables, ring) =
-            (Gemm(context), space.chunk_routing, self.tier.tables(layer), self.scene.ring);
+            (Gemm(context, space), space.chunk_routing, self.tier.tables(layer), self.scene.ring);
         let mut args = self.score_experts(y, x, moe)?;
         let route = ChunkRouteArgs { moe: args, routing, counts: space.expert_counts, host_counts: tables.counts };
         stream.fill(route.counts.address(), 0, experts * size_of::<i32>())?;
-        let grid = Grid::new([rows.div_ceil(8), 1, 1], 256).sharing(8 * experts * size_of::<u32>());
+        let grid = Grid::new([rows.div_ceil(8), 1, 1], 256).sharing(router_bytes(moe, rows));
         kernels.route_rows.launch(stream, grid, &route)?;
         kernels.group_rows.launch(stream, Grid::new([1; 3], experts.next_multiple_of(32)), &route)?;
         kernels.place_rows.launch(stream, Grid::over(outputs, 1), &route)?;

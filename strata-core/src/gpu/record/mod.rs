@@ -73,6 +73,11 @@ pub struct Recorder<'a> {
     starts: Vec<(&'static str, Event)>,
 }
 
+/// A block with a thread for every four of `values`, as far as there are threads.
+fn threads_for_quads(values: usize) -> usize {
+    values.div_ceil(4).next_multiple_of(32).min(1024)
+}
+
 impl<'a> Recorder<'a> {
     /// Queues the pass on the context's stream, and returns its expert layers in order.
     pub fn record(
@@ -109,6 +114,16 @@ impl<'a> Recorder<'a> {
 
     fn is_chunk(&self) -> bool {
         self.rows > WINDOW
+    }
+
+    /// Once a layer, lets a chunk be cancelled. What is queued must still run, so little may be.
+    fn pace(&self) -> Result<()> {
+        if !self.is_chunk() || self.pass.cancelled.is_none() {
+            return Ok(());
+        }
+        self.context.milestone.synchronize()?;
+        self.pass.check_cancelled()?;
+        self.stream.record(&self.context.milestone)
     }
 
     /// Starts an operation. If it reads `residual` and can add the pending branch itself, it gets that branch.
@@ -154,7 +169,7 @@ impl<'a> Recorder<'a> {
             self.kernels.quantise.launch(
                 self.stream,
                 Grid::over(values, 1),
-                &QuantiseArgs { x, values: values as i64 },
+                &QuantiseArgs { x, values: values as i64, rests: Ptr::NULL },
             )?;
             self.twin = Some(buffer);
         }
@@ -166,19 +181,16 @@ impl<'a> Recorder<'a> {
         self.kernels.repeat.launch(self.stream, Grid::over(from_width / 4, rows), &args)
     }
 
-    /// Fills each row of `out` with its part of `values`, which a window finds at `mapped`.
+    /// Fills each row of `out` with its part of `values`, which lie at `mapped`.
     fn spread(&mut self, out: Buffer, values: &[f32], mapped: Ptr<f32>) -> Result<()> {
-        let (to, from) = (self.output(out), if self.is_chunk() { self.space.ffn[0].gate } else { mapped });
-        if self.is_chunk() {
-            self.stream.upload(from.address(), bytemuck::cast_slice(values))?;
-        }
-        self.repeat(to, out.width, from, values.len() / self.rows, self.rows)
+        let to = self.output(out);
+        self.repeat(to, out.width, mapped, values.len() / self.rows, self.rows)
     }
 
     /// `out = weights · x` for each part.
     fn multiply(&self, parts: &[(Ptr<f32>, Weights)], x: Activations, vectors: usize) -> Result<()> {
         if self.is_chunk() {
-            Gemm(self.context).multiply(parts, x, &Vectors::Dense(vectors), false)
+            Gemm(self.context, self.space).multiply(parts, x, &Vectors::Dense(vectors), false)
         } else {
             self.multiply_window(parts, x, vectors, 1.0)
         }
@@ -186,7 +198,7 @@ impl<'a> Recorder<'a> {
 
     fn add_and_norm(&self, args: NormArgs, x: Buffer) -> Result<()> {
         let group = args.norm.group as usize;
-        let threads = (group / 4).next_multiple_of(32).clamp(32, 1024);
+        let threads = threads_for_quads(if self.is_chunk() { group / 4 } else { group });
         self.kernels.add_and_norm.launch(self.stream, Grid::new([x.width / group, self.rows, 1], threads), &args)
     }
 }
@@ -277,18 +289,20 @@ impl Ops for Recorder<'_> {
     }
 
     fn ffn(&mut self, y: Buffer, x: Buffer, ffn: &Ffn) -> Result<()> {
+        self.pace()?;
         self.enter("a feed-forward network", None)?;
         let out = self.output(y);
         let part = self.dense_part(ffn, out);
         let x = self.input(x, &[part.gate, part.up])?;
         if self.is_chunk() {
-            Gemm(self.context).feed_forward(&part, self.space.ffn[0], x, &Vectors::Dense(self.rows))
+            Gemm(self.context, self.space).feed_forward(&part, self.space.ffn[0], x, &Vectors::Dense(self.rows))
         } else {
             self.feed_forward(self.stream, Some(part), None, x)
         }
     }
 
     fn moe(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
+        self.pace()?;
         self.enter("a mixture of experts", None)?;
         self.layers.push(moe.experts.id);
         if self.is_chunk() { self.experts_chunk(y, x, moe) } else { self.experts_window(y, x, moe) }

@@ -10,10 +10,13 @@ use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
 use crate::gpu::product::ProductBlock;
 use crate::gpu::workspace::MIX_PARTIALS;
+use crate::quant::TILE;
 use crate::quant::arithmetic::GROUP;
 
 /// The most columns in a slice of a mixer's `down` matrix: one round of 16-bit weights, and whole blocks of any format.
 const MIX_PIECE: usize = 1280;
+/// Most routed experts have a row or two, so room for more would only keep other blocks off the multiprocessor.
+const ROUTED_BATCH: usize = 4;
 
 impl Recorder<'_> {
     /// `out = scale * (weights · x)` for each part.
@@ -27,19 +30,20 @@ impl Recorder<'_> {
         for parts in parts.chunks(PROJECT_PARTS) {
             let mut parts = parts.to_vec();
             parts.sort_by_key(|(_, weights)| -weights.tile_bytes * weights.tiles() as i64);
-            let block = ProductBlock::new(vectors, &parts.iter().map(|&(_, weights)| weights).collect::<Vec<_>>());
+            let (kernel, threads) = self.kernels.project.choose(parts.iter().map(|&(_, weights)| weights));
+            let block = ProductBlock::for_matrix(self.context.gpu.device(), &parts[0].1, 1, threads);
             // Long tiles take longest, so they start first.
             parts.sort_by_key(|(_, weights)| -weights.tile_bytes);
             let mut args = ProjectArgs { x, vectors: vectors as i32, scale, ..ProjectArgs::default() };
+            args.parts.iter_mut().for_each(|part| part.end_block = i32::MAX);
             let (mut blocks, mut shared) = (0, 0);
             for (part, (out, weights)) in args.parts.iter_mut().zip(parts) {
-                let tiles = block.tiles_at_once(&weights);
-                blocks += weights.tiles().div_ceil(tiles);
-                shared = shared.max(block.shared_bytes(&weights, tiles));
-                *part = ProjectPart { out, weights, end_block: blocks as i32, tiles_per_block: tiles as i32 };
+                *part = block.part(out, weights, 1, vectors);
+                (blocks, shared) = (blocks + part.blocks(), shared.max(part.shared_bytes()));
+                part.end_block = blocks as i32;
             }
             let grid = Grid::new([blocks, vectors.div_ceil(BATCH), 1], block.threads()).sharing(shared);
-            self.kernels.project.launch(self.stream, grid, &args)?;
+            kernel.launch(self.stream, grid, &args)?;
         }
         Ok(())
     }
@@ -54,6 +58,10 @@ impl Recorder<'_> {
     ) -> Result<()> {
         let (weights, width) = (&self.layout.weights, x.width);
         let (streams, pieces) = (residual.width / width, width.div_ceil(MIX_PIECE));
+        let down = weights.matrix(mixer.down);
+        let injects =
+            mixer.inject.filter(|_| inject.is_some()).map(|inject| weights.matrix(inject)).unwrap_or_default();
+        let partial_floats = (down.tiles() + injects.tiles()) * TILE + 4;
         let args = MixArgs {
             x: self.twinned_output(x, width),
             factors: inject.map_or(Ptr::NULL, |inject| self.output(inject)),
@@ -61,17 +69,21 @@ impl Recorder<'_> {
             partials: self.space.mix_partials,
             branch,
             norm: weights.norm(&mixer.norm),
-            down: weights.matrix(mixer.down),
-            inject: mixer.inject.filter(|_| inject.is_some()).map(|inject| weights.matrix(inject)).unwrap_or_default(),
+            down,
+            inject: injects,
             up: weights.matrix(mixer.up),
             rows: self.rows as i32,
             streams: streams as i32,
             pieces: pieces as i32,
             piece_width: MIX_PIECE as i32,
+            partial_floats: partial_floats as i32,
+            group_bytes: [down, injects].map(|weights| (weights.tile_bytes as usize / (residual.width / GROUP)) as i32),
+            inverse_streams: (streams as f32).recip(),
+            ..MixArgs::default()
         };
         ensure!(
             [args.down, args.inject].iter().all(|weights| width.is_multiple_of(weights.format().block_values()))
-                && streams * pieces * (mixer.down.rows + streams + 1) <= MIX_PARTIALS,
+                && streams * pieces * partial_floats <= MIX_PARTIALS,
             Config,
             "the GPU kernels cannot mix {streams} streams of {width} values in this format; set backend to cpu"
         );
@@ -92,27 +104,35 @@ impl Recorder<'_> {
 
     fn launch_mix(&self, args: &MixArgs) -> Result<()> {
         let (rows, streams, width) = (args.rows as usize, args.streams as usize, args.norm.group as usize);
-        let (slices, batches) = (streams * args.pieces as usize, rows.div_ceil(BATCH));
-
+        let device = self.context.gpu.device();
         let pieces =
             [args.down, args.inject].map(|weights| Weights { columns: width.min(MIX_PIECE) as i32, ..weights });
-        let block = ProductBlock::for_one_tile(rows, &pieces);
-        let shared = block.shared_bytes(&pieces[0], 1).max(block.shared_bytes(&pieces[1], 1));
-        let grid = Grid::new([args.down.tiles() + args.inject.tiles() + 1, slices, batches], block.threads());
-        self.kernels.mix_down.launch(self.stream, grid.sharing(shared), args)?;
+        let (kernel, threads) = self.kernels.mix_down.choose(pieces.into_iter());
+        // Staging the slice takes a thread for every four columns, whatever the format.
+        let block = ProductBlock::new(device, pieces[0].spans().max(pieces[0].columns as usize / (4 * TILE)), threads);
+        let shared = |batch| pieces[0].shared_bytes(1, batch).max(pieces[1].shared_bytes(1, batch));
+        let batch = block.batch(rows, shared);
+        let blocks =
+            [args.down.tiles() + args.inject.tiles() + 1, streams * args.pieces as usize, rows.div_ceil(batch)];
+        let grid = Grid::new(blocks, block.threads()).sharing(shared(batch));
+        kernel.launch(self.stream, grid, &MixArgs { batch: batch as i32, ..*args })?;
 
-        let block = ProductBlock::new(rows, &[args.up]);
-        let shared = block.shared_bytes(&args.up, 2 * streams) + BATCH * slices * size_of::<f32>();
-        self.kernels.mix_up.launch(
-            self.stream,
-            Grid::new([width / GROUP, batches, 1], block.threads()).sharing(shared),
-            args,
-        )
+        let (kernel, threads) = self.kernels.mix_up.choose([args.up].into_iter());
+        let block = ProductBlock::new(device, 2 * streams * args.up.spans(), threads);
+        let shared = |batch| args.up.shared_bytes(2 * streams, batch) + batch * streams * GROUP * size_of::<f32>();
+        let batch = block.batch(rows, shared);
+        let grid = Grid::new([width / GROUP + 1, rows.div_ceil(batch), 1], block.threads()).sharing(shared(batch));
+        kernel.launch(self.stream, grid, &MixArgs { batch: batch as i32, ..*args })
     }
 
     pub(super) fn dense_part(&self, ffn: &Ffn, out: Ptr<f32>) -> FfnPart {
-        let [gate, up, down] = [ffn.gate, ffn.up, ffn.down].map(|matrix| self.layout.weights.matrix(matrix));
-        FfnPart { out, hidden: self.space.ffn[0].hidden, gate, up, down }
+        let [gate, up, weights] = [ffn.gate, ffn.up, ffn.down].map(|matrix| self.layout.weights.matrix(matrix));
+        FfnPart {
+            hidden: self.space.ffn[0].hidden,
+            gate,
+            up,
+            down: ProjectPart { out, weights, ..ProjectPart::default() },
+        }
     }
 
     /// Runs the network that all rows use, the routed experts with their most groups, or both in the same launches.
@@ -123,30 +143,44 @@ impl Recorder<'_> {
         routed: Option<(FfnPart, usize)>,
         x: Activations,
     ) -> Result<()> {
-        let parts: Vec<_> = routed.map(|(part, _)| part).into_iter().chain(dense).collect();
+        let device = self.context.gpu.device();
         let jobs = usize::from(dense.is_some()) + routed.map_or(0, |(_, groups)| groups);
-        let batches = self.rows.div_ceil(BATCH);
-        let inputs: Vec<_> = parts.iter().flat_map(|part| [part.gate, part.up]).collect();
-        let downs: Vec<_> = parts.iter().map(|part| part.down).collect();
-        let (hidden_block, output_block) =
-            (ProductBlock::new(self.rows, &inputs), ProductBlock::new(self.rows, &downs));
-        let down_tiles = output_block.tiles_at_once(&downs[0]) * if routed.is_some() { 2 } else { 1 };
+        let vectors = if routed.is_some() { self.rows.min(ROUTED_BATCH) } else { self.rows };
+        let mut parts = [dense, routed.map(|(part, _)| part)];
+        let Some(main) = parts.into_iter().flatten().last() else { return Ok(()) };
+
+        let groups = parts.iter().flatten().map(|part| part.gate.rows as usize / GROUP).max().unwrap_or(0);
+        let (hidden, threads) =
+            self.kernels.ffn_hidden.choose(parts.iter().flatten().flat_map(|part| [part.gate, part.up]));
+        let threads = if groups * jobs <= device.multiprocessors as usize { threads } else { NARROW_THREADS };
+        let hidden_block = ProductBlock::new(device, 4 * main.gate.spans(), threads);
+        let hidden_bytes = |batch| {
+            let bytes = |FfnPart { gate, up, .. }: &FfnPart| match gate.format == up.format {
+                true => gate.shared_bytes(4, batch),
+                false => gate.shared_bytes(2, batch) + up.shared_bytes(2, batch),
+            };
+            parts.iter().flatten().map(bytes).max().unwrap_or(0)
+        };
+        let batch = hidden_block.batch(vectors, hidden_bytes);
+        let hidden_grid = Grid::new([groups, jobs, 1], hidden_block.threads()).sharing(hidden_bytes(batch));
+
+        let (output, threads) = self.kernels.ffn_output.choose(parts.iter().flatten().map(|part| part.down.weights));
+        let output_block = ProductBlock::for_matrix(device, &main.down.weights, jobs, threads);
+        let (rounds, mut blocks, mut shared) = (if routed.is_some() { 2 } else { 1 }, 0, 0);
+        for FfnPart { down, .. } in parts.iter_mut().flatten() {
+            *down = output_block.part(down.out, down.weights, rounds, vectors);
+            (blocks, shared) = (blocks.max(down.blocks()), shared.max(down.shared_bytes()));
+        }
         let args = FfnArgs {
-            parts: [dense.unwrap_or_default(), routed.map(|(part, _)| part).unwrap_or_default()],
+            parts: parts.map(Option::unwrap_or_default),
             x,
             routing: self.space.routing,
             rows: self.rows as i32,
             first_job: dense.is_none().into(),
-            down_tiles: down_tiles as i64,
+            batch: batch as i32,
+            unused: 0,
         };
-
-        let groups = inputs.iter().map(|weights| weights.rows as usize / GROUP).max().unwrap_or(0);
-        let shared = inputs.iter().map(|weights| hidden_block.shared_bytes(weights, 4)).max().unwrap_or(0);
-        let grid = Grid::new([groups, jobs, batches], hidden_block.threads()).sharing(shared);
-        self.kernels.ffn_hidden.launch(stream, grid, &args)?;
-
-        let shared = downs.iter().map(|weights| output_block.shared_bytes(weights, down_tiles)).max().unwrap_or(0);
-        let grid = Grid::new([downs[0].tiles().div_ceil(down_tiles), jobs, batches], output_block.threads());
-        self.kernels.ffn_output.launch(stream, grid.sharing(shared), &args)
+        hidden.launch(stream, hidden_grid, &args)?;
+        output.launch(stream, Grid::new([blocks, jobs, 1], output_block.threads()).sharing(shared), &args)
     }
 }

@@ -36,9 +36,22 @@ impl Recorder<'_> {
             head_width: shape.head_width as i32,
             taps: shape.taps as i32,
             silu_gate: (layer.gate == Gate::Silu).into(),
+            ..self.space.delta
         };
-        let runs = self.rows.min(self.context.capacity.slots);
-        self.kernels.delta_net.launch(self.stream, Grid::new([shape.value_heads, runs, 1], 4 * shape.head_width), &args)
+        let (kernels, stream, first) = (self.kernels, self.stream, self.pass.rows[0]);
+        let heads = |runs| Grid::new([shape.value_heads, runs, 1], 4 * shape.head_width);
+        if !self.is_chunk() || self.pass.rows.iter().any(|row| row.slot != first.slot) {
+            return kernels.delta_net.launch(stream, heads(self.rows.min(self.context.capacity.slots)), &args);
+        }
+        kernels.delta_net.launch(stream, heads(1), &DeltaArgs { only_replays: 1, ..args })?;
+        let steps = Grid::new([self.rows.div_ceil(DELTA_STEP), shape.key_heads, 1], DELTA_STEP * DELTA_STEP);
+        kernels.delta_prepare.launch(stream, steps, &args)?;
+        kernels.delta_scan.launch(
+            stream,
+            Grid::new([shape.head_width.div_ceil(64), shape.value_heads, 1], 128),
+            &args,
+        )?;
+        kernels.delta_gate.launch(stream, Grid::new([shape.value_heads.div_ceil(8), self.rows, 1], 256), &args)
     }
 
     pub(super) fn attend(&mut self, out: Option<Buffer>, inputs: &AttentionInputs, layer: &Attention) -> Result<()> {

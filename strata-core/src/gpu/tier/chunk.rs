@@ -209,10 +209,15 @@ impl ExpertTier {
         Ok(Mailbox { outputs: self.mailbox.outputs, ..Mailbox::default() })
     }
 
-    pub(super) fn end_chunk(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {
-        context.stream.synchronize()?;
-        context.copies.synchronize()?;
+    /// Waits for what a chunk has queued, and forgets what the ring holds.
+    pub fn drain(&mut self, context: &Context) -> Result<()> {
         self.conveyor.layers = [None; BATCHES];
+        context.stream.synchronize()?;
+        context.copies.synchronize()
+    }
+
+    pub(super) fn end_chunk(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {
+        self.drain(context)?;
         if pass.stage == Stage::Trunk {
             self.conveyor.last_layer = layers.last().copied();
         }

@@ -24,7 +24,15 @@ use crate::Result;
 use crate::backend::{Counters, Pass, Stage};
 use crate::config::Settings;
 use crate::cpu::{Compute, Pool, Route};
-use crate::experts::{LinkShare, Load, Tier};
+use crate::experts::{LinkShare, Load, Profile, Tier};
+
+/// What a tier hands to the next when VRAM is released.
+#[derive(Default)]
+pub struct Keepsake {
+    shelves: Vec<Shelf>,
+    pub profile: Option<Profile>,
+    pub counters: Counters,
+}
 
 pub struct ExpertTier {
     slots: Tier,
@@ -57,12 +65,14 @@ impl ExpertTier {
         slots: Tier,
         region: DeviceMemory,
         max_rows: usize,
+        keepsake: &mut Keepsake,
         uploader: &mut Uploader,
     ) -> Result<Self> {
         let Context { gpu, declared, settings, stream, .. } = context;
         let place = |load: &Load| region.address() + load.offset as Address;
-        let (mut shelves, mut link_speed) = (Vec::new(), 1.0);
+        let (shelves, mut link_speed) = (&mut keepsake.shelves, 1.0);
         if slots.holds_all() {
+            shelves.clear();
             uploader.upload(slots.residents().flat_map(|load| {
                 let layer = &declared.expert_layers[load.layer];
                 let (source, offsets) = (&layer.sources[load.expert], layer.layout().offsets);
@@ -70,7 +80,9 @@ impl ExpertTier {
                 matrices.zip(offsets.map(|offset| place(&load) + offset as Address))
             }))?;
         } else {
-            shelves = Shelf::load_all(context, uploader)?;
+            if shelves.is_empty() {
+                *shelves = Shelf::load_all(context, uploader)?;
+            }
             // Filling the slots is also the probe of the link's speed.
             let start = Instant::now();
             let sent = slots.residents().try_fold(1, |bytes, load| {
@@ -100,14 +112,19 @@ impl ExpertTier {
             routes: Vec::new(),
             sequence: 0,
             has_learned: false,
-            counters: Counters::default(),
+            counters: keepsake.counters,
             _busy_since: busy_since,
             slots,
             region,
-            shelves,
+            shelves: std::mem::take(shelves),
             mapped,
             cached,
         })
+    }
+
+    /// No copy may be on its way.
+    pub fn into_keepsake(self) -> Keepsake {
+        Keepsake { profile: Some(self.slots.profile()), shelves: self.shelves, counters: self.counters }
     }
 
     pub fn holds_all(&self) -> bool {

@@ -229,7 +229,7 @@ impl Driver for Hip {
     }
 
     unsafe fn launch(&self, stream: Handle, function: Handle, launch: Launch, arguments: &[u8]) -> Result<()> {
-        let Launch { grid: [x, y, z], threads, shared_bytes } = launch;
+        let Launch { grid: [x, y, z], threads, shared_bytes, .. } = launch;
         let (function, stream, mut bytes) = (function.pointer(), stream.pointer(), arguments.len());
         let mut extra: [Object; 5] = [
             without_provenance_mut(api::LAUNCH_BUFFER),

@@ -1,0 +1,86 @@
+// What a DeltaNet's kernels for windows and for chunks share: a head's memory, and the convolution of its channels.
+#pragma once
+#include "arithmetic.h"
+
+enum { QUERY = 0, KEY = 1, VALUE = 2, LOG_ROW = 2 * DELTA_WIDTH + 4 };
+
+// One value head of one conversation. Its channels are its q, k and v, counted as `kind * head_width + i`.
+struct DeltaHead {
+    const DeltaArgs& args;
+    PassRun run;
+    int number;
+    float* memory;
+
+    DEVICE DeltaHead(const DeltaArgs& args, int run_index, int number)
+        : args(args), run(args.pass.header->runs[run_index]), number(number),
+          memory(args.memory.first + run.slot * args.memory.slot_floats + (i64)number * args.head_floats) {}
+
+    // The matrix lies as a window's threads read it: four to a column, each with 32 keys in eight loads.
+    DEVICE float* matrix(int column, int key) const { return memory + ((key % 32 / 4 * args.head_width + column) * 4 + key / 32) * 4 + key % 4; }
+    DEVICE float* log() const { return memory + DELTA_WIDTH * args.head_width; }
+
+    // A channel's inputs by position, for as long as a row that is taken back may need them.
+    DEVICE int ring_size() const { return args.taps - 1 + TENTATIVE; }
+    DEVICE float& remembered(int own, int place) const { return log()[TENTATIVE * LOG_ROW + place * 3 * args.head_width + own]; }
+
+    DEVICE int channel(int own) const {
+        int kind = quotient(own, args.head_width), key_head = number - quotient(number, args.key_heads) * args.key_heads;
+        return (kind * (args.key_heads - 1) + (kind == VALUE ? number : key_head)) * args.head_width + own;
+    }
+
+    DEVICE float input(int channel, int row) const {
+        return args.qkv[(i64)(run.first_row + row) * (2 * args.key_heads + args.value_heads) * args.head_width + channel];
+    }
+
+    DEVICE float log_decay(int row) const {
+        return args.decay[number] * softplus(args.alpha[(run.first_row + row) * args.value_heads + number] + args.decay_bias[number]);
+    }
+
+    DEVICE float beta(int row) const { return fast_sigmoid(args.beta[(run.first_row + row) * args.value_heads + number]); }
+};
+
+// One channel's convolution, from row `first` of a run on.
+struct Convolution {
+    int channel;
+    // By how far back they reach.
+    float weights[DELTA_TAPS], recent[DELTA_TAPS];
+
+    DEVICE Convolution(const DeltaHead& head, int own, int first) : channel(head.channel(own)) {
+        int taps = head.args.taps, place = first < taps ? (head.run.position + first) % head.ring_size() : 0;
+#pragma unroll
+        for (int back = 0; back < DELTA_TAPS; back++) {
+            weights[back] = back < taps ? head.args.convolution[(channel + 1) * taps - 1 - back] : 0;
+            recent[back] = 0;
+            if (back == 0 || back >= taps || back > head.run.position + first) continue;
+            recent[back] = back <= first ? head.input(channel, first - back)
+                                         : head.remembered(own, place - back + (place < back ? head.ring_size() : 0));
+        }
+    }
+
+    DEVICE float step(float input) {
+        float sum = 0;
+        recent[0] = input;
+#pragma unroll
+        for (int back = DELTA_TAPS - 1; back >= 0; back--) {
+            sum = fused(weights[back], recent[back], sum);
+            if (back > 0) recent[back] = recent[back - 1];
+        }
+        return fast_silu(sum);
+    }
+};
+
+// A warp scales a query or a key to unit length, and a query by the head's width too. Each lane has four of its values.
+DEVICE Floats4 normalised(Floats4 own, int width, bool is_query) {
+    float scale = fast_reciprocal(square_root((warp_sum(dot(own, own, 0)) + 1e-6f) * (is_query ? width : 1)));
+    return four([&](int k) { return own.f[k] * scale; });
+}
+
+// A warp norms, gates and stores one head's outputs, which start at `first`. Each lane has four, or zeros.
+DEVICE void store_gated(const DeltaArgs& args, i64 first, Floats4 outputs, Floats4 gates, Floats4 weights) {
+    float scale = fast_reciprocal(square_root(warp_sum(dot(outputs, outputs, 0)) * fast_reciprocal(args.head_width) + args.norm.epsilon));
+    auto gated = [&](int k) { return outputs.f[k] * scale * weights.f[k] * fast_sigmoid(gates.f[k]) * (args.silu_gate ? gates.f[k] : 1); };
+    store_activations(args.out, first + 4 * lane_id(), four(gated), 4 * lane_id() < args.head_width);
+}
+
+// This lane's four of a head's values, or zeros.
+DEVICE Floats4 lane_values(const float* head, int width) { return 4 * lane_id() < width ? load_four(head + 4 * lane_id()) : Floats4{}; }

@@ -1,0 +1,240 @@
+// One conversation's chunk through a gated DeltaNet, sixteen rows at a time on the matrix units.
+//
+// Within such a step, let γ_t be the decay from its start through row t, and M the matrix at its start. Then
+//
+//   e_t = β_t (v_t - γ_t Mᵀk_t - sum over s < t of γ_t / γ_s (k_t · k_s) e_s)     so E = solve (V - γ K M)
+//   o_t = γ_t Mᵀq_t + sum over s <= t of γ_t / γ_s (q_t · k_s) e_s                so O = γ Q M + attend E
+//   M   = γ_last M + sum over s of γ_last / γ_s k_s e_sᵀ
+//
+// `solve` and `attend` do not depend on M, so `delta_prepare` makes them for all steps at once. Only `delta_scan` goes
+// step by step. Its matrix stays in f32.
+#include "common/delta.h"
+#include "tiles/tiles.h"
+
+namespace {
+enum { ROWS = DELTA_STEP, KEY_TILES = DELTA_WIDTH / 16 };
+
+// A 16 by 16 matrix as two B operands: words 0 and 1 hold its first eight rows.
+template <class At> DEVICE Words4 fragment(At at) {
+    auto pair = [&](int row, int column) { return pack_halves(at(row, column), at(row, column + 1)); };
+    int g = lane_id() / 4, t = lane_id() % 4;
+    return {{pair(g, 2 * t), pair(g, 2 * t + 8), pair(g + 8, 2 * t), pair(g + 8, 2 * t + 8)}};
+}
+
+// Which of a step's rows a lane's four sums for one column belong to.
+DEVICE int lane_row(int i) { return lane_id() % 4 * 2 + i % 2 + i / 2 * 8; }
+
+// Rounding a query would move all of a head's outputs the same way, so what its halves lack comes along.
+struct KeyStep { Words4 keys[KEY_TILES][32], queries[KEY_TILES][32], query_rests[KEY_TILES][32], turned_keys[KEY_TILES][32]; };
+// The fades are γ_t, and the tails γ_last / γ_t, by `lane_row`.
+struct ValueStep { Words4 solve[32], attend[32]; Floats4 fades[4], tails[4]; };
+static_assert(sizeof(KeyStep) == DELTA_KEY_STEP_BYTES && sizeof(ValueStep) == DELTA_VALUE_STEP_BYTES);
+
+DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) { return ((KeyStep*)args.key_steps)[step * args.key_heads + head]; }
+DEVICE ValueStep& value_step(const DeltaArgs& args, int step, int head) { return ((ValueStep*)args.value_steps)[step * args.value_heads + head]; }
+
+// Sums for 16 columns and 16 rows or keys, which are also the next product's A operand.
+typedef float Square[2][4];
+
+DEVICE Words4 operand(const Square& sums) {
+    return {{pack_halves(sums[0][0], sums[0][1]), pack_halves(sums[0][2], sums[0][3]), pack_halves(sums[1][0], sums[1][1]),
+             pack_halves(sums[1][2], sums[1][3])}};
+}
+
+DEVICE void add_product(Square& sums, Words4 a, Words4 b) {
+    tile_product_halves(sums[0], a, b.w[0], b.w[1]);
+    tile_product_halves(sums[1], a, b.w[2], b.w[3]);
+}
+
+// Calls `visit(n, i, column, row)` for each of a lane's sums `[n][i]`; the column is 0 or 8 on from the lane's first.
+template <class Visit> DEVICE void each_sum(Visit visit) {
+#pragma unroll
+    for (int j = 0; j < 8; j++) visit(j / 4, j % 4, j % 4 / 2 * 8, j / 4 * 2 + j % 2);
+}
+
+// A warp makes one value head's step. `room` is its own.
+DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][ROWS][ROWS + 1], float (&room)[2][ROWS][ROWS + 1]) {
+    int own = lane_id() % ROWS, row = block_x() * ROWS + own;
+    float faded = row < head.run.rows ? head.log_decay(row) : 0, beta = row < head.run.rows ? head.beta(row) : 0;
+#pragma unroll
+    for (int distance = 1; distance < ROWS; distance *= 2) {
+        float earlier = shuffle(faded, (own - distance) & (ROWS - 1));
+        if (own >= distance) faded += earlier;
+    }
+    // The low lanes fill a column of the system for E, and the high ones a column of `attend`.
+    bool solves = lane_id() < ROWS;
+    auto& square = room[solves ? KEY : QUERY];
+#pragma unroll
+    for (int t = 0; t < ROWS; t++) {
+        float weight = fast_exp(lesser(shuffle(faded, t) - faded, 0.0f)), factor = shuffle(beta, t);
+        square[t][own] = t < own + solves ? 0 : weight * grams[solves ? KEY : QUERY][t][own] * (solves ? factor : 1);
+    }
+    warp_sync();
+    float column[ROWS];
+#pragma unroll
+    for (int t = 0; t < ROWS; t++) {
+        column[t] = t == own ? beta : 0;
+#pragma unroll
+        for (int s = 0; s < t; s++) column[t] = fused(-room[KEY][t][s], column[s], column[t]);
+    }
+    warp_sync();
+#pragma unroll
+    for (int t = 0; t < ROWS; t++)
+        if (solves) room[KEY][t][own] = column[t];
+    warp_sync();
+
+    ValueStep& step = value_step(head.args, block_x(), head.number);
+    step.solve[lane_id()] = fragment([&](int t, int s) { return room[KEY][t][s]; });
+    step.attend[lane_id()] = fragment([&](int t, int s) { return room[QUERY][t][s]; });
+    float last = shuffle(faded, ROWS - 1);
+    Floats4 lanes = four([&](int i) { return shuffle(faded, lane_row(i)); });
+    if (lane_id() < 4) {
+        step.fades[lane_id()] = four([&](int i) { return fast_exp(lanes.f[i]); });
+        step.tails[lane_id()] = four([&](int i) { return fast_exp(last - lanes.f[i]); });
+    }
+    warp_sync();
+}
+}  // namespace
+
+// Grid: steps, key heads. It also leaves the convolved values in `values`.
+KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
+    enum { WARPS = ROWS * ROWS / 32 };
+    SHARED Floats4 quads[2][ROWS][DELTA_WIDTH / 4 + 1];
+    SHARED float grams[2][ROWS][ROWS + 1], rooms[WARPS][2][ROWS][ROWS + 1];
+    auto value = [&](int kind, int t, int i) -> float& { return ((float*)quads[kind][t])[i]; };
+    int width = args.head_width, first = block_x() * ROWS, sharing = divide_up(args.value_heads - block_y(), args.key_heads);
+
+    // The channels are the query's, the key's, and those of each value head that shares them, all padded alike.
+    for (int job = thread_id(); job < (2 + sharing) * DELTA_WIDTH; job += block_threads()) {
+        int part = job / DELTA_WIDTH, kind = lesser<int>(part, VALUE), i = job % DELTA_WIDTH;
+        DeltaHead head(args, 0, block_y() + (part - kind) * args.key_heads);
+        Convolution convolution(head, kind * width + lesser(i, width - 1), first);
+        int rows = i < width ? head.run.rows - first : 0;
+        float inputs[ROWS];
+#pragma unroll
+        for (int t = 0; t < ROWS; t++) inputs[t] = t < rows ? head.input(convolution.channel, first + t) : 0;
+#pragma unroll
+        for (int t = 0; t < ROWS; t++) {
+            float output = t < rows ? convolution.step(inputs[t]) : 0;
+            if (kind != VALUE) value(kind, t, i) = output;
+            else if (i < width) args.values[((i64)(first + t) * args.value_heads + head.number) * width + i] = output;
+        }
+    }
+    block_sync();
+    for (int job = warp_id(); job < 2 * ROWS; job += WARPS) {
+        Floats4& own = quads[job / ROWS][job % ROWS][lane_id()];
+        own = normalised(own, width, job / ROWS == QUERY);
+    }
+    block_sync();
+
+    int t = thread_id() / ROWS, s = thread_id() % ROWS;
+    float dots[2] = {};
+#pragma unroll 8
+    for (int quad = 0; quad < DELTA_WIDTH / 4; quad++)
+        for (int kind = 0; kind < 2; kind++) dots[kind] = dot(quads[kind][t][quad], quads[KEY][s][quad], dots[kind]);
+    for (int kind = 0; kind < 2; kind++) grams[kind][t][s] = dots[kind];
+    KeyStep& step = key_step(args, block_x(), block_y());
+    for (int tile = warp_id(); tile < KEY_TILES; tile += WARPS) {
+        step.keys[tile][lane_id()] = fragment([&](int t, int i) { return value(KEY, t, 16 * tile + i); });
+        step.queries[tile][lane_id()] = fragment([&](int t, int i) { return value(QUERY, t, 16 * tile + i); });
+        step.query_rests[tile][lane_id()] = fragment([&](int t, int i) {
+            return value(QUERY, t, 16 * tile + i) - half_to_float(float_to_half(value(QUERY, t, 16 * tile + i)));
+        });
+        step.turned_keys[tile][lane_id()] = fragment([&](int i, int t) { return value(KEY, t, 16 * tile + i); });
+    }
+    block_sync();
+    for (int other = warp_id(); other < sharing; other += WARPS)
+        prepare_value_step(DeltaHead(args, 0, block_y() + other * args.key_heads), grams, rooms[warp_id()]);
+}
+
+// Grid: groups of columns, value heads. A warp keeps 16 columns of the matrix, and turns their values into outputs.
+KERNEL(delta_scan, 128, 1, DeltaArgs) {
+    DeltaHead head(args, 0, block_y());
+    const PassRun& run = head.run;
+    int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS), lane = lane_id();
+    for (int own = block_x() * block_threads() + thread_id(); own < 3 * width; own += grid_x() * block_threads())
+        for (int row = greater(0, run.rows + 1 - args.taps); row < run.rows; row++)
+            head.remembered(own, (run.position + row) % head.ring_size()) = head.input(head.channel(own), row);
+    int first_column = 16 * (block_x() * block_warps() + warp_id()), own_column = first_column + lane / 4, tiles = divide_up(width, 16);
+    if (first_column >= width) return;
+
+    Square matrix[KEY_TILES], next_values;
+    Words4 keys[KEY_TILES], queries[KEY_TILES], query_rests[KEY_TILES], turned_keys[KEY_TILES];
+    auto each_entry = [&](auto visit) {
+#pragma unroll
+        for (int tile = 0; tile < KEY_TILES; tile++)
+            each_sum([&](int n, int i, int column, int key) {
+                visit(matrix[tile][n][i], own_column + column < width, head.matrix(own_column + column, 16 * tile + lane_row(key)));
+            });
+    };
+    auto value_at = [&](int step, int column, int row) {
+        return args.values + ((i64)(step * ROWS + lane_row(row)) * args.value_heads + head.number) * width + own_column + column;
+    };
+    // Operands are fetched as far ahead as there are registers for.
+    auto fetch = [&](Words4 (&to)[KEY_TILES], const Words4 (&from)[KEY_TILES][32]) {
+#pragma unroll
+        for (int tile = 0; tile < KEY_TILES; tile++) to[tile] = from[tile][lane];
+    };
+    Words4 solve, attend;
+    Floats4 fades, tails;
+    auto fetch_value_step = [&](int step) {
+        const ValueStep& next = value_step(args, step, head.number);
+        solve = next.solve[lane], attend = next.attend[lane], fades = next.fades[lane % 4], tails = next.tails[lane % 4];
+        each_sum([&](int n, int i, int column, int row) { next_values[n][i] = own_column + column < width ? *value_at(step, column, row) : 0; });
+    };
+    each_entry([](float& entry, bool inside, const float* stored) { entry = inside ? *stored : 0; });
+    fetch(keys, key_step(args, 0, key_head).keys);
+    fetch(queries, key_step(args, 0, key_head).queries);
+    fetch(query_rests, key_step(args, 0, key_head).query_rests);
+    fetch_value_step(0);
+
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+        int following = lesser(step + 1, steps - 1);
+        const KeyStep& next = key_step(args, following, key_head);
+        Square known = {}, outputs = {}, errors = {};
+#pragma unroll
+        for (int tile = 0; tile < KEY_TILES; tile++) {
+            if (tile >= tiles) break;
+            Words4 a = operand(matrix[tile]);
+            add_product(known, a, keys[tile]);
+            add_product(outputs, a, queries[tile]);
+            add_product(outputs, a, query_rests[tile]);
+        }
+        fetch(turned_keys, key_step(args, step, key_head).turned_keys);
+        fetch(keys, next.keys);
+        fetch(queries, next.queries);
+        each_sum([&](int n, int i, int, int row) {
+            known[n][i] = fused(-fades.f[row], known[n][i], next_values[n][i]);
+            outputs[n][i] *= fades.f[row];
+        });
+        add_product(errors, operand(known), solve);
+        add_product(outputs, operand(errors), attend);
+        each_sum([&](int n, int i, int, int row) { errors[n][i] *= tails.f[row]; });
+        float fade = shuffle(fades.f[3], 3);
+        fetch_value_step(following);
+
+        Words4 a = operand(errors);
+#pragma unroll
+        for (int tile = 0; tile < KEY_TILES; tile++) {
+            if (tile >= tiles) break;
+            each_sum([&](int n, int i, int, int) { matrix[tile][n][i] *= fade; });
+            add_product(matrix[tile], a, turned_keys[tile]);
+        }
+        fetch(query_rests, next.query_rests);
+        each_sum([&](int n, int i, int column, int row) {
+            if (own_column + column < width) *value_at(step, column, row) = outputs[n][i];
+        });
+    }
+    each_entry([](float entry, bool inside, float* stored) {
+        if (inside) *stored = entry;
+    });
+}
+
+// Grid: groups of value heads, rows. A warp for each head.
+KERNEL(delta_gate, 256, 1, DeltaArgs) {
+    int head = block_x() * block_warps() + warp_id(), width = args.head_width;
+    if (head >= args.value_heads) return;
+    i64 first = ((i64)block_y() * args.value_heads + head) * width;
+    store_gated(args, first, lane_values(args.values + first, width), lane_values(args.gate + first, width), lane_values(args.norm.weight, width));
+}
