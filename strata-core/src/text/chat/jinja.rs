@@ -17,6 +17,7 @@ const NAME: &str = "chat";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// A unit pays for one instruction or 64 bytes of data, so this also bounds memory. A message takes a few hundred.
 const MAX_FUEL: u64 = 8 << 20;
+pub(super) const TOO_MUCH_WORK: &str = "rendering this chat takes more work than the limit";
 const MAX_INDENT: usize = 16;
 
 pub(super) fn compile(source: String) -> Result<Environment<'static>> {
@@ -40,7 +41,7 @@ pub(super) fn render(environment: &Environment, messages: &[Value], variables: &
     context["messages"] = messages.into();
     environment.get_template(NAME).and_then(|template| template.render(Serde(&context))).map_err(|cause| {
         match (cause.kind(), cause.detail()) {
-            (ErrorKind::OutOfFuel, _) => error!(InvalidInput, "rendering this chat takes more work than the limit"),
+            (ErrorKind::OutOfFuel, _) => error!(InvalidInput, "{TOO_MUCH_WORK}"),
             (_, Some(detail)) => error!(InvalidInput, "the model's chat template refuses this: {detail}"),
             (kind, None) => error!(InvalidInput, "the model's chat template fails: {kind}"),
         }

@@ -15,6 +15,8 @@ use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::{Error, Result};
 
+const MAX_MESSAGES: usize = 1 << 16;
+
 /// A conversation in the shape of an OpenAI-style request.
 #[derive(Debug, Clone, Default)]
 pub struct Chat {
@@ -100,6 +102,7 @@ impl Template {
 
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt> {
         ensure!(!chat.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
+        ensure!(chat.messages.len() <= MAX_MESSAGES, InvalidInput, "a chat has a limit of {MAX_MESSAGES} messages");
         let prepare = |(index, message)| {
             let message = message::normalise(message).map_err(|error| error.about(format!("messages[{index}]")))?;
             let message = shield::apply(message, tokenizer);
@@ -111,6 +114,7 @@ impl Template {
 
         // Some templates allow a system message only at the start.
         let rendered = render(&messages).or_else(|refusal| {
+            ensure!(refusal.to_string() != jinja::TOO_MUCH_WORK, InvalidInput, "{refusal}");
             let retried = message::merge_system(&messages).and_then(|merged| render(&merged).ok());
             retried.ok_or_else(|| blame(refusal, &messages, render))
         })?;

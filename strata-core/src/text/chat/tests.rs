@@ -166,6 +166,8 @@ fn ten_thousand_messages_are_within_the_limit() {
     let message = json!({"role": "user", "content": "word ".repeat(100)});
     let prompt = text(XML_TEMPLATE, &chat(vec![message; 10_000].into()));
     assert_eq!(prompt.matches("<|im_end|>").count(), 10_000);
+    let endless = chat(vec![json!({"role": "user"}); 100_000].into());
+    assert!(refusal(XML_TEMPLATE, &endless).contains("limit of 65536 messages"));
 }
 
 #[test]

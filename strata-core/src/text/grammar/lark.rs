@@ -10,6 +10,8 @@ use crate::text::marker::{CALL, CALL_END, CALL_LIST, FUNCTION, FUNCTION_END, PAR
 use crate::text::tools::{CallSyntax, Tool, listed_types, listed_values};
 
 const MAX_SOURCE_BYTES: usize = 4 << 20;
+/// Bounds the recursion that compiles a schema. A reference is usually four to eight levels deep.
+pub(super) const MAX_REFERENCE_LEVELS: usize = 8192;
 const ANY_TEXT: &str = "(?s:.*)";
 
 /// The tool calls that a reply may make.
@@ -49,6 +51,16 @@ fn regex(pattern: &str) -> String {
     if pattern.is_empty() { literal("") } else { format!("/{}/", regex_to_lark(pattern, "")) }
 }
 
+/// The depths of all `$ref`s together, which no chain of them can exceed.
+fn reference_levels(value: &Value, depth: usize) -> usize {
+    let below = |value| reference_levels(value, depth + 1);
+    match value {
+        Value::Array(items) => items.iter().map(below).sum(),
+        Value::Object(fields) => fields.values().map(below).sum::<usize>() + fields.get("$ref").map_or(0, |_| depth),
+        _ => 0,
+    }
+}
+
 /// Each method adds what rules it needs, and returns an expression that refers to them.
 #[derive(Default)]
 struct Rules {
@@ -73,6 +85,11 @@ impl Rules {
             Value::Bool(true) => json!({}),
             _ => return Err(error!(InvalidInput, "a JSON Schema must be an object")),
         };
+        ensure!(
+            reference_levels(&schema, 1) <= MAX_REFERENCE_LEVELS,
+            InvalidInput,
+            "the depths of a schema's references add up to more than the limit of {MAX_REFERENCE_LEVELS}"
+        );
         options["coerce_one_of"] = true.into();
         schema["x-guidance"] = options;
         self.define("json", &format!("%json {schema}"))

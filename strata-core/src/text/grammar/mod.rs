@@ -5,6 +5,7 @@ mod lark;
 mod tests;
 
 use std::sync::Arc;
+use std::thread;
 
 pub(super) use lark::{Calls, source};
 use llguidance::api::TopLevelGrammar;
@@ -15,6 +16,11 @@ use serde_json::Value;
 use super::Tokenizer;
 use crate::error::error;
 use crate::{Error, Result};
+
+/// llguidance recurses through a schema and its references, further than a caller's stack may reach.
+const STACK_BYTES: usize = lark::MAX_REFERENCE_LEVELS * (16 << 10);
+/// An object takes four for each optional property.
+const MAX_OPEN_RULES: usize = 20_000;
 
 /// The form that an answer must have.
 #[derive(Debug, Clone, PartialEq)]
@@ -62,12 +68,19 @@ impl GrammarCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(count, *end), &words).with_eos_tokens(ends);
         let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer, trie });
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(|cause| error!(Internal, "{cause}"))?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_OPEN_RULES);
         Ok(Self(factory))
     }
 
     pub fn compile(&self, lark: String) -> Result<Grammar> {
-        let matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        let compile = || Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        let matcher = thread::scope(|scope| {
+            let compiler = thread::Builder::new().name("strata-grammar".into()).stack_size(STACK_BYTES);
+            let compiler = compiler.spawn_scoped(scope, compile);
+            let compiler = compiler.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))?;
+            compiler.join().map_err(|_| error!(Internal, "the grammar's compiler stopped on a bug"))
+        })?;
         match matcher.get_error() {
             Some(cause) => {
                 Err(error!(InvalidInput, "the schema, regex or tools cannot be enforced: {}", summary(&cause)))

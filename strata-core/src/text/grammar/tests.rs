@@ -149,3 +149,19 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
     let chat = Chat { tool_choice: ToolChoice::Named("erase".into()), ..chat_with_tools() };
     assert!(language.chat(&chat, &Rules::default()).err().unwrap().to_string().contains("erase"));
 }
+
+#[test]
+fn a_deep_schema_is_compiled_or_refused_whatever_the_caller_s_stack() {
+    let language = language(XML_TEMPLATE);
+    let compile = |links: usize, levels: usize| {
+        let nest = |inner, _| json!({"type": "array", "items": inner});
+        let link =
+            |index| (format!("d{index}"), (0..levels).fold(json!({"$ref": format!("#/$defs/d{}", index + 1)}), nest));
+        let definitions: Value = (0..links).map(link).chain([(format!("d{links}"), json!({"type": "null"}))]).collect();
+        language.completion(&constrained(Constraint::JsonSchema(json!({"$ref": "#/$defs/d0", "$defs": definitions}))))
+    };
+    for (links, levels) in [(2700, 0), (79, 100)] {
+        compile(links, levels).unwrap().restrict(&mut vec![0.0; language.tokenizer().vocabulary_size()]).unwrap();
+    }
+    assert!(compile(20_000, 0).err().unwrap().to_string().contains("more than the limit of 8192"));
+}
