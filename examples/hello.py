@@ -64,7 +64,9 @@ def main(library: str, model: str | None = None, question: str = "Why is the sky
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     try:
-        main(*sys.argv[1:]) if len(sys.argv) > 1 else sys.exit(__doc__)
+        main(*sys.argv[1:])
     except StrataError as failure:
         sys.exit(str(failure))

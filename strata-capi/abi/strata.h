@@ -374,11 +374,11 @@ strata_status strata_engine_statistics(const strata_engine *engine,
 /// STRATA_OK, or the fault that has stopped the engine for good, such as a failed GPU.
 strata_status strata_engine_health(const strata_engine *engine, strata_error **error);
 
-/// Gives VRAM back for other programs, once the requests in progress have ended. The weights stay in RAM, and the next
-/// request takes the VRAM again.
+/// Gives VRAM back for other programs, once the requests in progress have ended. What is in RAM stays there.
+/// The next request takes the VRAM again, and reads only the weights that have no copy in RAM.
 strata_status strata_engine_release_vram(const strata_engine *engine, strata_error **error);
 
-/// Takes it again now, so that the next request need not.
+/// Takes it again now, so that the next request need not. After STRATA_OUT_OF_MEMORY it can be tried again.
 strata_status strata_engine_reclaim_vram(const strata_engine *engine, strata_error **error);
 
 /// The model is unloaded once the engine's streams are freed too. Until then they go on.

@@ -123,14 +123,14 @@ pub extern "C" fn strata_engine_health(engine: Option<&strata_engine>, error: Er
     call(error, || given("engine", engine)?.0.health())
 }
 
-/// Gives VRAM back for other programs, once the requests in progress have ended. The weights stay in RAM, and the next
-/// request takes the VRAM again.
+/// Gives VRAM back for other programs, once the requests in progress have ended. What is in RAM stays there.
+/// The next request takes the VRAM again, and reads only the weights that have no copy in RAM.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_engine_release_vram(engine: Option<&strata_engine>, error: ErrorOut) -> strata_status {
     call(error, || given("engine", engine)?.0.release_vram())
 }
 
-/// Takes it again now, so that the next request need not.
+/// Takes it again now, so that the next request need not. After STRATA_OUT_OF_MEMORY it can be tried again.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_engine_reclaim_vram(engine: Option<&strata_engine>, error: ErrorOut) -> strata_status {
     call(error, || given("engine", engine)?.0.reclaim_vram())

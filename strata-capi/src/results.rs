@@ -30,7 +30,7 @@ impl Arena {
         let mut words: Vec<Word> = vec![0; 1 + size_of_val(items).div_ceil(size_of::<Word>())];
         let start = words.as_mut_ptr();
         let owner = Box::into_raw(Box::new(Owner { _words: words, _arena: self }));
-        // SAFETY: the words have room and alignment for the pointer and then the items, and do not move with their `Vec`.
+        // SAFETY: the words have room and alignment for the pointer and then the items, and stay where they are.
         unsafe {
             start.cast::<*mut Owner>().write(owner);
             let copy = start.add(1).cast();

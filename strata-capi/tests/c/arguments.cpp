@@ -19,7 +19,9 @@ void refuses_each(Function function, std::index_sequence<places...>, Arguments..
     const bool is_pointer[] = {std::is_pointer_v<Arguments>...};
     for (size_t null = 0; null < sizeof...(places); ++null) {
         if (!is_pointer[null]) continue;
-        const auto call = [&](int, strata_error **place) { return function(unless(places == null, arguments)..., place); };
+        const auto call = [&](int, strata_error **place) {
+            return function(unless(places == null, arguments)..., place);
+        };
         FAILS(STRATA_INVALID_ARGUMENT, "is null", call, 0);
         CHECK(call(0, nullptr) == STRATA_INVALID_ARGUMENT);
     }
@@ -162,7 +164,9 @@ void submits_as(strata_status status, const char *words, strata_engine *engine, 
 }
 
 void bad_requests(strata_engine *engine) {
-    const auto invalid = [&](const char *words, auto... rest) { submits_as(STRATA_INVALID_ARGUMENT, words, engine, rest...); };
+    const auto invalid = [&](const char *words, auto... rest) {
+        submits_as(STRATA_INVALID_ARGUMENT, words, engine, rest...);
+    };
     for (const float number : {-1.f, 1e9f, NAN, INFINITY}) {
         invalid("temperature", strata_request_set_temperature, number);
         invalid("top_p", strata_request_set_top_p, number);
@@ -184,9 +188,9 @@ void bad_requests(strata_engine *engine) {
     invalid("limit", strata_request_add_stop, std::string(5000, 'a').c_str());
     invalid("empty", strata_request_set_text, "");
     submits_as(STRATA_CONTEXT_FULL, "max_context", engine, strata_request_set_text, std::string(5000, 'x').c_str());
-    for (const auto setter : {strata_request_set_max_tokens, strata_request_set_top_k, strata_request_set_reasoning_budget}) {
-        submits_as(STRATA_OK, "", engine, setter, SIZE_MAX);
-    }
+    submits_as(STRATA_OK, "", engine, strata_request_set_max_tokens, SIZE_MAX);
+    submits_as(STRATA_OK, "", engine, strata_request_set_top_k, SIZE_MAX);
+    submits_as(STRATA_OK, "", engine, strata_request_set_reasoning_budget, SIZE_MAX);
     submits_as(STRATA_OK, "", engine, strata_request_set_seed, UINT64_MAX);
 }
 

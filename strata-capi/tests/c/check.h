@@ -113,4 +113,5 @@ static inline bool same_answer(sum one, sum other) {
 }
 
 /* A request for exactly this many tokens. */
-#define STORY(tokens) "{\"prompt\": \"Once upon a time\", \"seed\": 1, \"ignore_eos\": true, \"max_tokens\": " #tokens "}"
+#define STORY(tokens) \
+    "{\"prompt\": \"Once upon a time\", \"seed\": 1, \"ignore_eos\": true, \"max_tokens\": " #tokens "}"

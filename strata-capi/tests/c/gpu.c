@@ -1,4 +1,4 @@
-/* An engine on the simulated GPU, which the environment names. FAIL_IN and OBJECTS are the numbers of two of its knobs. */
+/* An engine on the simulated GPU, which the environment names. FAIL_IN and OBJECTS number two of its knobs. */
 
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -34,6 +34,8 @@ static sum vram_is_given_back_and_taken_again(const strata_engine *engine) {
     const int64_t loaded = objects();
     OK(strata_engine_release_vram, engine);
     const int64_t released = objects();
+    turn(FAIL_IN, 1);
+    FAILS(STRATA_OUT_OF_MEMORY, "VRAM", strata_engine_reclaim_vram, engine);
     OK(strata_engine_reclaim_vram, engine);
     CHECK(released < loaded && objects() > released);
     OK(strata_engine_release_vram, engine);
@@ -55,12 +57,13 @@ int main(int argc, char **argv) {
     knobs = openat(open(getenv("STRATA_LIBRARY_DIRS"), O_PATH), "knobs", O_RDWR);
     the_gpu_is_listed();
 
-    strata_engine *engine = open_engine();
+    strata_engine *engine = open_with("expert_cache", "20");
     const sum answer = vram_is_given_back_and_taken_again(engine);
     a_failed_gpu_is_a_status(engine);
     strata_engine_free(engine);
 
+    /* This one has all its experts in VRAM. */
     engine = open_engine();
-    CHECK(same_answer(answer, finish(submit(engine, STORY(2)))));
+    CHECK(same_answer(answer, vram_is_given_back_and_taken_again(engine)));
     strata_engine_free(engine);
 }

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use std::{env, fs};
 
 /// Writes out its inputs, where the fixture's own knows nothing of tools or reasoning.
-const TEMPLATE: &str = "{# tool_calls #}{{ enable_thinking }} {{ reasoning_effort }} {{ tools | tojson if tools }} {{ messages | tojson }}";
+const TEMPLATE: &str = "{# tool_calls #}{{ enable_thinking }} {{ reasoning_effort }} \
+    {{ tools | tojson if tools }} {{ messages | tojson }}";
 
 /// Emptied at the start of each run.
 pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use strata_sim::{Knob, Simulator};
 
-use crate::prefix::{Linking, MODEL, SCRATCH, build, command, provided, repository, run};
+use crate::prefix::{Linking, MODEL, SCRATCH, build, command, provided, repository, run, stdout};
 
 const SANITIZED: [&str; 3] = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lm"];
 
@@ -58,8 +58,10 @@ fn it_links_beside_another_rust_library() {
 
 #[test]
 fn it_answers_on_a_cpu_without_avx() {
-    let program = build("strata-capi/tests/c/wrapper.cpp", Linking::Shared, &[]);
-    passes(command("qemu-x86_64").args(["-cpu", "Nehalem"]).arg(program));
+    let client = build("strata-capi/abi/client.c", Linking::Shared, &[]);
+    let request = r#"{"prompt": "hello", "regex": "[a-z]{6}", "temperature": 0}"#;
+    let answer = |command: &mut Command| stdout(command.arg(&*MODEL).arg(request).env("STRATA_BACKEND", "cpu"));
+    assert_eq!(answer(command("qemu-x86_64").args(["-cpu", "Nehalem"]).arg(&client)), answer(&mut command(&client)));
 }
 
 #[test]
