@@ -21,7 +21,7 @@ use crate::network::Network;
 use crate::plan::arch;
 use crate::progress::{Audience, size};
 use crate::toolchain::Toolchains;
-use crate::tune::{calibrate, check};
+use crate::tune::{calibrate, check, gemm};
 
 /// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
 #[derive(Parser)]
@@ -83,6 +83,9 @@ enum Command {
         #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = clap::builder::RangedU64ValueParser::<usize>::from(8..=4096))]
         tokens: usize,
     },
+    /// Measure one part of the engine on this card
+    #[command(subcommand)]
+    Tune(Tune),
     /// Explain what is wrong with an install
     Doctor,
     /// Remove what was installed
@@ -108,6 +111,12 @@ enum Command {
     },
     #[command(subcommand, hide = true)]
     Step(Step),
+}
+
+#[derive(Subcommand)]
+enum Tune {
+    /// Find the fastest of rocBLAS's kernels for an AMD card's prompts
+    Gemm(gemm::Options),
 }
 
 /// Work that setup gives to a child process. These are no part of its interface.
@@ -160,6 +169,7 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         }
         Command::Check { report } => check::command(&prefix()?, &system, &files::typed_path(&report)?),
         Command::Calibrate { tokens } => calibrate::run(&prefix()?, tokens),
+        Command::Tune(Tune::Gemm(options)) => print(&format!("{}\n", gemm::command(&prefix()?, options)?.display())),
         Command::Doctor => doctor::run(&prefix()?, &system),
         Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),
         Command::Kernels { out } => kernels(&request, &files::typed_path(&out)?, &system, &network),

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 use strata_core::{Config, Engine, Event, Input, Request};
 
+use super::gemm;
 use crate::build::kernels::jobs;
 use crate::install::config::{Writer, typed};
 use crate::install::doctor;
@@ -150,6 +151,12 @@ pub fn run(prefix: &Path, tokens: usize) -> Result<()> {
     }
     let plan = strata_core::Plan::new(&config, &Default::default())?;
     eprintln!("Calibrating {} on {}", plan.model, plan.device);
+    if plan.device.contains("(gfx") {
+        match gemm::run(prefix, &config, gemm::Options::default()) {
+            Ok(table) => println!("Wrote {}", table.display()),
+            Err(error) => eprintln!("  rocBLAS is not tuned: {error:#}"),
+        }
+    }
 
     let (mut settled, mut entries, users) = (Choices::new(), Vec::new(), file.users_settings());
     let mut bench = Bench { config: config.clone(), tokens, loaded: None };

@@ -65,3 +65,23 @@ fn a_card_with_a_wrong_basic_kernel_is_refused() {
     machine.install(&[]).succeeds().says("Strata will run on the CPU");
     assert!(machine.config().contains("backend = \"cpu\""));
 }
+
+#[test]
+fn tuning_rocblas_writes_a_table_that_the_run_config_names() {
+    let (machine, simulator) = (Sandbox::new(), Simulator::of_form("gfx1030"));
+    let folder = simulator.settings().into_iter().find(|(key, _)| *key == "library_dirs").unwrap().1;
+    write(&machine.prefix().join("etc/strata.toml"), format!("backend = \"hip\"\nlibrary_dirs = [{folder:?}]\n"));
+    let tune = ["tune", "gemm", "--case", "64,24,32,24"];
+    machine.run(&tune).exits(2).says("librocblas.so.5 is not installed");
+    machine.run(&["tune", "gemm", "--case", "64,24,32"]).exits(2).says("four whole numbers");
+
+    simulator.install_rocblas();
+    machine.run(&[&tune[..], &["--min-gain", "3", "--tuning-out", "mine.txt"]].concat()).succeeds();
+    assert!(fs::read_to_string(machine.home.join("mine.txt")).unwrap().contains("f16o 24 32 24 64 default"));
+    assert!(!machine.config().contains("rocblas_tuning"));
+
+    machine.run(&tune).succeeds();
+    let table = machine.prefix().join(format!("etc/rocblas/gfx1030-rocblas-{}.txt", strata_sim::ROCBLAS_VERSION));
+    assert!(fs::read_to_string(table).unwrap().contains("f16o 24 32 24 64 -101"));
+    assert!(machine.config().contains("rocblas_tuning = \"rocblas\""), "{}", machine.config());
+}

@@ -24,6 +24,8 @@ struct Blas {
     rocblas: Rocblas,
     table: Table,
     refusals: BTreeMap<Shape, u32>,
+    /// The products that ran on a solution from the table.
+    tuned: u64,
     log: Log,
 }
 
@@ -42,7 +44,7 @@ impl Blas {
                 .inspect_err(|cause| log.warn(format_args!("rocblas_tuning is ignored: {cause}")))
                 .ok()
         });
-        Some(Self { rocblas, table: table.unwrap_or_default(), refusals: BTreeMap::new(), log: log.clone() })
+        Some(Self { rocblas, table: table.unwrap_or_default(), refusals: BTreeMap::new(), tuned: 0, log: log.clone() })
     }
 
     /// Queues a product.
@@ -55,7 +57,10 @@ impl Blas {
         let refusals = self.refusals.entry(product.shape).or_default();
         if let Some(solution) = self.table.choose(product.shape, product.vectors).filter(|_| *refusals < MOST_REFUSALS)
         {
-            let Err(cause) = attempt(Some(solution)) else { return Ok(()) };
+            let Err(cause) = attempt(Some(solution)) else {
+                self.tuned += 1;
+                return Ok(());
+            };
             *refusals += 1;
             if *refusals == MOST_REFUSALS {
                 let Shape { rows, columns, .. } = product.shape;
@@ -63,5 +68,14 @@ impl Blas {
             }
         }
         attempt(None)
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        let (tuned, refused) = (self.tuned, self.refusals.values().sum::<u32>());
+        if tuned > 0 || refused > 0 {
+            self.log.info(format_args!("rocblas_tuning: {tuned} tuned products, {refused} refused"));
+        }
     }
 }

@@ -111,7 +111,10 @@ fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize]) -> (Vec<i
 #[test]
 fn products_take_the_tables_rows() {
     let rows = table("f16o 3 2 4 8 -101\nf16o 3 2 4 16 default");
-    assert_eq!(run_with_table(&simulator(), &rows, &[2, 12, 13]), (vec![-101, -101, 0], String::new()));
+    assert_eq!(
+        run_with_table(&simulator(), &rows, &[2, 12, 13]),
+        (vec![-101, -101, 0], "rocblas_tuning: 2 tuned products, 0 refused\n".into())
+    );
 }
 
 #[test]
