@@ -57,9 +57,12 @@ pub fn settings(context: &Context, format: &Format) -> Result<()> {
     let device = Device::list(&context.config)?.into_iter().find(|device| device.selected);
     let settings = device.map_or_else(|| context.config.settings(), |device| device.settings(&context.config))?;
     if format.json {
-        let entry = |Setting { key, env, value, source, output, help, .. }: &Setting| {
+        let entry = |Setting { key, env, value, accepts, source, output, help, .. }: &Setting| {
             let (source, output) = (source.name(), output.name());
-            json!({"key": key, "env": env, "value": value, "source": source, "output": output, "help": help})
+            json!({
+                "key": key, "env": env, "value": value, "source": source, "output": output,
+                "accepts": accepts, "help": help
+            })
         };
         return console::print_line(settings.iter().map(entry).collect::<Value>());
     }

@@ -86,6 +86,8 @@ pub struct Setting {
     pub env: String,
     /// The value as text that [`Config::set`] accepts, or `built in` or `not applicable` for a fixed switch.
     pub value: String,
+    /// What it can be set to, for people.
+    pub accepts: String,
     /// Where the value came from.
     pub source: Source,
     /// What changing it can do to the text.
@@ -262,12 +264,24 @@ impl Config {
 
 impl Settings {
     pub fn list(&self) -> Vec<Setting> {
-        let setting =
-            |key, value, source, output, help| Setting { key, env: variable_name(key), value, source, output, help };
-        let rows = TABLE.iter().zip(&self.sources);
-        let switches = rows.map(|(row, &source)| setting(row.key, (row.show)(self), source, row.effect, row.help));
-        let fixed =
-            FIXED.iter().map(|&(key, state, help)| setting(key, state.into(), Source::Default, Effect::Same, help));
+        let switches = TABLE.iter().zip(&self.sources).map(|(row, &source)| Setting {
+            key: row.key,
+            env: variable_name(row.key),
+            value: (row.show)(self),
+            accepts: (row.expected)(),
+            source,
+            output: row.effect,
+            help: row.help,
+        });
+        let fixed = FIXED.iter().map(|&(key, state, help)| Setting {
+            key,
+            env: variable_name(key),
+            value: state.into(),
+            accepts: "anything".into(),
+            source: Source::Default,
+            output: Effect::Same,
+            help,
+        });
         switches.chain(fixed).collect()
     }
 }

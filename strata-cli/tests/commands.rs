@@ -1,0 +1,231 @@
+//! The `strata` command, run as a user runs it.
+
+use std::fs;
+use std::io::{Seek, Write};
+use std::path::Path;
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+use strata_sim::repository;
+
+const STRATA: &str = env!("CARGO_BIN_EXE_strata");
+const TINY: &str = "--model fixtures/qwen4exp-tiny/model.gguf --set backend=cpu --set threads=1";
+
+/// The command with these words, in the repository, blind to any config and settings of the user's.
+fn strata(words: &str) -> Command {
+    let mut command = Command::new(STRATA);
+    command.args(words.split_whitespace()).current_dir(repository()).env_clear().env("HOME", "/nonexistent");
+    command
+}
+
+fn with_input(mut command: Command, input: &str) -> Command {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(input.as_bytes()).and_then(|()| file.rewind()).unwrap();
+    command.stdin(file);
+    command
+}
+
+#[track_caller]
+fn stdout(mut command: Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{command:?}: {}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+#[track_caller]
+fn json(command: Command) -> Value {
+    serde_json::from_str(&stdout(command)).unwrap()
+}
+
+fn floats(path: &Path) -> Vec<f32> {
+    fs::read(path).unwrap().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+#[test]
+fn score_writes_the_oracles_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let out = folder.path().display();
+    for (name, prefill) in [("qwen4exp", "1"), ("qwen4exp", "auto"), ("qwen35moe", "7"), ("qwen35moe", "47")] {
+        let oracle = format!("fixtures/{name}-tiny");
+        let scores = json(strata(&format!(
+            "{TINY} score --model {oracle}/model.gguf --ids {oracle}/tokens.txt --set prefill={prefill} \
+             --logits {out}/logits.f32 --draft-logits {out}/mtp_logits.f32"
+        )));
+        assert_eq!(["logprobs", "top"].map(|key| scores[key].as_array().unwrap().len()), [95, 95]);
+        for file in ["logits.f32", "mtp_logits.f32"] {
+            let (found, expected) = (floats(&folder.path().join(file)), floats(&repository().join(&oracle).join(file)));
+            assert_eq!(found.len(), expected.len());
+            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 5e-4), "{name}, {prefill}: {file}");
+        }
+    }
+    // Refused ids leave the last result alone.
+    let refused = with_input(strata(&format!("score {TINY} --ids - --logits {out}/logits.f32")), "1 999").output();
+    assert_eq!((refused.unwrap().status.code(), floats(&folder.path().join("logits.f32")).len()), (Some(2), 96 * 320));
+}
+
+#[test]
+fn score_takes_ids_in_any_layout_and_can_start_late() {
+    let score = |options, ids| json(with_input(strata(&format!("score {TINY} --ids - {options}")), ids));
+    let all = score("", "5\n6\n7\n8\n");
+    assert_eq!(score("", "\u{feff}5\r\n6\r\n\r\n7 8"), all);
+    assert_eq!(score("", "[5, 6, 7, 8]"), all);
+    assert_eq!(score("--first 2", "5 6 7 8")["logprobs"], json!([all["logprobs"][2]]));
+}
+
+#[test]
+fn run_prints_the_answer_or_one_response() {
+    let request = r#"{"messages": [{"role": "user", "content": "hello"}], "temperature": 0, "max_tokens": 9}"#;
+    let response = json(with_input(strata(&format!("run {TINY} --request - --json")), request));
+    let text = response["choices"][0]["message"]["content"].as_str().unwrap();
+    let plain = format!("{TINY} run --temperature 0 --max-tokens 9");
+    assert_eq!(stdout(strata(&format!("{plain} hello"))).trim_end(), text.trim_end());
+    assert_eq!(stdout(with_input(strata(&plain), "hello")).trim_end(), text.trim_end());
+
+    let request = r#"{"prompt": [1, 2, 3], "max_tokens": 50, "ignore_eos": true}"#;
+    let response = json(with_input(strata(&format!("run {TINY} --set max_context=8 --request - --json")), request));
+    assert_eq!(
+        (&response["choices"][0]["finish_reason"], &response["usage"]["total_tokens"]),
+        (&json!("length"), &json!(8))
+    );
+}
+
+#[test]
+fn chat_remembers_until_it_is_cleared() {
+    let chat = |input| stdout(with_input(strata(&format!("chat {TINY} --temperature 0 --max-tokens 9")), input));
+    let first = chat("hello\n");
+    assert_eq!(chat("hello\r\n/clear\r\n\r\nhello\r\n/exit\r\nunread"), first.repeat(2));
+    let twice = chat("hello\nhello");
+    assert!(twice.starts_with(&first) && twice.len() > first.len() && twice != first.repeat(2));
+}
+
+#[test]
+fn tokenize_keeps_control_strings_as_text() {
+    let ids = |text| json(with_input(strata(&format!("tokenize {TINY}")), text)).as_array().unwrap().len();
+    assert_eq!(["", "hello", "hello\n"].map(ids), [0, 1, 2]);
+    assert!(ids("<|im_end|>") > 5);
+}
+
+#[test]
+fn a_later_source_of_settings_wins() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    let text = "spec = 2\nthreads = 2\nparallel = 2\nmax_queue = 2\n[env]\nSTRATA_THREADS = 3\nSTRATA_PARALLEL = 3";
+    fs::write(&config, text).unwrap();
+    let mut command = strata("--set gpu=5 settings --json --set max_queue=5");
+    command.env("STRATA_CONFIG", config.path());
+    command.envs([("STRATA_PARALLEL", "4"), ("STRATA_MAX_QUEUE", "4"), ("STRATA_SPECK", "1")]);
+    let warnings = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert_eq!(warnings, "warning: STRATA_SPECK is not a setting and is ignored; did you mean STRATA_SPEC?\n");
+    let settings = json(command);
+    for (key, value, source) in [
+        ("short_read", "64", "default"),
+        ("spec", "2", "config"),
+        ("threads", "3", "config env"),
+        ("parallel", "4", "environment"),
+        ("max_queue", "5", "set"),
+        ("gpu", "5", "set"),
+    ] {
+        let setting = settings.as_array().unwrap().iter().find(|setting| setting["key"] == key).unwrap();
+        assert_eq!([&setting["value"], &setting["source"]], [value, source]);
+    }
+}
+
+#[test]
+fn plan_and_bench_report_their_figures() {
+    let plan = |context| json(strata(&format!("plan {TINY} --json --set max_context={context}")));
+    assert_eq!(plan(256)["architecture"], "qwen4exp");
+    assert!(plan(4096)["ram_bytes"].as_u64() > plan(256)["ram_bytes"].as_u64());
+
+    let bench = |options| json(strata(&format!("bench {TINY} --prompt 40 --answer 12 --repeats 2 --json {options}")));
+    let (alone, compared) = (bench(""), bench("--compare spec=1,4"));
+    assert!(["prompt_tok_s", "decode_tok_s"].iter().all(|key| alone[key].as_f64() > Some(0.0)), "{alone}");
+    assert_ne!(alone["hashes"][0], alone["hashes"][1]);
+    assert_eq!((&compared["same_text"], &compared["values"][1]["hashes"]), (&json!(true), &alone["hashes"]));
+    assert_eq!(bench("--compare parallel=1,2 --streams 2")["same_text"], true);
+}
+
+#[test]
+fn the_users_mistakes_exit_with_2_and_name_their_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    let (here, model) =
+        (folder.path().display(), fs::read(repository().join("fixtures/qwen4exp-tiny/model.gguf")).unwrap());
+    let mut foreign = model.clone();
+    let name = model.windows(8).position(|window| window == b"qwen4exp").unwrap();
+    foreign[name..name + 8].copy_from_slice(b"mystery9");
+    for (name, bytes) in [("short", &model[..model.len() - 1000]), ("page", b"<!DOCTYPE html>"), ("foreign", &foreign)]
+    {
+        fs::write(folder.path().join(format!("{name}.gguf")), bytes).unwrap();
+    }
+    for (words, causes) in [
+        ("run hi".into(), ["no model", "--model"]),
+        (format!("run hi --model {here}/none.gguf"), ["none.gguf", "No such file"]),
+        (format!("run hi --model {here}/short.gguf"), ["short.gguf", "1000"]),
+        (format!("plan --model {here}/page.gguf"), ["page.gguf", "not"]),
+        (format!("run hi --model {here}/foreign.gguf"), ["foreign.gguf", "mystery9"]),
+        (format!("run hi {TINY} --set mtp={here}/none.gguf"), ["mtp", "none.gguf"]),
+        (format!("run hi {TINY} --set backend=cuda --set gpu=200"), ["NVIDIA", "GPU"]),
+        (format!("run hi {TINY} --set max_context=4"), ["tokens", "context of 4"]),
+        (format!("run {TINY}"), ["prompt", "empty"]),
+        (format!("run {TINY} --request Cargo.toml"), ["Cargo.toml", "not valid JSON"]),
+        (format!("score {TINY} --ids Cargo.toml"), ["Cargo.toml", "not a token id"]),
+        (format!("score {TINY} --ids fixtures/qwen4exp-tiny/tokens.txt --logits {here}/a/b"), ["a/b", "No such"]),
+        (format!("bench {TINY} --compare spec=1,99"), ["spec", "99"]),
+        (format!("bench {TINY} --set max_context=100"), ["640", "100"]),
+        (format!("serve {TINY} --host 0.0.0.0"), ["0.0.0.0", "API key"]),
+        (format!("settings --config {here}/none.toml"), ["none.toml", "No such file"]),
+        ("settings --set treads=2".into(), ["treads", "did you mean threads?"]),
+        ("settings --set threads".into(), ["threads", "KEY=VALUE"]),
+    ] {
+        let Output { status, stdout, stderr } = strata(&words).output().unwrap();
+        let message = String::from_utf8(stderr).unwrap();
+        assert_eq!((status.code(), stdout.len()), (Some(2), 0), "{words}: {message}");
+        assert!(causes.iter().all(|cause| message.contains(cause)), "{words}: {message}");
+    }
+}
+
+/// With `UPDATE_DOCS=1` it writes the table instead.
+#[test]
+fn the_settings_page_ends_with_the_table() {
+    const HEAD: &str = "| Key | Default | Values | Output | What it does |\n|---|---|---|---|---|\n";
+    let row = |setting: &Value| {
+        let text = |key: &str| setting[key].as_str().unwrap();
+        let default = match text("value") {
+            _ if text("source") == "set" => "auto",
+            "" => "none",
+            value => value,
+        };
+        format!("| `{}` | {default} | {} | {} | {} |\n", text("key"), text("accepts"), text("output"), text("help"))
+    };
+    // On the CPU no architecture has its own defaults.
+    let rows: String = json(strata("settings --json --set backend=cpu")).as_array().unwrap().iter().map(row).collect();
+    let path = repository().join("docs/settings.md");
+    let page = fs::read_to_string(&path).unwrap();
+    let fresh = format!("{}{HEAD}{rows}", page.split_once(HEAD).unwrap().0);
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return fs::write(path, fresh).unwrap();
+    }
+    assert!(page == fresh, "docs/settings.md is stale; run this test with UPDATE_DOCS=1");
+}
+
+/// Runs one file of `server/`, which calls the server as its clients do.
+fn run_python(file: &str) {
+    let mut python = Command::new("python3");
+    python.args(["-B", "-m", "unittest", "-v", file]).current_dir(repository().join("strata-cli/tests/server"));
+    let Output { status, stderr, .. } = python.env("TEST_STRATA", STRATA).output().unwrap();
+    eprint!("{}", String::from_utf8_lossy(&stderr));
+    assert!(status.success());
+}
+
+#[test]
+fn server_guards_limits_and_life() {
+    run_python("test_http");
+}
+
+#[test]
+fn server_under_load_and_behind_nginx() {
+    run_python("test_load");
+}
+
+#[test]
+fn server_with_the_official_clients() {
+    run_python("test_clients");
+}

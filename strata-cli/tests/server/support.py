@@ -1,0 +1,90 @@
+"""A server of one's own on a free loopback port, and a plain client for it."""
+
+import contextlib
+import http.client
+import json
+import os
+import subprocess
+import threading
+import time
+import unittest
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[3]
+TINY = REPOSITORY / "fixtures/qwen4exp-tiny/model.gguf"
+
+
+def require(condition, what):
+    """Skips a test that lacks something, but fails it in CI."""
+    if not condition:
+        raise (AssertionError if "CI" in os.environ else unittest.SkipTest)(f"{what} is missing")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "the wait timed out"
+        time.sleep(0.05)
+
+
+class Client:
+    def __init__(self, port):
+        self.port = port
+
+    @contextlib.contextmanager
+    def send(self, path, body=None, headers=None, method=None):
+        """The connection, with the request sent. Leaving the block hangs up."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
+            data = json.dumps(body) if isinstance(body, dict) else body
+            connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+            yield connection
+
+    def call(self, *request, **options):
+        """The response, with its body in `text`, and in `json` if it is that."""
+        with self.send(*request, **options) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        response.json = json.loads(response.text) if response.getheader("content-type") == "application/json" else None
+        return response
+
+    def metric(self, name):
+        lines = self.call("/metrics").text.splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"strata_{name} "))
+
+
+def events(lines):
+    """The JSON of a stream's events."""
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+class Server(Client):
+    def __init__(self, *options, model=TINY, **settings):
+        command = [os.environ["TEST_STRATA"], "serve", "--port", "0", "--model", str(model), *options]
+        for key, value in ({"backend": "cpu", "threads": 1} | settings).items():
+            command += ["--set", f"{key}={value}"]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env={"HOME": "/nonexistent"})
+        log = []
+        for line in self.process.stderr:
+            if line.startswith("listening on"):
+                super().__init__(int(line.rsplit(":", 1)[1]))
+                threading.Thread(target=self.process.stderr.read, daemon=True).start()
+                return
+            log.append(line)
+        raise AssertionError(f"the server did not start: {log}")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        assert self.process.wait(60) == 0
+        self.process.stderr.close()
+
+    def status(self, name):
+        """A number from the process's status file."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+
+    def cpu_ticks(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")", 1)[1].split()
+        return int(fields[11]) + int(fields[12])

@@ -1,0 +1,105 @@
+"""The server's guards, limits and life, on the tiny model."""
+
+import time
+import unittest
+
+from support import Server, events, wait_until
+
+SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
+ENDLESS = SHORT | {"max_tokens": 200_000}
+MESSAGE = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
+
+
+class Guards(unittest.TestCase):
+    def test_the_key_is_needed_everywhere_but_at_health(self):
+        with Server("--api-key", "sesame") as server:
+            self.assertEqual(server.call("/health").status, 200)
+            for headers, status in [
+                ({}, 401),
+                ({"Authorization": "Bearer sesam"}, 401),
+                ({"Authorization": "bearer sesame"}, 200),
+                ({"x-api-key": "sesame"}, 200),
+            ]:
+                for path, body in [("/v1/completions", SHORT), ("/v1/models", None), ("/metrics", None)]:
+                    self.assertEqual(server.call(path, body, headers).status, status, (path, headers))
+
+    def test_other_sites_are_refused_unless_allowed(self):
+        with Server("--allow-host", "strata.test", "--allow-origin", "https://app.test/") as server:
+            for headers, status in [
+                ({"Host": "other.test"}, 403),
+                ({"Host": "localhost.other.test"}, 403),
+                ({"Host": "STRATA.test:80"}, 200),
+                ({"Host": "[::1]:80"}, 200),
+                ({"Origin": "https://other.test"}, 403),
+                ({"Origin": "http://localhost.other.test"}, 403),
+                ({"Origin": "null"}, 403),
+                ({"Origin": "http://localhost:3000"}, 200),
+                ({"Origin": "https://app.test"}, 200),
+            ]:
+                response = server.call("/v1/completions", SHORT, headers)
+                self.assertEqual(response.status, status, headers)
+                allowed = headers.get("Origin") if status == 200 else None
+                self.assertEqual(response.getheader("access-control-allow-origin"), allowed)
+            asking = {"Origin": "https://app.test", "Access-Control-Request-Headers": "x-api-key"}
+            response = server.call("/v1/messages", headers=asking, method="OPTIONS")
+            self.assertEqual((response.status, response.getheader("access-control-allow-headers")), (204, "x-api-key"))
+
+    def test_errors_have_each_apis_shape(self):
+        image = {"messages": [{"role": "user", "content": [{"type": "image"}]}]}
+        with Server("--max-body-mib", "1", max_context=64) as server:
+            for path, body, status, kind, cause in [
+                ("/v1/completions", "{", 400, "invalid_request_error", "not valid JSON"),
+                ("/v1/completions", MESSAGE, 400, "invalid_request_error", "prompt"),
+                ("/v1/completions", {"prompt": [1] * 70, "stream": True}, 400, "invalid_request_error", "70 tokens"),
+                ("/v1/chat/completions", MESSAGE | {"stream": "maybe"}, 400, "invalid_request_error", "stream"),
+                ("/v1/embeddings", {}, 404, "not_found_error", "/v1/embeddings"),
+                ("/v1/completions", None, 405, "invalid_request_error", "GET"),
+                ("/v1/messages", "[]", 400, "invalid_request_error", "object"),
+                ("/v1/messages", image, 400, "invalid_request_error", "messages[0].content[0]"),
+                ("/v1/messages", iter([b" " * (1 << 20), b"{}"]), 413, "request_too_large", "1 MiB"),
+            ]:
+                response = server.call(path, body)
+                self.assertEqual((response.status, response.json["error"]["type"]), (status, kind))
+                self.assertIn(cause, response.json["error"]["message"])
+                self.assertEqual(response.json.get("type"), "error" if path == "/v1/messages" else None)
+            # An announced size is refused before any of the body is sent.
+            self.assertEqual(server.call("/v1/completions", "", {"Content-Length": str(1 << 30)}).status, 413)
+
+
+class Life(unittest.TestCase):
+    def test_a_waiting_stream_is_kept_alive_a_full_queue_refuses_and_leaving_cancels(self):
+        with Server(max_queue=1, max_context=262_144) as server:
+            with server.send("/v1/completions", ENDLESS):
+                wait_until(lambda: server.metric("requests_active") == 1)
+                with server.send("/v1/completions", ENDLESS | {"stream": True}) as waiting:
+                    self.assertEqual(waiting.getresponse().readline(), b": keep-alive\n")
+                    refused = server.call("/v1/messages", MESSAGE)
+                    self.assertEqual((refused.status, refused.getheader("retry-after")), (429, "1"))
+                wait_until(lambda: server.metric("requests_queued") == 0)
+            wait_until(lambda: server.metric("requests_active") == 0)
+            self.assertLess(server.metric("completion_tokens_total"), ENDLESS["max_tokens"])
+            self.assertEqual(server.call("/v1/completions", SHORT).json["usage"]["completion_tokens"], 4)
+
+    def test_sigterm_tells_clients_and_exits_with_0(self):
+        with Server(max_context=262_144) as server, server.send("/v1/completions", ENDLESS | {"stream": True}) as sent:
+            response = sent.getresponse()
+            response.readline()
+            server.process.terminate()
+            last = events(response.read().decode().split("\n"))[-1]
+            self.assertEqual(last["error"]["message"], "the server is stopping")
+            self.assertEqual(server.process.wait(60), 0)
+
+    def test_an_idle_server_uses_no_cpu(self):
+        with Server(threads=2) as server:
+            self.assertEqual(server.call("/v1/completions", SHORT).status, 200)
+            time.sleep(0.5)
+            before = server.cpu_ticks()
+            time.sleep(1.5)
+            self.assertLessEqual(server.cpu_ticks() - before, 1)
+
+    def test_a_message_names_its_stop_sequence(self):
+        with Server() as server:
+            request = MESSAGE | {"output_config": {"format": {"type": "json_schema", "schema": {"const": 12345}}}}
+            message = server.call("/v1/messages", request | {"max_tokens": 9, "stop_sequences": ["9", "34"]}).json
+            self.assertEqual(message["content"], [{"type": "text", "text": "12"}])
+            self.assertEqual((message["stop_reason"], message["stop_sequence"]), ("stop_sequence", "34"))

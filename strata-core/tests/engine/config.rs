@@ -1,0 +1,77 @@
+//! Run configs as people save them. The layers that need a process of their own are tested with the command.
+
+use std::path::Path;
+
+use strata_core::{Config, ErrorKind, Result, Source};
+
+fn load(folder: &Path, text: &str) -> Result<Config> {
+    std::fs::write(folder.join("strata.toml"), text).unwrap();
+    let mut config = Config::load(Some(&folder.join("strata.toml")))?;
+    config.ignore_environment();
+    Ok(config)
+}
+
+fn values(config: &Config) -> Vec<String> {
+    config.settings().unwrap().into_iter().map(|setting| setting.value).collect()
+}
+
+#[test]
+fn a_config_means_the_same_however_it_is_typed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (here, home) = (folder.path().display(), std::env::home_dir().unwrap());
+    let clean = format!(
+        "model = '{here}/a.gguf'\nmtp = '{}'\nmax_context = 8192\nreproducible = true\npcie_frac = 0.5\nkv = 'int8'\n",
+        home.join("b.gguf").display()
+    );
+    let expected = values(&load(folder.path(), &clean).unwrap());
+    for typed in [
+        format!("\u{feff}# mine\r\n\r\n{}", clean.replace('\n', "  \r\n")),
+        "model = 'a.gguf'\nmtp = '~/b.gguf'\nmax-context = '8192'\nreproducible = 1\npcie_frac = '.5'\nKV = 'INT8'"
+            .into(),
+        "model = 'a.gguf'\nmtp = '~/b.gguf'\nmax_context = 8_192.0\nreproducible = 'On'\nlfuse = 1\n\
+         [env]\nSTRATA_PCIE_FRAC = 0.5\nSTRATA_KV = ' int8'\nSTRATA_GDN_SPLIT = '1'"
+            .into(),
+    ] {
+        assert_eq!(values(&load(folder.path(), &typed).unwrap()), expected, "{typed}");
+    }
+}
+
+#[test]
+fn a_bad_config_names_its_file_key_and_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    for (text, cause) in [
+        ("max_contxt = 5", "did you mean max_context?"),
+        ("context = 5", "did you mean max_context?"),
+        ("spec = 9", "spec cannot be \"9\": expected a whole number from 1 to 8"),
+        ("kv = 'q4'", "fp16, int8"),
+        ("\nspec = ", "line 2"),
+        ("version = 2", "only version 1"),
+        ("[engine]\nspec = 2", "unknown table [engine]"),
+        ("[env]\nSTRATA_SPEC = 'many'", "STRATA_SPEC cannot be"),
+        (&"#".repeat(2 << 20), "at most"),
+    ] {
+        let error = load(folder.path(), text).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert!(error.to_string().contains("strata.toml") && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn another_model_leaves_the_installed_models_keys_behind() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut config = load(folder.path(), "model = 'a.gguf'\nmtp = 'b.gguf'\nmax_context = 99\nspec = 3").unwrap();
+    let sources = |config: &Config| ["mtp", "max_context", "spec"].map(|key| config.get(key).unwrap().source);
+    config.set("model", folder.path().join("a.gguf").to_str().unwrap()).unwrap();
+    assert_eq!(sources(&config), [Source::Config; 3]);
+    config.set("model", "other.gguf").unwrap();
+    assert_eq!(sources(&config), [Source::Default, Source::Default, Source::Config]);
+}
+
+#[test]
+fn every_value_that_is_shown_can_be_set() {
+    let mut config = Config::new();
+    let before = values(&config);
+    config.settings().unwrap().iter().for_each(|setting| config.set(setting.key, &setting.value).unwrap());
+    assert_eq!(values(&config), before);
+    assert_eq!(["tsum", "gdn_split"].map(|key| config.get(key).unwrap().value), ["built in", "not applicable"]);
+}

@@ -1,0 +1,12 @@
+//! The engine through its public API. A test of `on_every_backend!` runs as `NAME::cpu` and `NAME::gpu`.
+
+#[macro_use]
+mod support;
+
+mod config;
+mod drafts;
+mod faults;
+mod prefixes;
+mod real;
+mod requests;
+mod sharing;
