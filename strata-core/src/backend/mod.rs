@@ -6,14 +6,17 @@
 mod layers;
 mod ops;
 mod pass;
+mod split;
 
 pub use layers::*;
 pub use ops::*;
 pub use pass::*;
+pub use split::Split;
 
 use std::ops::Range;
 
 use crate::Result;
+use crate::error::error;
 use crate::gguf::Rows;
 
 /// The most rows in a window, and the most rows that get logits from one pass.
@@ -81,6 +84,14 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
 /// The operations of a pass, in order. For equal [`Pass::shape`]s they are equal, so a backend may record and replay.
 pub type Program<'a> = &'a dyn Fn(&mut dyn Ops) -> Result<()>;
 
+/// The operations of a trunk pass, for any run of its layers. Such a run starts with [`Ops::embed`] into `residual`.
+pub struct Trunk<'a> {
+    pub layers: usize,
+    /// All that one layer passes to the next.
+    pub residual: Buffer,
+    pub program: &'a dyn Fn(&mut dyn Ops, Range<usize>) -> Result<()>,
+}
+
 /// Memory that a backend takes, in bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Footprint {
@@ -110,6 +121,8 @@ pub trait Backend: Send {
     /// The device, for people: "CPU (AVX2, 8 threads)".
     fn describe(&self) -> String;
 
+    /// Says which layer the next declarations belong to, if any.
+    fn declare_layer(&mut self, _layer: Option<usize>) {}
     fn declare_matrix(&mut self, source: Rows) -> Matrix;
     fn declare_vector(&mut self, values: Vec<f32>) -> Vector;
     fn declare_buffer(&mut self, width: usize) -> Buffer;
@@ -127,6 +140,19 @@ pub trait Backend: Send {
 
     /// Computes one pass. When it returns, the logits of `pass.outputs` can be read.
     fn run(&mut self, pass: &Pass, program: Program) -> Result<()>;
+
+    /// [`Backend::run`] for [`Stage::Trunk`], which a [`Split`] divides among its cards.
+    fn run_trunk(&mut self, pass: &Pass, trunk: &Trunk) -> Result<()> {
+        self.run(pass, &|ops| (trunk.program)(ops, 0..trunk.layers))
+    }
+
+    /// For a [`Split`]: copies out a buffer's first rows as the last trunk pass left them.
+    fn read_buffer(&mut self, _buffer: Buffer, _out: &mut [f32]) -> Result<()> {
+        Err(error!(Internal, "this backend cannot be one of several cards"))
+    }
+
+    /// For a [`Split`]: another card's workers need the cores until this one's next pass.
+    fn pause(&mut self) {}
 
     /// Makes the first `rows` of the slot's tentative rows part of its recurrent state, and forgets the others.
     /// It must follow each tentative run before the slot's next trunk pass or checkpoint. A lone row is always kept.

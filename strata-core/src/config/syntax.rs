@@ -59,6 +59,25 @@ impl Syntax for Whole {
     }
 }
 
+/// One whole number or more: `0,1` or `[0, 1]`.
+pub struct Wholes(pub Whole);
+
+impl Syntax for Wholes {
+    type Value = Vec<usize>;
+
+    fn parse(&self, text: &str, base: &Path) -> Option<Vec<usize>> {
+        text.trim_matches(['[', ']']).split([',', ':']).map(|part| self.0.parse(part.trim(), base)).collect()
+    }
+
+    fn show(&self, value: &Vec<usize>) -> String {
+        value.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    fn expected(&self) -> String {
+        format!("{}, or a list of them", self.0.expected())
+    }
+}
+
 pub struct Real(pub RangeInclusive<f32>);
 
 impl Syntax for Real {

@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::syntax::{Auto, Choice, Flag, Folders, Location, Prefill, PrefillSyntax, Real, Syntax, Whole};
+use super::syntax::{Auto, Choice, Flag, Folders, Location, Prefill, PrefillSyntax, Real, Syntax, Whole, Wholes};
 use super::{Effect, Source};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,8 +104,10 @@ settings! {
 
     /// What computes. `auto` takes a GPU if one works, and otherwise says why and takes the CPU.
     backend: BackendChoice = "auto", BACKENDS, Rounding;
-    /// Which GPU, as its driver counts them.
-    gpu: usize = "0", Whole(0..=255), Same;
+    /// Which GPU, as its driver counts them. Several of one vendor divide the layers; name the fastest last.
+    gpu: Vec<usize> = "0", Wholes(Whole(0..=255)), Same;
+    /// With several GPUs, the first layer of each after the first. `auto` divides the layers as the VRAM is divided.
+    layer_split: Option<Vec<usize>> = "auto", Auto(Wholes(Whole(1..=1024))), Same, for_model;
     /// The folder of GPU kernels, with one folder per architecture. Unset, it is found beside the library.
     kernel_dir: Option<PathBuf> = "", Location, Same;
     /// Folders to search for the GPU's runtime libraries before the system's.

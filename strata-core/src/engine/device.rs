@@ -1,6 +1,6 @@
 //! The GPUs that an engine could use.
 
-use crate::config::BackendChoice;
+use crate::config::{BackendChoice, Settings};
 use crate::gpu::driver;
 use crate::{Config, Log, Result, Setting};
 
@@ -20,16 +20,23 @@ pub struct Device {
     pub vram_bytes: u64,
     /// Whether that memory is the host's RAM.
     pub integrated: bool,
-    /// Whether it is the one that the config would try.
+    /// Whether it is one that the config would try.
     pub selected: bool,
 }
 
 impl Device {
     /// Every GPU whose driver works, NVIDIA's first. [`Plan::fallback`](crate::Plan::fallback) says why one is missing.
     pub fn list(config: &Config) -> Result<Vec<Self>> {
-        let settings = config.resolve()?;
+        Ok(Self::found(&config.resolve()?))
+    }
+
+    pub(super) fn choice(backend: &str) -> BackendChoice {
+        if backend == "hip" { BackendChoice::Hip } else { BackendChoice::Cuda }
+    }
+
+    pub(super) fn found(settings: &Settings) -> Vec<Self> {
         let mut list = Vec::<Self>::new();
-        for (backend, choice) in [("cuda", BackendChoice::Cuda), ("hip", BackendChoice::Hip)] {
+        for (backend, choice) in ["cuda", "hip"].map(|backend| (backend, Self::choice(backend))) {
             let is_open = settings.backend == BackendChoice::Auto && !list.iter().any(|device| device.selected);
             let devices = driver::list(choice, &settings.library_dirs).unwrap_or_default();
             list.extend(devices.into_iter().enumerate().map(|(index, device)| Self {
@@ -39,10 +46,10 @@ impl Device {
                 architecture: device.arch,
                 vram_bytes: device.total_bytes as u64,
                 integrated: device.integrated,
-                selected: index == settings.gpu && (is_open || settings.backend == choice),
+                selected: settings.gpu.contains(&index) && (is_open || settings.backend == choice),
             }));
         }
-        Ok(list)
+        list
     }
 
     /// [`Config::settings`] as they are on this GPU, with the defaults of its architecture.

@@ -1,6 +1,7 @@
 //! A loaded model that answers requests. One thread owns the model; any thread may call the engine.
 
 mod answer;
+mod cards;
 mod device;
 mod event;
 mod launch;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::cards;
 use crate::backend::{Backend, Capacity, Progress};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuBackend;
@@ -109,7 +110,11 @@ pub fn place(files: &Files, settings: &Settings, log: &Log, progress: Option<Pro
     if settings.backend == BackendChoice::Cpu {
         return on_cpu(None);
     }
-    let reason = match crate::gpu::open(settings, capacity, log).map(|backend| place_on(backend, true, None)) {
+    let count = |key| Ok::<usize, crate::Error>(gguf.get(&format!("{architecture}.{key}"))?.unwrap_or(0));
+    // A file without layers gets its error as it is declared.
+    let layers = count("block_count")?.saturating_sub(count("nextn_predict_layers")?).max(1);
+    cards::check(settings, layers)?;
+    let reason = match cards::open(settings, layers, capacity, log).map(|backend| place_on(backend, true, None)) {
         // A fault of the model's files would be the same on the CPU.
         Ok(Err(error)) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Device | ErrorKind::OutOfMemory) => {
             error

@@ -116,7 +116,7 @@ impl Backend for GpuBackend {
 
     fn run(&mut self, pass: &Pass, program: Program) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        let _turn = TURNS[self.context.settings.gpu % TURNS.len()].lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = TURNS[self.context.settings.gpu[0] % TURNS.len()].lock().unwrap_or_else(PoisonError::into_inner);
         let (loaded, context, cpu) = self.parts();
         let failure = match loaded.run(context, cpu, pass, program) {
             Err(error) if error.kind() != ErrorKind::Cancelled => error,
@@ -128,6 +128,14 @@ impl Backend for GpuBackend {
         };
         loaded.tier.abandon();
         Err(self.failure.insert(failure).clone())
+    }
+
+    fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {
+        self.loaded().read_buffer(&self.context.stream, buffer, out)
+    }
+
+    fn pause(&mut self) {
+        self.cpu.pool.rest();
     }
 
     fn commit(&mut self, slot: usize, rows: usize) {

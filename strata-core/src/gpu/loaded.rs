@@ -16,7 +16,7 @@ use super::tier::{ExpertTier, Keepsake};
 use super::weights::Uploader;
 use super::workspace::header_bytes;
 use crate::Result;
-use crate::backend::{Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
+use crate::backend::{Buffer, Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
 use crate::cpu::{Compute, Pool};
 use crate::error::ensure;
 
@@ -218,6 +218,11 @@ impl Loaded {
             }
         }
         Ok(inputs)
+    }
+
+    pub fn read_buffer(&self, stream: &Stream, buffer: Buffer, out: &mut [f32]) -> Result<()> {
+        let space = self.loan.as_ref().filter(|_| self.in_loan[0]).map_or(&self.layout.window, |loan| &loan.space);
+        stream.download(bytemuck::cast_slice_mut(out), space.buffers[buffer.id].address())
     }
 
     pub fn summary(&self, output: usize) -> Summary<'_> {

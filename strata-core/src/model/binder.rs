@@ -98,7 +98,9 @@ impl<'a> Binder<'a> {
     /// Binds one block's tensors.
     pub fn layer<T>(&mut self, layer: usize, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outer = std::mem::replace(&mut self.scope, format!("blk.{layer}."));
+        self.backend.declare_layer(Some(layer));
         let bound = bind(self);
+        self.backend.declare_layer(None);
         self.scope = outer;
         bound
     }

@@ -1,5 +1,7 @@
 //! Llama, and Granite MoE, which is Llama with experts and four multipliers.
 
+use std::ops::Range;
+
 use super::attention::{AttentionBlock, Style};
 use super::binder::Binder;
 use super::feed_forward::{bind_ffn, bind_moe};
@@ -33,10 +35,10 @@ enum FeedForward {
 }
 
 impl Network for Llama {
-    fn trunk(&self, ops: &mut dyn Ops) -> Result<()> {
+    fn layers(&self, ops: &mut dyn Ops, layers: Range<usize>) -> Result<()> {
         let Self { residual, x, y, .. } = *self;
         ops.embed(residual)?;
-        for layer in &self.layers {
+        for layer in &self.layers[layers] {
             ops.norm(x, residual, &layer.attention_norm)?;
             layer.attention.apply(ops, y, x)?;
             ops.add(residual, y, self.branch_scale)?;
@@ -48,7 +50,11 @@ impl Network for Llama {
             }
             ops.add(residual, y, self.branch_scale)?;
         }
-        ops.norm(x, residual, &self.output_norm)
+        Ok(())
+    }
+
+    fn finish(&self, ops: &mut dyn Ops) -> Result<()> {
+        ops.norm(self.x, self.residual, &self.output_norm)
     }
 
     fn head(&self, ops: &mut dyn Ops) -> Result<()> {
@@ -74,7 +80,7 @@ pub fn bind<'a>(binder: &mut Binder<'a>, _draft_file: Option<&'a Gguf>, _log: &L
         x: binder.buffer("x", width),
         y: binder.buffer("y", width),
     };
-    Ok(Bound { network: Box::new(network), embeddings, ngrams: None })
+    Ok(Bound { residual: network.residual, network: Box::new(network), embeddings, ngrams: None })
 }
 
 fn bind_layer(binder: &mut Binder) -> Result<Layer> {

@@ -18,15 +18,17 @@ use std::sync::atomic::AtomicBool;
 use self::binder::Binder;
 use self::lookup::Table;
 use self::ngram::NgramTable;
-use crate::backend::{Backend, Footprint, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage};
+use crate::backend::{Backend, Buffer, Footprint, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage, Trunk};
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::{Error, Log, Result};
 
 /// An architecture's weights, bound to a backend, and the order in which they apply.
 trait Network: Send {
-    /// Everything before the output matrix.
-    fn trunk(&self, ops: &mut dyn Ops) -> Result<()>;
+    /// Fills the residual from the pass's embeddings, and takes it through these layers.
+    fn layers(&self, ops: &mut dyn Ops, layers: Range<usize>) -> Result<()>;
+    /// From the last layer's residual to the input of the output matrix.
+    fn finish(&self, ops: &mut dyn Ops) -> Result<()>;
     fn head(&self, ops: &mut dyn Ops) -> Result<()>;
     /// The draft layer. Without `predict` it only stores its cells.
     fn draft(&self, _ops: &mut dyn Ops, _chained: bool, _predict: bool) -> Result<()> {
@@ -41,6 +43,7 @@ fn no_draft_head() -> Error {
 /// What binding an architecture yields.
 struct Bound {
     network: Box<dyn Network>,
+    residual: Buffer,
     embeddings: Table,
     ngrams: Option<NgramTable>,
 }
@@ -61,6 +64,7 @@ pub struct Run<'a> {
 pub struct Model {
     backend: Box<dyn Backend>,
     bound: Bound,
+    layers: usize,
     has_draft: bool,
     // Kept from pass to pass, so that decoding allocates nothing.
     rows: Vec<Row>,
@@ -92,6 +96,7 @@ impl Model {
         let draft = if want_draft { binder.find_draft(draft_file)? } else { None };
         let (bound, has_draft) = (bind(&mut binder, draft, log)?, draft.is_some());
         Ok(Self {
+            layers: binder.layers()?,
             backend,
             bound,
             has_draft,
@@ -181,10 +186,20 @@ impl Model {
         let ngrams = if stage == Stage::Trunk { &self.ngrams[..] } else { &[] };
         let network = &self.bound.network;
         let pass = Pass { stage, rows: &self.rows, outputs, embeddings: &self.embeddings, ngrams, cancelled };
-        self.backend.run(&pass, &|ops| match stage {
-            Stage::Trunk => network.trunk(ops).and_then(|()| if predict { network.head(ops) } else { Ok(()) }),
-            Stage::Head => network.head(ops),
-            Stage::Draft | Stage::Chain => network.draft(ops, stage == Stage::Chain, predict),
-        })
+        let (layers, residual) = (self.layers, self.bound.residual);
+        let program = &|ops: &mut dyn Ops, part: Range<usize>| {
+            network.layers(ops, part.clone())?;
+            if part.end < layers {
+                return Ok(());
+            }
+            network.finish(ops).and_then(|()| if predict { network.head(ops) } else { Ok(()) })
+        };
+        match stage {
+            Stage::Trunk => self.backend.run_trunk(&pass, &Trunk { layers, residual, program }),
+            Stage::Head => self.backend.run(&pass, &|ops| network.head(ops)),
+            Stage::Draft | Stage::Chain => {
+                self.backend.run(&pass, &|ops| network.draft(ops, stage == Stage::Chain, predict))
+            }
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Qwen3.5 and 3.6: one residual stream, DeltaNet and gated attention, and a draft head.
 
+use std::ops::Range;
+
 use super::attention::{AttentionBlock, SequenceBlock, Style};
 use super::binder::Binder;
 use super::feed_forward::bind_moe;
@@ -50,15 +52,19 @@ impl Qwen35Moe {
 }
 
 impl Network for Qwen35Moe {
-    fn trunk(&self, ops: &mut dyn Ops) -> Result<()> {
+    fn layers(&self, ops: &mut dyn Ops, layers: Range<usize>) -> Result<()> {
         let Self { residual, x, y, .. } = *self;
         ops.embed(residual)?;
-        for layer in &self.layers {
+        for layer in &self.layers[layers] {
             ops.norm(x, residual, &layer.sequence_norm)?;
             layer.sequence.apply(ops, y, x)?;
             self.finish_layer(ops, layer)?;
         }
-        ops.norm(self.hidden, residual, &self.output_norm)
+        Ok(())
+    }
+
+    fn finish(&self, ops: &mut dyn Ops) -> Result<()> {
+        ops.norm(self.hidden, self.residual, &self.output_norm)
     }
 
     fn head(&self, ops: &mut dyn Ops) -> Result<()> {
@@ -101,7 +107,7 @@ pub fn bind<'a>(binder: &mut Binder<'a>, draft_file: Option<&'a Gguf>, _log: &Lo
         y: binder.buffer("y", width),
         hidden: binder.buffer("hidden", width),
     };
-    Ok(Bound { network: Box::new(network), embeddings, ngrams: None })
+    Ok(Bound { residual: network.residual, network: Box::new(network), embeddings, ngrams: None })
 }
 
 fn bind_layer<Sequence>(

@@ -1,5 +1,7 @@
 //! Qwen3.8-Flash-Next: several residual streams, DeltaNet and sparse attention, n-gram embeddings, and a draft head.
 
+use std::ops::Range;
+
 use super::attention::{AttentionBlock, SequenceBlock, Style};
 use super::binder::Binder;
 use super::feed_forward::bind_moe;
@@ -62,17 +64,21 @@ impl Qwen4Exp {
 }
 
 impl Network for Qwen4Exp {
-    fn trunk(&self, ops: &mut dyn Ops) -> Result<()> {
+    fn layers(&self, ops: &mut dyn Ops, layers: Range<usize>) -> Result<()> {
         let (residual, [first, second]) = (self.residual, self.inject);
         ops.embed(residual)?;
-        for layer in &self.layers {
+        for layer in &self.layers[layers] {
             if let Some(ngram) = &layer.ngram {
                 ngram.apply(ops, residual)?;
             }
             self.branch(ops, residual, (&layer.sequence_mixer, first), |ops, y, x| layer.sequence.apply(ops, y, x))?;
             self.branch(ops, residual, (&layer.moe_mixer, second), |ops, y, x| ops.moe(y, x, &layer.moe))?;
         }
-        ops.mix(self.x, None, residual, &self.output_mixer)
+        Ok(())
+    }
+
+    fn finish(&self, ops: &mut dyn Ops) -> Result<()> {
+        ops.mix(self.x, None, self.residual, &self.output_mixer)
     }
 
     fn head(&self, ops: &mut dyn Ops) -> Result<()> {
@@ -138,7 +144,7 @@ pub fn bind<'a>(binder: &mut Binder<'a>, draft_file: Option<&'a Gguf>, log: &Log
         inject: [binder.buffer("first inject", streams), binder.buffer("second inject", streams)],
     };
     let ngrams = (!ngram_layers.is_empty()).then(|| NgramTable::bind(binder)).transpose()?;
-    Ok(Bound { network: Box::new(network), embeddings, ngrams })
+    Ok(Bound { residual: network.residual, network: Box::new(network), embeddings, ngrams })
 }
 
 fn indexer_block(binder: &Binder, layer: usize) -> Result<usize> {

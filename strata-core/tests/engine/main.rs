@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod cards;
 mod config;
 mod drafts;
 mod faults;

@@ -56,8 +56,8 @@ pub struct Launch {
 
 /// Opens the GPU that `backend` and `gpu` name. With `auto`, an error gives each vendor's reason.
 pub fn open(settings: &Settings) -> Result<Gpu> {
-    let cuda = || cuda::open(settings.gpu);
-    let hip = || hip::open(settings.gpu, &settings.library_dirs);
+    let cuda = || cuda::open(settings.gpu[0]);
+    let hip = || hip::open(settings.gpu[0], &settings.library_dirs);
     let driver = match settings.backend {
         BackendChoice::Cuda => cuda(),
         BackendChoice::Hip => hip(),

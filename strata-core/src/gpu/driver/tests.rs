@@ -367,7 +367,7 @@ mod simulated {
         assert!(refusal(Knob::Arch, 0x90a).contains("is gfx90a; Strata runs on gfx1030"));
         assert!(refusal(Knob::Arch, 0x1151).contains("no kernels for the Simulated GPU (gfx1151)"));
         assert!(refusal(Knob::WaveSize, 64).contains("waves of 32 lanes, and the GPU's have 64"));
-        let second = Settings { gpu: 1, ..testing::settings(&Simulator::default().settings()) };
+        let second = Settings { gpu: vec![1], ..testing::settings(&Simulator::default().settings()) };
         assert_eq!(failure(open(&second)), "gpu is 1, but the AMD GPUs are 0 (Simulated GPU)");
     }
 
