@@ -1,9 +1,10 @@
 """The server's guards, limits and life, on the tiny model."""
 
+import tempfile
 import time
 import unittest
 
-from support import Server, events, wait_until
+from support import TINY, Server, events, wait_until
 
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
 ENDLESS = SHORT | {"max_tokens": 200_000}
@@ -96,6 +97,30 @@ class Life(unittest.TestCase):
             before = server.cpu_ticks()
             time.sleep(1.5)
             self.assertLessEqual(server.cpu_ticks() - before, 1)
+
+
+class Answers(unittest.TestCase):
+    def test_reasoning_comes_apart_from_the_answer_in_both_apis(self):
+        # The same model, with a template that opens the reasoning as Qwen's does.
+        model = self.enterContext(tempfile.NamedTemporaryFile())
+        model.write(TINY.read_bytes().replace(b"<|im_start|>assistant", b"the assistant <think>"))
+        model.flush()
+        server = self.enterContext(Server(model=model.name))
+        request = MESSAGE | {"max_tokens": 20, "temperature": 0}
+        shape = {"type": "json_schema", "schema": {"const": 42}}
+
+        chat = server.call("/v1/chat/completions", request | {"reasoning_budget": 5, "response_format": shape}).json
+        reasoning = chat["choices"][0]["message"]["reasoning_content"]
+        self.assertEqual(chat["choices"][0]["message"]["content"], "42")
+        self.assertGreaterEqual(chat["usage"]["completion_tokens_details"]["reasoning_tokens"], 5)
+
+        request |= {"thinking": {"type": "enabled", "budget_tokens": 5}, "output_config": {"format": shape}}
+        blocks = [{"type": "thinking", "thinking": reasoning, "signature": ""}, {"type": "text", "text": "42"}]
+        self.assertEqual(server.call("/v1/messages", request).json["content"], blocks)
+        stream = events(server.call("/v1/messages", request | {"stream": True}).text.split("\n"))
+        self.assertEqual("".join(event.get("delta", {}).get("thinking", "") for event in stream), reasoning)
+        edges = [(event["type"], event["index"]) for event in stream if "index" in event and "delta" not in event]
+        self.assertEqual(edges, [(f"content_block_{edge}", index) for index in (0, 1) for edge in ("start", "stop")])
 
     def test_a_message_names_its_stop_sequence(self):
         with Server() as server:
