@@ -44,7 +44,7 @@ impl Loading {
             };
             let loaded = guard(|| {
                 let (model, plan) = plan::place(&files, &settings, &log, Some(&progress))?;
-                Ok((Worker::new(model, plan.on_gpu, settings, queue.clone(), log)?, plan))
+                Ok((Worker::new(model, &plan, settings, queue.clone(), log)?, plan))
             });
             drop(files);
             tell.send(News::Loaded(loaded.as_ref().map(|(_, plan)| plan.clone()).map_err(Clone::clone))).ok();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::answer::Answer;
 use super::queue::{Job, Order, Queue, Task};
-use super::{Done, report};
+use super::{Done, Plan, report};
 use crate::backend::Counters;
 use crate::config::Settings;
 use crate::decode::{Decoder, Sequence};
@@ -41,10 +41,17 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(mut model: Model, on_gpu: bool, settings: Settings, queue: Arc<Queue>, log: Log) -> Result<Self> {
+    pub fn new(mut model: Model, plan: &Plan, settings: Settings, queue: Arc<Queue>, log: Log) -> Result<Self> {
         let chunking = Chunking::new(&settings, model.backend().max_rows());
+        let (rows, wanted) = (chunking.most_rows(), Chunking::new(&settings, plan.context).most_rows());
+        if settings.reproducible && plan.on_gpu && rows < wanted {
+            log.warn(format_args!(
+                "the VRAM has room for passes of {rows} tokens and not {wanted}; for the same text on a larger card, \
+                 set prefill = {rows} there"
+            ));
+        }
         Ok(Self {
-            cache: Cache::new(&settings, chunking, model.backend(), on_gpu)?,
+            cache: Cache::new(&settings, chunking, model.backend(), plan.on_gpu)?,
             decoder: Decoder::new(&settings),
             counters: vec![Counters::default(); settings.parallel],
             model,

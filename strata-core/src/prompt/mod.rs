@@ -41,6 +41,11 @@ impl Chunking {
         }
     }
 
+    /// The rows of a whole pass.
+    pub fn most_rows(self) -> usize {
+        self.most_rows
+    }
+
     /// Shorter passes, for when other conversations wait for each to end.
     pub fn sharing(self) -> Self {
         let shorter = (self.most_rows / 4).max(4 * MAX_WINDOW).min(self.most_rows);
