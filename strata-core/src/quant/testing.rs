@@ -2,7 +2,7 @@
 
 use super::arithmetic::{GROUP, activation_scales, silu, span};
 use super::decode::{Group, groups};
-pub use super::random::set_scales;
+pub use super::random::{random_blocks, random_values, set_scales};
 use super::{Format, decode};
 
 /// `out = matrix · x` for a matrix as it lies in a file. `x` may hold several vectors; `out` then does too.
