@@ -123,7 +123,12 @@ impl Worker {
             backend.reclaim_vram()
         };
         outcome.inspect_err(|error| self.contain(error))?;
-        self.vram_released = release;
+        if !release {
+            // Other programs may have kept some of the VRAM.
+            self.chunking = Chunking::new(&self.settings, self.model.backend().max_rows());
+            self.cache.set_chunking(self.chunking);
+        }
+        (self.vram_released, self.link_share) = (release, None);
         if !release {
             self.chunking = Chunking::new(&self.settings, self.model.backend().max_rows());
         }

@@ -72,6 +72,12 @@ impl Cache {
         })
     }
 
+    pub fn set_chunking(&mut self, chunking: Chunking) {
+        if std::mem::replace(&mut self.chunking, chunking).most_rows != chunking.most_rows && chunking.aligned {
+            self.clear();
+        }
+    }
+
     pub fn has_free_slot(&self) -> bool {
         !self.idle.is_empty()
     }

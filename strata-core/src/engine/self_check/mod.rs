@@ -31,7 +31,12 @@ const TOLERANCE: f32 = 0.1;
 pub fn self_check(config: &Config, log: &Log) -> Result<()> {
     // Only the n-gram table is ever stored in F8, and the CPU reads that.
     let formats: Vec<_> = Format::ALL.iter().copied().filter(|&format| format != Format::F8_E4M3).collect();
-    formats.chunks(LAYERS).try_for_each(|formats| check(formats, config, log))
+    // Each of several cards is checked alone.
+    config.resolve()?.gpu.iter().try_for_each(|gpu| {
+        let mut config = config.clone();
+        config.set("gpu", &gpu.to_string())?;
+        formats.chunks(LAYERS).try_for_each(|formats| check(formats, &config, log))
+    })
 }
 
 fn check(formats: &[Format], config: &Config, log: &Log) -> Result<()> {
