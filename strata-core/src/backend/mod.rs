@@ -89,8 +89,10 @@ pub struct Trunk<'a> {
     pub layers: usize,
     /// All that one layer passes to the next.
     pub residual: Buffer,
-    pub program: &'a dyn Fn(&mut dyn Ops, Range<usize>) -> Result<()>,
+    pub program: LayerProgram<'a>,
 }
+
+pub type LayerProgram<'a> = &'a dyn Fn(&mut dyn Ops, Range<usize>) -> Result<()>;
 
 /// Memory that a backend takes, in bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
