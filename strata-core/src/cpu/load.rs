@@ -18,7 +18,7 @@ pub fn packed_size(source: &Rows) -> usize {
 }
 
 /// Cuts a matrix and its place into whole tiles of about `bytes`.
-fn cut<'a>(source: Rows, out: &'a mut [u8], bytes: usize) -> impl Iterator<Item = (Rows, &'a mut [u8])> {
+fn cut(source: Rows, out: &mut [u8], bytes: usize) -> impl Iterator<Item = (Rows, &mut [u8])> {
     let rows = bytes.div_ceil(source.row_bytes()).next_multiple_of(TILE);
     let pieces = out[..packed_size(&source)].chunks_mut(packed_bytes(source.format, rows, source.columns));
     pieces.enumerate().map(move |(piece, out)| (source.slice(piece * rows..source.count.min((piece + 1) * rows)), out))

@@ -66,24 +66,6 @@ impl Format {
         Self::ALL.iter().copied().find(|&format| format as u32 == id)
     }
 
-    /// The name of a ggml type that Strata does not read, for the error message.
-    pub fn refused_name(id: u32) -> Option<&'static str> {
-        Some(match id {
-            9 => "Q8_1",
-            15 => "Q8_K",
-            24 => "I8",
-            25 => "I16",
-            26 => "I32",
-            27 => "I64",
-            28 => "F64",
-            34 => "TQ1_0",
-            35 => "TQ2_0",
-            40 => "NVFP4",
-            41 => "Q1_0",
-            _ => return None,
-        })
-    }
-
     /// Whether the values are integer codes with scales, which meet 8-bit activations, rather than floats.
     pub const fn is_quantised(self) -> bool {
         self.block_values() > 1

@@ -11,7 +11,7 @@ pub mod testing;
 
 pub use decode::decode;
 pub use format::Format;
-pub use packed::{TILE, decode_packed_row, pack, packed_bytes, packed_format};
+pub use packed::{TILE, pack, packed_bytes, packed_format};
 pub use random::{random_blocks, random_values};
 #[cfg(test)]
 pub use testing::{reference_expert, reference_product};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use half::f16;
 
 use super::Format;
-use super::decode::{decode, e4m3};
+use super::decode::e4m3;
 
 /// Rows in a tile.
 pub const TILE: usize = 16;
@@ -112,23 +112,6 @@ fn interleave<const BYTES: usize>(rows: &[&[u8]; TILE], start: usize, out: &mut 
     }
 }
 
-/// Decodes one row, as long as `out`, of a packed matrix whose file has `format`.
-pub fn decode_packed_row(format: Format, packed: &[u8], row: usize, out: &mut [f32]) {
-    let (format, lane) = (packed_format(format), row % TILE);
-    let parts = Parts::of(format);
-    let mut bytes = vec![0; padded_row_bytes(format, out.len())];
-    let tile = &packed[(row - lane) * bytes.len()..][..TILE * bytes.len()];
-    for (block, packed) in bytes.chunks_exact_mut(parts.bytes).zip(tile.chunks_exact(TILE * parts.bytes)) {
-        let (odd, words) = packed.split_at(TILE * parts.odd.len());
-        block[parts.odd.clone()].copy_from_slice(&odd[lane * parts.odd.len()..][..parts.odd.len()]);
-        let words = words.as_chunks().0.iter().skip(lane).step_by(TILE);
-        for (out, &word) in block[parts.words.clone()].as_chunks_mut().0.iter_mut().zip(words) {
-            *out = if format == Format::Q2_0 { transpose_codes(word) } else { word };
-        }
-    }
-    decode(format, &bytes[..format.bytes(out.len())], out);
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -141,17 +124,13 @@ mod tests {
     }
 
     #[test]
-    fn packed_rows_decode_to_the_same_values_and_padding_to_zero() {
+    fn the_last_tile_is_filled_up_with_rows_of_zero_bytes() {
         for &format in Format::ALL {
-            let (rows, columns) = (TILE + 3, 3 * format.block_values());
-            let bytes = random_blocks(format, rows * columns, 1);
-            let mut expected = vec![0.0; 2 * TILE * columns];
-            decode(format, &bytes, &mut expected[..rows * columns]);
-            let (packed, mut found) = (packed(format, &bytes, columns), vec![0.0; columns]);
-            for (row, expected) in expected.chunks(columns).enumerate() {
-                decode_packed_row(format, &packed, row, &mut found);
-                assert_eq!(found, expected, "{format:?}, row {row}");
-            }
+            let columns = 3 * format.block_values();
+            let mut bytes = random_blocks(format, (TILE + 3) * columns, 1);
+            let found = packed(format, &bytes, columns);
+            bytes.resize(2 * TILE * format.bytes(columns), 0);
+            assert!(found == packed(format, &bytes, columns), "{format:?}");
         }
     }
 
