@@ -57,7 +57,20 @@ impl ExpertStore {
     }
 
     pub fn holds_all(&self) -> bool {
-        self.holders.len() == self.places.len()
+        self.capacity() == self.experts()
+    }
+
+    pub fn experts(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.holders.len()
+    }
+
+    /// Every blob; in the experts' order if the store holds all.
+    pub fn blobs(&self) -> &[u8] {
+        &self.blobs
     }
 
     /// For [`Pool::load`].
@@ -106,7 +119,7 @@ impl ExpertStore {
     /// [`Compute::experts`] on this layer, in as many turns as it takes to have each expert in RAM.
     pub fn compute(&mut self, cpu: &mut Compute, out: &mut [f32], x: &[f32], mut routes: &[Route]) -> Result<()> {
         while !routes.is_empty() {
-            let runs = routes.chunk_by(|a, b| a.expert == b.expert).take(self.holders.len());
+            let runs = routes.chunk_by(|a, b| a.expert == b.expert).take(self.capacity());
             let (turn, later) = routes.split_at(runs.clone().map(<[_]>::len).sum());
             if !self.holds_all() {
                 self.fetch(&mut cpu.pool, runs.map(|run| run[0].expert))?;

@@ -79,8 +79,9 @@ impl Loaded {
         Ok(Self {
             graphs: HashMap::new(),
             layout,
+            // Shelves that were kept are not those that the memory left now would get.
+            footprint: Footprint { ram: tier.ram_bytes(), ..footprint },
             tier,
-            footprint,
             max_rows,
             loan: None,
             in_loan: [false; 2],
@@ -128,10 +129,10 @@ impl Loaded {
             let (graph, layers) = &self.graphs[&pass.shape()];
             stream.launch_graph(graph)?;
             self.tier.serve(context, cpu, layers, rows)?;
-            self.tier.end_pass(context, pass, layers)?;
+            self.tier.end_pass(context, &mut cpu.pool, pass, layers)?;
         } else {
             let layers = Recorder::record(scene, &mut self.tier, cpu, program)?;
-            self.tier.end_pass(context, pass, &layers)?;
+            self.tier.end_pass(context, &mut cpu.pool, pass, &layers)?;
         }
         stream.synchronize()?;
         self.tier.check()

@@ -185,6 +185,29 @@ fn a_parked_conversation_resumes_in_another_slot() {
 }
 
 #[test]
+fn too_little_ram_for_the_experts_changes_no_logit() {
+    on_every_backend(|settings, name| {
+        // The CPU's share of a chunk rounds differently, and would follow the timing.
+        let settings = Settings { prefill_cpu_share: Some(0.0), ..settings.clone() };
+        let outcome = |settings: &Settings| {
+            let (mut model, tokens) = (open(settings, name), &tokens(name)[..52]);
+            let logits = [read(&mut model, 0, &tokens[..40], 0, 40), read(&mut model, 0, tokens, 40, 4)].concat();
+            (logits, model.footprint().unwrap().ram)
+        };
+        let (expected, all) = outcome(&settings);
+        let mut rationed = vec![Settings { resident_budget_gib: Some(0.0), ..settings.clone() }];
+        if settings.backend != BackendChoice::Cpu {
+            rationed.push(Settings { resident_experts: true, ..settings });
+        }
+        for settings in rationed {
+            let (logits, ram) = outcome(&settings);
+            assert_close(&logits, &expected, 0.0, (name, settings.backend));
+            assert!(ram < all, "{name}: {ram} of {all} bytes");
+        }
+    });
+}
+
+#[test]
 fn a_summary_holds_the_best_logits_and_their_total() {
     on_every_backend(|settings, name| {
         let mut model = open(settings, name);

@@ -128,7 +128,7 @@ impl Recorder<'_> {
         kernels.group_rows.launch(stream, Grid::new([1; 3], experts.next_multiple_of(32)), &route)?;
         kernels.place_rows.launch(stream, Grid::over(outputs, 1), &route)?;
         if !self.tier.holds_all() {
-            self.tier.stage(context, ring, layer, args.x, &routing, rows)?;
+            self.tier.stage(context, &mut self.cpu.pool, ring, (layer, rows), args.x, &routing)?;
             let floats = 2 * experts.next_multiple_of(2);
             self.repeat(routing.places.cast(), floats, tables.places.cast(), floats, 1)?;
         }

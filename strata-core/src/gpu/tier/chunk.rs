@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::ExpertTier;
 use crate::Result;
 use crate::backend::{Pass, Stage};
-use crate::cpu::{Compute, Route};
+use crate::cpu::{Compute, Pool, Route};
 use crate::gpu::Context;
 use crate::gpu::args::{ChunkRouting, Mailbox};
 use crate::gpu::declared::Declared;
@@ -93,11 +93,11 @@ impl ExpertTier {
     pub fn stage(
         &mut self,
         context: &Context,
+        pool: &mut Pool,
         ring: Ptr<u8>,
-        layer: usize,
+        (layer, rows): (usize, usize),
         x: Ptr<f32>,
         routing: &ChunkRouting,
-        rows: usize,
     ) -> Result<()> {
         self.routes.clear();
         self.conveyor.wanted.clear();
@@ -105,7 +105,7 @@ impl ExpertTier {
             context.stream.synchronize()?;
             self.share_misses(context, layer, x, routing, rows)?;
         }
-        (0..BATCHES).try_for_each(|batch| self.fill(context, ring, layer, batch))
+        (0..BATCHES).try_for_each(|batch| self.fill(context, pool, ring, layer, batch))
     }
 
     fn share_misses(
@@ -153,7 +153,7 @@ impl ExpertTier {
     }
 
     /// Queues a batch's copies, to start when the kernels that read its part of the ring have ended.
-    fn fill(&mut self, context: &Context, ring: Ptr<u8>, layer: usize, batch: usize) -> Result<()> {
+    fn fill(&mut self, context: &Context, pool: &mut Pool, ring: Ptr<u8>, layer: usize, batch: usize) -> Result<()> {
         if self.conveyor.layers[batch].replace(layer) == Some(layer) {
             return Ok(());
         }
@@ -178,7 +178,8 @@ impl ExpertTier {
             };
         }
         context.copies.wait(&conveyor.emptied[batch])?;
-        copies.into_iter().try_for_each(|(experts, to)| shelf.send(&context.copies, experts, to.address()))?;
+        let shelf = &mut self.shelves[layer];
+        copies.into_iter().try_for_each(|(experts, to)| shelf.send(&context.copies, pool, experts, to.address()))?;
         context.copies.record(&conveyor.filled[batch])
     }
 
@@ -199,7 +200,7 @@ impl ExpertTier {
             queue(self.batch(layer, batch))?;
             context.stream.record(&self.conveyor.emptied[batch])?;
             if sends_ahead {
-                self.fill(context, ring, layer + 1, batch)?;
+                self.fill(context, &mut cpu.pool, ring, layer + 1, batch)?;
             }
         }
         if self.routes.is_empty() {

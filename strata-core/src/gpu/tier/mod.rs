@@ -1,4 +1,4 @@
-//! The routed experts: slots in VRAM, a copy of them all in RAM, and the traffic between the two.
+//! The routed experts: slots in VRAM, a copy in RAM, and the traffic between the two.
 //!
 //! [`crate::experts`] decides who gets a slot, and this moves the bytes. `window` serves a running window's misses,
 //! and `chunk` streams experts past a prompt chunk. When all experts fit in VRAM, neither has anything to do.
@@ -9,6 +9,7 @@ mod window;
 
 use std::time::Instant;
 
+pub use arena::plan_shelves;
 pub use chunk::ring_bytes;
 
 use self::arena::Shelf;
@@ -81,13 +82,15 @@ impl ExpertTier {
             }))?;
         } else {
             if shelves.is_empty() {
-                *shelves = Shelf::load_all(context, uploader)?;
+                *shelves = Shelf::load_all(context, &slots, uploader)?;
             }
             // Filling the slots is also the probe of the link's speed.
             let start = Instant::now();
             let sent = slots.residents().try_fold(1, |bytes, load| {
-                let shelf = &shelves[load.layer];
-                shelf.send(stream, load.expert..load.expert + 1, place(&load)).map(|()| bytes + shelf.layout.bytes)
+                let shelf = &mut shelves[load.layer];
+                shelf
+                    .send(stream, uploader.pool, load.expert..load.expert + 1, place(&load))
+                    .map(|()| bytes + shelf.layout.bytes)
             });
             stream.synchronize()?;
             link_speed = sent? as f32 / start.elapsed().as_secs_f32();
@@ -131,6 +134,10 @@ impl ExpertTier {
         self.shelves.is_empty()
     }
 
+    pub fn ram_bytes(&self) -> u64 {
+        self.shelves.iter().map(|shelf| shelf.store.blobs().len() as u64).sum()
+    }
+
     fn slot(&self, offset: usize) -> Ptr<u8> {
         Ptr::at(self.region.address() + offset as Address)
     }
@@ -172,7 +179,7 @@ impl ExpertTier {
     }
 
     /// Learns from a pass in which no kernel waits for the host any more, and starts the swaps that follow.
-    pub fn end_pass(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {
+    pub fn end_pass(&mut self, context: &Context, pool: &mut Pool, pass: &Pass, layers: &[usize]) -> Result<()> {
         let rows = pass.rows.len();
         if self.holds_all() {
             let used: usize = layers.iter().map(|&layer| context.declared.expert_layers[layer].used).sum();
@@ -191,7 +198,8 @@ impl ExpertTier {
         if may_swap {
             self.arriving.extend(self.slots.swaps());
             for &Load { layer, expert, offset } in &self.arriving {
-                self.shelves[layer].swap_in(context, expert, self.slot(offset))?;
+                let to = self.slot(offset);
+                self.shelves[layer].swap_in(context, pool, expert, to)?;
             }
             self.counters.swaps += self.arriving.len() as u64;
             context.copies.record(&self.arrived)?;
@@ -201,7 +209,7 @@ impl ExpertTier {
 
     /// Has the pool compute `routes`, from the mailbox's inputs to its outputs.
     fn compute_routes(&mut self, cpu: &mut Compute, layer: usize, rows: usize) -> Result<()> {
-        let (shelf, start) = (&self.shelves[layer], Instant::now());
+        let (shelf, start) = (&mut self.shelves[layer], Instant::now());
         let outputs = self.routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
         let width = shelf.layout.columns;
         // SAFETY: the GPU has sent the inputs, and touches neither array until it is told that these are computed.
@@ -211,7 +219,7 @@ impl ExpertTier {
                 self.mapped.slice(self.mailbox.inputs, rows * width),
             )
         };
-        cpu.experts(out, x, &self.routes, &|expert| shelf.layout.matrices(shelf.blob(expert)))?;
+        shelf.store.compute(cpu, out, x, &self.routes)?;
         self.counters.routed_to_cpu += self.routes.len() as u64;
         self.counters.cpu_expert_seconds += start.elapsed().as_secs_f64();
         Ok(())
