@@ -24,8 +24,7 @@ template <class At> DEVICE Words4 fragment(At at) {
 // Which of a step's rows a lane's four sums for one column belong to.
 DEVICE int lane_row(int i) { return lane_id() % 4 * 2 + i % 2 + i / 2 * 8; }
 
-// Rounding a query would move all of a head's outputs the same way, so what its halves lack comes along.
-struct KeyStep { Words4 keys[KEY_TILES][32], queries[KEY_TILES][32], query_rests[KEY_TILES][32], turned_keys[KEY_TILES][32]; };
+struct KeyStep { Words4 keys[KEY_TILES][32], queries[KEY_TILES][32], turned_keys[KEY_TILES][32]; };
 // The fades are γ_t, and the tails γ_last / γ_t, by `lane_row`.
 struct ValueStep { Words4 solve[32], attend[32]; Floats4 fades[4], tails[4]; };
 static_assert(sizeof(KeyStep) == DELTA_KEY_STEP_BYTES && sizeof(ValueStep) == DELTA_VALUE_STEP_BYTES);
@@ -137,9 +136,6 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     for (int tile = warp_id(); tile < KEY_TILES; tile += WARPS) {
         step.keys[tile][lane_id()] = fragment([&](int t, int i) { return value(KEY, t, 16 * tile + i); });
         step.queries[tile][lane_id()] = fragment([&](int t, int i) { return value(QUERY, t, 16 * tile + i); });
-        step.query_rests[tile][lane_id()] = fragment([&](int t, int i) {
-            return value(QUERY, t, 16 * tile + i) - half_to_float(float_to_half(value(QUERY, t, 16 * tile + i)));
-        });
         step.turned_keys[tile][lane_id()] = fragment([&](int i, int t) { return value(KEY, t, 16 * tile + i); });
     }
     block_sync();
@@ -159,7 +155,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     if (first_column >= width) return;
 
     Square matrix[KEY_TILES], next_values;
-    Words4 keys[KEY_TILES], queries[KEY_TILES], query_rests[KEY_TILES], turned_keys[KEY_TILES];
+    Words4 keys[KEY_TILES], queries[KEY_TILES], turned_keys[KEY_TILES];
     auto each_entry = [&](auto visit) {
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++)
@@ -170,7 +166,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     auto value_at = [&](int step, int column, int row) {
         return args.values + ((i64)(step * ROWS + lane_row(row)) * args.value_heads + head.number) * width + own_column + column;
     };
-    // Operands are fetched as far ahead as there are registers for.
+    // Each operand is fetched for the next step as soon as this one has used it.
     auto fetch = [&](Words4 (&to)[KEY_TILES], const Words4 (&from)[KEY_TILES][32]) {
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++) to[tile] = from[tile][lane];
@@ -185,7 +181,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     each_entry([](float& entry, bool inside, const float* stored) { entry = inside ? *stored : 0; });
     fetch(keys, key_step(args, 0, key_head).keys);
     fetch(queries, key_step(args, 0, key_head).queries);
-    fetch(query_rests, key_step(args, 0, key_head).query_rests);
+    fetch(turned_keys, key_step(args, 0, key_head).turned_keys);
     fetch_value_step(0);
 
 #pragma unroll 1
@@ -199,9 +195,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
             Words4 a = operand(matrix[tile]);
             add_product(known, a, keys[tile]);
             add_product(outputs, a, queries[tile]);
-            add_product(outputs, a, query_rests[tile]);
         }
-        fetch(turned_keys, key_step(args, step, key_head).turned_keys);
         fetch(keys, next.keys);
         fetch(queries, next.queries);
         each_sum([&](int n, int i, int, int row) {
@@ -221,7 +215,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
             each_sum([&](int n, int i, int, int) { matrix[tile][n][i] *= fade; });
             add_product(matrix[tile], a, turned_keys[tile]);
         }
-        fetch(query_rests, next.query_rests);
+        fetch(turned_keys, next.turned_keys);
         each_sum([&](int n, int i, int column, int row) {
             if (own_column + column < width) *value_at(step, column, row) = outputs[n][i];
         });

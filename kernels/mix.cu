@@ -5,14 +5,16 @@
 #include "common/product.h"
 
 namespace {
+enum { IN_FLIGHT = 5 };
+
 // Four values of the residual once the branch has joined it.
 DEVICE Floats4 residual_at(const MixArgs& args, int row, int stream, int column) {
     int width = args.norm.group;
     Floats4 x = load_four(args.residual + (row * args.streams + stream) * width + column);
-    if (!args.branch.y) return x;
-    Floats4 y = load_four(args.branch.y + row * width + column);
+    // Without a branch the residual stands in for it, which keeps a jump from between the loads.
+    Floats4 y = load_four((args.branch.y ? args.branch.y : args.residual) + row * width + column);
     float factor = branch_factor(args.branch, row, stream);
-    return four([&](int k) { return fused(factor, y.f[k], x.f[k]); });
+    return four([&](int k) { return args.branch.y ? fused(factor, y.f[k], x.f[k]) : x.f[k]; });
 }
 
 DEVICE float* partials_of(const MixArgs& args, int row, int slice) {
@@ -22,7 +24,7 @@ DEVICE float* partials_of(const MixArgs& args, int row, int slice) {
 // Four outputs of `down`, or after those of `inject`, over the number of streams.
 DEVICE Floats4 gather_slices(const MixArgs& args, int row, int index) {
     Floats4 sum = {};
-#pragma unroll 4
+#pragma unroll 8
     for (int slice = 0; slice < args.streams * args.pieces; slice++) {
         const float* partials = partials_of(args, row, slice);
         Floats4 part = load_four(partials + index);
@@ -37,16 +39,25 @@ template <int Quantised> DEVICE void go_down(const MixArgs& args) {
     int stream = quotient(block_y(), args.pieces), first_column = (block_y() - stream * args.pieces) * args.piece_width;
 
     if (block_x() == grid_x() - 1) {
+        // A warp takes a quarter of a row, so that all its loads are in flight at once.
+        float* quarters = dynamic_shared<float>();
         await_inputs();
-        for (int row = first_row + warp_id(); row < first_row + vectors; row += block_warps()) {
+        for (int job = warp_id(); job < 4 * vectors; job += block_warps()) {
             float squares = 0;
-#pragma unroll 4
-            for (int column = 4 * lane_id(); column < width; column += 4 * 32) {
-                Floats4 x = residual_at(args, row, stream, column);
-                squares = dot(x, x, squares);
+            for (int first = 4 * ((job & 3) * 32 + lane_id()); first < width; first += IN_FLIGHT * 512) {
+                Floats4 x[IN_FLIGHT];
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; i++) x[i] = residual_at(args, first_row + (job >> 2), stream, lesser(first + 512 * i, width - 4));
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; i++) squares = first + 512 * i < width ? dot(x[i], x[i], squares) : squares;
             }
-            float scale = inverse_rms(warp_sum(squares), width, args.norm.epsilon);
-            if (lane_id() == 0) partials_of(args, row, block_y())[args.partial_floats - 1] = scale;
+            squares = warp_sum(squares);
+            if (lane_id() == 0) quarters[job] = squares;
+        }
+        block_sync();
+        if (int t = thread_id(); t < vectors) {
+            float squares = dot(load_four(quarters + 4 * t), {{1, 1, 1, 1}}, 0);
+            partials_of(args, first_row + t, block_y())[args.partial_floats - 1] = inverse_rms(squares, width, args.norm.epsilon);
         }
         return;
     }

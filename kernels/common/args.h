@@ -44,7 +44,7 @@ constexpr static const int DELTA_TAPS = 8;
 /// The rows in a step of a chunk's DeltaNet, and what is prepared for a step of each key head and each value head.
 constexpr static const int DELTA_STEP = 16;
 
-constexpr static const int DELTA_KEY_STEP_BYTES = 16384;
+constexpr static const int DELTA_KEY_STEP_BYTES = 12288;
 
 constexpr static const int DELTA_VALUE_STEP_BYTES = 1152;
 

@@ -32,7 +32,7 @@ pub const DELTA_WIDTH: usize = 128;
 pub const DELTA_TAPS: usize = 8;
 /// The rows in a step of a chunk's DeltaNet, and what is prepared for a step of each key head and each value head.
 pub const DELTA_STEP: usize = 16;
-pub const DELTA_KEY_STEP_BYTES: usize = 16384;
+pub const DELTA_KEY_STEP_BYTES: usize = 12288;
 pub const DELTA_VALUE_STEP_BYTES: usize = 1152;
 /// The widest attention or indexer head.
 pub const HEAD_WIDTH: usize = 256;

@@ -3,6 +3,7 @@
 mod amd;
 mod faults;
 pub(super) mod rig;
+mod routing;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -211,6 +212,17 @@ fn an_expert_gives_the_reference_bits_wherever_it_lives() {
                 _ => {}
             }
         }
+    }
+}
+
+#[test]
+fn each_formats_own_expert_kernels_give_the_reference_bits() {
+    for (settings, &format) in gpus().iter().flat_map(|gpu| Format::ALL.iter().map(move |format| (gpu, format))) {
+        let down = if OneExpert::WIDTH.is_multiple_of(format.block_values()) { format } else { Format::Q8_0 };
+        let layer = OneExpert::new([format, format, down]);
+        let ((mut bench, moe), (input, expected)) = (layer.load(settings), layer.case(13));
+        let (x, y) = (bench.x, bench.y);
+        assert!(bench.run(&input, |ops| ops.moe(y, x, &moe)) == expected, "{format:?}");
     }
 }
 

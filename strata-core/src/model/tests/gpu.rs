@@ -99,3 +99,33 @@ fn eight_bit_cells_follow_the_cpus() {
         assert!(apart < cost / 2.0, "{name}: {apart} from the CPU, which is {cost} from the oracle");
     });
 }
+
+#[test]
+fn skipping_the_tail_trades_misses_for_a_change_and_does_nothing_without_misses() {
+    for gpu in gpus() {
+        let outcome = |settings: &Settings| {
+            let mut model = open(settings, FIXTURES[0]);
+            let logits = read(&mut model, 0, &tokens(FIXTURES[0])[..12], 0, 2);
+            (logits, model.backend().counters().routed_to_cpu)
+        };
+        let fixed = Settings { pcie_frac: Some(0.0), adapt_swaps: 0, threads: Some(2), ..gpu };
+        let tiered = Settings { expert_cache: Some(12), ..fixed.clone() };
+        let (exact, misses) = outcome(&tiered);
+        let (logits, fewer) = outcome(&Settings { route_tail_skip: 1, ..tiered });
+        assert!(fewer < misses && logits != exact && logits.iter().all(|logit| logit.is_finite()));
+        assert_eq!(outcome(&Settings { route_tail_skip: 1, ..fixed }), (exact, 0));
+    }
+}
+
+#[test]
+fn released_vram_comes_back_with_the_same_logits() {
+    for (gpu, expert_cache) in gpus().iter().flat_map(|gpu| [(gpu, None), (gpu, Some(12))]) {
+        let (mut model, tokens) = (open(&Settings { expert_cache, ..gpu.clone() }, FIXTURES[0]), tokens(FIXTURES[0]));
+        let before = read(&mut model, 0, &tokens[..16], 0, 8);
+        let counters = model.backend().counters();
+        model.backend().release_vram().unwrap();
+        assert_eq!(model.backend().counters(), counters);
+        model.backend().reclaim_vram().unwrap();
+        assert_close(&read(&mut model, 0, &tokens[..16], 0, 8), &before, 0.0, expert_cache);
+    }
+}
