@@ -97,7 +97,7 @@ impl ExpertTier {
         }
 
         let busy_since = DeviceMemory::new(gpu, size_of::<u64>())?;
-        let cpu_rows = if shelves.is_empty() { 0 } else { max_rows.min(chunk::SELECTIVE_ROWS).max(WINDOW) };
+        let cpu_rows = if shelves.is_empty() { 0 } else { max_rows.clamp(WINDOW, chunk::SELECTIVE_ROWS) };
         let is_lossy = !shelves.is_empty() && (settings.route_resident > 0.0 || settings.route_tail_skip > 0);
         let (mapped, (mailbox, cached, tables)) = Mapped::new(gpu, |cursor| {
             let cached = shelves.iter().filter(|_| is_lossy).map(|shelf| cursor.take(shelf.experts())).collect();

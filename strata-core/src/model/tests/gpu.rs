@@ -29,7 +29,8 @@ fn logits_match_the_oracle_and_each_other_with_none_some_and_all_experts_in_vram
 
 #[test]
 fn no_exact_switch_changes_a_bit() {
-    let switches: [(&str, fn(&mut Settings)); 7] = [
+    type Flip = fn(&mut Settings);
+    let switches: [(&str, Flip); 7] = [
         ("head_mix_multi", |settings| settings.head_mix_multi = false),
         ("one_token_commit", |settings| settings.one_token_commit = false),
         ("mtp_shared_branch", |settings| settings.mtp_shared_branch = false),
