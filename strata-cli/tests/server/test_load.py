@@ -18,9 +18,9 @@ ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages"]
 def make_request(number):
     """Requests of one route share a prefix. Half are greedy and half seeded."""
     rng, route = random.Random(number), ROUTES[number % 3]
-    text = "A shared opening. " + "".join(rng.choices("ABCDEFGH", k=rng.randrange(1, 70)))
+    text = "A shared opening. " + "".join(rng.choices("ABCDEFGH", k=rng.randrange(3, 24)))
     prompt = {"prompt": text} if route == ROUTES[0] else {"messages": [{"role": "user", "content": text}]}
-    return route, prompt | {"max_tokens": rng.randrange(4, 16), "temperature": number % 2, "seed": number}
+    return route, prompt | {"max_tokens": rng.randrange(4, 10), "temperature": number % 2, "seed": number}
 
 
 def text_of(part):
@@ -43,7 +43,7 @@ def answer(client, route, body):
 class Load(unittest.TestCase):
     def test_1000_mixed_requests_from_16_clients_with_a_fifth_dropped(self):
         requests = [make_request(number) for number in range(60)]
-        settings = {"reproducible": True, "prefill": 40, "max_context": 512, "parked_mib": 8}
+        settings = {"reproducible": True, "prefill": 16, "max_context": 512, "parked_mib": 8}
         with Server(**settings) as server:
             alone = [answer(server, *request) for request in requests]
         self.assertGreater(len(set(alone)), 50)

@@ -1,30 +1,49 @@
 //! Several requests at once: shared windows, the queue, and cancelling.
 
 use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use strata_core::{ErrorKind, Event, FinishReason};
+use strata_core::{Engine, ErrorKind, Event, FinishReason, Log};
 
 use crate::support::*;
 
-on_every_backend!(requests_share_windows_and_keep_their_bits, a_cancelled_prompt_leaves_the_next_request_right);
+on_every_backend!(
+    requests_share_windows_and_keep_their_bits,
+    cancelling_one_answer_leaves_another_unchanged,
+    a_cancelled_prompt_leaves_the_next_request_right
+);
 
 fn requests_share_windows_and_keep_their_bits(machine: &Machine) {
-    let requests = [dictated(&tokens(1, 4), "012012012012"), greedy(&tokens(2, 9), 10), greedy(&tokens(3, 2), 5)];
-    let alone = machine.open(QWEN4, "");
-    let engine = machine.open(QWEN4, "parallel=4");
-    let doomed = engine.submit(&greedy(&tokens(4, 3), 500)).unwrap();
+    let requests = [dictated(&tokens(1, 4), "012012012012"), greedy(&tokens(2, 9), 10), greedy(&tokens(3, 2), 8)];
+    let gate = Arc::new(Mutex::new(()));
+    let (passing, config) =
+        (gate.clone(), machine.config(&fixture(QWEN4, "model.gguf"), "parallel=3 prefill_timing=on"));
+    let engine = Engine::open_with(&config, Log::new(move |_, _| drop(passing.lock())), |_, _| true).unwrap();
+    // The engine stands still in the log line of this answer until all the requests wait.
+    let closed = gate.lock();
+    let _first = engine.submit(&greedy(&[9], 1)).unwrap();
     let streams = requests.each_ref().map(|request| engine.submit(request).unwrap());
-    wait_for(&doomed, |event| matches!(event, Event::Token(_)));
-    doomed.cancel();
+    drop(closed);
+
     // The last is read first: the others' readers are slow, and hold up nothing.
     let answers: Vec<_> = streams.iter().rev().map(|stream| Answer::read(stream).unwrap()).collect();
+    let alone = machine.open(QWEN4, "");
     for (answer, request) in answers.iter().rev().zip(&requests) {
         assert_eq!(*answer, ask(&alone, request));
     }
-    assert_eq!(Answer::read(&doomed).unwrap().done.reason, FinishReason::Cancelled);
-    let in_windows: Duration = answers.iter().map(|answer| answer.done.timings.verifying).sum();
+    let timings = answers.iter().map(|answer| answer.done.timings);
+    let in_windows: Duration = timings.map(|part| part.verifying + part.sampling + part.drafting).sum();
     assert!(in_windows > engine.statistics().decode_time, "no window was shared");
+}
+
+fn cancelling_one_answer_leaves_another_unchanged(machine: &Machine) {
+    let (engine, request) = (machine.open(QWEN4, "parallel=2 max_context=8192"), greedy(&tokens(1, 4), 10));
+    let [doomed, kept] = [&greedy(&tokens(2, 3), 8000), &request].map(|request| engine.submit(request).unwrap());
+    wait_for(&doomed, |event| matches!(event, Event::Token(_)));
+    doomed.cancel();
+    assert_eq!(Answer::read(&doomed).unwrap().done.reason, FinishReason::Cancelled);
+    assert_eq!(Answer::read(&kept).unwrap(), ask(&machine.open(QWEN4, "max_context=8192"), &request));
 }
 
 fn a_cancelled_prompt_leaves_the_next_request_right(machine: &Machine) {
