@@ -53,7 +53,6 @@ const KV: Choice<KvChoice> =
 pub struct Definition {
     pub key: &'static str,
     pub help: &'static str,
-    pub default: &'static str,
     pub effect: Effect,
     pub for_model: bool,
     /// Returns `None` if the text is not a value of this setting.
@@ -86,7 +85,6 @@ macro_rules! settings {
         pub const TABLE: &[Definition] = &[$(Definition {
             key: stringify!($key),
             help: concat!($($help),+).trim_ascii(),
-            default: $default,
             effect: Effect::$effect,
             for_model: settings!(@for_model $($scope)?),
             assign: |settings, text, base| $syntax.parse(text, base).map(|value| settings.$key = value),
