@@ -349,6 +349,10 @@ strata_status strata_config_devices(const strata_config *config, const strata_de
 /// What strata_engine_open would take, or why it would fail. It runs the loader's own code, but reads no weights.
 strata_status strata_config_plan(const strata_config *config, strata_plan **plan, strata_error **error);
 
+/// Checks that the config's device and kernels compute what the portable CPU code does, on small made-up models.
+/// It needs no model and takes a few seconds. The comparisons go to the log; a difference is STRATA_NUMERIC_FAULT.
+strata_status strata_config_self_check(const strata_config *config, strata_error **error);
+
 /// Loads the config's model, which may take minutes.
 strata_status strata_engine_open(const strata_config *config, strata_engine **engine, strata_error **error);
 

@@ -1,9 +1,9 @@
-//! What can be known before loading: the machine's GPUs, and what a model would take.
+//! What can be known before loading: the machine's GPUs, what a model would take, and whether they compute right.
 
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use strata_core::{Device, Plan};
+use strata_core::{Device, Plan, self_check};
 
 use crate::arguments::{given, put};
 use crate::config::strata_config;
@@ -105,4 +105,11 @@ pub extern "C" fn strata_config_plan(
         Ok(release_plan(&Plan::new(&config.settings, &config.log)?))
     };
     call(error, || put("plan", plan, make))
+}
+
+/// Checks that the config's device and kernels compute what the portable CPU code does, on small made-up models.
+/// It needs no model and takes a few seconds. The comparisons go to the log; a difference is STRATA_NUMERIC_FAULT.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_config_self_check(config: Option<&strata_config>, error: ErrorOut) -> strata_status {
+    call(error, || given("config", config).and_then(|config| self_check(&config.settings, &config.log)))
 }

@@ -51,6 +51,7 @@ void null_arguments(strata_config *config, strata_engine *engine, strata_request
     refuses_null(strata_config_apply_environment, config);
     refuses_null(strata_config_devices, config, out<const strata_device **>());
     refuses_null(strata_config_plan, config, out<strata_plan *>());
+    refuses_null(strata_config_self_check, config);
 
     refuses_null(strata_engine_open, config, out<strata_engine *>());
     refuses_null(strata_engine_submit, engine, request, out<strata_stream *>());

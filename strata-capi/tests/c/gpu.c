@@ -1,4 +1,4 @@
-/* An engine on the simulated GPU, which the environment names. FAIL_IN and OBJECTS number two of its knobs. */
+/* An engine on the simulated GPU, which the environment names. The compiler is told the numbers of its knobs. */
 
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -34,8 +34,9 @@ static sum vram_is_given_back_and_taken_again(const strata_engine *engine) {
     const int64_t loaded = objects();
     OK(strata_engine_release_vram, engine);
     const int64_t released = objects();
-    turn(FAIL_IN, 1);
+    turn(VRAM_BYTES, 1 << 20);
     FAILS(STRATA_OUT_OF_MEMORY, "VRAM", strata_engine_reclaim_vram, engine);
+    turn(VRAM_BYTES, 4ll << 30);
     OK(strata_engine_reclaim_vram, engine);
     CHECK(released < loaded && objects() > released);
     OK(strata_engine_release_vram, engine);

@@ -117,6 +117,23 @@ static void each_engine_has_its_own_log(void) {
     CHECK(counts[0] == 1 && counts[1] == 2);
 }
 
+static void count_messages(void *count, strata_log_level level, const char *message) {
+    if (level == STRATA_LOG_INFO && *message) __atomic_add_fetch((int *)count, 1, __ATOMIC_RELAXED);
+}
+
+static void the_self_check_needs_no_model(void) {
+    strata_config *config;
+    int comparisons = 0;
+    OK(strata_config_new, &config);
+    OK(strata_config_set_log, config, count_messages, &comparisons);
+    OK(strata_config_self_check, config);
+    CHECK(comparisons > 0);
+    OK(strata_config_set, config, "backend", "cuda");
+    OK(strata_config_set, config, "gpu", "255");
+    FAILS(STRATA_BAD_CONFIG, "NVIDIA", strata_config_self_check, config);
+    strata_config_free(config);
+}
+
 static void an_event_loop_misses_nothing(void) {
     strata_engine *engine = open_engine();
     strata_stream *blocker = submit(engine, STORY(4000)), *stream = submit(engine, STORY(24));
@@ -215,6 +232,7 @@ int main(int argc, char **argv) {
     the_plan_is_what_the_engine_takes();
     a_load_reports_to_its_caller_and_can_be_cancelled();
     each_engine_has_its_own_log();
+    the_self_check_needs_no_model();
     an_event_loop_misses_nothing();
     cancelling_or_not_reading_one_request_leaves_another_unchanged();
     any_thread_may_call_even_with_a_small_stack();

@@ -67,9 +67,10 @@ fn it_answers_on_a_cpu_without_avx() {
 #[test]
 fn a_gpu_lends_its_memory_and_may_fail() {
     let simulator = Simulator::default();
-    let knobs =
-        [("FAIL_IN", Knob::FailIn), ("OBJECTS", Knob::Objects)].map(|(name, knob)| format!("-D{name}={}", knob as u32));
-    let mut program = command(build("strata-capi/tests/c/gpu.c", Linking::Shared, &[&knobs[0], &knobs[1]]));
+    let knobs = [("FAIL_IN", Knob::FailIn), ("VRAM_BYTES", Knob::VramBytes), ("OBJECTS", Knob::Objects)]
+        .map(|(name, knob)| format!("-D{name}={}", knob as u32));
+    let mut program =
+        command(build("strata-capi/tests/c/gpu.c", Linking::Shared, &knobs.each_ref().map(String::as_str)));
     passes(
         program.envs(simulator.settings().iter().map(|(key, value)| (format!("STRATA_{}", key.to_uppercase()), value))),
     );
