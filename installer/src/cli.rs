@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, value_parser};
 use serde_json::json;
 
 use crate::build::kernels::KernelSource;
@@ -80,8 +80,8 @@ enum Command {
     /// Find the fastest settings for this machine and model
     Calibrate {
         /// The length of each timed answer
-        #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = clap::builder::RangedU64ValueParser::<usize>::from(8..=4096))]
-        tokens: usize,
+        #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = value_parser!(u16).range(8..=4096))]
+        tokens: u16,
     },
     /// Measure one part of the engine on this card
     #[command(subcommand)]
@@ -103,7 +103,7 @@ enum Command {
     /// Make a release archive with kernels for each --arch
     Package {
         /// A .tar.gz file, or else a folder
-        #[arg(long, value_name = "PATH", default_value = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz"))]
+        #[arg(long, value_name = "PATH", default_value = package::ARCHIVE)]
         out: PathBuf,
         /// Take the engine from this folder of cargo's, such as target/release, and do not build it
         #[arg(long, value_name = "DIR")]

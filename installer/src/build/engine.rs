@@ -36,7 +36,15 @@ pub fn cargo() -> Result<Command> {
     let in_home = || Some(files::home().ok()?.join(".cargo/bin/cargo")).filter(|path| path.exists());
     let found = files::variable("CARGO").map(PathBuf::from).or_else(|| which::which("cargo").ok()).or_else(in_home);
     let hint = "install Rust, or run the strata-setup in an unpacked release archive";
-    Ok(Command::new(found.ok_or_else(|| refusal!("the engine must be built, and cargo was not found\nhint: {hint}"))?))
+    let mut command =
+        Command::new(found.ok_or_else(|| refusal!("the engine must be built, and cargo was not found\nhint: {hint}"))?);
+    // `cargo run` sets these for us. Build scripts watch them, and would take them for a change.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
+        }
+    }
+    Ok(command)
 }
 
 /// Every file of an install but the kernels and the run config.

@@ -14,13 +14,14 @@ use crate::detect::version_numbers;
 use crate::install::tree::Tree;
 use crate::{TARGET, files, process};
 
-const NAME: &str = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64");
+pub const ARCHIVE: &str = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz");
 
 /// Writes `tree` and its documents to a `.tar.gz` file, or else into a folder.
 pub fn write(mut tree: Tree, archs: &[String], source: &Source, offline: bool, output: &Path) -> Result<()> {
     let (scratch, glibc) = (files::plain_scratch()?, needed_glibc(&tree)?);
+    let title = ARCHIVE.trim_end_matches(".tar.gz");
     let kernels = if archs.is_empty() { "none; strata-setup builds them".into() } else { archs.join(", ") };
-    let about = include_str!("../../templates/README.txt").replace("@NAME@", NAME).replace("@KERNELS@", &kernels);
+    let about = include_str!("../../templates/README.txt").replace("@NAME@", title).replace("@KERNELS@", &kernels);
     fs::write(scratch.path().join("README.txt"), about.replace("@GLIBC@", &glibc))?;
     if tree.source(&format!("{DOCUMENTS}/LICENSES.txt")).is_none() {
         fs::write(scratch.path().join("LICENSES.txt"), licences(source, offline)?)?;
@@ -33,7 +34,7 @@ pub fn write(mut tree: Tree, archs: &[String], source: &Source, offline: bool, o
             archive.mode(tar::HeaderMode::Deterministic);
             archive.follow_symlinks(false);
             tree.files()
-                .try_for_each(|(name, from)| archive.append_path_with_name(from, Path::new(NAME).join(name)))?;
+                .try_for_each(|(name, from)| archive.append_path_with_name(from, Path::new(title).join(name)))?;
             Ok(archive.into_inner()?.finish().map(drop)?)
         })?;
     } else {

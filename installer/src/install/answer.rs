@@ -63,7 +63,9 @@ pub fn stream(prefix: &Path, config_path: &Path, question: &str, chat: bool, max
         ($name:ident($($argument:expr => $type:ty),*) $(-> $result:ty)?) => {
             // SAFETY: the types are the header's. Handles are live, strings outlive the call, and this is the only
             // thread of ours, so nothing else uses the environment.
-            unsafe { library.get::<unsafe extern "C" fn($($type),*) $(-> $result)?>(stringify!($name))?($($argument),*) }
+            unsafe {
+                library.get::<unsafe extern "C" fn($($type),*) $(-> $result)?>(stringify!($name))?($($argument),*)
+            }
         };
     }
     let read = |text: Text| {

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use strata_core::{Config, Log};
 
-use super::answer;
 use super::config::RunConfig;
 use super::tree::{KERNELS, RECORD, Record, identity};
+use super::{answer, numbers_in};
 use crate::build::Source;
 use crate::build::kernels::KernelSource;
 use crate::detect::{Backend, Machine, System};
@@ -48,7 +48,7 @@ pub fn run(prefix: &Path, system: &System) -> Result<()> {
         let machine = Machine::detect(system, &config.paths("library_dirs"));
         machine.notes.iter().for_each(|note| println!("note     {note}"));
         if findings.note("device", check_device(prefix, &settings, &machine), String::clone).is_some() {
-            let verdict = check::run(&config, Some(&kernel_root(prefix, &config))).and_then(|report| {
+            let verdict = check::run(&config, &kernel_root(prefix, &config)).and_then(|report| {
                 match report.into_result()?.first() {
                     Some(entry) => {
                         Err(refusal!("{}: {}\nhint: `strata-setup check` turns it off", entry.key, entry.reason))
@@ -107,7 +107,8 @@ fn check_model(settings: &Config) -> Result<String> {
 fn check_device(prefix: &Path, settings: &Config, machine: &Machine) -> Result<String> {
     let (backend, gpu) = (settings.get("backend")?.value, settings.get("gpu")?.value);
     let is_meant = |vendor: Backend| backend == "auto" || backend == vendor.to_string();
-    let card = machine.cards.iter().find(|card| is_meant(card.backend) && card.ordinal.to_string() == gpu);
+    let card =
+        machine.cards.iter().find(|card| is_meant(card.backend) && numbers_in(&gpu).last() == Some(&card.ordinal));
     let Some(card) = card else {
         return match backend.as_str() {
             "cpu" | "auto" => Ok("the CPU".into()),

@@ -139,10 +139,10 @@ impl Import<'_> {
     }
 
     fn add_gpus(&mut self, cards: &[String]) {
-        let first = cards.first().and_then(|index| index.trim().parse().ok());
-        self.request.gpu = self.request.gpu.or(first);
-        if first.is_none() || cards.len() > 1 {
-            self.leave_out(&format!("gpu {}", cards.join(",")), "setup takes one card, by its number");
+        match cards.iter().map(|index| index.trim().parse()).collect() {
+            Ok(cards) if self.request.gpus.is_empty() => self.request.gpus = cards,
+            Ok(_) => {}
+            Err(_) => self.leave_out(&format!("gpu {}", cards.join(",")), "cards are named by their numbers"),
         }
     }
 

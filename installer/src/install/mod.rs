@@ -47,9 +47,9 @@ pub struct Request {
     /// What computes
     #[arg(long, global = true, ignore_case = true)]
     pub backend: Option<Backend>,
-    /// The card, as its driver counts them
-    #[arg(long, global = true, value_name = "INDEX")]
-    pub gpu: Option<usize>,
+    /// The card, as its driver counts them, or several that share the layers, the fastest last
+    #[arg(long = "gpu", global = true, value_name = "INDEX", value_delimiter = ',')]
+    pub gpus: Vec<u8>,
     /// GPU architectures to build for, such as sm_89 or gfx1201
     #[arg(long = "arch", global = true, value_name = "ARCH", value_delimiter = ',', value_parser = arch::parse)]
     pub archs: Vec<String>,
@@ -126,7 +126,7 @@ impl<'a> Setup<'a> {
                 .split_whitespace()
                 .map(arch::parse)
                 .collect::<Result<_>>()?,
-            gpu: settings.get("gpu").and_then(|index| index.parse().ok()),
+            gpus: settings.get("gpu").map(|list| numbers_in(list)).unwrap_or_default(),
             settings,
         };
         let source = Source::open()?;
@@ -249,14 +249,17 @@ impl<'a> Setup<'a> {
     fn checked(&self, mut plan: Plan, kernels: &[PathBuf], model: &Model) -> Result<Plan> {
         let mut config = self.config.clone();
         config.refresh(Writer::Plan, &entries_of(&plan));
-        let own_kernels =
-            plan.device.card.as_ref().and_then(|card| kernels.iter().find(|folder| folder.ends_with(&card.arch)));
-        let report = check::run(&config, own_kernels.and_then(|folder| folder.parent()))?;
+        // Each architecture's modules lie in a cache folder of their own.
+        let kernel_dir = files::plain_scratch()?;
+        kernels
+            .iter()
+            .try_for_each(|folder| files::put_link(&kernel_dir.path().join(files::file_name(folder)), folder))?;
+        let report = check::run(&config, kernel_dir.path())?;
         let (Some(fault), Some(card)) = (&report.fault, &plan.device.card) else {
             plan.settings.extend(report.into_result()?);
             return Ok(plan);
         };
-        let is_demanded = self.wishes.backend != Backend::Auto || self.wishes.gpu.is_some();
+        let is_demanded = self.wishes.backend != Backend::Auto || !self.wishes.gpus.is_empty();
         let refused = format!("{} failed the self-check: {fault}", card.label());
         // A large model was chosen for that card.
         if is_demanded || catalogue::large().any(|entry| entry.name == model.name) {
@@ -344,10 +347,20 @@ impl Request {
         if !self.archs.is_empty() {
             config.set_memo("archs", &self.archs.join(" "));
         }
-        let gpu = self.gpu.map(|index| Entry::new("gpu", index as i64, "your choice"));
+        let gpu = match self.gpus[..] {
+            [] => None,
+            [one] => Some(i64::from(one).into()),
+            _ => Some(toml_edit::Value::from_iter(self.gpus.iter().map(|&index| i64::from(index)))),
+        };
+        let gpu = gpu.map(|value| Entry::new("gpu", value, "your choice"));
         gpu.iter().chain(&self.settings).for_each(|entry| config.set_users(entry));
         config
     }
+}
+
+/// The numbers of a list that the engine has accepted, however it is punctuated.
+fn numbers_in(list: &str) -> Vec<usize> {
+    list.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
 }
 
 fn choice_of(model: &Model, reason: &'static str) -> ModelChoice {

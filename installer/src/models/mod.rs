@@ -71,7 +71,7 @@ fn hub_name(text: &str) -> Result<HubName> {
 }
 
 impl Model {
-    /// Takes a name in the catalogue or on the hub, or a path, and the same for a draft head. It downloads only headers.
+    /// Takes a name in the catalogue or on the hub, or a path, and the same for a draft head. It reads only headers.
     pub fn find(text: &str, draft: Option<&str>, network: &Network) -> Result<Self> {
         let name = lasting_name(text)?;
         let entry = catalogue::find(&name);

@@ -1,6 +1,7 @@
 //! Which card computes, and which kernels it needs.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -8,6 +9,9 @@ use serde::Serialize;
 use super::{Wishes, arch};
 use crate::detect::{Backend, Card, Machine};
 use crate::error::refusal;
+
+/// What each further card needs for its own context, buffers and reserve.
+const PARTNERS_OWN_NEEDS: u64 = 2 << 30;
 
 /// The options of `kernels/CMakeLists.txt`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
@@ -34,13 +38,15 @@ pub struct Device {
     pub backend: Backend,
     /// `None` on the CPU, and when `--arch` names a card that is not here.
     pub card: Option<Card>,
+    /// The cards that take the earlier layers, where the user has named several.
+    pub partners: Vec<Card>,
     pub archs: Vec<String>,
     pub reason: String,
 }
 
 impl Device {
     pub fn cpu(reason: impl Into<String>) -> Self {
-        Self { backend: Backend::Cpu, card: None, archs: Vec::new(), reason: reason.into() }
+        Self { backend: Backend::Cpu, card: None, partners: Vec::new(), archs: Vec::new(), reason: reason.into() }
     }
 
     pub fn choose(machine: &Machine, wishes: &Wishes) -> Result<Self> {
@@ -51,7 +57,7 @@ impl Device {
         let backends = if wishes.backend == Backend::Auto { of_archs.clone() } else { vec![wishes.backend] };
         let mut cards: Vec<_> = (machine.cards.iter())
             .filter(|card| backends.is_empty() || backends.contains(&card.backend))
-            .filter(|card| wishes.gpu.is_none_or(|index| card.ordinal == index))
+            .filter(|card| wishes.gpus.last().is_none_or(|&index| card.ordinal == index))
             .collect();
         let has_kernels = |card: &Card| wishes.archs.contains(&card.arch);
         cards.sort_by_key(|card| {
@@ -61,18 +67,27 @@ impl Device {
         let card = usable.first().copied().filter(|card| wishes.archs.is_empty() || has_kernels(card));
 
         if let Some(card) = card {
-            let archs = if wishes.archs.is_empty() { vec![card.arch.clone()] } else { wishes.archs.clone() };
-            let reason = if wishes.gpu.is_some() { "you chose it" } else { preference(card, usable.get(1).copied()) };
-            return Ok(Self { backend: card.backend, card: Some(card.clone()), archs, reason: reason.into() });
+            let partners = wishes.gpus.iter().rev().skip(1).map(|&index| partner(machine, card, index));
+            let partners = partners.rev().collect::<Result<Vec<_>>>()?;
+            let own = partners.iter().chain([card]).map(|card| card.arch.clone());
+            let archs = Vec::from_iter(BTreeSet::from_iter(own.chain(wishes.archs.clone())));
+            let reason = if wishes.gpus.is_empty() { preference(card, usable.get(1).copied()) } else { "you chose it" };
+            return Ok(Self {
+                backend: card.backend,
+                card: Some(card.clone()),
+                partners,
+                archs,
+                reason: reason.into(),
+            });
         }
         if let Some(&backend) = backends.first().filter(|backend| of_archs.contains(backend)) {
             let reason = "you chose the architecture; no usable card of it was found".into();
-            return Ok(Self { backend, card: None, archs: wishes.archs.clone(), reason });
+            return Ok(Self { backend, card: None, partners: Vec::new(), archs: wishes.archs.clone(), reason });
         }
-        if backends.is_empty() && wishes.gpu.is_none() {
+        if backends.is_empty() && wishes.gpus.is_empty() {
             return Ok(Self::cpu(if cards.is_empty() { "no GPU was found" } else { "no GPU here can be used" }));
         }
-        Err(match (cards.first(), wishes.gpu) {
+        Err(match (cards.first(), wishes.gpus.last()) {
             (Some(card), _) if card.obstacle.is_none() => {
                 refusal!("--arch names nothing for --backend {}", card.backend)
             }
@@ -87,10 +102,30 @@ impl Device {
         })
     }
 
+    /// The card, as if it also had the memory of its partners.
+    pub fn pooled(&self) -> Option<Card> {
+        let lent: u64 = self.partners.iter().map(|partner| partner.vram_bytes.saturating_sub(PARTNERS_OWN_NEEDS)).sum();
+        self.card.clone().map(|card| Card { vram_bytes: card.vram_bytes.saturating_add(lent), ..card })
+    }
+
+    /// The largest unused card that could share the layers.
+    pub fn spare_card<'a>(&self, machine: &'a Machine) -> Option<&'a Card> {
+        let own = self.card.as_ref().filter(|_| self.partners.is_empty())?;
+        let others = machine.cards.iter().filter(|card| card.backend == own.backend && card.index != own.index);
+        let useful = others.filter(|card| card.obstacle.is_none() && !card.integrated);
+        useful.filter(|card| card.vram_bytes > 2 * PARTNERS_OWN_NEEDS).max_by_key(|card| card.vram_bytes)
+    }
+
     pub fn build_options(&self) -> BuildOptions {
         let own = self.card.as_ref().map(|card| &card.arch).or(self.archs.first());
         own.map_or_else(BuildOptions::default, |arch| BuildOptions::of(arch))
     }
+}
+
+fn partner(machine: &Machine, main: &Card, ordinal: usize) -> Result<Card> {
+    let is_it = |card: &&Card| card.backend == main.backend && card.ordinal == ordinal && card.obstacle.is_none();
+    let missing = || refusal!("there is no usable GPU {ordinal} of the same vendor as {}", main.label());
+    machine.cards.iter().find(is_it).cloned().ok_or_else(missing)
 }
 
 fn preference(best: &Card, next: Option<&Card>) -> &'static str {

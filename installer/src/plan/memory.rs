@@ -69,9 +69,9 @@ impl Fit {
         Self { context, int8_cache, experts, expert_vram, cache_bytes }
     }
 
-    /// Whether the model runs on a card without waiting for the disk.
-    pub fn is_comfortable(&self) -> bool {
-        self.expert_vram.is_some() && self.experts < Experts::OnDisk
+    /// Whether the model runs on a card, with its experts placed at least as well as `worst`.
+    pub fn is_within(&self, worst: Experts) -> bool {
+        self.expert_vram.is_some() && self.experts <= worst
     }
 
     pub fn context_reason(&self, model: &Survey) -> String {

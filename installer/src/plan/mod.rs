@@ -22,7 +22,8 @@ use crate::progress::{Line, size};
 pub struct Wishes {
     pub backend: Backend,
     pub archs: Vec<String>,
-    pub gpu: Option<usize>,
+    /// With several, the last is the main one.
+    pub gpus: Vec<usize>,
     /// Settings whose values are the user's.
     pub settings: BTreeMap<String, String>,
 }
@@ -61,12 +62,15 @@ pub struct Plan {
     gpus: Vec<serde_json::Value>,
 }
 
-/// The best large model that runs well here and has room on the disk.
+/// The best large model that has room on the disk and runs well here. With all experts in RAM, swaps are cheaper.
 pub fn recommend(machine: &Machine, device: &Device) -> Option<&'static catalogue::Entry> {
-    catalogue::large().find(|entry| {
-        Fit::new(&entry.survey, device.card.as_ref(), machine).is_comfortable()
-            && machine.host.disk.as_ref().is_none_or(|(free, _)| *free > entry.download_bytes)
-    })
+    let best = |worst| {
+        catalogue::large().find(|entry| {
+            Fit::new(&entry.survey, device.pooled().as_ref(), machine).is_within(worst)
+                && machine.host.disk.as_ref().is_none_or(|(free, _)| *free > entry.download_bytes)
+        })
+    };
+    best(Experts::InRam).or_else(|| best(Experts::Divided))
 }
 
 /// How the kernels will be got, as the probes found.
@@ -79,7 +83,8 @@ pub struct Tooling {
 
 impl Plan {
     pub fn new(machine: &Machine, wishes: &Wishes, device: Device, model: ModelChoice, tooling: Tooling) -> Self {
-        let is_selected = |card: &Card| device.card.as_ref().is_some_and(|own| own.label() == card.label());
+        let is_selected =
+            |card: &Card| device.card.iter().chain(&device.partners).any(|own| own.label() == card.label());
         let gpus = machine.cards.iter().map(|card| {
             json!({
                 "index": card.index, "backend": card.backend, "name": card.name, "arch": card.arch,
@@ -111,7 +116,7 @@ impl Plan {
     }
 
     fn add_device(&mut self) {
-        let Device { backend, card, archs, reason } = &self.device;
+        let Device { backend, card, partners, archs, reason } = &self.device;
         // Kernels for a card that is not here are used once it is.
         let backend = if card.is_none() && !archs.is_empty() { Backend::Auto } else { *backend };
         self.settings.push(Entry::new("backend", backend.to_string(), reason));
@@ -122,6 +127,13 @@ impl Plan {
         self.settings.push(Entry::new("gpu", card.ordinal as i64, &card.name));
         let (standing, why) = arch::evidence(card);
         self.choices.push(Line::new("Device", format!("{}, {}", card.label(), card.name), reason));
+        for partner in partners {
+            self.choices.push(Line::new(
+                "Device",
+                format!("{}, {}", partner.label(), partner.name),
+                "it takes earlier layers",
+            ));
+        }
         self.choices.push(Line::new("Evidence", standing, why));
         if card.backend == Backend::Hip {
             self.notes.push("The AMD kernels are compiled and simulated, not yet run on AMD hardware.".into());
@@ -152,12 +164,19 @@ impl Plan {
     }
 
     fn add_model(&mut self, machine: &Machine, wishes: &Wishes) {
-        let (survey, card) = (self.model.survey.clone(), self.device.card.as_ref());
-        let fit = Fit::new(&survey, card, machine);
+        let (survey, card) = (self.model.survey.clone(), self.device.pooled());
+        let fit = Fit::new(&survey, card.as_ref(), machine);
         self.choices.push(Line::new("Model", &self.model.name, self.model.reason));
         if card.is_some() && fit.expert_vram.is_none() {
             let needed = size(survey.dense_bytes);
             self.notes.push(format!("The card may be too small for the {needed} of weights that every token needs."));
+        }
+        if let (Some(own), Some(spare)) = (&card, self.device.spare_card(machine))
+            && fit.experts != Experts::InVram
+        {
+            let (label, cards) = (spare.label(), format!("{},{}", spare.ordinal, own.ordinal));
+            self.notes
+                .push(format!("Not all experts fit on one card. `--gpu {cards}` shares the layers with {label}."));
         }
         if fit.experts == Experts::OnDisk && machine.host.is_wsl {
             self.notes.push("WSL gets half of the RAM by default; `memory=` in .wslconfig gives it more.".into());

@@ -12,7 +12,7 @@ use crate::install::config::{Writer, typed};
 use crate::install::doctor;
 use crate::plan::Entry;
 
-pub const USUAL_TOKENS: usize = 128;
+pub const USUAL_TOKENS: u16 = 128;
 const ROUNDS: usize = 3;
 const LEAST_GAIN: f64 = 1.03;
 const EXACT_SWITCHES: [&str; 5] = ["sh_stream", "mtp_shared_branch", "head_mix_multi", "one_token_commit", "graphs"];
@@ -133,7 +133,7 @@ impl Bench {
     }
 }
 
-pub fn run(prefix: &Path, tokens: usize) -> Result<()> {
+pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
     let (file, mut config) = doctor::read_config(prefix)?;
     // SAFETY: no other thread runs.
     unsafe { config.apply_environment() };
@@ -159,7 +159,7 @@ pub fn run(prefix: &Path, tokens: usize) -> Result<()> {
     }
 
     let (mut settled, mut entries, users) = (Choices::new(), Vec::new(), file.users_settings());
-    let mut bench = Bench { config: config.clone(), tokens, loaded: None };
+    let mut bench = Bench { config: config.clone(), tokens: tokens.into(), loaded: None };
     for (key, values) in candidates(&config, &plan)? {
         if users.contains_key(key) {
             eprintln!("  {key} stays as you set it");

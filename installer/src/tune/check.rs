@@ -64,17 +64,16 @@ fn narrow(mut attempt: impl FnMut(&[Switch]) -> Result<Option<Failure>>) -> Resu
 }
 
 /// Checks the device that `config` names, which need not be saved, with the kernels below `kernel_dir`.
-pub fn run(config: &RunConfig, kernel_dir: Option<&Path>) -> Result<Report> {
+pub fn run(config: &RunConfig, kernel_dir: &Path) -> Result<Report> {
     let (scratch, mut transcript) = (files::plain_scratch()?, String::new());
     let copy = scratch.path().join("strata.toml");
     fs_err::write(&copy, config.text())?;
     // The copy lies elsewhere, so its relative paths are given again.
     let mut paths = Vec::new();
-    for key in ["library_dirs", "rocblas_tuning", "gemm_tuning"].into_iter().filter(|key| !config.paths(key).is_empty())
-    {
+    for key in ["library_dirs", "rocblas_tuning"].into_iter().filter(|key| !config.paths(key).is_empty()) {
         paths.push(format!("{key}={}", std::env::join_paths(config.paths(key))?.display()));
     }
-    paths.extend(kernel_dir.map(|folder| format!("kernel_dir={}", folder.display())));
+    paths.push(format!("kernel_dir={}", kernel_dir.display()));
 
     let attempt = |switches: &[Switch]| {
         let switches: Vec<_> = switches.iter().map(|(key, value)| format!("{key}={value}")).collect();
@@ -107,7 +106,11 @@ pub fn attempt(config: &Path, settings: &[String]) -> Result<()> {
     }
     // SAFETY: this process has no other thread yet.
     unsafe { config.apply_environment() };
-    let log = Log::new(|level, message| (level != Level::Debug).then(|| println!("{message}")).unwrap_or_default());
+    let log = Log::new(|level, message| {
+        if level != Level::Debug {
+            println!("{message}");
+        }
+    });
     strata_core::self_check(&config, &log).map_err(|error| match error.kind() {
         ErrorKind::OutOfMemory => refusal!("{error}"),
         _ => error.into(),
@@ -117,7 +120,7 @@ pub fn attempt(config: &Path, settings: &[String]) -> Result<()> {
 /// The `check` command: turns off what fails, and writes a report that can go into a bug.
 pub fn command(prefix: &Path, system: &System, report_path: &Path) -> Result<()> {
     let (mut config, _) = doctor::read_config(prefix)?;
-    let report = run(&config, Some(&doctor::kernel_root(prefix, &config)))?;
+    let report = run(&config, &doctor::kernel_root(prefix, &config))?;
     let machine = Machine::detect(system, &config.paths("library_dirs"));
     let facts = machine.lines().into_iter().filter(|line| line.topic != "Disk");
     let facts: String = facts.map(|line| format!("{}: {}\n", line.topic, line.text)).collect();

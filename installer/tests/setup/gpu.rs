@@ -20,6 +20,7 @@ fn radeon() -> (Sandbox, Simulator) {
     copy(&folder("kernel_dir").join("gfx1201"), &machine.path(KERNELS));
     machine.program = machine.path("release/bin/strata-setup");
     machine.set("STRATA_GPU_TIMEOUT_MS", "600000");
+    machine.set("STRATA_THREADS", "1");
     (machine, simulator)
 }
 

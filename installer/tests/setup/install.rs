@@ -136,7 +136,8 @@ fn import_carries_over_what_it_can_and_lists_the_rest() {
     copy(&tiny_model(), &old.join("models/m.gguf"));
     ["data/profile.bin", "tuning/gfx1030.txt", "rocm/lib/x"].iter().for_each(|file| write(&old.join(file), ""));
     let original = json!({
-        "exe": "build/strata", "cwd": old, "backend": "cpu", "port": 8080, "api_key": "hunter2", "vision": {"gpu": true},
+        "exe": "build/strata", "cwd": old, "backend": "cpu", "port": 8080, "api_key": "hunter2",
+        "vision": {"gpu": true},
         "lib_dirs": ["rocm/lib", "/gone"],
         "env": {"GPU_MAX_HW_QUEUES": "2", "STRATA_SH_STREAM": "0", "STRATA_ROCBLAS_TUNING": "tuning", "STRATA_ODD": 1},
         "args": [

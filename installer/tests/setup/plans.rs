@@ -99,6 +99,8 @@ fn two_cards() {
     machine.cuda("13.0.88", NEVER);
     assert_eq!(selected(&snapshot("two_cards", &machine)), ["sm_89"]);
     assert_eq!(selected(&json_of(&machine, &["--arch", "8.6"])), ["sm_86"]);
+    let both = json_of(&machine, &["--gpu", "0,1"]);
+    assert_eq!((selected(&both), &both["archs"]), (vec!["sm_86", "sm_89"], &json!(["sm_86", "sm_89"])));
     machine.run(&["plan", "--gpu", "2"]).exits(2).says("there is no GPU 2");
     machine.set("CUDA_VISIBLE_DEVICES", "1");
     let plan = json_of(&machine, &[]);

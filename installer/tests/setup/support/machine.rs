@@ -65,7 +65,8 @@ impl Sandbox {
         for (index, (name, version, gib)) in cards.iter().enumerate() {
             let minor = 128 + index;
             let properties = format!(
-                "simd_count 64\ngfx_target_version {version}\ndrm_render_minor {minor}\nunique_id 18446744073709551615\n"
+                "simd_count 64\ngfx_target_version {version}\ndrm_render_minor {minor}\nunique_id {0}\n",
+                u64::MAX
             );
             // Node 10 comes before node 9 as text.
             self.system_file(&format!("{nodes}/{}/properties", 9 + index), &properties);

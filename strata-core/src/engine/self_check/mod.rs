@@ -24,7 +24,8 @@ const CPU_LENGTHS: [usize; 2] = [1, 9];
 const TOLERANCE: f32 = 0.1;
 
 /// Checks that the device and kernels that `config` chooses compute what the CPU does; without a GPU, that the
-/// CPU's vector code agrees with its portable code. It needs no model and writes no file. Each comparison goes to `log`.
+/// CPU's vector code agrees with its portable code. It needs no model and writes no file.
+/// Each comparison goes to `log`.
 ///
 /// A difference is an error of kind [`Numeric`](crate::ErrorKind::Numeric). The `backend` setting decides as usual
 /// whether a GPU that cannot be opened is an error.
