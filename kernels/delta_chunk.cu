@@ -32,6 +32,25 @@ static_assert(sizeof(KeyStep) == DELTA_KEY_STEP_BYTES && sizeof(ValueStep) == DE
 DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) { return ((KeyStep*)args.key_steps)[step * args.key_heads + head]; }
 DEVICE ValueStep& value_step(const DeltaArgs& args, int step, int head) { return ((ValueStep*)args.value_steps)[step * args.value_heads + head]; }
 
+// A lane's share of one of a key step's operands. NVIDIA has the registers to fetch it a step ahead, and AMD has not.
+struct Prefetched {
+#if PTX_ARCH
+    Words4 words[KEY_TILES];
+
+    DEVICE void fetch(const Words4 (&from)[KEY_TILES][32]) {
+#pragma unroll
+        for (int tile = 0; tile < KEY_TILES; tile++) words[tile] = from[tile][lane_id()];
+    }
+
+    DEVICE Words4 operator[](int tile) const { return words[tile]; }
+#else
+    const Words4 (*tiles)[32];
+
+    DEVICE void fetch(const Words4 (&from)[KEY_TILES][32]) { tiles = from; }
+    DEVICE Words4 operator[](int tile) const { return tiles[tile][lane_id()]; }
+#endif
+};
+
 // Sums for 16 columns and 16 rows or keys, which are also the next product's A operand.
 typedef float Square[2][4];
 
@@ -155,7 +174,8 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     if (first_column >= width) return;
 
     Square matrix[KEY_TILES], next_values;
-    Words4 keys[KEY_TILES], queries[KEY_TILES], turned_keys[KEY_TILES];
+    // Each operand is fetched for the next step as soon as this one has used it.
+    Prefetched keys, queries, turned_keys;
     auto each_entry = [&](auto visit) {
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++)
@@ -166,11 +186,6 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     auto value_at = [&](int step, int column, int row) {
         return args.values + ((i64)(step * ROWS + lane_row(row)) * args.value_heads + head.number) * width + own_column + column;
     };
-    // Each operand is fetched for the next step as soon as this one has used it.
-    auto fetch = [&](Words4 (&to)[KEY_TILES], const Words4 (&from)[KEY_TILES][32]) {
-#pragma unroll
-        for (int tile = 0; tile < KEY_TILES; tile++) to[tile] = from[tile][lane];
-    };
     Words4 solve, attend;
     Floats4 fades, tails;
     auto fetch_value_step = [&](int step) {
@@ -179,9 +194,9 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
         each_sum([&](int n, int i, int column, int row) { next_values[n][i] = own_column + column < width ? *value_at(step, column, row) : 0; });
     };
     each_entry([](float& entry, bool inside, const float* stored) { entry = inside ? *stored : 0; });
-    fetch(keys, key_step(args, 0, key_head).keys);
-    fetch(queries, key_step(args, 0, key_head).queries);
-    fetch(turned_keys, key_step(args, 0, key_head).turned_keys);
+    keys.fetch(key_step(args, 0, key_head).keys);
+    queries.fetch(key_step(args, 0, key_head).queries);
+    turned_keys.fetch(key_step(args, 0, key_head).turned_keys);
     fetch_value_step(0);
 
 #pragma unroll 1
@@ -196,8 +211,8 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
             add_product(known, a, keys[tile]);
             add_product(outputs, a, queries[tile]);
         }
-        fetch(keys, next.keys);
-        fetch(queries, next.queries);
+        keys.fetch(next.keys);
+        queries.fetch(next.queries);
         each_sum([&](int n, int i, int, int row) {
             known[n][i] = fused(-fades.f[row], known[n][i], next_values[n][i]);
             outputs[n][i] *= fades.f[row];
@@ -215,7 +230,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
             each_sum([&](int n, int i, int, int) { matrix[tile][n][i] *= fade; });
             add_product(matrix[tile], a, turned_keys[tile]);
         }
-        fetch(turned_keys, next.turned_keys);
+        turned_keys.fetch(next.turned_keys);
         each_sum([&](int n, int i, int column, int row) {
             if (own_column + column < width) *value_at(step, column, row) = outputs[n][i];
         });

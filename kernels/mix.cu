@@ -65,7 +65,7 @@ template <int Quantised> DEVICE void go_down(const MixArgs& args) {
     bool injects = block_x() * TILE >= args.down.rows;
     Weights weights = injects ? args.inject : args.down;
     int tile = block_x() - (injects ? args.down.rows >> 4 : 0), column = stream * width + first_column;
-    const u8* data = weights.data + tile * weights.tile_bytes + (column >> 5) * args.group_bytes[injects];
+    const u8* data = weights.data + tile * weights.tile_bytes + (column >> 5) * (injects ? args.group_bytes[1] : args.group_bytes[0]);
     weights.columns = lesser(args.piece_width, width - first_column);
     Sums sums = multiply<Quantised, true>(
         dynamic_shared<float>(), weights, 1, vectors, [&](int) { return data; },

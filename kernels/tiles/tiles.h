@@ -5,7 +5,8 @@
 //
 //   LANE_ROWS, LANE_VECTORS          a lane holds the sums of this many rows with this many vectors
 //   tile_row(r), tile_vector(v)      which ones; vectors come in adjacent pairs
-//   load_rows, load_vectors          read a tile from shared memory; its start and stride are multiples of 16
+//   load_rows, load_vectors          take a tile from shared memory, which must not change until its last product;
+//                                    its start and stride are multiples of 16
 //   add_halves, add_bytes            add the product to `sums`
 //   add_byte_halves                  adds that of each row's first 16 bytes to `low`, and that of the rest to `high`
 //

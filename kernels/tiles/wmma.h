@@ -89,4 +89,5 @@ DEVICE void tile_product_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
         sum[2 * half] += g % 2 ? traded : even;
         sum[2 * half + 1] += g % 2 ? odd : traded;
     }
+    for (float& one : sum) settle(one);
 }

@@ -156,7 +156,6 @@ impl Driver for Cuda {
         match transfer {
             Transfer::ToDevice(to, from) => call!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, stream)),
             Transfer::ToHost(to, from) => call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream)),
-            Transfer::Within(to, from) => call!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)),
         }
         .check()
     }

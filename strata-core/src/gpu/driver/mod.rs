@@ -115,7 +115,6 @@ enum Kind {
 enum Transfer {
     ToDevice(Address, *const u8),
     ToHost(*mut u8, Address),
-    Within(Address, Address),
 }
 
 /// One open GPU. Any thread may call it, and finds its own current device unchanged afterwards.

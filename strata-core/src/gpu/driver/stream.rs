@@ -62,12 +62,6 @@ impl Stream {
         unsafe { self.0.driver().copy(self.0.handle, Transfer::ToHost(to, from), bytes) }
     }
 
-    /// Queues a copy between two ranges of VRAM that do not overlap.
-    pub fn copy_within(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the driver checks ranges of VRAM, and freeing one waits for queued work.
-        unsafe { self.0.driver().copy(self.0.handle, Transfer::Within(to, from), bytes) }
-    }
-
     pub fn fill(&self, to: Address, value: u8, bytes: usize) -> Result<()> {
         self.0.driver().fill(self.0.handle, to, value, bytes)
     }

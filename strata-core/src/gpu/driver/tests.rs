@@ -217,7 +217,7 @@ fn copies_and_kernels_reach_registered_memory() {
     for bench in Bench::all() {
         let mut host = noise(1 << 20);
         let (first, start) = (host[0], host.as_mut_ptr().cast::<u8>());
-        let [a, b] = [bench.holding(&[0; 3]).unwrap(), bench.holding(&[0; 3]).unwrap()];
+        let a = bench.holding(&[0; 3]).unwrap();
         // SAFETY: `host` outlives the registration and is left alone until the stream is idle.
         unsafe {
             let registration = Registration::new(&bench.gpu, start, 4 << 20).unwrap();
@@ -225,8 +225,7 @@ fn copies_and_kernels_reach_registered_memory() {
             bench.launch(&bench.stream, "probe_add", [1; 3], 32, arguments).unwrap();
             bench.stream.copy_to_device(a.address() + 4, start, 4).unwrap();
             bench.stream.fill(a.address() + 8, 3, 2).unwrap();
-            bench.stream.copy_within(b.address(), a.address(), 12).unwrap();
-            bench.stream.copy_to_host(start.add(4), b.address(), 12).unwrap();
+            bench.stream.copy_to_host(start.add(4), a.address(), 12).unwrap();
             bench.stream.synchronize().unwrap();
         }
         assert_eq!(host[1..4], [first + 1, first, 0x0303]);

@@ -18,7 +18,6 @@ pub const HOST_PORTABLE_MAPPED: c_uint = 1 | 2;
 pub const HOST_COHERENT: c_uint = 0x4000_0000;
 pub const COPY_TO_DEVICE: c_uint = 1;
 pub const COPY_TO_HOST: c_uint = 2;
-pub const COPY_WITHIN: c_uint = 3;
 pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
 /// The keys of a launch's `extra` list: `HIP_LAUNCH_PARAM_*` in `hip_runtime_api.h`.
 pub const LAUNCH_BUFFER: usize = 1;

@@ -176,7 +176,6 @@ impl Driver for Hip {
         let (to, from, direction) = match transfer {
             Transfer::ToDevice(to, from) => (on_device(to), from.cast(), api::COPY_TO_DEVICE),
             Transfer::ToHost(to, from) => (to.cast(), on_device(from).cast_const(), api::COPY_TO_HOST),
-            Transfer::Within(to, from) => (on_device(to), on_device(from).cast_const(), api::COPY_WITHIN),
         };
         call!(self, hipMemcpyAsync(to, from, bytes, direction, stream.pointer())).check()
     }
