@@ -5,7 +5,8 @@
 //! `Option<&T>` and `Option<Box<T>>`, and places for outputs as `Option<&mut MaybeUninit<T>>`: each has the layout of a
 //! pointer that may be null.
 
-#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+// The names are C's, and the one safety contract is stated above.
+#![allow(non_camel_case_types, clippy::enum_variant_names, clippy::missing_safety_doc)]
 
 mod arguments;
 

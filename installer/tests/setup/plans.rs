@@ -184,8 +184,7 @@ fn fuzz_damaged_system_files_still_give_a_plan() {
     machine.amd(&[R9700, RX_6900_XT]);
     let files: Vec<_> =
         inventory(&machine.path("root")).into_keys().map(|file| (fs::read(&file).unwrap(), file)).collect();
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..40 {
+    crate::testing::fuzz(40, |random| {
         for (content, file) in &files {
             let (start, end) = content.split_at(random.usize(..=content.len()));
             let stray: &[u8] = random.choice([&b""[..], b"\xff", b"\n", b"-", b"999999999", b"0"]).unwrap();
@@ -194,7 +193,7 @@ fn fuzz_damaged_system_files_still_give_a_plan() {
         let fields = ["0", "[N/A]", "", "18446744073709551615", "8.6", "-1", "580.1"];
         machine.nvidia(&[&Vec::from_iter((0..random.usize(3..7)).map(|_| random.choice(fields).unwrap())).join(", ")]);
         assert!(json_of(&machine, &[])["notes"].is_array());
-    }
+    });
     fs::remove_dir_all(machine.path("root")).unwrap();
     fs::create_dir(machine.path("root")).unwrap();
     assert!(json_of(&machine, &[])["notes"].to_string().contains("/proc/meminfo cannot be read"));
