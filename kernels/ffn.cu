@@ -72,8 +72,8 @@ KERNEL(ffn_hidden, PRODUCT_THREADS, 1, FfnArgs) { hidden_layer<ANY_FORMAT>(args)
 KERNEL(ffn_output, PRODUCT_THREADS, 1, FfnArgs) { output_layer<ANY_FORMAT>(args); }
 
 // The formats of the published packs.
-#define HIDDEN(F) KERNEL(ffn_hidden_##F, NARROW_THREADS, 2, FfnArgs) { hidden_layer<F>(args); }
-#define OUTPUT(F) KERNEL(ffn_output_##F, NARROW_THREADS, 2, FfnArgs) { output_layer<F>(args); }
+#define HIDDEN(F) KERNEL(ffn_hidden_##F, NARROW_THREADS, 3, FfnArgs) { hidden_layer<F>(args); }
+#define OUTPUT(F) KERNEL(ffn_output_##F, NARROW_THREADS, 3, FfnArgs) { output_layer<F>(args); }
 HIDDEN(Q2_0) HIDDEN(Q4_K) HIDDEN(Q5_K) HIDDEN(Q6_K) HIDDEN(Q8_0) HIDDEN(IQ1_S) HIDDEN(IQ1_M)
 HIDDEN(IQ2_XXS) HIDDEN(IQ2_XS) HIDDEN(IQ2_S) HIDDEN(IQ3_XXS) HIDDEN(IQ3_S) HIDDEN(IQ4_XS)
 OUTPUT(Q2_0) OUTPUT(Q5_1) OUTPUT(Q8_0) OUTPUT(IQ4_NL)

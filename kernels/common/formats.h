@@ -11,8 +11,7 @@ enum Format {
     IQ1_M = 29, BF16 = 30, MXFP4 = 39, Q2_0 = 42,
 };
 
-// Q8_0 takes the most loads for a span.
-enum { TILE = 16, MOST_LOADS = 36 };
+enum { TILE = 16 };
 
 DEVICE bool is_quantised(int format) { return format != F32 && format != F16 && format != BF16; }
 DEVICE int span_shift(int format) { return is_quantised(format) ? 7 : format == F32 ? 5 : 6; }
@@ -35,35 +34,17 @@ struct Span {
     float offset;
 };
 
-// Where unpacking gets a tile's bytes. To fetch a span ahead of its use, unpack it twice: `FETCH` leaves only its loads
-// for the compiler to keep, and `REPLAY` then hands their results out again in the same order.
-struct Reader {
-    enum Mode { DIRECT, FETCH, REPLAY };
-    const u8* tile;
-    Mode mode;
-    u32* fetched;
-
-    DEVICE Reader(const u8* tile, Mode mode = DIRECT, u32* fetched = nullptr) : tile(tile), mode(mode), fetched(fetched) {}
-
-    template <class T> DEVICE u32 read(u32 offset, int further) {
-        if (mode == REPLAY) return *fetched++;
-        u32 value = load_streaming((const T*)(tile + offset + further));
-        return mode == FETCH ? *fetched++ = value : value;
-    }
-};
-
 namespace unpack {
 constexpr u32 ONES = 0x01010101;
 
 // One row's view of one block.
 template <int Bytes> struct Block {
-    Reader& reader;
-    u32 start, row;
+    const u8* start;
+    int row;
 
-    DEVICE Block(Reader& reader, int index, int row) : reader(reader), start(index * (TILE * Bytes)), row(row) {}
-    DEVICE u32 word(int n) const { return reader.read<u32>(start + 4 * row, TILE * (Bytes % 4 + 4 * n)); }
-    DEVICE float scale() const { return half_to_float(reader.read<u16>(start + 2 * row, 0)); }
-    DEVICE u32 scale_byte() const { return reader.read<u16>(start + (row & ~1), 0) >> row % 2 * 8 & 255; }
+    DEVICE Block(const u8* tile, int index, int row) : start(tile + index * (TILE * Bytes)), row(row) {}
+    DEVICE u32 word(int n) const { return load_streaming((const u32*)(start + TILE * (Bytes % 4)) + row + TILE * n); }
+    DEVICE float scale() const { return half_to_float(load_streaming((const u16*)start + row)); }
 };
 
 DEVICE u32 byte_of(u32 word, int n) { return word >> 8 * n & 255; }
@@ -110,7 +91,7 @@ DEVICE void ternary_entry(u32* out, const u32* codebook, u32 entry, u32 lower) {
 }
 
 // The formats with one group to a block. A span's groups past the row's end repeat the last one.
-template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& tile, int index, int row, int columns) {
+template <Format F, int Bytes> DEVICE void small_blocks(Span& span, const u8* tile, int index, int row, int columns) {
     constexpr bool has_min = F == Q4_1 || F == Q5_1, has_fifth_bit = F == Q5_0 || F == Q5_1;
     span.offset = F == Q4_0 ? 8 : F == Q5_0 ? 16 : 0;
 #pragma unroll
@@ -122,7 +103,7 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& tile
             span.scales[g] = half_to_float(pair);
             span.extras[g] = as_bits(-half_to_float(pair >> 16));
         } else if constexpr (F == MXFP4) {
-            u32 exponent = block.scale_byte();
+            u32 exponent = block.start[row];
             span.scales[g] = as_float(exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23);
         } else {
             span.scales[g] = block.scale();
@@ -144,7 +125,7 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& tile
     }
 }
 
-DEVICE void q2_0(Span& span, Reader& tile, int index, int row, int columns) {
+DEVICE void q2_0(Span& span, const u8* tile, int index, int row, int columns) {
     span.offset = 1;
 #pragma unroll
     for (int b = 0; b < 2; b++) {
@@ -360,7 +341,7 @@ DEVICE void unpack_floats(u32 (&words)[32], int format, const u8* tile, int inde
 }
 
 // Span number `index` of a tile's row, in any quantised format.
-DEVICE void unpack_span(Span& span, int format, Reader tile, int index, int row, int columns, const u32* codebook) {
+DEVICE void unpack_span(Span& span, int format, const u8* tile, int index, int row, int columns, const u32* codebook) {
     using namespace unpack;
     int block = index >> 1, half = index & 1;
     span.offset = 0;

@@ -161,7 +161,7 @@ struct Sums {
 };
 
 // A kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for none.
-enum { ANY_FORMAT = -1, ONLY_FLOATS = -2, FETCH_AHEAD = 1 };
+enum { ANY_FORMAT = -1, ONLY_FLOATS = -2 };
 
 // `tile_at(i)` gives a tile's address, and `fill(stage)` supplies the vectors once the kernel's inputs are ready. `room`
 // is shared memory of the size that gpu/product.rs reckons; a later call with no more vectors may use it again at once.
@@ -181,52 +181,35 @@ DEVICE Sums multiply(float* room, const Weights& weights, int tiles, int vectors
     int staged = vectors * (spans << shift);
     Sums sums = {room + (quantised ? (staged >> 4) * 5 : staged), spans, vectors};
 
-    // An item is one span of one tile. Slots that have none in the first round repeat the last.
-    int slots = block_threads() >> 4, items = tiles * spans;
-    auto tile_of = [&](int item) { return quotient(lesser(item, items - 1), spans); };
-    auto index_of = [&](int item) { return lesser(item, items - 1) - tile_of(item) * spans; };
-
     // Each kind of weight has its own copy of this, or the registers of both would have to be kept.
     auto rounds = [&](Activations x, bool is_quantised, auto& span, auto unpack) {
         Stage stage = {x, vectors, columns, spans << shift, is_quantised};
         // A kernel that starts early has time to fetch its first weights before the vectors are there.
         if (!STARTS_EARLY) fill(stage);
-        int item = thread_id() >> 4;
+        int slots = block_threads() >> 4, item = thread_id() >> 4;
 #pragma unroll 1
         do {
-            int row = thread_id() & 15;
+            int row = thread_id() & 15, tile = quotient(lesser(item, tiles * spans - 1), spans);
+            int index = lesser(item - tile * spans, spans - 1);
             pin_in_register(row);
-            unpack(item, row);
+            unpack(tile_at(tile), index, row);
             if (item < slots) {
                 if (STARTS_EARLY) await_inputs(), fill(stage);
                 await_copies();
                 block_sync();
             }
-            if (item < items) product::span_sums(sums.first + item * vectors * TILE + row, span, format, index_of(item), stage);
+            if (item < tiles * spans) product::span_sums(sums.first + item * vectors * TILE + row, span, format, index, stage);
             item += slots;
-        } while (item < items);
+        } while (item < tiles * spans);
     };
-    Activations codes = {nullptr, (i8*)room, (GroupScale*)((i8*)room + staged)};
-    Span span;
-    if constexpr (!Floats && FETCH_AHEAD) {
-        // These blocks take several rounds of a few bytes each, so a round's loads start during the one before.
-        u32 fetched[MOST_LOADS];
-        auto fetch = [&](int item) {
-            Span unused;
-            unpack_span(unused, format, {tile_at(tile_of(item)), Reader::FETCH, fetched}, index_of(item), thread_id() & 15, columns, codebook);
-        };
-        fetch(thread_id() >> 4);
-        rounds(codes, true, span, [&](int item, int row) {
-            unpack_span(span, format, {nullptr, Reader::REPLAY, fetched}, index_of(item), row, columns, codebook);
-            if (item + slots < items) fetch(item + slots);
-        });
-    } else if (quantised) {
-        rounds(codes, true, span, [&](int item, int row) {
-            unpack_span(span, format, tile_at(tile_of(item)), index_of(item), row, columns, codebook);
+    if (quantised) {
+        Span span;
+        rounds({nullptr, (i8*)room, (GroupScale*)((i8*)room + staged)}, true, span, [&](const u8* tile, int index, int row) {
+            unpack_span(span, format, tile, index, row, columns, codebook);
         });
     } else {
         u32 words[32];
-        rounds({room}, false, words, [&](int item, int row) { unpack_floats(words, format, tile_at(tile_of(item)), index_of(item), row, columns); });
+        rounds({room}, false, words, [&](const u8* tile, int index, int row) { unpack_floats(words, format, tile, index, row, columns); });
     }
     block_sync();
     return sums;
