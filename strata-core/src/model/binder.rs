@@ -186,7 +186,9 @@ impl<'a> Binder<'a> {
     }
 
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let rows = self.rows(name, shape)?;
+        // Converters squeeze a convolution of one tap down to a vector.
+        let is_flat = self.gguf.tensor(&self.full_name(name))?.is_some_and(|tensor| tensor.shape.len() == 1);
+        let rows = self.rows(name, if is_flat && matches!(shape, [1, _]) { &shape[1..] } else { shape })?;
         let mut bytes = vec![0; rows.bytes()];
         rows.read(0, &mut bytes)?;
         let mut values = vec![0.0; shape.iter().product()];
