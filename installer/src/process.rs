@@ -29,7 +29,7 @@ pub fn relevant_lines(log: &str) -> String {
     let lines: Vec<_> = log.lines().filter(|line| !line.trim().is_empty()).collect();
     let reports_error = |line: &&str| {
         let line = line.to_lowercase();
-        ["error:", "error[", "error at", "#error", "fatal", "ld: "].iter().any(|mark| line.contains(mark))
+        ["error:", "error[", "error at", "#error", "fatal", "/ld: "].iter().any(|mark| line.contains(mark))
     };
     let first = lines.iter().position(reports_error).unwrap_or(lines.len().saturating_sub(SHOWN_LINES));
     lines.iter().skip(first).take(SHOWN_LINES).map(|line| format!("  | {line}")).collect::<Vec<_>>().join("\n")
