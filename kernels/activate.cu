@@ -7,7 +7,8 @@ KERNEL(activate, 256, 1, ActivateArgs) {
     for (int vector = first + block_x() * ACTIVATE_VECTORS; vector < end; vector += grid_x() * ACTIVATE_VECTORS) {
         i64 start = (i64)vector * args.width;
         store_each(args.out, start, lesser(ACTIVATE_VECTORS, end - vector) * args.width, [&](int i) {
-            Floats4 gate = load_four(args.gate + start + i), up = args.up ? load_four(args.up + start + i) : Floats4{{1, 1, 1, 1}};
+            Floats4 gate = load_four(args.gate + start + i),
+                    up = args.up ? load_four(args.up + start + i) : Floats4{{1, 1, 1, 1}};
             return four([&](int k) { return fast_silu(args.scale * gate.f[k]) * up.f[k]; });
         });
     }
@@ -27,7 +28,8 @@ KERNEL(blend_streams, 1024, 1, BlendArgs) {
             i64 index = ((i64)row * args.streams + stream) * args.width + column;
             u64 normed = *(const u64*)(args.normed + index);
             Floats4 gates = load_four(args.gates + index);
-            sum = four([&](int k) { return fused(half_to_float(normed >> 16 * k), fast_sigmoid(gates.f[k]), sum.f[k]); });
+            sum =
+                four([&](int k) { return fused(half_to_float(normed >> 16 * k), fast_sigmoid(gates.f[k]), sum.f[k]); });
         }
         return four([&](int k) { return sum.f[k] / args.streams; });
     });

@@ -14,7 +14,8 @@ DEVICE int cells_per_split(int cells, int splits) { return divide_up(cells, spli
 
 // Two of four stored bytes as halves. 0x64 in front of a byte makes 1024 more than it.
 DEVICE u32 widen(u32 bytes, int pair, u32 scales) {
-    return multiply_halves(subtract_halves(byte_permute(bytes, 0x64646464, pair ? 0x4342 : 0x4140), 0x64806480), scales);
+    return multiply_halves(subtract_halves(byte_permute(bytes, 0x64646464, pair ? 0x4342 : 0x4140), 0x64806480),
+                           scales);
 }
 
 // Eight values of a record, as they are loaded and then as four pairs of halves.
@@ -57,9 +58,11 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
 #pragma unroll
         for (int half = 0; half < 2; half++)
             if (int head = first_head + g + 8 * half; head < end_head && column < width)
-                four[half] = *(const Floats4*)(args.query + ((i64)row * args.heads + head) * (width << args.gated) + column);
-        queries[fragment][lane_id()] = {{pack_halves(four[0].f[0], four[0].f[1]), pack_halves(four[1].f[0], four[1].f[1]),
-                                         pack_halves(four[0].f[2], four[0].f[3]), pack_halves(four[1].f[2], four[1].f[3])}};
+                four[half] =
+                    *(const Floats4*)(args.query + ((i64)row * args.heads + head) * (width << args.gated) + column);
+        queries[fragment][lane_id()] = {
+            {pack_halves(four[0].f[0], four[0].f[1]), pack_halves(four[1].f[0], four[1].f[1]),
+             pack_halves(four[0].f[2], four[0].f[3]), pack_halves(four[1].f[2], four[1].f[3])}};
     }
 
     float sums[8][4] = {}, largest[2] = {minus_infinity(), minus_infinity()}, weights[2] = {};
@@ -87,16 +90,19 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
             int first = 16 * warp_id() + 8 * half;
             Eight<Int8> keys[HEAD_WIDTH / 32];
 #pragma unroll
-            for (int i = 0; i < HEAD_WIDTH / 32; i++) keys[i].load(records[first + g], i / 2 * 64 + 16 * t + i % 2 * 8, width);
+            for (int i = 0; i < HEAD_WIDTH / 32; i++)
+                keys[i].load(records[first + g], i / 2 * 64 + 16 * t + i % 2 * 8, width);
             float dots[4] = {};
 #pragma unroll
             for (int i = 0; i < HEAD_WIDTH / 16; i++)
                 if (i / 4 * 64 < width && step + first < end_cell)
-                    tile_product_halves(dots, queries[i][lane_id()], keys[i / 2].pair(i % 2 * 2), keys[i / 2].pair(i % 2 * 2 + 1));
+                    tile_product_halves(dots, queries[i][lane_id()], keys[i / 2].pair(i % 2 * 2),
+                                        keys[i / 2].pair(i % 2 * 2 + 1));
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int cell = first + 2 * t + i % 2;
-                scores[(g + i / 2 * 8) * SCORE_STRIDE + cell] = step + cell < end_cell ? dots[i] * args.scale : minus_infinity();
+                scores[(g + i / 2 * 8) * SCORE_STRIDE + cell] =
+                    step + cell < end_cell ? dots[i] * args.scale : minus_infinity();
             }
         }
         block_sync();
@@ -133,7 +139,8 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
             for (int j = 0; j < 8; j++) {
                 const auto& four = values[part];
                 u32 select = j % 2 ? 0x7632 : 0x5410;
-                tile_product_halves(sums[j], shares[part], byte_permute(four[0].pair(j / 2), four[1].pair(j / 2), select),
+                tile_product_halves(sums[j], shares[part],
+                                    byte_permute(four[0].pair(j / 2), four[1].pair(j / 2), select),
                                     byte_permute(four[2].pair(j / 2), four[3].pair(j / 2), select));
             }
         }
@@ -177,7 +184,8 @@ KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
             largest[i] = split < splits ? partials[split * (width + 4) + width] : minus_infinity();
             weights[i] = split < splits ? partials[split * (width + 4) + width + 1] : 0;
         }
-        float top = warp_max(greater(largest[0], largest[1])), fades[2] = {fast_exp(largest[0] - top), fast_exp(largest[1] - top)};
+        float top = warp_max(greater(largest[0], largest[1])),
+              fades[2] = {fast_exp(largest[0] - top), fast_exp(largest[1] - top)};
         float total = warp_sum(fades[0] * weights[0] + fades[1] * weights[1]);
         factors[lane_id()] = fades[0] / total;
         factors[lane_id() + 32] = fades[1] / total;
@@ -187,6 +195,7 @@ KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
     i64 head = ((i64)row * args.heads + block_x()) * width;
     float gate = args.gated ? sigmoid(args.query[2 * head + width + column]) : 1, sum = 0;
 #pragma unroll 8
-    for (int split = 0; split < splits; split++) sum = fused(factors[split], partials[split * (width + 4) + column], sum);
+    for (int split = 0; split < splits; split++)
+        sum = fused(factors[split], partials[split * (width + 4) + column], sum);
     store_activation(args.out, head + column, sum * gate);
 }

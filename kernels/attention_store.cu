@@ -40,7 +40,8 @@ DEVICE void norm_and_turn(const AttentionArgs& args, float* head, int width, con
     }
     warp_sync();
     for (int pair = lane_id(); pair < args.rope_pairs; pair += 32) {
-        int first = args.rope_neighbours ? 2 * pair : pair, second = first + (args.rope_neighbours ? 1 : args.rope_pairs);
+        int first = args.rope_neighbours ? 2 * pair : pair,
+            second = first + (args.rope_neighbours ? 1 : args.rope_pairs);
         float a = head[first], b = head[second], sine, cosine;
         sine_and_cosine(sine, cosine, turns_of(args, pair), position);
         head[first] = a * cosine - b * sine;
@@ -59,7 +60,9 @@ DEVICE void store_record(u8* record, const float* head, int width, bool int8) {
         float a = i < width ? head[i] : 0, b = i + 32 < width ? head[i + 32] : 0;
         u16 bits = float_to_half(as_float(warp_max(greater(as_bits(a) << 1, as_bits(b) << 1)) >> 1) / 127);
         float scale = half_to_float(bits), inverse = scale > 0 ? 1 / scale : 0;
-        auto code = [&](float value) { return 128 + (int)lesser(greater(round_even(value * inverse), -127.0f), 127.0f); };
+        auto code = [&](float value) {
+            return 128 + (int)lesser(greater(round_even(value * inverse), -127.0f), 127.0f);
+        };
         if (i < width) record[i] = code(a);
         if (i + 32 < width) record[i + 32] = code(b);
         if (lane_id() == 0) ((u16*)(record + width))[first / 64] = bits;
@@ -80,7 +83,8 @@ DEVICE void store_block_key(const AttentionArgs& args, float* head, int row, Pas
         for (int i = lane_id(); i < width; i += 32) {
             float sum = 0;
 #pragma unroll 4
-            for (int at = start; at < start + size; at++) sum += (at < run.position ? recent + at % ring * width : fresh(at))[i];
+            for (int at = start; at < start + size; at++)
+                sum += (at < run.position ? recent + at % ring * width : fresh(at))[i];
             head[i] = sum / size;
         }
         norm_and_turn(args, head, width, indexer.key_norm, start);
@@ -88,7 +92,8 @@ DEVICE void store_block_key(const AttentionArgs& args, float* head, int row, Pas
         for (int quad = lane_id(); quad < width / 4; quad += 32) key[quad] = ((const Floats4*)head)[quad];
     }
     if (row == run.first_row)
-        for (int at = greater(run.position, end - ring); at < end; at++) copy_head(recent + at % ring * width, fresh(at), width);
+        for (int at = greater(run.position, end - ring); at < end; at++)
+            copy_head(recent + at % ring * width, fresh(at), width);
 }
 }  // namespace
 
@@ -106,7 +111,8 @@ KERNEL(store_cells, 32 * WARPS, 1, AttentionArgs) {
     };
 
     if (job < args.heads)
-        return turn_in_place(args.query + ((i64)row * args.heads + job) * (width << args.gated), width, args.query_norm);
+        return turn_in_place(args.query + ((i64)row * args.heads + job) * (width << args.gated), width,
+                             args.query_norm);
     job -= args.heads;
     if (job < 2 * kv_heads) {
         int kv_head = job / 2, is_value = job % 2;

@@ -29,8 +29,12 @@ struct KeyStep { Words4 keys[KEY_TILES][32], queries[KEY_TILES][32], turned_keys
 struct ValueStep { Words4 solve[32], attend[32]; Floats4 fades[4], tails[4]; };
 static_assert(sizeof(KeyStep) == DELTA_KEY_STEP_BYTES && sizeof(ValueStep) == DELTA_VALUE_STEP_BYTES);
 
-DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) { return ((KeyStep*)args.key_steps)[step * args.key_heads + head]; }
-DEVICE ValueStep& value_step(const DeltaArgs& args, int step, int head) { return ((ValueStep*)args.value_steps)[step * args.value_heads + head]; }
+DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) {
+    return ((KeyStep*)args.key_steps)[step * args.key_heads + head];
+}
+DEVICE ValueStep& value_step(const DeltaArgs& args, int step, int head) {
+    return ((ValueStep*)args.value_steps)[step * args.value_heads + head];
+}
 
 // A lane's share of one of a key step's operands. NVIDIA has the registers to fetch it a step ahead, and AMD has not.
 struct Prefetched {
@@ -55,8 +59,8 @@ struct Prefetched {
 typedef float Square[2][4];
 
 DEVICE Words4 operand(const Square& sums) {
-    return {{pack_halves(sums[0][0], sums[0][1]), pack_halves(sums[0][2], sums[0][3]), pack_halves(sums[1][0], sums[1][1]),
-             pack_halves(sums[1][2], sums[1][3])}};
+    return {{pack_halves(sums[0][0], sums[0][1]), pack_halves(sums[0][2], sums[0][3]),
+             pack_halves(sums[1][0], sums[1][1]), pack_halves(sums[1][2], sums[1][3])}};
 }
 
 DEVICE void add_product(Square& sums, Words4 a, Words4 b) {
@@ -71,7 +75,8 @@ template <class Visit> DEVICE void each_sum(Visit visit) {
 }
 
 // A warp makes one value head's step. `room` is its own.
-DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][ROWS][ROWS + 1], float (&room)[2][ROWS][ROWS + 1]) {
+DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][ROWS][ROWS + 1],
+                               float (&room)[2][ROWS][ROWS + 1]) {
     int own = lane_id() % ROWS, row = block_x() * ROWS + own;
     float faded = row < head.run.rows ? head.log_decay(row) : 0, beta = row < head.run.rows ? head.beta(row) : 0;
 #pragma unroll
@@ -120,7 +125,8 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     SHARED Floats4 quads[2][ROWS][DELTA_WIDTH / 4 + 1];
     SHARED float grams[2][ROWS][ROWS + 1], rooms[WARPS][2][ROWS][ROWS + 1];
     auto value = [&](int kind, int t, int i) -> float& { return ((float*)quads[kind][t])[i]; };
-    int width = args.head_width, first = block_x() * ROWS, sharing = divide_up(args.value_heads - block_y(), args.key_heads);
+    int width = args.head_width, first = block_x() * ROWS,
+        sharing = divide_up(args.value_heads - block_y(), args.key_heads);
 
     // The channels are the query's, the key's, and those of each value head that shares them, all padded alike.
     for (int job = thread_id(); job < (2 + sharing) * DELTA_WIDTH; job += block_threads()) {
@@ -166,11 +172,13 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
 KERNEL(delta_scan, 128, 1, DeltaArgs) {
     DeltaHead head(args, 0, block_y());
     const PassRun& run = head.run;
-    int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS), lane = lane_id();
+    int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS),
+        lane = lane_id();
     for (int own = block_x() * block_threads() + thread_id(); own < 3 * width; own += grid_x() * block_threads())
         for (int row = greater(0, run.rows + 1 - args.taps); row < run.rows; row++)
             head.remembered(own, (run.position + row) % head.ring_size()) = head.input(head.channel(own), row);
-    int first_column = 16 * (block_x() * block_warps() + warp_id()), own_column = first_column + lane / 4, tiles = divide_up(width, 16);
+    int first_column = 16 * (block_x() * block_warps() + warp_id()), own_column = first_column + lane / 4,
+        tiles = divide_up(width, 16);
     if (first_column >= width) return;
 
     Square matrix[KEY_TILES], next_values;
@@ -180,18 +188,23 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++)
             each_sum([&](int n, int i, int column, int key) {
-                visit(matrix[tile][n][i], own_column + column < width, head.matrix(own_column + column, 16 * tile + lane_row(key)));
+                visit(matrix[tile][n][i], own_column + column < width,
+                      head.matrix(own_column + column, 16 * tile + lane_row(key)));
             });
     };
     auto value_at = [&](int step, int column, int row) {
-        return args.values + ((i64)(step * ROWS + lane_row(row)) * args.value_heads + head.number) * width + own_column + column;
+        return args.values + ((i64)(step * ROWS + lane_row(row)) * args.value_heads + head.number) * width +
+               own_column + column;
     };
     Words4 solve, attend;
     Floats4 fades, tails;
     auto fetch_value_step = [&](int step) {
         const ValueStep& next = value_step(args, step, head.number);
-        solve = next.solve[lane], attend = next.attend[lane], fades = next.fades[lane % 4], tails = next.tails[lane % 4];
-        each_sum([&](int n, int i, int column, int row) { next_values[n][i] = own_column + column < width ? *value_at(step, column, row) : 0; });
+        solve = next.solve[lane], attend = next.attend[lane], fades = next.fades[lane % 4],
+        tails = next.tails[lane % 4];
+        each_sum([&](int n, int i, int column, int row) {
+            next_values[n][i] = own_column + column < width ? *value_at(step, column, row) : 0;
+        });
     };
     each_entry([](float& entry, bool inside, const float* stored) { entry = inside ? *stored : 0; });
     keys.fetch(key_step(args, 0, key_head).keys);
@@ -245,5 +258,6 @@ KERNEL(delta_gate, 256, 1, DeltaArgs) {
     int head = block_x() * block_warps() + warp_id(), width = args.head_width;
     if (head >= args.value_heads) return;
     i64 first = ((i64)block_y() * args.value_heads + head) * width;
-    store_gated(args, first, lane_values(args.values + first, width), lane_values(args.gate + first, width), lane_values(args.norm.weight, width));
+    store_gated(args, first, lane_values(args.values + first, width), lane_values(args.gate + first, width),
+                lane_values(args.norm.weight, width));
 }

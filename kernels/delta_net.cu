@@ -31,7 +31,8 @@ struct Quarter {
 
     DEVICE void store(float* to, int stride) const {
 #pragma unroll
-        for (int i = 0; i < 8; i++) *(Floats4*)(to + i * stride) = {{f[4 * i], f[4 * i + 1], f[4 * i + 2], f[4 * i + 3]}};
+        for (int i = 0; i < 8; i++)
+            *(Floats4*)(to + i * stride) = {{f[4 * i], f[4 * i + 1], f[4 * i + 2], f[4 * i + 3]}};
     }
 
     // Over the whole column.
@@ -81,13 +82,16 @@ KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
         vector.load(chunk.vectors[t][KEY] + quarter, 4);
         matrix.update(chunk.decays[t], vector, chunk.vectors[t][VALUE][padded(column)]);
     }
-    if ((!run.keep || args.only_replays) && (run.replay > 0 || run.position == 0)) matrix.store(stored, 4 * block_threads());
+    if ((!run.keep || args.only_replays) && (run.replay > 0 || run.position == 0))
+        matrix.store(stored, 4 * block_threads());
     await_inputs();
     if (args.only_replays) return;
 
     for (int first = 0; first < run.rows; first += CHUNK) {
         int rows = lesser<int>(CHUNK, run.rows - first);
-        auto start_of = [&](int t) { return ((i64)(run.first_row + first + t) * args.value_heads + head.number) * width; };
+        auto start_of = [&](int t) {
+            return ((i64)(run.first_row + first + t) * args.value_heads + head.number) * width;
+        };
         Floats4 gates = lane_values(args.gate + start_of(lesser(warp_id(), rows - 1)), width);
         block_sync();
         if (convolves) {

@@ -63,8 +63,8 @@ template <int Format> DEVICE void output_layer(const FfnArgs& args) {
     const ProjectPart& down = job.part.down;
     int first_tile = block_x() * down.tiles_per_block;
     if (job.rows == 0 || first_tile * TILE >= down.weights.rows) return await_inputs();
-    project_tiles<Format, Format == ANY_FORMAT>(down, job.data(down.weights), first_tile, job.part.hidden, job.first_output,
-                  job.first_output + popcount(job.rows), 1);
+    project_tiles<Format, Format == ANY_FORMAT>(down, job.data(down.weights), first_tile, job.part.hidden,
+                                                job.first_output, job.first_output + popcount(job.rows), 1);
 }
 }  // namespace
 

@@ -41,12 +41,14 @@ template <Scaling S> DEVICE void multiply_step(WarpSums& sums, const Shared& sha
             // The scale and the sum of codes of two vectors.
             Floats4 pairs[LANE_VECTORS / 2];
 #pragma unroll
-            for (int v = 0; v < LANE_VECTORS; v += 2) pairs[v / 2] = *(const Floats4*)&shared.scales[group][16 * n + tile_vector(v)];
+            for (int v = 0; v < LANE_VECTORS; v += 2)
+                pairs[v / 2] = *(const Floats4*)&shared.scales[group][16 * n + tile_vector(v)];
 #pragma unroll
             for (int m = 0; m < ROW_TILES; m++) {
                 TileSums<int> low, high;
 #pragma unroll
-                for (int i = 0; i < 8; i++) low[i / LANE_VECTORS][i % LANE_VECTORS] = high[i / LANE_VECTORS][i % LANE_VECTORS] = BIAS_BITS;
+                for (int i = 0; i < 8; i++)
+                    low[i / LANE_VECTORS][i % LANE_VECTORS] = high[i / LANE_VECTORS][i % LANE_VECTORS] = BIAS_BITS;
                 if constexpr (S == BY_SIXTEEN) add_byte_halves(low, high, a[m], b);
                 else add_bytes(low, a[m], b);
 #pragma unroll
@@ -80,7 +82,8 @@ template <Scaling S> DEVICE void multiply_bytes(const GemmArgs& args) {
 #pragma unroll
         for (int i = thread_id(); i < 4 * GEMM_VECTORS; i += GEMM_ROWS) {
             int column = first + i % 4 * 32;
-            if (column < columns) copy_async(&shared.scales[i % 4][i / 4], args.x.scales + ((shared.inputs[i / 4] + column) >> 5));
+            if (column < columns)
+                copy_async(&shared.scales[i % 4][i / 4], args.x.scales + ((shared.inputs[i / 4] + column) >> 5));
             else shared.scales[i % 4][i / 4] = {};
         }
 
@@ -91,12 +94,14 @@ template <Scaling S> DEVICE void multiply_bytes(const GemmArgs& args) {
         centre_codes(span, format);
 #pragma unroll
         for (int k = 0; k < 8; k++)
-            ((Words4*)shared.weights[thread_id()])[k] = {{span.words[4 * k], span.words[4 * k + 1], span.words[4 * k + 2], span.words[4 * k + 3]}};
+            ((Words4*)shared.weights[thread_id()])[k] = {
+                {span.words[4 * k], span.words[4 * k + 1], span.words[4 * k + 2], span.words[4 * k + 3]}};
 #pragma unroll
         for (int g = 0; g < 4; g++) {
             float scale = span.scales[g];
             u32 extra = span.extras[g];
-            shared.factors[g][thread_id()] = S == BY_SIXTEEN ? Factors{scale * (i8)extra, scale * (i8)(extra >> 8)} : Factors{scale, as_float(extra)};
+            shared.factors[g][thread_id()] = S == BY_SIXTEEN ? Factors{scale * (i8)extra, scale * (i8)(extra >> 8)}
+                                                             : Factors{scale, as_float(extra)};
         }
         await_copies();
         block_sync();

@@ -8,11 +8,13 @@ enum { STAGES = 3, WARP_TILES = 4 };
 // Grid: groups of vectors; each matrix's groups of rows one after another. In that order the vectors stay in the cache,
 // and the weights are read once. A warp takes 64 rows and 64 vectors.
 template <int Rows, int Columns> DEVICE void multiply_expanded(const GemmArgs& args) {
-    constexpr int PIECES = Columns / 8, STRIDE = 2 * Columns + 16, LINES = Rows + EXPANDED_VECTORS, LINES_AT_ONCE = Rows / PIECES;
+    constexpr int PIECES = Columns / 8, STRIDE = 2 * Columns + 16, LINES = Rows + EXPANDED_VECTORS,
+                  LINES_AT_ONCE = Rows / PIECES;
     constexpr int COPIES = LINES / LINES_AT_ONCE, SHARES = Columns / 16;
     const ProjectPart& part = args.parts[part_index(args, block_y())];
     int rows = part.weights.rows, columns = part.weights.columns, steps = columns / Columns << (args.rests != nullptr);
-    int first_row = (block_y() - part.end_block + divide_up(rows, Rows)) * Rows, first_vector = block_x() * EXPANDED_VECTORS;
+    int first_row = (block_y() - part.end_block + divide_up(rows, Rows)) * Rows,
+        first_vector = block_x() * EXPANDED_VECTORS;
     u8* shared = dynamic_shared<u8>();
 
     // A stage's lines are the weights' rows and then the vectors. Those past the last repeat it.
@@ -21,7 +23,8 @@ template <int Rows, int Columns> DEVICE void multiply_expanded(const GemmArgs& a
 #pragma unroll
     for (int i = 0; i < COPIES; i++) {
         int own = i * LINES_AT_ONCE + line;
-        own = i * LINES_AT_ONCE < Rows ? lesser(own, rows - 1 - first_row) : lesser(own - Rows, args.vectors - 1 - first_vector);
+        own = i * LINES_AT_ONCE < Rows ? lesser(own, rows - 1 - first_row)
+                                       : lesser(own - Rows, args.vectors - 1 - first_vector);
         offsets[i] = 2 * own * columns + 16 * piece;
     }
     // Starts one of a step's shares of copies, which go between the products. With rests, the weights come round twice.
@@ -34,7 +37,8 @@ template <int Rows, int Columns> DEVICE void multiply_expanded(const GemmArgs& a
 #pragma unroll
         for (int i = share; i < COPIES; i += SHARES)
             if (step < steps)
-                copy_past_cache((Words4*)(to + i * LINES_AT_ONCE * STRIDE), (const Words4*)((i * LINES_AT_ONCE < Rows ? weights : x) + offsets[i]));
+                copy_past_cache((Words4*)(to + i * LINES_AT_ONCE * STRIDE),
+                                (const Words4*)((i * LINES_AT_ONCE < Rows ? weights : x) + offsets[i]));
         if (share == SHARES - 1) group_copies();
     };
 #pragma unroll
@@ -46,7 +50,8 @@ template <int Rows, int Columns> DEVICE void multiply_expanded(const GemmArgs& a
     for (int step = 0, stage = 0; step < steps; step++, stage = stage + 1 < STAGES ? stage + 1 : 0) {
         await_copies_but<STAGES - 2>();
         block_sync();
-        const u8 *own_rows = shared + (stage * LINES + own_row) * STRIDE, *own_vectors = shared + (stage * LINES + Rows + own_vector) * STRIDE;
+        const u8 *own_rows = shared + (stage * LINES + own_row) * STRIDE,
+                 *own_vectors = shared + (stage * LINES + Rows + own_vector) * STRIDE;
 #pragma unroll
         for (int share = 0; share < SHARES; share++) {
             RowTile a[WARP_TILES];
@@ -58,7 +63,8 @@ template <int Rows, int Columns> DEVICE void multiply_expanded(const GemmArgs& a
             }
             copy(step + STAGES - 1, stage ? stage - 1 : STAGES - 1, share);
 #pragma unroll
-            for (int i = 0; i < WARP_TILES * WARP_TILES; i++) add_halves(sums[i / WARP_TILES][i % WARP_TILES], a[i / WARP_TILES], b[i % WARP_TILES]);
+            for (int i = 0; i < WARP_TILES * WARP_TILES; i++)
+                add_halves(sums[i / WARP_TILES][i % WARP_TILES], a[i / WARP_TILES], b[i % WARP_TILES]);
         }
     }
 

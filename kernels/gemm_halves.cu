@@ -30,7 +30,8 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
         for (int at = 0; at < bytes; at += 32) {
             RowTile a[ROW_TILES];
 #pragma unroll
-            for (int m = 0; m < ROW_TILES; m++) a[m] = load_rows(weights + (32 * warp_id() + 16 * m) * STRIDE + at, STRIDE);
+            for (int m = 0; m < ROW_TILES; m++)
+                a[m] = load_rows(weights + (32 * warp_id() + 16 * m) * STRIDE + at, STRIDE);
 #pragma unroll
             for (int n = 0; n < VECTOR_TILES; n++) {
                 if (16 * n >= job.vectors) break;

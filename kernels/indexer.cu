@@ -13,7 +13,8 @@ KERNEL(score_blocks, 128, 1, AttentionArgs) {
 
     Floats4* queries = dynamic_shared<Floats4>();
     for (int i = thread_id(); i < divide_up(indexer.heads, 4) * 4 * quads; i += block_threads()) {
-        if (i < indexer.heads * quads) queries[i] = ((const Floats4*)indexer.query)[(i64)row * indexer.heads * quads + i];
+        if (i < indexer.heads * quads)
+            queries[i] = ((const Floats4*)indexer.query)[(i64)row * indexer.heads * quads + i];
         else queries[i] = {};
     }
     block_sync();

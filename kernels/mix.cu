@@ -35,7 +35,8 @@ DEVICE Floats4 gather_slices(const MixArgs& args, int row, int index) {
 
 // Grid: the tiles of `down` and of `inject`, and one more for the norms; slices; batches of rows.
 template <int Quantised> DEVICE void go_down(const MixArgs& args) {
-    int first_row = block_z() * args.batch, vectors = lesser(args.batch, args.rows - first_row), width = args.norm.group;
+    int first_row = block_z() * args.batch, vectors = lesser(args.batch, args.rows - first_row),
+        width = args.norm.group;
     int stream = quotient(block_y(), args.pieces), first_column = (block_y() - stream * args.pieces) * args.piece_width;
 
     if (block_x() == grid_x() - 1) {
@@ -47,9 +48,11 @@ template <int Quantised> DEVICE void go_down(const MixArgs& args) {
             for (int first = 4 * ((job & 3) * 32 + lane_id()); first < width; first += IN_FLIGHT * 512) {
                 Floats4 x[IN_FLIGHT];
 #pragma unroll
-                for (int i = 0; i < IN_FLIGHT; i++) x[i] = residual_at(args, first_row + (job >> 2), stream, lesser(first + 512 * i, width - 4));
+                for (int i = 0; i < IN_FLIGHT; i++)
+                    x[i] = residual_at(args, first_row + (job >> 2), stream, lesser(first + 512 * i, width - 4));
 #pragma unroll
-                for (int i = 0; i < IN_FLIGHT; i++) squares = first + 512 * i < width ? dot(x[i], x[i], squares) : squares;
+                for (int i = 0; i < IN_FLIGHT; i++)
+                    squares = first + 512 * i < width ? dot(x[i], x[i], squares) : squares;
             }
             squares = warp_sum(squares);
             if (lane_id() == 0) quarters[job] = squares;
@@ -57,7 +60,8 @@ template <int Quantised> DEVICE void go_down(const MixArgs& args) {
         block_sync();
         if (int t = thread_id(); t < vectors) {
             float squares = dot(load_four(quarters + 4 * t), {{1, 1, 1, 1}}, 0);
-            partials_of(args, first_row + t, block_y())[args.partial_floats - 1] = inverse_rms(squares, width, args.norm.epsilon);
+            partials_of(args, first_row + t, block_y())[args.partial_floats - 1] =
+                inverse_rms(squares, width, args.norm.epsilon);
         }
         return;
     }
@@ -65,33 +69,41 @@ template <int Quantised> DEVICE void go_down(const MixArgs& args) {
     bool injects = block_x() * TILE >= args.down.rows;
     Weights weights = injects ? args.inject : args.down;
     int tile = block_x() - (injects ? args.down.rows >> 4 : 0), column = stream * width + first_column;
-    const u8* data = weights.data + tile * weights.tile_bytes + (column >> 5) * (injects ? args.group_bytes[1] : args.group_bytes[0]);
+    const u8* data = weights.data + tile * weights.tile_bytes +
+                     (column >> 5) * (injects ? args.group_bytes[1] : args.group_bytes[0]);
     weights.columns = lesser(args.piece_width, width - first_column);
     Sums sums = multiply<Quantised, true>(
         dynamic_shared<float>(), weights, 1, vectors, [&](int) { return data; },
         [&](const Stage& stage) {
             stage_computed<Quantised == ONLY_FLOATS ? 4 : 2>(stage, [&](int t, int i) {
-                Floats4 x = residual_at(args, first_row + t, stream, first_column + i), norm = load_four(args.norm.weight + column + i);
+                Floats4 x = residual_at(args, first_row + t, stream, first_column + i),
+                        norm = load_four(args.norm.weight + column + i);
                 return four([&](int k) { return x.f[k] * norm.f[k]; });
             });
         });
     for (u32 i = thread_id(); i < vectors * TILE; i += block_threads())
-        partials_of(args, first_row + i / TILE, block_y())[block_x() * TILE + i % TILE] = sums.total(i / TILE, i % TILE);
+        partials_of(args, first_row + i / TILE, block_y())[block_x() * TILE + i % TILE] =
+            sums.total(i / TILE, i % TILE);
 }
 
 // Grid: groups of 32 columns and one more for the factors, batches of rows.
 template <int Quantised> DEVICE void go_up(const MixArgs& args) {
-    int first_row = block_y() * args.batch, vectors = lesser(args.batch, args.rows - first_row), width = args.norm.group;
+    int first_row = block_y() * args.batch, vectors = lesser(args.batch, args.rows - first_row),
+        width = args.norm.group;
     int streams = args.streams, first_column = 32 * block_x();
     float* normed = dynamic_shared<float>();
-    auto tile_at = [&](int tile) { return args.up.data + ((tile >> 1) * (width >> 4) + 2 * block_x() + (tile & 1)) * args.up.tile_bytes; };
+    auto tile_at = [&](int tile) {
+        return args.up.data + ((tile >> 1) * (width >> 4) + 2 * block_x() + (tile & 1)) * args.up.tile_bytes;
+    };
 
     // The last threads, which have least to stage, also update and norm this block's columns.
     auto fill = [&](const Stage& stage) {
         for (int i = block_threads() - 1 - thread_id(); i < vectors * streams * 8; i += block_threads()) {
-            int t = quotient(i >> 3, streams), stream = (i >> 3) - t * streams, row = first_row + t, column = first_column + 4 * (i & 7);
+            int t = quotient(i >> 3, streams), stream = (i >> 3) - t * streams, row = first_row + t,
+                column = first_column + 4 * (i & 7);
             float scale = partials_of(args, row, stream * args.pieces)[args.partial_floats - 1];
-            Floats4 x = residual_at(args, row, stream, column), norm = load_four(args.norm.weight + stream * width + column);
+            Floats4 x = residual_at(args, row, stream, column),
+                    norm = load_four(args.norm.weight + stream * width + column);
             *(Floats4*)(args.residual + (row * streams + stream) * width + column) = x;
             ((Floats4*)normed)[i] = four([&](int k) { return x.f[k] * scale * norm.f[k]; });
         }
@@ -110,7 +122,8 @@ template <int Quantised> DEVICE void go_up(const MixArgs& args) {
         }
         return;
     }
-    Sums sums = multiply<Quantised, true>(normed + vectors * streams * 32, args.up, 2 * streams, vectors, tile_at, fill);
+    Sums sums =
+        multiply<Quantised, true>(normed + vectors * streams * 32, args.up, 2 * streams, vectors, tile_at, fill);
 
 #pragma unroll 1
     for (int i = thread_id(); i < vectors * streams * 32; i += block_threads()) {

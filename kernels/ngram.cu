@@ -5,7 +5,8 @@
 KERNEL(ngram_gate, 1024, 1, NgramArgs) {
     await_inputs();
     int width = args.key_norm.group, first = block_x() * width;
-    float *residual = args.residual + (i64)block_y() * args.width + first, *key = args.key + (i64)block_y() * args.width + first;
+    float *residual = args.residual + (i64)block_y() * args.width + first,
+          *key = args.key + (i64)block_y() * args.width + first;
     const float* value = args.value + (i64)block_y() * width;
     float key_squares = 0, query_squares = 0, value_squares = 0, dot = 0;
     for (int i = thread_id(); i < width; i += block_threads()) {

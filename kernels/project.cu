@@ -8,8 +8,8 @@ template <int Quantised> DEVICE void project_parts(const ProjectArgs& args) {
     for (int i = 0; i < PROJECT_PARTS - 1; i++)
         if (block_x() >= args.parts[i].end_block) index = i + 1, first_block = args.parts[i].end_block;
     const ProjectPart& part = args.parts[index];
-    project_tiles<Quantised, true>(part, part.weights.data, (block_x() - first_block) * part.tiles_per_block, args.x, block_y() * BATCH,
-                  lesser<int>((block_y() + 1) * BATCH, args.vectors), args.scale);
+    project_tiles<Quantised, true>(part, part.weights.data, (block_x() - first_block) * part.tiles_per_block, args.x,
+                                   block_y() * BATCH, lesser<int>((block_y() + 1) * BATCH, args.vectors), args.scale);
 }
 
 KERNEL(project, PRODUCT_THREADS, 1, ProjectArgs) { project_parts<ANY_FORMAT>(args); }

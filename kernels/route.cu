@@ -78,7 +78,8 @@ KERNEL(route, 256, 1, MoeArgs) {
         // Until the groups are numbered, a choice keeps its row in their place.
         choices[row * args.used + lane_id()] = {own, -1, row, weight};
         atomic_add(&rows[own], 1u << row);
-        if (!args.cached || !args.tail_rank || lane_id() < args.tail_rank || args.cached[own]) atomic_add(&numbers[own], 1u);
+        if (!args.cached || !args.tail_rank || lane_id() < args.tail_rank || args.cached[own])
+            atomic_add(&numbers[own], 1u);
     }
     block_sync();
 
@@ -96,7 +97,8 @@ KERNEL(route, 256, 1, MoeArgs) {
     }
     block_sync();
 
-    for (int group = (next_number >> 16) + thread_id(); group < args.max_groups; group += block_threads()) publish(group, {});
+    for (int group = (next_number >> 16) + thread_id(); group < args.max_groups; group += block_threads())
+        publish(group, {});
     for (int i = thread_id(); i < entries; i += block_threads()) {
         Choice choice = choices[i];
         u32 number = numbers[choice.expert], earlier_rows = rows[choice.expert] & ((1u << choice.group) - 1);
@@ -168,13 +170,15 @@ KERNEL(combine, 128, 1, MoeArgs) {
 #pragma unroll
         for (int k = 0; k < 4; k++) sum.f[k] = fused(weight, values.f[k], sum.f[k]);
     };
-    Floats4 shared = args.shared_output ? *(const Floats4*)(args.shared_output + (i64)row * args.width + column) : Floats4{};
+    Floats4 shared =
+        args.shared_output ? *(const Floats4*)(args.shared_output + (i64)row * args.width + column) : Floats4{};
     float shared_weight = args.shared_output ? fast_sigmoid(args.shared_logit[row]) : 0;
     for (int first = 0; first < args.used; first += IN_FLIGHT) {
         Floats4 values[IN_FLIGHT] = {};
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
-            if (first + i < args.used && sources[first + i]) values[i] = load_system((const Floats4*)(sources[first + i] + column));
+            if (first + i < args.used && sources[first + i])
+                values[i] = load_system((const Floats4*)(sources[first + i] + column));
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
             if (first + i < args.used) add(weights[first + i], values[i]);

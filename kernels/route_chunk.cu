@@ -1,4 +1,5 @@
-// Routes a chunk's rows and sorts them by expert. Their order within an expert is left to chance: no result depends on it.
+// Routes a chunk's rows and sorts them by expert. Their order within an expert is left to chance: no result depends on
+// it.
 #include "common/router.h"
 
 // A warp for each row. A choice's output is, for now, its place among its expert's.
@@ -9,7 +10,8 @@ KERNEL(route_rows, 256, 1, ChunkRouteArgs) {
     Router router(moe.logits + (i64)row * moe.experts, dynamic_shared<u32>(), moe.experts);
     int own = router.choose(moe.used);
     float weight = router.weight(own, moe.used);
-    if (lane_id() < moe.used) moe.routing.choices[row * moe.used + lane_id()] = {own, atomic_add(&args.counts[own], 1), own, weight};
+    if (lane_id() < moe.used)
+        moe.routing.choices[row * moe.used + lane_id()] = {own, atomic_add(&args.counts[own], 1), own, weight};
 }
 
 // One block, with a thread for each expert.
@@ -22,7 +24,8 @@ KERNEL(group_rows, 1024, 1, ChunkRouteArgs) {
     routing.first_outputs[expert + 1] = first_output + count;
     routing.first_tiles[expert + 1] = first_tile + tiles;
     for (int tile = 0; tile < tiles; tile++)
-        routing.tiles[first_tile + tile] = {expert, first_output + tile * GEMM_VECTORS, lesser(count - tile * GEMM_VECTORS, GEMM_VECTORS), 0};
+        routing.tiles[first_tile + tile] = {expert, first_output + tile * GEMM_VECTORS,
+                                            lesser(count - tile * GEMM_VECTORS, GEMM_VECTORS), 0};
     if (args.moe.resident) routing.places[expert] = args.moe.resident + expert * args.moe.expert_bytes;
     if (args.host_counts) store_system(args.host_counts + expert, count);
 }

@@ -28,15 +28,18 @@ KERNEL(summarise_logits, 1024, 1, SummaryArgs) {
     const LogitSummary* slices = args.partials + block_x() * args.slices;
     LogitSummary& out = args.summaries[block_x()];
     auto candidate = [&](int i) { return slices[i / (int)BEST_LOGITS].best[i % (int)BEST_LOGITS]; };
-    int count = (args.slices - 1) * BEST_LOGITS + slices[args.slices - 1].count, wanted = lesser<int>(BEST_LOGITS, count);
+    int count = (args.slices - 1) * BEST_LOGITS + slices[args.slices - 1].count,
+        wanted = lesser<int>(BEST_LOGITS, count);
     select_highest(
-        count, wanted, [&](int i) { return order_key(candidate(i).logit); }, [&](int place, int i) { best[place] = candidate(i); });
+        count, wanted, [&](int i) { return order_key(candidate(i).logit); },
+        [&](int place, int i) { best[place] = candidate(i); });
     block_sync();
 
     if (int own = thread_id(); own < wanted) {
         int rank = 0;
         u32 key = order_key(best[own].logit);
-        for (int i = 0; i < wanted; i++) rank += order_key(best[i].logit) > key || (order_key(best[i].logit) == key && i < own);
+        for (int i = 0; i < wanted; i++)
+            rank += order_key(best[i].logit) > key || (order_key(best[i].logit) == key && i < own);
         out.best[rank] = best[own];
     }
     if (warp_id() == block_warps() - 1) {

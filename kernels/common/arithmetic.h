@@ -90,11 +90,13 @@ template <class Index> DEVICE void store_activation(Activations out, Index index
     if (out.codes) store_codes(out, index, value);
 }
 
-// The same for four values to a lane, and so a group to eight. Lanes that are not `active` only keep the others company.
+// The same for four values to a lane, and so a group to eight. Lanes that are not `active` only keep the others
+// company.
 template <class Index> DEVICE void store_activations(Activations out, Index index, Floats4 values, bool active) {
     if (active && out.values) *(Floats4*)(out.values + index) = values;
     if (active && out.halves)
-        *(u64*)(out.halves + index) = pack_halves(values.f[0], values.f[1]) | (u64)pack_halves(values.f[2], values.f[3]) << 32;
+        *(u64*)(out.halves + index) = pack_halves(values.f[0], values.f[1]) | (u64)pack_halves(values.f[2], values.f[3])
+                                                                                  << 32;
     if (!out.codes) return;
     u32 bits = 0, codes = 0;
 #pragma unroll

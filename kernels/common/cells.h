@@ -19,7 +19,8 @@ struct BlockKey {
 
     DEVICE BlockKey(const AttentionArgs& args, int slot, int block) {
         int size = args.indexer.block, last = block * size + size - 1;
-        first = (Floats4*)(page_of(args.cache, slot, last) + args.cache.block_keys_offset) + last % (int)PAGE_CELLS / size;
+        first =
+            (Floats4*)(page_of(args.cache, slot, last) + args.cache.block_keys_offset) + last % (int)PAGE_CELLS / size;
         stride = divide_up(PAGE_CELLS, size);
     }
 

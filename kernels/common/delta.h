@@ -16,27 +16,36 @@ struct DeltaHead {
           memory(args.memory.first + run.slot * args.memory.slot_floats + (i64)number * args.head_floats) {}
 
     // The matrix lies as a window's threads read it: four to a column, each with 32 keys in eight loads.
-    DEVICE float* matrix(int column, int key) const { return memory + ((key % 32 / 4 * args.head_width + column) * 4 + key / 32) * 4 + key % 4; }
+    DEVICE float* matrix(int column, int key) const {
+        return memory + ((key % 32 / 4 * args.head_width + column) * 4 + key / 32) * 4 + key % 4;
+    }
     DEVICE float* log() const { return memory + DELTA_WIDTH * args.head_width; }
 
     // A channel's inputs by position, for as long as a row that is taken back may need them.
     DEVICE int ring_size() const { return args.taps - 1 + TENTATIVE; }
-    DEVICE float& remembered(int own, int place) const { return log()[TENTATIVE * LOG_ROW + place * 3 * args.head_width + own]; }
+    DEVICE float& remembered(int own, int place) const {
+        return log()[TENTATIVE * LOG_ROW + place * 3 * args.head_width + own];
+    }
 
     DEVICE int channel(int own) const {
-        int kind = quotient(own, args.head_width), key_head = number - quotient(number, args.key_heads) * args.key_heads;
+        int kind = quotient(own, args.head_width),
+            key_head = number - quotient(number, args.key_heads) * args.key_heads;
         return (kind * (args.key_heads - 1) + (kind == VALUE ? number : key_head)) * args.head_width + own;
     }
 
     DEVICE float input(int channel, int row) const {
-        return args.qkv[(i64)(run.first_row + row) * (2 * args.key_heads + args.value_heads) * args.head_width + channel];
+        return args
+            .qkv[(i64)(run.first_row + row) * (2 * args.key_heads + args.value_heads) * args.head_width + channel];
     }
 
     DEVICE float log_decay(int row) const {
-        return args.decay[number] * softplus(args.alpha[(run.first_row + row) * args.value_heads + number] + args.decay_bias[number]);
+        return args.decay[number] *
+               softplus(args.alpha[(run.first_row + row) * args.value_heads + number] + args.decay_bias[number]);
     }
 
-    DEVICE float beta(int row) const { return fast_sigmoid(args.beta[(run.first_row + row) * args.value_heads + number]); }
+    DEVICE float beta(int row) const {
+        return fast_sigmoid(args.beta[(run.first_row + row) * args.value_heads + number]);
+    }
 };
 
 // One channel's convolution, from row `first` of a run on.
@@ -77,10 +86,15 @@ DEVICE Floats4 normalised(Floats4 own, int width, bool is_query) {
 
 // A warp norms, gates and stores one head's outputs, which start at `first`. Each lane has four, or zeros.
 DEVICE void store_gated(const DeltaArgs& args, i64 first, Floats4 outputs, Floats4 gates, Floats4 weights) {
-    float scale = fast_reciprocal(square_root(warp_sum(dot(outputs, outputs, 0)) * fast_reciprocal(args.head_width) + args.norm.epsilon));
-    auto gated = [&](int k) { return outputs.f[k] * scale * weights.f[k] * fast_sigmoid(gates.f[k]) * (args.silu_gate ? gates.f[k] : 1); };
+    float scale = fast_reciprocal(
+        square_root(warp_sum(dot(outputs, outputs, 0)) * fast_reciprocal(args.head_width) + args.norm.epsilon));
+    auto gated = [&](int k) {
+        return outputs.f[k] * scale * weights.f[k] * fast_sigmoid(gates.f[k]) * (args.silu_gate ? gates.f[k] : 1);
+    };
     store_activations(args.out, first + 4 * lane_id(), four(gated), 4 * lane_id() < args.head_width);
 }
 
 // This lane's four of a head's values, or zeros.
-DEVICE Floats4 lane_values(const float* head, int width) { return 4 * lane_id() < width ? load_four(head + 4 * lane_id()) : Floats4{}; }
+DEVICE Floats4 lane_values(const float* head, int width) {
+    return 4 * lane_id() < width ? load_four(head + 4 * lane_id()) : Floats4{};
+}

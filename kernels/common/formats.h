@@ -22,7 +22,9 @@ DEVICE bool has_sub_scales(int format) {
     return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ2_XS || format == IQ2_S || format == IQ1_M;
 }
 
-DEVICE bool has_codebook(int format) { return (format >= IQ2_XXS && format <= IQ2_S && format != IQ4_NL) || format == IQ1_M; }
+DEVICE bool has_codebook(int format) {
+    return (format >= IQ2_XXS && format <= IQ2_S && format != IQ4_NL) || format == IQ1_M;
+}
 
 struct Span {
     // Floats as they are stored, or four groups of 32 signed bytes.
@@ -221,7 +223,8 @@ DEVICE void iq4_xs(Span& span, Block<136> block, int half) {
         span.scales[g] = half_to_float(first) * (float)((int)((low >> 4 * g & 15) | (high >> 2 * g & 3) << 4) - 32);
 #pragma unroll
         for (int k = 0; k < 4; k++)
-            look_up(span.words[8 * g + k], span.words[8 * g + k + 4], block.word(2 + 16 * half + 4 * g + k), iq4_levels());
+            look_up(span.words[8 * g + k], span.words[8 * g + k + 4], block.word(2 + 16 * half + 4 * g + k),
+                    iq4_levels());
     }
 }
 
@@ -308,7 +311,8 @@ DEVICE void iq1_s(Span& span, Block<50> block, int half, const u32* codebook) {
         span.scales[g] = scale * (float)(2 * (high >> 12 & 7) + 1) * 0.125f;
 #pragma unroll
         for (int k = 0; k < 4; k++)
-            ternary_entry(span.words + 8 * g + 2 * k, codebook, byte_of(low, k) | (high >> 3 * k & 7) << 8, high >> 15 & 1);
+            ternary_entry(span.words + 8 * g + 2 * k, codebook, byte_of(low, k) | (high >> 3 * k & 7) << 8,
+                          high >> 15 & 1);
     }
 }
 

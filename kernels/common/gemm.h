@@ -39,7 +39,8 @@ struct GemmJob {
             first_output = routed.first_output;
             vectors = place ? routed.vectors : 0;
         }
-        tile = (const u8*)data + lesser(first_row + thread_id(), part.weights.rows - 1) / TILE * part.weights.tile_bytes;
+        tile =
+            (const u8*)data + lesser(first_row + thread_id(), part.weights.rows - 1) / TILE * part.weights.tile_bytes;
     }
 
     // Where each vector starts in the input. Those past the last repeat it.
@@ -65,7 +66,8 @@ struct GemmJob {
 };
 
 // Starts copying one step of every vector. A row in shared memory has 16 bytes to spare, which staggers the banks.
-template <class Value> DEVICE void stage_vectors(u8* to, const Value* x, const i64* inputs, int vectors, int first, int columns) {
+template <class Value>
+DEVICE void stage_vectors(u8* to, const Value* x, const i64* inputs, int vectors, int first, int columns) {
     constexpr int PER_PIECE = 16 / sizeof(Value), PIECES = STEP / PER_PIECE;
     int column = first + thread_id() % PIECES * PER_PIECE;
 #pragma unroll

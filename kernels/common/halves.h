@@ -2,7 +2,8 @@
 #pragma once
 #include "gemm.h"
 
-DEVICE void store_quantised_row(Words4* to, const Weights& weights, const u8* tile, int first, int row, const u32* codebook) {
+DEVICE void store_quantised_row(Words4* to, const Weights& weights, const u8* tile, int first, int row,
+                                const u32* codebook) {
     Span span;
     int format = weights.format;
     unpack_span(span, format, tile, first / STEP, row, weights.columns, codebook);
@@ -33,16 +34,20 @@ DEVICE void store_float_row(Words4* to, const Weights& weights, const u8* tile, 
     for (int pair = 0; pair < STEP / span; pair += 2) {
         u32 words[2][32];
 #pragma unroll
-        for (int s = 0; s < 2; s++) unpack_floats(words[s], format, tile, lesser(first / span + pair + s, last), row, weights.columns);
+        for (int s = 0; s < 2; s++)
+            unpack_floats(words[s], format, tile, lesser(first / span + pair + s, last), row, weights.columns);
 #pragma unroll
         for (int k = 0; k < 16; k++) {
             const u32* four = words[k / 8] + k % 8 * 4;
             if (format == F32) {
-                u64 halves = pack_halves(as_float(four[0]), as_float(four[1])) | (u64)pack_halves(as_float(four[2]), as_float(four[3])) << 32;
+                u64 halves = pack_halves(as_float(four[0]), as_float(four[1])) |
+                             (u64)pack_halves(as_float(four[2]), as_float(four[3])) << 32;
                 ((u64*)to)[8 * pair + k] = halves;
                 continue;
             }
-            auto halves = [&](u32 word) { return format == F16 ? word : pack_halves(as_float(word << 16), as_float(word & 0xffff0000)); };
+            auto halves = [&](u32 word) {
+                return format == F16 ? word : pack_halves(as_float(word << 16), as_float(word & 0xffff0000));
+            };
             to[k] = {{halves(four[0]), halves(four[1]), halves(four[2]), halves(four[3])}};
         }
     }

@@ -66,8 +66,8 @@ template <int Pending> DEVICE void await_copies_but() {
 #endif
 }
 
-// From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_inputs` before it
-// reads what that one writes, or writes what it reads. Older kernels have ended.
+// From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_inputs` before
+// it reads what that one writes, or writes what it reads. Older kernels have ended.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
 constexpr bool STARTS_EARLY = true;
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory"); }
@@ -88,7 +88,8 @@ DEVICE float fast_reciprocal(float value) {
 #endif
 }
 
-// `a / b` for an `a` below a million. A GPU has no integer division, and its stand-in would take a tenth of a microsecond.
+// `a / b` for an `a` below a million. A GPU has no integer division, and its stand-in would take a tenth of a
+// microsecond.
 DEVICE int quotient(int a, int b) { return (int)(((float)a + 0.5f) * fast_reciprocal((float)b)); }
 
 // Two halves in a word, the first in the low bits.

@@ -51,7 +51,8 @@ template <int InFlight, class Values> DEVICE void stage_computed(const Stage& st
             found[n] = four([&](int k) { return column < stage.columns ? inner.f[k] : 0; });
         }
 #pragma unroll
-        for (int n = 0; n < InFlight; n++) store_activations(stage.x, first + n * step, found[n], first + n * step < count);
+        for (int n = 0; n < InFlight; n++)
+            store_activations(stage.x, first + n * step, found[n], first + n * step < count);
     }
 }
 
@@ -73,7 +74,8 @@ template <bool SubScales> DEVICE float span_sum(const Span& span, bool minima, c
         u32 extra = span.extras[g];
         int dot = dot16(span.words + 8 * g, low, 0);
         if constexpr (SubScales) {
-            term = span.scales[g] * (float)((i8)extra * dot + (i8)(extra >> 8) * dot16(span.words + 8 * g + 4, high, 0));
+            term =
+                span.scales[g] * (float)((i8)extra * dot + (i8)(extra >> 8) * dot16(span.words + 8 * g + 4, high, 0));
             if (minima) {
                 term = fused(-(span.offset * (float)(extra >> 16 & 255)), (float)dot16(ones, low, 0), term);
                 term = fused(-(span.offset * (float)(extra >> 24)), (float)dot16(ones, high, 0), term);
@@ -163,8 +165,9 @@ struct Sums {
 // A kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for none.
 enum { ANY_FORMAT = -1, ONLY_FLOATS = -2 };
 
-// `tile_at(i)` gives a tile's address, and `fill(stage)` supplies the vectors once the kernel's inputs are ready. `room`
-// is shared memory of the size that gpu/product.rs reckons; a later call with no more vectors may use it again at once.
+// `tile_at(i)` gives a tile's address, and `fill(stage)` supplies the vectors once the kernel's inputs are ready.
+// `room` is shared memory of the size that gpu/product.rs reckons; a later call with no more vectors may use it again
+// at once.
 template <int Quantised, bool Floats, class TileAt, class Fill>
 DEVICE Sums multiply(float* room, const Weights& weights, int tiles, int vectors, TileAt tile_at, Fill fill) {
     bool quantised = !Floats || (Quantised != ONLY_FLOATS && is_quantised(weights.format));
@@ -198,30 +201,36 @@ DEVICE Sums multiply(float* room, const Weights& weights, int tiles, int vectors
                 await_copies();
                 block_sync();
             }
-            if (item < tiles * spans) product::span_sums(sums.first + item * vectors * TILE + row, span, format, index, stage);
+            if (item < tiles * spans)
+                product::span_sums(sums.first + item * vectors * TILE + row, span, format, index, stage);
             item += slots;
         } while (item < tiles * spans);
     };
     if (quantised) {
         Span span;
-        rounds({nullptr, (i8*)room, (GroupScale*)((i8*)room + staged)}, true, span, [&](const u8* tile, int index, int row) {
-            unpack_span(span, format, tile, index, row, columns, codebook);
-        });
+        rounds({nullptr, (i8*)room, (GroupScale*)((i8*)room + staged)}, true, span,
+               [&](const u8* tile, int index, int row) {
+                   unpack_span(span, format, tile, index, row, columns, codebook);
+               });
     } else {
         u32 words[32];
-        rounds({room}, false, words, [&](const u8* tile, int index, int row) { unpack_floats(words, format, tile, index, row, columns); });
+        rounds({room}, false, words,
+               [&](const u8* tile, int index, int row) { unpack_floats(words, format, tile, index, row, columns); });
     }
     block_sync();
     return sums;
 }
 
 // The same from a later value on, which starts a group.
-DEVICE Activations skip(Activations x, int values) { return {x.values + values, x.codes + values, x.scales + (values >> 5)}; }
+DEVICE Activations skip(Activations x, int values) {
+    return {x.values + values, x.codes + values, x.scales + (values >> 5)};
+}
 
-// Multiplies the tiles from `first_tile` on by the vectors from `first_vector` to `end`, and writes their rows of `out`.
+// Multiplies the tiles from `first_tile` on by the vectors from `first_vector` to `end`, and writes their rows of
+// `out`.
 template <int Quantised, bool Floats>
-DEVICE void project_tiles(const ProjectPart& part, const u8* data, int first_tile, Activations x, int first_vector, int end,
-                          float scale) {
+DEVICE void project_tiles(const ProjectPart& part, const u8* data, int first_tile, Activations x, int first_vector,
+                          int end, float scale) {
     const Weights& weights = part.weights;
     int rows = lesser(part.tiles_per_block * TILE, weights.rows - first_tile * TILE), tiles = (rows + TILE - 1) >> 4;
     int tile_bytes = weights.tile_bytes;

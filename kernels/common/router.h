@@ -52,7 +52,8 @@ struct Router {
         warp_sync();
         u32 mine = 0;
 #pragma unroll 16
-        for (int expert = lane_id(), bit = 1; expert < experts; expert += 32, bit = (u32)bit << 1) mine |= keys[expert] >= bound ? bit : 0;
+        for (int expert = lane_id(), bit = 1; expert < experts; expert += 32, bit = (u32)bit << 1)
+            mine |= keys[expert] >= bound ? bit : 0;
         for (u32 place = mine ? atomic_add(count, (u32)popcount(mine)) : 0; mine; mine &= mine - 1)
             candidates[place++] = lane_id() + 32 * popcount(~mine & (mine - 1));
         warp_sync();
@@ -62,7 +63,8 @@ struct Router {
             int expert = candidates[own], rank = 0;
             u32 key = keys[expert];
 #pragma unroll 8
-            for (int i = 0; i < total; i++) rank += keys[candidates[i]] > key || (keys[candidates[i]] == key && candidates[i] < expert);
+            for (int i = 0; i < total; i++)
+                rank += keys[candidates[i]] > key || (keys[candidates[i]] == key && candidates[i] < expert);
             if (rank < used) ranked[rank] = expert;
         }
         warp_sync();

@@ -34,7 +34,8 @@ DEVICE void mma_m16n8k16_s8(int (&c)[4], u32 a0, u32 a1, u32 b) {
 
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory.
 template <class T> DEVICE void cp_async(T* to, const T* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T))
+                 : "memory");
 }
 
 DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

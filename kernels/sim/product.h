@@ -11,7 +11,8 @@ template <int M, int N, int K> struct Operands {
 
     void multiply(float (&d)[M][N]) const {
         auto widen = [](Vector<u32> words) {
-            return __builtin_convertvector((Vector<_Float16>)__builtin_convertvector(words, Vector<u16>), Vector<float>);
+            return __builtin_convertvector((Vector<_Float16>)__builtin_convertvector(words, Vector<u16>),
+                                           Vector<float>);
         };
         alignas(32) float rows[M][2 * K];
         for (int i = 0; i < M * K / 4; i++) {
@@ -48,7 +49,8 @@ private:
 template <int Words> struct Fragments { u32 a[Words], b[Words]; };
 
 template <class Sum, int M, int N, int K, int Words, class Place>
-__attribute__((noinline, no_sanitize("alignment"))) void multiply_fragments(const Fragments<Words>* offers, Place place) {
+__attribute__((noinline, no_sanitize("alignment"))) void multiply_fragments(const Fragments<Words>* offers,
+                                                                            Place place) {
     if (lane().warp->present != ~0u) fault("a matrix instruction in part of a warp", nullptr, 0);
     Operands<M, N, K> operands;
 #pragma unroll

@@ -34,7 +34,8 @@ template <class T, class Combine> BUILTIN T reduce(T value, Combine combine) {
     T& result = *(T*)lane().warp->result;
     if (is_first_present()) {
         result = 0;
-        for (int from = 0; from < WARP; from++) result = combine(result, lane().warp->present >> from & 1 ? offers[from] : 0);
+        for (int from = 0; from < WARP; from++)
+            result = combine(result, lane().warp->present >> from & 1 ? offers[from] : 0);
     }
     return result;
 }

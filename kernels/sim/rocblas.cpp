@@ -5,7 +5,12 @@
 
 namespace sim {
 namespace {
-enum BlasStatus : unsigned { BLAS_SUCCESS = 0, BLAS_NOT_IMPLEMENTED = 2, BLAS_INTERNAL_ERROR = 6, BLAS_INVALID_VALUE = 11 };
+enum BlasStatus : unsigned {
+    BLAS_SUCCESS = 0,
+    BLAS_NOT_IMPLEMENTED = 2,
+    BLAS_INTERNAL_ERROR = 6,
+    BLAS_INVALID_VALUE = 11
+};
 enum Flaw { NONE, WRONG_VALUE, PAST_THE_END, REFUSES_ODD_TOKENS, WHOLE_TILES_ONLY };
 
 struct Solution {

@@ -142,7 +142,8 @@ Status outside_capture(const char* call) {
 void drain() {
     Lock lock(streams.mutex);
     streams.progress.wait(lock, [] {
-        return std::all_of(streams.all.begin(), streams.all.end(), [](Stream* stream) { return stream->queue.empty(); });
+        return std::all_of(streams.all.begin(), streams.all.end(),
+                           [](Stream* stream) { return stream->queue.empty(); });
     });
 }
 

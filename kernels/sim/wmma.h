@@ -13,7 +13,8 @@ template <class Sum, class Fragment> BUILTIN Vector<Sum> wmma(Fragment a, Fragme
     // The upper lanes repeat the lower ones' operands, and get the odd rows.
     auto& d = product<Sum, 16, 16, WORDS>(own, [](auto& operands, int lane, const auto& offer) {
         if (lane >= 16) {
-            if (__builtin_memcmp(&offer, &offer - 16, sizeof offer)) fault("the halves of a wave differ in WMMA", nullptr, 0);
+            if (__builtin_memcmp(&offer, &offer - 16, sizeof offer))
+                fault("the halves of a wave differ in WMMA", nullptr, 0);
             return;
         }
         for (int k = 0; k < WORDS; k++) operands.a[lane][k] = offer.a[k], operands.b[k][lane] = offer.b[k];

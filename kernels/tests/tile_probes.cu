@@ -53,14 +53,16 @@ KERNEL(probe_half_tiles, 64, 1, TileArgs) {
     const u8* tiles = stage(args);
     if (thread_id() >= 32) return;
     TileSums<float> twice = {};
-    for (int turn = 0; turn < 2; turn++) add_halves(twice, load_rows(tiles, STRIDE), load_vectors(tiles + 16 * STRIDE, STRIDE));
+    for (int turn = 0; turn < 2; turn++)
+        add_halves(twice, load_rows(tiles, STRIDE), load_vectors(tiles + 16 * STRIDE, STRIDE));
     store(args.out, twice);
 
     int g = thread_id() / 4, t = thread_id() % 4;
     auto word = [&](int line, int half) { return args.in[2 * (line + g) + half].w[t]; };
     for (int first = 0; first < 16; first += 8) {
         float sum[4] = {1, 1, 1, 1};
-        tile_product_halves(sum, {{word(0, 0), word(8, 0), word(0, 1), word(8, 1)}}, word(16 + first, 0), word(16 + first, 1));
+        tile_product_halves(sum, {{word(0, 0), word(8, 0), word(0, 1), word(8, 1)}}, word(16 + first, 0),
+                            word(16 + first, 1));
         for (int i = 0; i < 4; i++) args.out[256 + 16 * (g + i / 2 * 8) + first + 2 * t + i % 2] = as_bits(sum[i]);
     }
     if (thread_id() == 0) args.out[512] = WMMA;

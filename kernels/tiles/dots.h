@@ -20,7 +20,8 @@ struct VectorTile {
 DEVICE RowTile load_rows(const u8* first, int stride) {
     RowTile rows;
 #pragma unroll
-    for (int i = 0; i < 2 * LANE_ROWS; i++) rows.halves[i / 2][i % 2] = ((const Words4*)(first + tile_row(i / 2) * stride))[i % 2];
+    for (int i = 0; i < 2 * LANE_ROWS; i++)
+        rows.halves[i / 2][i % 2] = ((const Words4*)(first + tile_row(i / 2) * stride))[i % 2];
     return rows;
 }
 
@@ -36,7 +37,8 @@ DEVICE void add_dots(TileSums<T>& low, TileSums<T>& high, const RowTile& a, Vect
         for (int v = 0; v < LANE_VECTORS; v++) {
             Words4 words = ((const Words4*)(b.first + (tile_vector(v) - tile_vector(0)) * b.stride))[half];
 #pragma unroll
-            for (int i = 0; i < 4 * LANE_ROWS; i++) sums[i / 4][v] = dot(a.halves[i / 4][half].w[i % 4], words.w[i % 4], sums[i / 4][v]);
+            for (int i = 0; i < 4 * LANE_ROWS; i++)
+                sums[i / 4][v] = dot(a.halves[i / 4][half].w[i % 4], words.w[i % 4], sums[i / 4][v]);
         }
 #pragma unroll
         for (int i = 0; i < 8; i++) settle(sums[i / LANE_VECTORS][i % LANE_VECTORS]);

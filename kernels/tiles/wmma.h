@@ -50,7 +50,8 @@ DEVICE void add_sixteen_bytes(TileSums<int>& sums, Line a, Line b, int half) {
 template <class Fetch> DEVICE Line gather(int row, Fetch fetch) {
     Line line;
 #pragma unroll
-    for (int i = 0; i < 2 * SHARE; i++) line.halves[i / SHARE][i % SHARE] = fetch(i / SHARE, row % 8 * 4 + first_word() + i % SHARE);
+    for (int i = 0; i < 2 * SHARE; i++)
+        line.halves[i / SHARE][i % SHARE] = fetch(i / SHARE, row % 8 * 4 + first_word() + i % SHARE);
     return line;
 }
 }  // namespace tiles
@@ -58,7 +59,9 @@ template <class Fetch> DEVICE Line gather(int row, Fetch fetch) {
 typedef tiles::Line RowTile, VectorTile;
 
 DEVICE RowTile load_rows(const u8* first, int stride) { return tiles::load(first + tile_row(0) * stride); }
-DEVICE VectorTile load_vectors(const u8* first, int stride) { return tiles::load(first + tiles::place_of_line() * stride); }
+DEVICE VectorTile load_vectors(const u8* first, int stride) {
+    return tiles::load(first + tiles::place_of_line() * stride);
+}
 
 DEVICE void add_halves(TileSums<float>& sums, RowTile a, VectorTile b) {
     tiles::add(sums, [&](tiles::Vector<float, 8> earlier) { return tiles::multiply_halves(b, a, earlier); });
@@ -80,7 +83,8 @@ DEVICE void tile_product_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
         u32 upper = shuffle(a.w[2 * half], lane), lower = shuffle(a.w[2 * half + 1], lane);
         return row < 8 ? upper : lower;
     });
-    tiles::Line second = tiles::gather(2 * t + g % 2, [&](int half, int lane) { return shuffle(half ? b1 : b0, lane); });
+    tiles::Line second =
+        tiles::gather(2 * t + g % 2, [&](int half, int lane) { return shuffle(half ? b1 : b0, lane); });
     tiles::Vector<float, 8> sums = tiles::multiply_halves(first, second, {});
 #pragma unroll
     for (int half = 0; half < 2; half++) {
