@@ -13,8 +13,10 @@ const HEAD_CLASSES: usize = 16;
 const SUFFIX_PRIORS: [f32; 5] = [0.35, 0.55, 0.75, 0.85, 0.92];
 /// Until windows of several sizes have been timed, a row is taken to cost this share of a one-row window.
 const PRIOR_ROW_COST: f32 = 0.25;
-/// The spread of window sizes, as a variance, at which measurement and that guess count alike.
+/// The spread of window sizes, as a variance, at which recent measurements and the earlier estimate count alike.
 const PRIOR_VARIANCE: f32 = 0.25;
+/// Windows of one size say nothing about the cost of a row, so then one in this many takes another size.
+const PROBE_PERIOD: usize = 4;
 
 /// A guessed token.
 #[derive(Debug, Clone, Copy)]
@@ -60,6 +62,8 @@ struct Cost {
     seconds: Mean,
     rows_squared: Mean,
     product: Mean,
+    /// The seconds for a row, as estimated so far.
+    slope: Mean,
     /// A size's first window also pays for recording its graph, and is left out.
     seen: [bool; MAX_WINDOW + 1],
 }
@@ -77,15 +81,20 @@ impl Cost {
         self.seconds.add(seconds);
         self.rows_squared.add(rows * rows);
         self.product.add(rows * seconds);
+        self.slope.add(self.per_row());
         Some(seconds)
+    }
+
+    fn variance(&self) -> f32 {
+        (self.rows_squared.value - self.rows.value.powi(2)).max(0.0)
     }
 
     fn per_row(&self) -> f32 {
         let (rows, seconds) = (self.rows.value, self.seconds.value);
-        let prior = seconds * PRIOR_ROW_COST / (1.0 + PRIOR_ROW_COST * (rows - 1.0));
-        let variance = (self.rows_squared.value - rows * rows).max(0.0);
-        let slope = (self.product.value - rows * seconds + PRIOR_VARIANCE * prior) / (variance + PRIOR_VARIANCE);
-        slope.max(0.1 * prior).min(seconds / rows)
+        let guess = seconds * PRIOR_ROW_COST / (1.0 + PRIOR_ROW_COST * (rows - 1.0));
+        let prior = if self.slope.samples > 0.0 { self.slope.value } else { guess };
+        let slope = (self.product.value - rows * seconds + PRIOR_VARIANCE * prior) / (self.variance() + PRIOR_VARIANCE);
+        slope.max(0.1 * guess).min(seconds / rows)
     }
 }
 
@@ -99,6 +108,7 @@ pub struct Gain {
     step_seconds: Mean,
     round_tokens: Mean,
     round_seconds: Mean,
+    rounds: usize,
 }
 
 impl Default for Gain {
@@ -111,10 +121,18 @@ impl Default for Gain {
         Self {
             chances: std::array::from_fn(|class| Mean::new(prior(class), 6.0, 64.0)),
             shares: [Mean::new(1.0 / HEAD_CLASSES as f32, 4.0, 64.0); HEAD_CLASSES],
-            cost: Cost { rows: slow, seconds: slow, rows_squared: slow, product: slow, seen: [false; MAX_WINDOW + 1] },
+            cost: Cost {
+                rows: slow,
+                seconds: slow,
+                rows_squared: slow,
+                product: slow,
+                slope: fast,
+                seen: [false; MAX_WINDOW + 1],
+            },
             step_seconds: Mean::new(0.0, 0.0, 32.0),
             round_tokens: fast,
             round_seconds: fast,
+            rounds: 0,
         }
     }
 }
@@ -137,7 +155,9 @@ impl Gain {
             survival *= self.chance(draft);
             survival > price
         };
-        drafts.iter().take_while(pays).count()
+        let count = drafts.iter().take_while(pays).count();
+        let probes = self.rounds % PROBE_PERIOD == 1 && self.cost.variance() < PRIOR_VARIANCE / 8.0;
+        if probes { count.checked_sub(1).unwrap_or(drafts.len().min(1)) } else { count }
     }
 
     /// The tokens that one more draft from the head is expected to gain after these, net of its row.
@@ -161,6 +181,7 @@ impl Gain {
 
     /// Notes a window and the drafting after it, which took `steps` passes of the draft head.
     pub fn observe_round(&mut self, rows: usize, tokens: usize, window: Duration, drafting: Duration, steps: usize) {
+        self.rounds += 1;
         let Some(window) = self.cost.add(rows, window.as_secs_f32()) else { return };
         let drafting = drafting.as_secs_f32().min(window);
         self.round_tokens.add(tokens as f32);
