@@ -187,7 +187,8 @@ fn built(form: &str) -> PathBuf {
     static FRESH: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
 
     let (root, sanitize) = (repository(), env::var_os("TEST_SANITIZE").is_some());
-    let build = root.join(if sanitize { "target/simulator-sanitized" } else { "target/simulator" });
+    // Forms that shared a folder would have each other rebuilt, under the feet of tests that use them.
+    let build = root.join(if sanitize { "target/simulator-sanitized" } else { "target/simulator" }).join(form);
     let mut fresh = FRESH.lock().unwrap_or_else(PoisonError::into_inner);
     if !fresh.contains(form) {
         fs::create_dir_all(&build).expect("the target folder is writable");
