@@ -8,19 +8,19 @@ use anyhow::Result;
 use clap::{Parser, Subcommand, value_parser};
 use serde_json::json;
 
+use crate::arch;
 use crate::build::kernels::KernelSource;
 use crate::build::{Source, compiler, engine, package, rtc};
 use crate::detect::{Machine, System};
 use crate::error::{self, refusal};
 use crate::files;
-use crate::install::tree::{KERNELS, Tree};
 use crate::install::{self, Request, Setup, doctor, import, uninstall};
 use crate::models::checkpoint::WeightType;
 use crate::models::{self, Model, catalogue};
 use crate::network::Network;
-use crate::plan::arch;
 use crate::progress::{Audience, size};
 use crate::toolchain::Toolchains;
+use crate::tree::{KERNELS, Tree};
 use crate::tune::{calibrate, check, gemm};
 
 /// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
@@ -217,7 +217,7 @@ fn build_kernels(request: &Request, source: &Source, system: &System, network: &
     let (machine, source) = (Machine::detect(system, &[]), KernelSource::read(source)?);
     let mut toolchains = Toolchains::new(&machine, &source, &request.toolchain);
     let built = Vec::from_iter(engine::prebuilt().map(|root| root.join(KERNELS)));
-    request.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built))?;
+    request.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built, false))?;
     toolchains.report.notes.iter().for_each(|note| eprintln!("note: {note}"));
     toolchains.report.lines.iter().for_each(|line| eprintln!("{}", line.text));
     toolchains.locate_wheels(network)?;

@@ -10,11 +10,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fs_err as fs;
 use sha2::{Digest, Sha256};
+use strata_core::internal::expand_home;
 
 use crate::error::refusal;
 use crate::progress::size;
 
 pub const SCRATCH: &str = ".strata-new";
+/// The longest text that setup reads is `/proc/cpuinfo`, with 2 kB for each thread.
+const MAX_TEXT_BYTES: u64 = 16 << 20;
 
 /// An environment variable that is set and not empty.
 pub fn variable(name: &str) -> Option<OsString> {
@@ -30,7 +33,7 @@ pub fn home() -> Result<PathBuf> {
 }
 
 /// The folder under which programs keep what they can fetch or build again.
-pub fn user_cache() -> Result<PathBuf> {
+fn user_cache() -> Result<PathBuf> {
     variable("XDG_CACHE_HOME").map_or_else(|| Ok(home()?.join(".cache")), |folder| Ok(folder.into()))
 }
 
@@ -39,23 +42,32 @@ pub fn cache() -> Result<PathBuf> {
     Ok(typed_path(&user_cache()?)?.join("strata"))
 }
 
+/// Where the Hugging Face hub's own clients keep their token and their cache.
+pub fn hub_home() -> Result<PathBuf> {
+    variable("HF_HOME").map_or_else(|| Ok(user_cache()?.join("huggingface")), |home| typed_path(home.as_ref()))
+}
+
+pub fn download_folder() -> Result<PathBuf> {
+    variable("HF_HUB_CACHE").map_or_else(|| Ok(hub_home()?.join("hub")), |cache| typed_path(cache.as_ref()))
+}
+
 /// A path for the run config, which can hold only text.
 pub fn path_text(path: &Path) -> Result<String> {
     path.to_str().map(str::to_owned).ok_or_else(|| refusal!("the path {} is not UTF-8", path.display()))
 }
 
-/// A path as the user typed it, made absolute. A shell leaves `~` alone in `--prefix=~/x` and in quotes.
+/// A path as the user typed it, made absolute.
 pub fn typed_path(path: &Path) -> Result<PathBuf> {
-    let path = match path.strip_prefix("~") {
-        Ok(rest) => home()?.join(rest),
-        Err(_) => path.to_owned(),
-    };
-    Ok(std::path::absolute(path)?.components().collect())
+    Ok(std::path::absolute(expand_home(path))?.components().collect())
 }
 
 /// Text as an editor saved it, less its byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path)?;
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(refusal!("{} is longer than the limit of {} MiB", path.display(), MAX_TEXT_BYTES >> 20));
+    }
     let text = String::from_utf8(bytes).map_err(|_| refusal!("{} is not UTF-8 text", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

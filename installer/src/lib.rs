@@ -1,8 +1,10 @@
 //! Installs Strata for the machine it runs on.
 //!
 //! `detect` gathers facts and `plan` decides; `toolchain`, `build` and `models` fill caches; `tune` proves and tunes;
-//! `install` runs them in order and publishes the result.
+//! `install` runs them in order and publishes the result. Each imports only those named before it, but for the
+//! catalogue of models, which `plan` reads. The library serves the command and the tests, and is no API.
 
+mod arch;
 mod build;
 pub mod cli;
 mod detect;
@@ -14,7 +16,9 @@ mod network;
 mod plan;
 mod process;
 mod progress;
+mod run_config;
 mod toolchain;
+mod tree;
 mod tune;
 
 pub use build::library::lay_out_library;

@@ -18,6 +18,7 @@ namespace sim {
 Knobs* knobs;
 std::atomic<Status> device_fault;
 std::atomic<long> pretended_seconds;
+thread_local int current_card;
 
 bool is_due(std::atomic<long>& countdown) { return countdown > 0 && --countdown == 0; }
 
@@ -38,7 +39,15 @@ Status refuse(Status status, const char* format, ...) {
     return status;
 }
 
+Status check_card(const Counted& object, const char* what) {
+    if (object.card == current_card) return SUCCESS;
+    return refuse(INVALID_HANDLE, "%s of card %d is used on card %d", what, object.card, current_card);
+}
+
 namespace {
+int card_count() { return knobs->second_vram_bytes ? 2 : 1; }
+long vram_of(int card) { return card ? knobs->second_vram_bytes : knobs->vram_bytes; }
+
 __attribute__((constructor)) void map_knobs() {
     Dl_info self;
     dladdr(&knobs, &self);
@@ -61,9 +70,9 @@ struct Region {
 struct Memory {
     std::mutex mutex;
     std::map<const char*, Region> regions;
-    size_t vram_used = 0;
+    size_t vram_used[2] = {};
 
-    size_t vram_free() const { return std::max<long>(knobs->vram_bytes - vram_used, 0); }
+    size_t vram_free() const { return std::max<long>(vram_of(current_card) - vram_used[current_card], 0); }
 
     // The region that starts last at or before `address`, if it holds that address.
     const std::pair<const char* const, Region>* find(const void* address) const {
@@ -80,7 +89,7 @@ Status allocate(void** result, size_t bytes, Place place) {
     std::lock_guard lock(memory.mutex);
     if ((place == VRAM && bytes > memory.vram_free()) || posix_memalign(result, 256, bytes)) return OUT_OF_MEMORY;
     memset(*result, POISON, bytes);
-    memory.vram_used += place == VRAM ? bytes : 0;
+    memory.vram_used[current_card] += place == VRAM ? bytes : 0;
     memory.regions.emplace((char*)*result, Region{bytes, place, {}});
     return SUCCESS;
 }
@@ -91,7 +100,7 @@ Status release(void* start, Place place) {
     std::lock_guard lock(memory.mutex);
     auto region = memory.regions.find((char*)start);
     if (region == memory.regions.end() || region->second.place != place) return refuse(INVALID_VALUE, "a bad free");
-    memory.vram_used -= place == VRAM ? region->second.bytes : 0;
+    memory.vram_used[region->second.counted.card] -= place == VRAM ? region->second.bytes : 0;
     memory.regions.erase(region);
     if (place != REGISTERED) free(start);
     return SUCCESS;
@@ -103,18 +112,32 @@ Status check_range(const void* start, size_t bytes, bool on_device) {
     std::lock_guard lock(memory.mutex);
     auto region = memory.find(start);
     bool in_vram = region && region->second.place == VRAM;
+    if (in_vram) TRY(check_card(region->second.counted, "VRAM"));
     bool overruns = region && (const char*)start + bytes > region->first + region->second.bytes;
     if (bytes == 0 || (in_vram == on_device && !overruns)) return SUCCESS;
     return refuse(INVALID_VALUE, "%zu bytes at %p are not one %s region", bytes, start, on_device ? "device" : "host");
 }
 }  // namespace
 
+Status check_pointers(const void* arguments, size_t bytes) {
+    std::lock_guard lock(memory.mutex);
+    for (size_t at = 0; at < bytes / sizeof(void*); at++) {
+        auto region = memory.find(((const void* const*)arguments)[at]);
+        if (region && region->second.place == VRAM) TRY(check_card(region->second.counted, "VRAM"));
+    }
+    return SUCCESS;
+}
+
 EXPORT Status hipInit(unsigned) { return knobs && knobs->arch ? SUCCESS : NO_DEVICE; }
 EXPORT Status hipRuntimeGetVersion(int* version) { return *version = 70000000, SUCCESS; }
 EXPORT Status hipGetLastError() { return SUCCESS; }
-EXPORT Status hipGetDeviceCount(int* count) { return *count = 1, SUCCESS; }
-EXPORT Status hipGetDevice(int* device) { return *device = 0, SUCCESS; }
-EXPORT Status hipSetDevice(int device) { return device == 0 ? SUCCESS : INVALID_VALUE; }
+EXPORT Status hipGetDeviceCount(int* count) { return *count = card_count(), SUCCESS; }
+EXPORT Status hipGetDevice(int* device) { return *device = current_card, SUCCESS; }
+
+EXPORT Status hipSetDevice(int device) {
+    if (device < 0 || device >= card_count()) return INVALID_VALUE;
+    return current_card = device, SUCCESS;
+}
 
 EXPORT const char* hipGetErrorString(Status status) {
     switch (status) {
@@ -126,11 +149,11 @@ EXPORT const char* hipGetErrorString(Status status) {
 }
 
 // Fills hipDeviceProp_tR0600 by offset.
-EXPORT Status hipGetDevicePropertiesR0600(char* properties, int) {
+EXPORT Status hipGetDevicePropertiesR0600(char* properties, int card) {
     TRY(begin_call());
     memset(properties, 0, 1472);
     strcpy(properties, "Simulated GPU");
-    *(size_t*)(properties + 288) = knobs->vram_bytes;
+    *(size_t*)(properties + 288) = vram_of(card);
     *(size_t*)(properties + 296) = knobs->shared_bytes;
     *(int*)(properties + 308) = knobs->wave_size;
     *(int*)(properties + 388) = 4;  // multiprocessors
@@ -142,7 +165,7 @@ EXPORT Status hipGetDevicePropertiesR0600(char* properties, int) {
 EXPORT Status hipMemGetInfo(size_t* free, size_t* total) {
     TRY(begin_call());
     std::lock_guard lock(memory.mutex);
-    *free = memory.vram_free(), *total = knobs->vram_bytes;
+    *free = memory.vram_free(), *total = vram_of(current_card);
     return SUCCESS;
 }
 

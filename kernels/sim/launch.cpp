@@ -213,6 +213,8 @@ EXPORT Status hipModuleLaunchKernel(const Function* function, unsigned x, unsign
     if (bytes != kernel.argument_bytes) {
         return refuse(INVALID_VALUE, "%s takes %u bytes, not %zu", kernel.name, kernel.argument_bytes, bytes);
     }
+    TRY(check_card(function->module->counted, "a module"));
+    TRY(check_pointers(arguments, bytes));
     // The grid's limits are NVIDIA's, which are the tighter.
     if (threads == 0 || threads > std::min<unsigned>(kernel.most_threads, MOST_THREADS) || y > 65535 || z > 65535 ||
         shared_bytes > knobs->shared_bytes) {

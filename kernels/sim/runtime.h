@@ -1,4 +1,4 @@
-// What the parts of the stand-in libamdhip64 share. Each copy of the library is one GPU.
+// What the parts of the stand-in libamdhip64 share. Each copy of the library is one machine, with one or two GPUs.
 #pragma once
 #include <atomic>
 #include <cstddef>
@@ -37,9 +37,9 @@ enum Status : unsigned {
 // The file `knobs` beside the library, mapped so that a test in any process can turn and read them.
 // `Knob` in src/lib.rs has the same order, and says what each means.
 struct Knobs {
-    std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, integrated, refuse_pinning, refuse_products, fail_in,
-        refuse_in, hang_in, hanging, delayed_stream, delay_microseconds, calls, allocations, kernels, blas_solution,
-        tuned_products, objects;
+    std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, second_vram_bytes, integrated, refuse_pinning,
+        refuse_products, fail_in, refuse_in, hang_in, hanging, delayed_stream, delay_microseconds, calls, allocations,
+        kernels, blas_solution, tuned_products, objects;
 };
 
 extern Knobs* knobs;
@@ -59,12 +59,23 @@ bool is_due(std::atomic<long>& countdown);
 // Prints why a call is refused, since a status alone would leave the test's author guessing.
 __attribute__((format(printf, 2, 3))) Status refuse(Status status, const char* format, ...);
 
-// A member that counts its owner among the live objects.
+// The card that `hipSetDevice` has chosen for this thread.
+extern thread_local int current_card;
+
+// A member that counts its owner among the live objects, and ties it to the card that it was made on.
 struct Counted {
+    int card = current_card;
+
     Counted() { knobs->objects++; }
     Counted(const Counted&) : Counted() {}
     ~Counted() { knobs->objects--; }
 };
+
+// The cards have no peer access: a call may use only objects of the current one.
+Status check_card(const Counted& object, const char* what);
+
+// The same for whatever VRAM a kernel's arguments point to.
+Status check_pointers(const void* arguments, size_t bytes);
 
 // The lanes' stacks of one stream, and the scheduler that runs a grid on them.
 class Multiprocessor {

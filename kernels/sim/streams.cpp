@@ -125,6 +125,7 @@ Status progress_of(bool done) { return device_fault ? device_fault.load() : done
 }  // namespace
 
 Status enqueue(Stream* stream, Work work) {
+    TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
     Branch& branch = stream->branch;
     if (!branch.is_open()) return push(*stream, [stream, work = std::move(work)] { perform(*stream, work); });
@@ -183,6 +184,8 @@ EXPORT Status hipEventDestroy(Event* event) { return delete event, SUCCESS; }
 
 EXPORT Status hipEventRecord(Event* event, Stream* stream) {
     TRY(begin_call());
+    TRY(check_card(event->counted, "an event"));
+    TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
     event->branch = stream->branch.is_open() ? stream->branch : Branch{};
     if (event->branch.capture) return SUCCESS;
@@ -263,6 +266,8 @@ EXPORT Status hipGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; 
 
 EXPORT Status hipGraphLaunch(Graph* graph, Stream* stream) {
     TRY(begin_call());
+    TRY(check_card(graph->counted, "a graph"));
+    TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
     if (stream->branch.is_open()) return refuse(FORBIDDEN_IN_CAPTURE, "launching a graph during a capture");
     return push(*stream, [stream, works = graph->orders[graph->launches++ % 2]] {

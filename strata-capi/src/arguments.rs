@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 
+use strata_core::internal::parse_json;
 use strata_core::{Error, ErrorKind, Result};
 
 /// Both are far above any context. A count that was negative before its cast is far above them.
@@ -56,8 +57,7 @@ impl Text {
     }
 
     pub fn json(&self, name: &str) -> Result<Option<serde_json::Value>> {
-        let value = self.optional(name)?.map(|text| serde_json::from_str(text.trim_start_matches('\u{feff}')));
-        value.transpose().map_err(|cause| invalid(format_args!("the argument `{name}` is not JSON: {cause}")))
+        self.optional(name)?.map(|text| parse_json(&format!("the argument `{name}`"), text.as_bytes())).transpose()
     }
 }
 

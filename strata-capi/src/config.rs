@@ -121,8 +121,8 @@ pub extern "C" fn strata_config_set_log(
         move |level, message: &str| {
             let level = match level {
                 Level::Debug => strata_log_level::StrataLogDebug,
-                Level::Info => strata_log_level::StrataLogInfo,
                 Level::Warning => strata_log_level::StrataLogWarning,
+                _ => strata_log_level::StrataLogInfo,
             };
             callback(user_data, level, with_nul(message).as_ptr().cast());
         }

@@ -69,9 +69,10 @@ fn read_turn(is_interactive: bool) -> Result<Option<String>> {
         let Some(line) = line.map_err(|cause| invalid(format!("cannot read standard input: {cause}")))? else {
             return Ok((!turn.is_empty()).then_some(turn));
         };
+        let line = line.trim_start_matches('\u{feff}');
         match line.strip_suffix('\\') {
             Some(start) => turn.extend([start, "\n"]),
-            None => return Ok(Some(turn + &line)),
+            None => return Ok(Some(turn + line)),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
 
+use strata_core::internal::expand_home;
 use strata_core::{Error, ErrorKind, Level, Log, Result};
 
 use crate::invalid;
@@ -55,8 +56,8 @@ pub fn progress(work: &str, done: u64, total: u64) {
 pub fn log(verbose: bool) -> Log {
     Log::new(move |level, message| match level {
         Level::Debug if !verbose => {}
-        Level::Debug | Level::Info => note(message),
         Level::Warning => warn(message),
+        _ => note(message),
     })
 }
 
@@ -75,7 +76,7 @@ pub fn read(path: &Path) -> Result<String> {
     let text = if path == "-" {
         read_all(&mut io::stdin())
     } else {
-        File::open(path).and_then(|mut file| read_all(&mut file))
+        File::open(expand_home(path)).and_then(|mut file| read_all(&mut file))
     };
     match text {
         Ok(text) if text.len() as u64 <= MOST_INPUT_MIB << 20 => Ok(text),

@@ -74,7 +74,7 @@ impl Arguments {
         let prompt = match &self.prompt {
             Some(prompt) => prompt.clone(),
             None if io::stdin().is_terminal() => String::new(),
-            None => console::read("-".as_ref())?,
+            None => console::read("-".as_ref())?.trim_start_matches('\u{feff}').to_owned(),
         };
         if prompt.is_empty() {
             return Err(invalid("the prompt is empty; give one as an argument, on standard input or with --request"));

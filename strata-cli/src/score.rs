@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::json;
+use strata_core::internal::expand_home;
 use strata_core::{Result, ScoreOptions};
 
 use crate::{Context, console, invalid};
@@ -31,7 +32,7 @@ pub struct Arguments {
 
 pub fn score(context: &Context, arguments: &Arguments) -> Result<()> {
     let tokens = read_ids(&arguments.ids)?;
-    let sink = |path: &PathBuf| Box::new(Output { path: path.clone(), file: None }) as Box<dyn Write + Send>;
+    let sink = |path: &PathBuf| Box::new(Output { path: expand_home(path), file: None }) as Box<dyn Write + Send>;
     let mut options = ScoreOptions::default();
     options.first = arguments.first;
     options.logits = arguments.logits.as_ref().map(sink);

@@ -79,7 +79,7 @@ fn run_prints_the_answer_or_one_response() {
     let text = response["choices"][0]["message"]["content"].as_str().unwrap();
     let plain = format!("{TINY} run --temperature 0 --max-tokens 9");
     assert_eq!(stdout(strata(&format!("{plain} hello"))).trim_end(), text.trim_end());
-    assert_eq!(stdout(with_input(strata(&plain), "hello")).trim_end(), text.trim_end());
+    assert_eq!(stdout(with_input(strata(&plain), "\u{feff}hello")).trim_end(), text.trim_end());
 
     let request = r#"{"prompt": [1, 2, 3], "max_tokens": 50, "ignore_eos": true}"#;
     let response = json(with_input(strata(&format!("run {TINY} --set max_context=8 --request - --json")), request));
@@ -93,7 +93,7 @@ fn run_prints_the_answer_or_one_response() {
 fn chat_remembers_until_it_is_cleared() {
     let chat = |input| stdout(with_input(strata(&format!("chat {TINY} --temperature 0 --max-tokens 9")), input));
     let first = chat("hello\n");
-    assert_eq!(chat("hello\r\n/clear\r\n\r\nhello\r\n/exit\r\nunread"), first.repeat(2));
+    assert_eq!(chat("\u{feff}hello\r\n/clear\r\n\r\nhello\r\n/exit\r\nunread"), first.repeat(2));
     let twice = chat("hello\nhello");
     assert!(twice.starts_with(&first) && twice.len() > first.len() && twice != first.repeat(2));
 }
@@ -179,6 +179,29 @@ fn the_users_mistakes_exit_with_2_and_name_their_cause() {
         let message = String::from_utf8(stderr).unwrap();
         assert_eq!((status.code(), stdout.len()), (Some(2), 0), "{words}: {message}");
         assert!(causes.iter().all(|cause| message.contains(cause)), "{words}: {message}");
+    }
+}
+
+#[test]
+fn input_past_a_limit_is_refused_within_little_memory() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let chat = |rest: String| format!(r#"{{"messages": [{{"role": "user", "content": "a"}}], {rest}}}"#);
+    let parameters: Value = (0..5000).map(|number| (number.to_string(), json!({}))).collect();
+    for (request, cause) in [
+        (format!(r#"{{"prompt": [{}1]}}"#, "1,".repeat(10_000_000)), "limit of 2097152"),
+        (format!(r#"{{"prompt": {}"#, "[".repeat(100_000)), "recursion limit"),
+        (format!(r#"{{"prompt": "{}"}}"#, "a".repeat(30_000_000)), "far too many for the context"),
+        (chat(format!(r#""regex": "{}""#, "a".repeat(5_000_000))), "limit of 4194304"),
+        (chat(format!(r#""stop": {}"#, json!(vec!["a"; 100_000]))), "limit of 256"),
+        (chat(format!(r#""tools": {}"#, json!([{"name": "f", "parameters": {"properties": parameters}}]))), "4096"),
+    ] {
+        fs::write(&file, request).unwrap();
+        let strata = strata(&format!("run {TINY} --set max_context=64 --request {}", file.path().display()));
+        let mut capped = Command::new("prlimit");
+        capped.arg(format!("--data={}", 256 << 20)).arg(STRATA).args(strata.get_args()).current_dir(repository());
+        let Output { status, stderr, .. } = capped.env("STRATA_CONFIG", "/dev/null").output().unwrap();
+        let message = String::from_utf8_lossy(&stderr);
+        assert!(status.code() == Some(2) && message.contains(cause), "{cause}: {message}");
     }
 }
 

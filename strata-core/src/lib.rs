@@ -1,4 +1,6 @@
-//! Strata runs large mixture-of-experts models on one GPU plus RAM.
+//! Strata runs large mixture-of-experts models on one GPU plus RAM. [`Engine`] is the place to start.
+
+#![warn(missing_docs)]
 
 mod backend;
 
@@ -6,7 +8,6 @@ mod config;
 pub use config::{Config, Effect, Setting, Source};
 
 mod convert;
-pub use convert::{Precision, Survey, convert};
 
 mod cpu;
 
@@ -26,7 +27,8 @@ mod experts;
 mod gguf;
 
 mod gpu;
-pub use gpu::{GemmCase, GemmTable, GemmTuning};
+
+mod input;
 
 mod log;
 pub use log::{Level, Log};
@@ -39,8 +41,14 @@ mod prompt;
 
 mod quant;
 
-#[cfg(test)]
-mod testing;
-
 mod text;
 pub use text::{Constraint, Prompt, Tokenizer, ToolCall, ToolChoice};
+
+/// What Strata's own commands and C library share with the engine. It is no part of the API: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::convert::{Precision, Survey, convert};
+    pub use crate::gpu::driver::{AMD_ARCHITECTURES, Stamp};
+    pub use crate::gpu::{GemmCase, GemmTable, GemmTuning};
+    pub use crate::input::{check_spelling, expand_home, parse_flag, parse_json};
+}

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 /// How much a message matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Level {
     /// Detail for finding faults.
     Debug,

@@ -9,8 +9,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use fs_err as fs;
 
+use crate::arch::{self, BuildOptions};
 use crate::detect::toolkits::{Tool, Toolkits};
-use crate::plan::{BuildOptions, arch};
 use crate::{TARGET, files, process};
 
 /// nvcc refuses a GCC newer than it knows, so older ones that are installed beside the default are tried too.

@@ -10,8 +10,8 @@ use super::Source;
 use super::library::{self, lay_out_library};
 use crate::error::refusal;
 use crate::files;
-use crate::install::tree::Tree;
 use crate::progress::Line;
+use crate::tree::Tree;
 
 const RAW_ARCHIVE: &str = "libstrata_capi.a";
 /// What a release archive has beyond an install from source.

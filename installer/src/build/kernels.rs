@@ -8,28 +8,16 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use strata_core::internal::Stamp;
 
 use super::Source;
 use super::compiler::{Compiler, extension};
-use crate::plan::BuildOptions;
+use crate::arch::BuildOptions;
 use crate::progress::{Audience, Progress};
 use crate::{files, process};
 
 const PROBE: &str = include_str!("../../data/probe.cu");
-
-/// `stamp.json`, as `kernels/stamp.cmake` writes it.
-#[derive(Serialize, Deserialize)]
-struct Stamp {
-    version: u32,
-    source: String,
-    arch: String,
-    wave_size: u32,
-    compiler: String,
-    options: BuildOptions,
-    modules: BTreeMap<String, u64>,
-}
 
 pub fn jobs() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
@@ -64,14 +52,17 @@ impl KernelSource {
 
     /// Whether `folder` holds whole modules of this source for `arch`.
     pub fn is_built_in(&self, folder: &Path, arch: &str) -> bool {
-        let stamp =
-            fs::read(folder.join("stamp.json")).ok().and_then(|text| serde_json::from_slice::<Stamp>(&text).ok());
-        stamp.is_some_and(|stamp| {
-            let is_whole =
-                |(name, &bytes)| folder.join::<&String>(name).metadata().is_ok_and(|file| file.len() == bytes);
-            (&stamp.source, stamp.arch.as_str(), stamp.options) == (&self.hash, arch, BuildOptions::of(arch))
-                && stamp.modules.iter().all(is_whole)
+        Stamp::read(folder, &self.hash, arch).is_ok_and(|stamp| {
+            let size = |name: &String| folder.join(name).metadata().ok().map(|file| file.len());
+            stamp.options == stamped_options(arch)
+                && stamp.modules.iter().all(|(name, &bytes)| size(name) == Some(bytes))
         })
+    }
+
+    /// The folder of `root` that the engine would load for a card of `arch`, if it is whole and of this source.
+    pub fn usable_in(&self, root: &Path, arch: &str) -> Option<PathBuf> {
+        let arch = Stamp::choose_arch(root, arch)?;
+        Some(root.join(&arch)).filter(|folder| self.is_built_in(folder, &arch))
     }
 
     fn cache_folder(&self, arch: &str, compiler: &Compiler) -> Result<PathBuf> {
@@ -175,16 +166,20 @@ impl KernelSource {
         in_parallel(&modules, build, done)?;
         let size = |module: Module| Ok((module.name.clone(), fs::metadata(output.join(module.name))?.len()));
         let stamp = Stamp {
-            version: 1,
+            version: Stamp::VERSION,
             source: self.hash.clone(),
             arch: arch.into(),
             wave_size: 32,
             compiler: compiler.name(),
-            options: BuildOptions::of(arch),
+            options: stamped_options(arch),
             modules: modules.into_iter().map(size).collect::<Result<_>>()?,
         };
-        Ok(fs::write(output.join("stamp.json"), serde_json::to_string_pretty(&stamp)?)?)
+        Ok(fs::write(output.join(Stamp::FILE), serde_json::to_string_pretty(&stamp)?)?)
     }
+}
+
+fn stamped_options(arch: &str) -> BTreeMap<String, bool> {
+    BuildOptions::of(arch).named().into_iter().map(|(name, on)| (name.to_owned(), on)).collect()
 }
 
 /// Works through `items` on every core, and starts no more after a failure. `done` is told how many are finished.

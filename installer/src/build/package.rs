@@ -11,7 +11,7 @@ use fs_err as fs;
 use super::Source;
 use super::engine::{DOCUMENTS, cargo};
 use crate::detect::version_numbers;
-use crate::install::tree::Tree;
+use crate::tree::Tree;
 use crate::{TARGET, files, process};
 
 pub const ARCHIVE: &str = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz");

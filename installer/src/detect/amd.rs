@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
-use super::{Backend, Card, Host, System};
+use super::{Card, Host, System};
+use crate::arch::{self, Backend};
 use crate::files;
-use crate::plan::arch;
 
 const NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
 /// What an integrated GPU must leave of the RAM.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::System;
+use crate::files;
 use crate::progress::{Line, gibibytes, size};
-use crate::{files, models};
 
 /// Decides which commands a hint gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Host {
         let total_ram = values(&memory, "MemTotal").find_map(|value| value.trim_end_matches(" kB").parse::<u64>().ok());
         let total_ram = total_ram.map(|kibibytes| kibibytes << 10);
         let kernel = system.text("/proc/sys/kernel/osrelease").or_else(|| system.text("/proc/version"));
-        let downloads = models::download_folder().ok().filter(|_| system.root.is_none());
+        let downloads = files::download_folder().ok().filter(|_| system.root.is_none());
         Self {
             cores: if cores > 0 { cores } else { values(&cpus, "processor").count() },
             simd: simd.map_or("no AVX2", |(_, name)| name),

@@ -1,39 +1,18 @@
 //! Facts about the machine, each with its source. Nothing here fails: what cannot be read becomes a note.
 
+pub mod advice;
 mod amd;
 mod host;
 mod nvidia;
 pub mod toolkits;
 
-use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
-use serde::Serialize;
-
-pub use self::host::{Distribution, Host};
+pub use self::host::Host;
 use self::toolkits::Toolkits;
+use crate::arch::Backend;
 use crate::files;
 use crate::progress::{Line, gibibytes};
-
-/// What computes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Backend {
-    /// The best card that works, or else the CPU
-    Auto,
-    Cpu,
-    /// An NVIDIA card
-    Cuda,
-    /// An AMD card
-    Hip,
-}
-
-impl Display for Backend {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
 
 /// The system's files, which a made-up root can stand in for.
 pub struct System {

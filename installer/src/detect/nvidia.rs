@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::{Backend, Card, Host, System, version_numbers};
-use crate::plan::arch;
+use super::{Card, Host, System, advice, version_numbers};
+use crate::arch::{self, Backend};
 use crate::process;
-use crate::toolchain::advice;
 
 /// The first driver that runs CUDA 13, whose functions the engine calls.
 const OLDEST_DRIVER: u64 = 580;

@@ -5,13 +5,15 @@ use std::path::Path;
 use anyhow::Result;
 use strata_core::{Config, Log};
 
-use super::config::RunConfig;
-use super::tree::{KERNELS, RECORD, Record, identity};
+use super::record::{RECORD, Record};
 use super::{answer, numbers_in};
+use crate::arch::Backend;
 use crate::build::Source;
 use crate::build::kernels::KernelSource;
-use crate::detect::{Backend, Machine, System};
+use crate::detect::{Machine, System};
 use crate::error::refusal;
+use crate::run_config::RunConfig;
+use crate::tree::identity;
 use crate::tune::check;
 
 const RERUN: &str = "run strata-setup again";
@@ -41,21 +43,20 @@ pub fn run(prefix: &Path, system: &System) -> Result<()> {
         findings.note("library", answer::open_library(prefix), |_| "it loads".into());
     }
     if let Some((config, settings)) =
-        findings.note("config", read_config(prefix), |(config, _)| config.path.display().to_string())
+        findings.note("config", RunConfig::installed(prefix), |(config, _)| config.path.display().to_string())
     {
         settings.warnings().for_each(|warning| println!("warning  {warning}"));
         findings.note("model", check_model(&settings), String::clone);
         let machine = Machine::detect(system, &config.paths("library_dirs"));
         machine.notes.iter().for_each(|note| println!("note     {note}"));
-        if findings.note("device", check_device(prefix, &settings, &machine), String::clone).is_some() {
-            let verdict = check::run(&config, &kernel_root(prefix, &config)).and_then(|report| {
-                match report.into_result()?.first() {
+        if findings.note("device", check_device(&config.kernel_root(), &settings, &machine), String::clone).is_some() {
+            let verdict =
+                check::run(&config, &config.kernel_root()).and_then(|report| match report.into_result()?.first() {
                     Some(entry) => {
                         Err(refusal!("{}: {}\nhint: `strata-setup check` turns it off", entry.key, entry.reason))
                     }
                     None => Ok(()),
-                }
-            });
+                });
             findings.note("self-check", verdict, |()| "passed".into());
         }
     }
@@ -63,10 +64,6 @@ pub fn run(prefix: &Path, system: &System) -> Result<()> {
         0 => Ok(()),
         count => Err(refusal!("{} has {count} problem{}", prefix.display(), if count == 1 { "" } else { "s" })),
     }
-}
-
-pub fn kernel_root(prefix: &Path, config: &RunConfig) -> std::path::PathBuf {
-    config.paths("kernel_dir").pop().unwrap_or(prefix.join(KERNELS))
 }
 
 fn check_files(prefix: &Path) -> Result<usize> {
@@ -86,16 +83,6 @@ fn check_files(prefix: &Path) -> Result<usize> {
     }
 }
 
-pub fn read_config(prefix: &Path) -> Result<(RunConfig, Config)> {
-    let config = RunConfig::open(prefix)?;
-    if !config.exists() {
-        return Err(refusal!("{} is missing\nhint: run strata-setup", config.path.display()));
-    }
-    let settings = Config::load(Some(&config.path))?;
-    settings.settings()?;
-    Ok((config, settings))
-}
-
 fn check_model(settings: &Config) -> Result<String> {
     let mut on_cpu = settings.clone();
     on_cpu.set("backend", "cpu")?;
@@ -104,7 +91,7 @@ fn check_model(settings: &Config) -> Result<String> {
     Ok(format!("{} ({})", plan.model, plan.architecture))
 }
 
-fn check_device(prefix: &Path, settings: &Config, machine: &Machine) -> Result<String> {
+fn check_device(kernel_root: &Path, settings: &Config, machine: &Machine) -> Result<String> {
     let (backend, gpu) = (settings.get("backend")?.value, settings.get("gpu")?.value);
     let is_meant = |vendor: Backend| backend == "auto" || backend == vendor.to_string();
     let card =
@@ -120,12 +107,11 @@ fn check_device(prefix: &Path, settings: &Config, machine: &Machine) -> Result<S
     if let Some(obstacle) = &card.obstacle {
         return Err(refusal!("{} cannot be used: {obstacle}", card.label()));
     }
-    let folder = kernel_root(prefix, &RunConfig::open(prefix)?).join(&card.arch);
-    if !KernelSource::read(&Source::open()?)?.is_built_in(&folder, &card.arch) {
+    if KernelSource::read(&Source::open()?)?.usable_in(kernel_root, &card.arch).is_none() {
+        let (folder, name) = (kernel_root.join(&card.arch), &card.name);
         return Err(refusal!(
-            "{} has no whole kernels of this version for the {}\nhint: {RERUN}",
-            folder.display(),
-            card.name
+            "{} has no whole kernels of this version for the {name}\nhint: {RERUN}",
+            folder.display()
         ));
     }
     Ok(format!("{} ({}), with its kernels", card.name, card.arch))

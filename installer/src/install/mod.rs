@@ -2,11 +2,11 @@
 //!
 //! All slow work happens in caches, before the prefix is touched, so a failure leaves an earlier install as it was.
 
-pub mod answer;
-pub mod config;
+mod answer;
 pub mod doctor;
 pub mod import;
-pub mod tree;
+mod record;
+mod request;
 pub mod uninstall;
 
 use std::io::{self, IsTerminal};
@@ -14,19 +14,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use strata_core::{Config, Survey};
+use strata_core::internal::Survey;
 
-use self::config::{CONFIG, RunConfig, Writer};
-use self::tree::{KERNELS, RECORD, Record};
+use self::record::{RECORD, Record};
+pub use self::request::Request;
+use crate::arch::{self, Backend};
 use crate::build::kernels::KernelSource;
 use crate::build::{Source, engine};
-use crate::detect::{Backend, Machine, System};
+use crate::detect::{Machine, System};
 use crate::error::refusal;
 use crate::files::{self, Lock};
 use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
-use crate::plan::{self, Device, Entry, ModelChoice, Plan, Tooling, Wishes, arch};
-use crate::toolchain::{ToolchainOptions, Toolchains};
+use crate::plan::{self, Device, Entry, ModelChoice, Plan, Tooling, Wishes};
+use crate::run_config::{self, CONFIG, RunConfig, Writer};
+use crate::toolchain::Toolchains;
+use crate::tree::KERNELS;
 use crate::tune::{calibrate, check};
 
 const PROOF: &str = "In one sentence, why is the sky blue?";
@@ -35,51 +38,6 @@ const ANSWER_TOKENS: usize = 2048;
 /// Settings that are wrong for any model but the one that they were made for.
 const MODEL_KEYS: [&str; 3] = ["model", "mtp", "expert_profile"];
 
-/// What the command line asks of an install.
-#[derive(Debug, Clone, Default, clap::Args)]
-pub struct Request {
-    /// A name from `strata-setup models`, a hub name (owner/name[:VARIANT]), a GGUF file or a safetensors folder
-    #[arg(long, global = true, value_name = "NAME or PATH")]
-    pub model: Option<String>,
-    /// A GGUF file, here or on the hub, with the model's draft head
-    #[arg(long, global = true, value_name = "NAME or PATH")]
-    pub mtp: Option<String>,
-    /// What computes
-    #[arg(long, global = true, ignore_case = true)]
-    pub backend: Option<Backend>,
-    /// The card, as its driver counts them, or several that share the layers, the fastest last
-    #[arg(long = "gpu", global = true, value_name = "INDEX", value_delimiter = ',')]
-    pub gpus: Vec<u8>,
-    /// GPU architectures to build for, such as sm_89 or gfx1201
-    #[arg(long = "arch", global = true, value_name = "ARCH", value_delimiter = ',', value_parser = arch::parse)]
-    pub archs: Vec<String>,
-    /// A setting for the run config, which later runs leave alone
-    #[arg(long = "set", global = true, value_name = "KEY=VALUE", value_parser = parse_setting)]
-    pub settings: Vec<Entry>,
-    /// End with the model's answer to this
-    #[arg(long, global = true, value_name = "TEXT", allow_hyphen_values = true)]
-    pub ask: Option<String>,
-    /// Ask nothing. Without --model, a first install takes the small model
-    #[arg(long, short, global = true)]
-    pub yes: bool,
-    #[command(flatten)]
-    pub toolchain: ToolchainOptions,
-}
-
-fn parse_setting(text: &str) -> Result<Entry> {
-    let (key, value) = text.split_once('=').ok_or_else(|| refusal!("expected KEY=VALUE"))?;
-    checked_setting(key, value, "your choice")
-}
-
-/// A setting as the engine reads it: under its own name, with its paths absolute.
-fn checked_setting(key: &str, value: &str, reason: &str) -> Result<Entry> {
-    let mut config = Config::new();
-    config.ignore_environment();
-    config.set(key, value)?;
-    let setting = config.get(key)?;
-    Ok(Entry::new(setting.key, config::typed(&setting.value), reason))
-}
-
 /// The prefix that this program is installed in, or else the default one.
 pub fn default_prefix() -> Result<PathBuf> {
     let own = std::env::current_exe()?.ancestors().nth(2).map(Path::to_owned).filter(|root| root.join(RECORD).exists());
@@ -87,7 +45,7 @@ pub fn default_prefix() -> Result<PathBuf> {
 }
 
 /// Asks a question on the terminal. The end of the input is no answer.
-pub fn confirm(question: &str, default: bool) -> Result<bool> {
+fn confirm(question: &str, default: bool) -> Result<bool> {
     eprint!("{question} [{}] ", if default { "Y/n" } else { "y/N" });
     let mut reply = String::new();
     if io::stdin().read_line(&mut reply)? == 0 {
@@ -192,7 +150,8 @@ impl<'a> Setup<'a> {
             .chain([self.prefix])
             .map(|root| root.join(KERNELS))
             .collect();
-        device.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built))?;
+        let is_here = |arch: &String| self.machine.cards.iter().any(|card| card.arch == *arch);
+        device.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built, is_here(arch)))?;
         Ok(toolchains)
     }
 
@@ -333,31 +292,6 @@ impl<'a> Setup<'a> {
     }
 }
 
-impl Request {
-    /// Writes the flags into the config as the user's own values, so that later runs keep to them.
-    fn applied_to(&self, mut config: RunConfig) -> RunConfig {
-        if let Some(backend) = self.backend {
-            config.release("gpu");
-            config.set_memo("archs", "");
-            match backend {
-                Backend::Auto => config.release("backend"),
-                _ => config.set_users(&Entry::new("backend", backend.to_string(), "your choice")),
-            }
-        }
-        if !self.archs.is_empty() {
-            config.set_memo("archs", &self.archs.join(" "));
-        }
-        let gpu = match self.gpus[..] {
-            [] => None,
-            [one] => Some(i64::from(one).into()),
-            _ => Some(toml_edit::Value::from_iter(self.gpus.iter().map(|&index| i64::from(index)))),
-        };
-        let gpu = gpu.map(|value| Entry::new("gpu", value, "your choice"));
-        gpu.iter().chain(&self.settings).for_each(|entry| config.set_users(entry));
-        config
-    }
-}
-
 /// The numbers of a list that the engine has accepted, however it is punctuated.
 fn numbers_in(list: &str) -> Vec<usize> {
     list.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
@@ -373,5 +307,5 @@ fn choice_of(model: &Model, reason: &'static str) -> ModelChoice {
 }
 
 fn entries_of(plan: &Plan) -> Vec<Entry> {
-    plan.settings.iter().cloned().chain(config::under_env(&plan.environment)).collect()
+    plan.settings.iter().cloned().chain(run_config::under_env(&plan.environment)).collect()
 }

@@ -1,15 +1,14 @@
 //! Removes what setup installed, and nothing else.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::config::RunConfig;
 use super::confirm;
-use super::tree::{RECORD, Record};
+use super::record::{RECORD, Record};
 use crate::error::refusal;
 use crate::files::{self, Lock};
-use crate::models;
+use crate::run_config::{CONFIG, RunConfig};
 
 /// With `purge`, setup's cache goes too, which other installs may be using.
 pub fn run(prefix: &Path, yes: bool, purge: bool) -> Result<()> {
@@ -21,10 +20,19 @@ pub fn run(prefix: &Path, yes: bool, purge: bool) -> Result<()> {
     let _lock = Lock::acquire(prefix)?;
     let record = Record::read(prefix)?.ok_or_else(missing)?;
     let remove = |path: &Path| files::remove(path).and(files::remove(&files::with_suffix(path, files::SCRATCH)));
-    record.files.keys().chain(&record.learned).try_for_each(|name| remove(&prefix.join(name)))?;
+    record.files.keys().try_for_each(|name| remove(&prefix.join(name)))?;
+    for learned in record.learned.iter().map(|name| prefix.join(name)) {
+        // With several cards, each keeps its own file beside that one.
+        let of_cards = format!("{}.layers-", files::file_name(&learned));
+        let is_learned = |path: &&PathBuf| **path == learned || files::file_name(path).starts_with(&of_cards);
+        files::entries(learned.parent().unwrap_or(prefix))
+            .iter()
+            .filter(is_learned)
+            .try_for_each(|path| remove(path))?;
+    }
     match RunConfig::open(prefix) {
         Ok(config) if !config.has_edits() => remove(&config.path)?,
-        _ => eprintln!("Kept {}, which holds your own settings", prefix.join(super::CONFIG).display()),
+        _ => eprintln!("Kept {}, which holds your own settings", prefix.join(CONFIG).display()),
     }
     // The record goes last, so that an interrupted run can be repeated.
     remove(&prefix.join(RECORD))?;
@@ -39,8 +47,8 @@ pub fn run(prefix: &Path, yes: bool, purge: bool) -> Result<()> {
     } else if files::cache()?.exists() {
         eprintln!("Builds and converted models stay in {}", files::cache()?.display());
     }
-    if models::download_folder()?.exists() {
-        eprintln!("Downloads stay in {}, which other programs share", models::download_folder()?.display());
+    if files::download_folder()?.exists() {
+        eprintln!("Downloads stay in {}, which other programs share", files::download_folder()?.display());
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 use serde::Deserialize;
-use strata_core::{Precision, Survey};
+use strata_core::internal::{self, Precision, Survey};
 
 use super::hub::{HubFile, Repository};
 use crate::error::refusal;
@@ -96,7 +96,7 @@ impl Checkpoint {
         files::require_space(output, survey.dense_bytes + survey.expert_bytes)?;
         let mut progress = Progress::new(audience, "Converting", files::file_name(output));
         files::publish(output, |scratch| {
-            Ok(strata_core::convert(&folder, scratch, weights.precision(), |done, total| progress.bytes(done, total))?)
+            Ok(internal::convert(&folder, scratch, weights.precision(), |done, total| progress.bytes(done, total))?)
         })
     }
 }

@@ -9,7 +9,7 @@ use ureq::Body;
 use ureq::http::Response;
 
 use crate::error::refusal;
-use crate::files::{self, Lock, text_variable, variable};
+use crate::files::{self, Lock, text_variable};
 use crate::network::{Digest, Network, Remote, header, successful};
 
 const MAX_REDIRECTS: usize = 5;
@@ -44,23 +44,14 @@ pub fn is_plain_path(name: &str) -> bool {
     name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && is_word(part))
 }
 
-fn home() -> Result<PathBuf> {
-    variable("HF_HOME")
-        .map_or_else(|| Ok(files::user_cache()?.join("huggingface")), |home| files::typed_path(home.as_ref()))
-}
-
-pub fn cache() -> Result<PathBuf> {
-    variable("HF_HUB_CACHE").map_or_else(|| Ok(home()?.join("hub")), |cache| files::typed_path(cache.as_ref()))
-}
-
 impl Repository {
     pub fn new(name: &str, network: &Network) -> Result<Self> {
-        let saved_token = || Some(files::read_text(&home().ok()?.join("token")).ok()?.trim().to_owned());
+        let saved_token = || Some(files::read_text(&files::hub_home().ok()?.join("token")).ok()?.trim().to_owned());
         let endpoint = text_variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         Ok(Self {
             name: name.to_owned(),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            cache: cache()?.join(format!("models--{}", name.replace('/', "--"))),
+            cache: files::download_folder()?.join(format!("models--{}", name.replace('/', "--"))),
             network: network.with_token(text_variable("HF_TOKEN").or_else(saved_token)),
         })
     }

@@ -12,7 +12,8 @@ use std::time::UNIX_EPOCH;
 use anyhow::Result;
 use clap::ValueEnum;
 use fs_err as fs;
-use strata_core::{Config, ErrorKind, Log, Survey};
+use strata_core::internal::Survey;
+use strata_core::{Config, ErrorKind, Log};
 
 use self::checkpoint::{Checkpoint, WeightType};
 use self::hub::{HubFile, Repository};
@@ -108,7 +109,7 @@ impl Model {
 
     pub fn fetch(&self, audience: Audience) -> Result<ModelFiles> {
         if self.download_bytes() > 0 {
-            files::require_space(&hub::cache()?, self.download_bytes())?;
+            files::require_space(&files::download_folder()?, self.download_bytes())?;
         }
         let model = self.origin.fetch(audience)?;
         Ok(ModelFiles { model, draft: self.draft.as_ref().map(|draft| draft.fetch(audience)).transpose()? })
@@ -116,11 +117,9 @@ impl Model {
 }
 
 /// Where converted models are kept.
-pub fn converted_folder() -> Result<PathBuf> {
+fn converted_folder() -> Result<PathBuf> {
     Ok(files::cache()?.join("models"))
 }
-
-pub use hub::cache as download_folder;
 
 /// Has the loader's own code check every key and tensor. Whether the model fits is for the plan to say.
 fn check_loadable(model: &Path, draft: Option<&Path>) -> Result<()> {

@@ -4,34 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use serde::Serialize;
 
-use super::{Wishes, arch};
-use crate::detect::{Backend, Card, Machine};
+use super::Wishes;
+use crate::arch::{self, Backend, BuildOptions};
+use crate::detect::{Card, Machine};
 use crate::error::refusal;
 
 /// What each further card needs for its own context, buffers and reserve.
 const PARTNERS_OWN_NEEDS: u64 = 2 << 30;
-
-/// The options of `kernels/CMakeLists.txt`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub struct BuildOptions {
-    pub prefill_mmq: bool,
-    pub mmq_kquants: bool,
-    pub wmma: bool,
-}
-
-impl BuildOptions {
-    /// All that the architecture can use. Each can still be turned off at run time.
-    pub fn of(arch: &str) -> Self {
-        Self { prefill_mmq: true, mmq_kquants: true, wmma: arch::has_wmma(arch) }
-    }
-
-    pub fn named(self) -> [(&'static str, bool); 3] {
-        [("PREFILL_MMQ", self.prefill_mmq), ("MMQ_KQUANTS", self.mmq_kquants), ("WMMA", self.wmma)]
-    }
-}
 
 pub struct Device {
     /// Never `Auto`.

@@ -1,6 +1,6 @@
 //! How a model fits a card and the RAM beside it.
 
-use strata_core::Survey;
+use strata_core::internal::Survey;
 
 use crate::detect::{Card, Machine};
 use crate::progress::{GIB, gibibytes, size};

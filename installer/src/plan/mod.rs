@@ -1,7 +1,6 @@
 //! Facts about the machine and the user's wishes go in; a plan with a reason for each choice comes out.
 //! Nothing here reads or writes.
 
-pub mod arch;
 mod device;
 mod memory;
 
@@ -9,11 +8,12 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use serde_json::json;
-use strata_core::Survey;
+use strata_core::internal::Survey;
 
-pub use self::device::{BuildOptions, Device};
+pub use self::device::Device;
 use self::memory::{Experts, Fit};
-use crate::detect::{Backend, Card, Machine};
+use crate::arch::{self, Backend};
+use crate::detect::{Card, Machine};
 use crate::models::catalogue;
 use crate::progress::{Line, size};
 
@@ -36,7 +36,7 @@ pub struct ModelChoice {
     pub download_bytes: u64,
 }
 
-/// A value for the run config. Its reason becomes the comment above it.
+/// A value for the run config. Its reason becomes the comment after it.
 #[derive(Debug, Clone)]
 pub struct Entry {
     pub key: String,
@@ -125,7 +125,7 @@ impl Plan {
             return self.choices.push(Line::new("Device", text, reason));
         };
         self.settings.push(Entry::new("gpu", card.ordinal as i64, &card.name));
-        let (standing, why) = arch::evidence(card);
+        let (standing, why) = arch::evidence(card.backend, &card.arch, &card.name);
         self.choices.push(Line::new("Device", format!("{}, {}", card.label(), card.name), reason));
         for partner in partners {
             self.choices.push(Line::new(

@@ -1,6 +1,5 @@
 //! Finds a compiler that works for each architecture, and for AMD a runtime, and fetches what is missing.
 
-pub mod advice;
 mod wheel;
 
 use std::collections::VecDeque;
@@ -9,14 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use self::wheel::Wheel;
+use crate::arch::{self, Backend};
 use crate::build::compiler::{Compiler, Kind};
 use crate::build::kernels::KernelSource;
 use crate::detect::toolkits::{Tool, Toolkits};
-use crate::detect::{Backend, Machine};
+use crate::detect::{Machine, advice};
 use crate::error::refusal;
 use crate::files;
 use crate::network::{Network, Remote};
-use crate::plan::{Tooling, arch};
+use crate::plan::Tooling;
 use crate::progress::Line;
 
 /// Where compilers may come from.
@@ -93,10 +93,11 @@ impl<'a> Toolchains<'a> {
     }
 
     /// Chooses how to get an architecture's kernels. `built` are folders that may hold them already.
-    pub fn add_kernels(&mut self, arch: &str, built: &[PathBuf]) -> Result<()> {
+    /// For a card that is here, PTX among them will do where no compiler works.
+    pub fn add_kernels(&mut self, arch: &str, built: &[PathBuf], is_here: bool) -> Result<()> {
         let line = |text: String, reason| Line::new("Kernels", format!("{arch}: {text}"), reason);
-        let mut ready = built.iter().map(|root| root.join(arch)).filter(|_| self.options.compiler.is_none());
-        if let Some(folder) = ready.find(|folder| self.source.is_built_in(folder, arch)) {
+        let built = if self.options.compiler.is_none() { built } else { &[] };
+        if let Some(folder) = built.iter().map(|root| root.join(arch)).find(|own| self.source.is_built_in(own, arch)) {
             self.report.lines.push(line(format!("from {}", folder.display()), "already built from this source"));
             self.supplies.push((arch.into(), Supply::Ready(folder)));
             return Ok(());
@@ -105,12 +106,18 @@ impl<'a> Toolchains<'a> {
         let mut compilers = self.candidates(arch, &[&self.machine.toolkits, &wheel.tools()]);
         let failures = self.skip_failing(arch, &mut compilers);
         self.report.notes.extend(failures);
-        let supply = match compilers.front() {
-            Some(compiler) => {
+        let ptx = built.iter().find_map(|root| self.source.usable_in(root, arch)).filter(|_| is_here);
+        let supply = match (compilers.front(), ptx) {
+            (Some(compiler), _) => {
                 self.report.lines.push(line(format!("built by {compiler}"), "it compiles a probe for this card"));
                 Supply::Build(compilers)
             }
-            None => {
+            (None, Some(folder)) => {
+                let reason = "no compiler here builds for this card, but its driver compiles this PTX";
+                self.report.lines.push(line(format!("from {}", folder.display()), reason));
+                Supply::Ready(folder)
+            }
+            (None, None) => {
                 let text = format!("built by a private copy of {} {}", wheel.title, wheel.version);
                 self.report.lines.push(line(text, "no compiler here builds for this card"));
                 self.require(&wheel, advice::compiler(&self.machine.host, arch::check(arch)?));

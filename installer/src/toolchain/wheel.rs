@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fs_err as fs;
 
+use crate::arch;
 use crate::detect::toolkits::{self, Toolkits};
 use crate::detect::version_numbers;
 use crate::error::refusal;
 use crate::files;
 use crate::network::{Digest, Network, Remote, header, successful};
-use crate::plan::arch;
 
 const SOURCE: &str = "setup's own copy";
 

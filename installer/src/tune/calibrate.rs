@@ -8,9 +8,8 @@ use strata_core::{Config, Engine, Event, Input, Request};
 
 use super::gemm;
 use crate::build::kernels::jobs;
-use crate::install::config::{Writer, typed};
-use crate::install::doctor;
 use crate::plan::Entry;
+use crate::run_config::{RunConfig, Writer, typed};
 
 pub const USUAL_TOKENS: u16 = 128;
 const ROUNDS: usize = 3;
@@ -134,10 +133,10 @@ impl Bench {
 }
 
 pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
-    let (file, mut config) = doctor::read_config(prefix)?;
+    let (file, mut config) = RunConfig::installed(prefix)?;
     // SAFETY: no other thread runs.
     unsafe { config.apply_environment() };
-    config.set("kernel_dir", &crate::files::path_text(&doctor::kernel_root(prefix, &file))?)?;
+    config.set("kernel_dir", &crate::files::path_text(&file.kernel_root())?)?;
     // Earlier results must earn their place again. Resumed prompts may round differently, and these teach nothing.
     let mut defaults = Config::new();
     defaults.ignore_environment();
@@ -173,7 +172,7 @@ pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
         println!("No setting gains more than 3%.");
     }
     // The user may have edited the file during all this.
-    let (mut file, _) = doctor::read_config(prefix)?;
+    let (mut file, _) = RunConfig::installed(prefix)?;
     file.refresh(Writer::Calibration, &entries);
     file.save().map(drop)
 }

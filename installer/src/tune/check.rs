@@ -9,9 +9,8 @@ use strata_core::{Config, ErrorKind, Level, Log};
 
 use crate::detect::{Machine, System};
 use crate::error::refusal;
-use crate::install::config::RunConfig;
-use crate::install::doctor;
 use crate::plan::Entry;
+use crate::run_config::RunConfig;
 use crate::{files, process};
 
 /// Ways of computing that have a plainer one to fall back on, each with the value that turns it off.
@@ -119,8 +118,8 @@ pub fn attempt(config: &Path, settings: &[String]) -> Result<()> {
 
 /// The `check` command: turns off what fails, and writes a report that can go into a bug.
 pub fn command(prefix: &Path, system: &System, report_path: &Path) -> Result<()> {
-    let (mut config, _) = doctor::read_config(prefix)?;
-    let report = run(&config, &doctor::kernel_root(prefix, &config))?;
+    let (mut config, _) = RunConfig::installed(prefix)?;
+    let report = run(&config, &config.kernel_root())?;
     let machine = Machine::detect(system, &config.paths("library_dirs"));
     let facts = machine.lines().into_iter().filter(|line| line.topic != "Disk");
     let facts: String = facts.map(|line| format!("{}: {}\n", line.topic, line.text)).collect();

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use strata_core::{Config, GemmCase, GemmTuning};
+use strata_core::Config;
+use strata_core::internal::{GemmCase, GemmTuning};
 
 use crate::files;
-use crate::install::config::RunConfig;
-use crate::install::doctor;
 use crate::plan::Entry;
 use crate::progress::{Audience, Progress};
+use crate::run_config::RunConfig;
 
 /// Beside the run config. It holds a table for each architecture and rocBLAS that has been tuned.
 const FOLDER: &str = "rocblas";
@@ -39,7 +39,7 @@ fn case(text: &str) -> Result<GemmCase, &'static str> {
 
 /// Returns the table's path.
 pub fn command(prefix: &Path, options: Options) -> Result<PathBuf> {
-    let (_, config) = doctor::read_config(prefix)?;
+    let (_, config) = RunConfig::installed(prefix)?;
     // SAFETY: no other thread runs.
     unsafe { config.apply_environment() };
     run(prefix, &config, options)

@@ -6,10 +6,11 @@ use std::io::{Cursor, Write};
 use std::path::Path;
 
 use serde_json::Value;
+use strata_sim::provided;
 
 use crate::support::machine::{NEVER, clang, compiler_script, nvcc};
 use crate::support::server::Server;
-use crate::support::{Ran, Sandbox, inventory, provided};
+use crate::support::{Ran, Sandbox, inventory};
 
 fn build(machine: &Sandbox, arch: &str) -> Ran {
     machine.run(&["kernels", "--arch", arch, "--out", "out"])
@@ -67,6 +68,20 @@ fn a_failing_compiler_gives_way_to_the_next_and_a_rerun_compiles_nothing() {
     let before = inventory(&machine.home);
     build(&machine, "sm_86").succeeds();
     assert_eq!(inventory(&machine.home), before);
+}
+
+#[test]
+fn a_newer_card_with_no_compiler_takes_the_ptx_at_hand() {
+    let machine = Sandbox::new();
+    machine.cuda("13.0.88", NEVER);
+    let installed = machine.prefix().join("lib/strata/kernels");
+    machine.run(&["kernels", "--arch", "compute_89", "--out", installed.to_str().unwrap()]).succeeds();
+    machine.nvidia(&["0, NVIDIA GeForce RTX 5090, 32607, 12.0, 580.95.05"]);
+    machine.run(&["plan"]).succeeds().says("sm_120: built by nvcc");
+    fs::remove_dir_all(machine.path("root/usr/local")).unwrap();
+    machine.run(&["plan"]).succeeds().says("compute_89 (no compiler here");
+    machine.nvidia(&["0, NVIDIA GeForce RTX 3060, 12288, 8.6, 580.95.05"]);
+    machine.run(&["plan"]).succeeds().says("sm_86: built by a private copy");
 }
 
 #[test]

@@ -7,6 +7,3 @@ mod kernels;
 mod plans;
 mod release;
 mod support;
-#[path = "../../../strata-core/src/testing.rs"]
-#[expect(dead_code, reason = "only its fuzz loop is used here")]
-mod testing;

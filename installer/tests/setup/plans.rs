@@ -184,7 +184,7 @@ fn fuzz_damaged_system_files_still_give_a_plan() {
     machine.amd(&[R9700, RX_6900_XT]);
     let files: Vec<_> =
         inventory(&machine.path("root")).into_keys().map(|file| (fs::read(&file).unwrap(), file)).collect();
-    crate::testing::fuzz(40, |random| {
+    strata_sim::fuzz(40, |random| {
         for (content, file) in &files {
             let (start, end) = content.split_at(random.usize(..=content.len()));
             let stray: &[u8] = random.choice([&b""[..], b"\xff", b"\n", b"-", b"999999999", b"0"]).unwrap();

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use crate::support::{Ran, SETUP, Sandbox, binaries, copy, package, provided, script};
+use crate::support::{Ran, SETUP, Sandbox, binaries, copy, package, script};
 
 #[test]
 fn the_archive_installs_and_answers_with_nothing_on_the_path() {
-    let Some(models) = provided("TEST_MODELS") else { return };
+    let Some(model) = strata_sim::real_model("smollm2-q8_0") else { return };
     let mut machine = Sandbox::new();
     let archive = machine.path("strata.tar.gz");
     package(&archive, &machine.path("cache")).says("It needs glibc 2.");
@@ -18,7 +18,6 @@ fn the_archive_installs_and_answers_with_nothing_on_the_path() {
     assert!(licences.contains("==== llguidance ") && !licences.contains("==== cbindgen "));
 
     machine.program = unpacked.join("bin/strata-setup");
-    let model = models.join("smollm2-q8_0.gguf");
     let ran = machine
         .run(&["--yes", "--model", model.to_str().unwrap(), "--ask", "What is the capital of France?"])
         .succeeds();

@@ -1,10 +1,13 @@
-//! GPUs for tests: the simulator, built on demand, or a real one. Failures panic, as befits a test.
+//! What the tests of every crate share, above all GPUs: the simulator, built on demand, or a real one.
+//! Failures panic, as befits a test.
 //!
 //! | Variable | Meaning |
 //! |---|---|
 //! | `TEST_KERNEL_DIR` | Built kernels for this machine's GPU, which then takes the simulator's place |
 //! | `TEST_FORMS` | The architectures to simulate, separated by commas; any of [`FORMS`] |
 //! | `TEST_SANITIZE` | Set by [`under_address_sanitizer`] |
+
+mod fuzz;
 
 use std::collections::HashSet;
 use std::env;
@@ -14,6 +17,8 @@ use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::{LazyLock, Mutex, PoisonError};
+
+pub use fuzz::{damage, fuzz};
 
 /// One architecture for each set of branches in the kernels.
 pub const FORMS: [&str; 5] = ["sm_75", "sm_89", "gfx1030", "gfx1100", "gfx1201"];
@@ -34,6 +39,21 @@ pub fn repository() -> PathBuf {
     let here = env::current_dir().expect("there is a working folder");
     let root = here.ancestors().find(|folder| folder.join("kernels/portable.h").is_file());
     root.expect("tests run inside the repository").to_owned()
+}
+
+/// A folder that `scripts/test` provides in this variable. Without it a test says so and ends, but in CI it fails.
+pub fn provided(variable: &str) -> Option<PathBuf> {
+    let folder = env::var_os(variable).map(PathBuf::from);
+    if folder.is_none() {
+        assert!(env::var_os("CI").is_none(), "{variable} is not set");
+        eprintln!("skipped: {variable} is not set; scripts/test sets it");
+    }
+    folder
+}
+
+/// A real model, such as `granite-q8_0`, if the models are [`provided`].
+pub fn real_model(name: &str) -> Option<PathBuf> {
+    Some(provided("TEST_MODELS")?.join(format!("{name}.gguf")))
 }
 
 /// Whether the GPU under test is a real one. That machine may lack the tools that build the simulator.
@@ -87,6 +107,8 @@ pub enum Knob {
     WaveSize,
     SharedBytes,
     VramBytes,
+    /// Unless 0, there is a second card with this much, which can reach nothing of the first.
+    SecondVramBytes,
     /// Unless 0, it is an APU.
     Integrated,
     /// Unless 0, the host's own memory cannot be pinned.

@@ -1,16 +1,14 @@
 //! The examples, with a real model.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
 use std::process::Command;
 
-use crate::prefix::{Linking, PREFIX, SCRATCH, build, command, provided, repository, run, stdout};
+use strata_sim::real_model;
 
+use crate::prefix::{Linking, PREFIX, SCRATCH, build, command, repository, run, stdout};
+
+const MODEL: &str = "granite-q8_0";
 const QUESTION: &str = "What is the capital of France? Answer in one word.";
-
-fn granite() -> Option<PathBuf> {
-    Some(provided("TEST_MODELS")?.join("granite-q8_0.gguf"))
-}
 
 /// `reproducible` fixes the seed.
 #[track_caller]
@@ -22,7 +20,7 @@ fn answer(command: &mut Command) -> String {
 
 #[test]
 fn hello_in_c() {
-    let Some(model) = granite() else { return };
+    let Some(model) = real_model(MODEL) else { return };
     let hello = build("examples/hello.c", Linking::Shared, &[]);
     answer(command(&hello).arg(model).arg(QUESTION));
     let without_model = command(&hello).output().unwrap();
@@ -31,21 +29,21 @@ fn hello_in_c() {
 
 #[test]
 fn hello_in_python() {
-    let Some(model) = granite() else { return };
+    let Some(model) = real_model(MODEL) else { return };
     let files = [repository("examples/hello.py"), PREFIX.join("lib/libstrata.so"), model];
     answer(Command::new("python3").env("STRATA_CONFIG", "/dev/null").args(files).arg(QUESTION));
 }
 
 #[test]
 fn the_frontend_opens_the_library_at_run_time() {
-    let Some(model) = granite() else { return };
+    let Some(model) = real_model(MODEL) else { return };
     let frontend = build("examples/frontend.c", Linking::None, &[]);
     assert!(answer(command(frontend).args([&*PREFIX, &model]).arg(QUESTION)).contains(" tokens in "));
 }
 
 #[test]
 fn the_chat_finds_the_package_and_calls_its_tool() {
-    let Some(model) = granite() else { return };
+    let Some(model) = real_model(MODEL) else { return };
     let (folder, lines) = (SCRATCH.join("chat"), SCRATCH.join("chat.txt"));
     for (is_static, line) in [(false, "!What time is it?\n"), (true, "")] {
         let options = [format!("-DCMAKE_PREFIX_PATH={}", PREFIX.display()), format!("-DSTATIC={is_static}")];

@@ -19,10 +19,10 @@ fn the_header_is_current() {
     builder.generate().unwrap().write(&mut header);
     let close_up = |header: String, pointer: &String| header.replace(&format!("{pointer} "), pointer);
     let header = pointers.iter().fold(String::from_utf8(header).unwrap(), close_up);
-    if env::var_os("UPDATE_HEADER").is_some() {
+    if env::var_os("UPDATE_HEADERS").is_some() {
         fs::write(repository("include/strata.h"), &header).unwrap();
     }
-    assert!(header == read("include/strata.h"), "include/strata.h is stale; rerun this with UPDATE_HEADER=1");
+    assert!(header == read("include/strata.h"), "include/strata.h is stale; rerun this with UPDATE_HEADERS=1");
 }
 
 #[test]

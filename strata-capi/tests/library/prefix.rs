@@ -50,16 +50,6 @@ fn raw_archive() -> PathBuf {
     archives.max_by_key(|path| path.metadata().unwrap().modified().unwrap()).unwrap()
 }
 
-/// The value of a variable that `scripts/test` sets. Without it a test is skipped, but in CI it fails.
-pub fn provided(name: &str) -> Option<PathBuf> {
-    let value = env::var_os(name);
-    if value.is_none() {
-        assert!(env::var_os("CI").is_none(), "{name} is not set");
-        eprintln!("skipped: {name} is not set");
-    }
-    value.map(PathBuf::from)
-}
-
 /// A command that finds no run config of the user's.
 pub fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use strata_sim::{Knob, Simulator};
+use strata_sim::{Knob, Simulator, provided, real_model};
 
-use crate::prefix::{Linking, MODEL, SCRATCH, build, command, provided, repository, run, stdout};
+use crate::prefix::{Linking, MODEL, SCRATCH, build, command, repository, run, stdout};
 
 const SANITIZED: [&str; 3] = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lm"];
 
@@ -79,11 +79,11 @@ fn a_gpu_lends_its_memory_and_may_fail() {
 
 #[test]
 fn it_shares_a_process_with_llama_cpp() {
-    let (Some(llama), Some(models)) = (provided("TEST_LLAMA"), provided("TEST_MODELS")) else { return };
+    let (Some(llama), Some(model)) = (provided("TEST_LLAMA"), real_model("smollm2-q8_0")) else { return };
     let llama = llama.display();
     let options = [format!("-isystem{llama}/include"), format!("-Wl,-rpath,{llama}/lib,{llama}/lib/libllama.so")];
     for linking in [Linking::Shared, Linking::Static] {
         let program = build("strata-capi/tests/c/beside_llama.c", linking, &[&options[0], &options[1], "-std=c11"]);
-        run(command(program).arg(models.join("smollm2-q8_0.gguf")));
+        run(command(program).arg(&model));
     }
 }

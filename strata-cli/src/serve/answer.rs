@@ -11,6 +11,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
+use strata_core::internal::{parse_flag, parse_json};
 use strata_core::{Engine, Event, Request, Stream};
 use tokio::sync::Notify;
 
@@ -36,12 +37,9 @@ pub async fn with_json<T: Send + 'static>(
     work: impl FnOnce(&Engine, Value) -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
     let (bytes, engine) = (read_body(body, server.max_body_mib).await?, server.engine.clone());
-    let task = tokio::task::spawn_blocking(move || {
-        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-            Ok(json @ Value::Object(_)) => work(&engine, json),
-            Ok(_) => Err(Failure::invalid("the request must be a JSON object")),
-            Err(cause) => Err(Failure::invalid(format!("the request is not valid JSON: {cause}"))),
-        }
+    let task = tokio::task::spawn_blocking(move || match parse_json("the request", &bytes)? {
+        json @ Value::Object(_) => work(&engine, json),
+        _ => Err(Failure::invalid("the request must be a JSON object")),
     });
     task.await.map_err(internal)?
 }
@@ -90,11 +88,8 @@ pub async fn respond<E: Encoder>(
 }
 
 pub fn flag(name: &str, value: &Value) -> Result<bool, Failure> {
-    match value.to_string().trim_matches('"').to_ascii_lowercase().as_str() {
-        "true" | "1" | "on" | "yes" => Ok(true),
-        "null" | "false" | "0" | "off" | "no" => Ok(false),
-        _ => Err(Failure::invalid(format!("{name} must be true or false"))),
-    }
+    let flag = if value.is_null() { Some(false) } else { parse_flag(value.to_string().trim_matches('"')) };
+    flag.ok_or_else(|| Failure::invalid(format!("{name} must be true or false")))
 }
 
 /// A [`Stream`] that is awaited.

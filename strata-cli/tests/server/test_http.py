@@ -56,6 +56,7 @@ class Guards(unittest.TestCase):
                 ("/v1/embeddings", {}, 404, "not_found_error", "/v1/embeddings"),
                 ("/v1/completions", None, 405, "invalid_request_error", "GET"),
                 ("/v1/messages", "[]", 400, "invalid_request_error", "object"),
+                ("/v1/messages", MESSAGE | {"sytem": "Be brief."}, 400, "invalid_request_error", "mean system?"),
                 ("/v1/messages", image, 400, "invalid_request_error", "messages[0].content[0]"),
                 ("/v1/messages", iter([b" " * (1 << 20), b"{}"]), 413, "request_too_large", "1 MiB"),
             ]:

@@ -8,13 +8,14 @@ mod syntax;
 mod table;
 
 pub(crate) use file::installed_prefix;
-pub(crate) use syntax::{Prefill, parse_flag};
+pub(crate) use syntax::Prefill;
 pub(crate) use table::{BackendChoice, KvChoice, Settings, SimdChoice};
 
 use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::error::error;
+use crate::input::expand_home;
 use table::{FIXED, TABLE};
 
 const PREFIX: &str = "STRATA_";
@@ -150,7 +151,7 @@ impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let mut config = Self::new();
         if let Some(path) = path.map(Path::to_owned).or_else(file::find) {
-            let path = syntax::locate(&path, &working_folder());
+            let path = working_folder().join(expand_home(&path));
             config.add_file(&path).map_err(|error| error.about(path.display()))?;
             config.path = Some(path);
         }

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use crate::input::{expand_home, parse_flag};
+
 /// How one setting's value is spelled.
 pub trait Syntax {
     type Value;
@@ -12,15 +14,6 @@ pub trait Syntax {
     fn show(&self, value: &Self::Value) -> String;
     /// What is accepted, to complete "expected ...".
     fn expected(&self) -> String;
-}
-
-/// A yes or a no, in any of the ways that people write them.
-pub fn parse_flag(text: &str) -> Option<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "on" | "yes" => Some(true),
-        "0" | "false" | "off" | "no" => Some(false),
-        _ => None,
-    }
 }
 
 pub struct Flag;
@@ -142,7 +135,7 @@ impl Syntax for Location {
     type Value = Option<PathBuf>;
 
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
-        Some((!text.is_empty()).then(|| locate(Path::new(text), base)))
+        Some((!text.is_empty()).then(|| base.join(expand_home(text.as_ref()))))
     }
 
     fn show(&self, value: &Self::Value) -> String {
@@ -161,7 +154,9 @@ impl Syntax for Folders {
     type Value = Vec<PathBuf>;
 
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
-        Some(text.split(':').filter(|part| !part.is_empty()).map(|part| locate(Path::new(part), base)).collect())
+        Some(
+            text.split(':').filter(|part| !part.is_empty()).map(|part| base.join(expand_home(part.as_ref()))).collect(),
+        )
     }
 
     fn show(&self, value: &Self::Value) -> String {
@@ -170,14 +165,6 @@ impl Syntax for Folders {
 
     fn expected(&self) -> String {
         "a list of folders".into()
-    }
-}
-
-/// Expands `~` and anchors a relative path at `base`.
-pub fn locate(path: &Path, base: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => base.join(path),
     }
 }
 

@@ -1,7 +1,8 @@
 //! A checkpoint folder: its JSON files, and where each tensor of its safetensors files lies.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,19 +13,29 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::gguf::mistakes::failed_download;
 use crate::gguf::{Rows, Shard};
 use crate::quant::Format;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// The largest real `tokenizer.json` has some 35 MB.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|cause| error!(File, "{}: {cause}", path.display()))?;
+    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_TEXT_BYTES + 1)));
+    let text = text.map_err(|cause| error!(File, "{}: {cause}", path.display()))?;
+    let fits = text.len() as u64 <= MAX_TEXT_BYTES;
+    ensure!(fits, File, "{}: longer than the limit of {MAX_TEXT_BYTES} bytes", path.display());
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+    let text = read_text(path)?;
+    serde_json::from_str(&text).map_err(|cause| {
+        let mistake = failed_download(text.as_bytes(), "JSON").filter(|_| !text.trim_start().starts_with('{'));
+        error!(File, "{}: {}", path.display(), mistake.unwrap_or(cause.to_string()))
+    })
 }
 
 #[derive(Deserialize)]
@@ -65,19 +76,23 @@ impl Checkpoint {
         let unreadable = |cause| error!(File, "{cause}");
         let file = File::open(path).map_err(unreadable)?;
         let length = file.metadata().map_err(unreadable)?.len();
-        let mut prefix = [0; 8];
-        ensure!(length >= 8, File, "not a safetensors file");
-        file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
-        let header_bytes = u64::from_le_bytes(prefix);
-        ensure!(header_bytes <= MAX_HEADER_BYTES, File, "not a safetensors file");
+        let mut opening = vec![0; length.min(4096) as usize];
+        file.read_exact_at(&mut opening, 0).map_err(unreadable)?;
+        let header_bytes = opening.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
+        ensure!(
+            (1..=MAX_HEADER_BYTES).contains(&header_bytes),
+            File,
+            "{}",
+            failed_download(&opening, "a safetensors file").unwrap_or("not a safetensors file".into())
+        );
         let start = 8 + header_bytes;
-        ensure!(start <= length, File, "cut short: at least {} bytes are missing", start - length);
+        ensure!(start <= length, File, "cut short: at least {} bytes are missing; download it again", start - length);
         let mut header = vec![0; header_bytes as usize];
         file.read_exact_at(&mut header, 8).map_err(unreadable)?;
 
         let entries = parse_header(&header).map_err(|cause| error!(File, "not a safetensors file: {cause}"))?;
         let end = entries.values().map(|entry| start.saturating_add(entry.data_offsets.1)).max().unwrap_or(start);
-        ensure!(end <= length, File, "cut short: {} bytes are missing", end - length);
+        ensure!(end <= length, File, "cut short: {} bytes are missing; download it again", end - length);
 
         let shard = Arc::new(Shard { path: path.to_owned(), file });
         for (name, Entry { dtype, shape, data_offsets: (first, last) }) in entries {

@@ -172,8 +172,14 @@ fn a_checkpoint_that_would_convert_wrongly_is_refused_by_name() {
     let mut bytes = fs::read(&shard).unwrap();
     bytes.truncate(bytes.len() - 4);
     fs::write(&shard, &bytes).unwrap();
-    assert!(refusal(&folder).ends_with("1.safetensors: cut short: 4 bytes are missing"));
+    assert!(refusal(&folder).contains("1.safetensors: cut short: 4 bytes are missing"));
     bytes.extend(f32::NAN.to_le_bytes());
     fs::write(&shard, &bytes).unwrap();
     assert!(refusal(&folder).contains("output_norm.weight has a weight that is not finite"));
+
+    // As after `git clone` without LFS.
+    for name in ["tokenizer.json", "0.safetensors"] {
+        fs::write(folder.path().join(name), "version https://git-lfs.github.com/spec/v1\nsize 9\n").unwrap();
+        assert!(refusal(&folder).contains(&format!("{name}: this is a Git LFS pointer")), "{}", refusal(&folder));
+    }
 }

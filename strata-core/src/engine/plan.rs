@@ -7,7 +7,7 @@ use crate::backend::{Backend, Capacity, Progress};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuBackend;
 use crate::error::error;
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, mistakes};
 use crate::model::Model;
 use crate::{ErrorKind, Log, Result};
 
@@ -57,6 +57,7 @@ pub struct Files {
 impl Files {
     pub fn open(settings: &Settings) -> Result<Self> {
         let model = Gguf::open(model_path(settings)?)?;
+        mistakes::check_is_model(&model)?;
         let draft = settings.mtp.as_deref().filter(|_| settings.spec > 1).map(Gguf::open).transpose();
         Ok(Self { model, draft: draft.map_err(|error| error.about("mtp"))? })
     }

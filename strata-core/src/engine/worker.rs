@@ -129,9 +129,6 @@ impl Worker {
             self.cache.set_chunking(self.chunking);
         }
         (self.vram_released, self.link_share) = (release, None);
-        if !release {
-            self.chunking = Chunking::new(&self.settings, self.model.backend().max_rows());
-        }
         self.queue.count(|totals| totals.vram_released = release);
         Ok(())
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::*;
-use crate::testing;
 
 const UNLIMITED: Budget = Budget { bytes: usize::MAX, slots: usize::MAX, fetches: 16 };
 const DECAY: f32 = 0.96;
@@ -261,9 +260,9 @@ fn fuzz_a_profile_is_refused_or_usable() {
     let path = folder.path().join("profile");
     Profile::uniform(&shape).save(&path).unwrap();
     let samples = [std::fs::read(&path).unwrap(), original_profile([2, 3], &[[1, 2], [0, 1]])];
-    testing::fuzz(20_000, |random| {
+    strata_sim::fuzz(20_000, |random| {
         let mut bytes = samples[random.usize(..2)].clone();
-        testing::damage(&mut bytes, random);
+        strata_sim::damage(&mut bytes, random);
         let mut profile = Profile::uniform(&shape);
         if profile.parse(&bytes[..bytes.len() - random.usize(..3)]).is_ok() {
             assert!(profile.counts().iter().all(|count| count.is_finite() && count.is_sign_positive()));

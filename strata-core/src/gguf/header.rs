@@ -129,7 +129,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn preamble(&mut self) -> Result<()> {
         let start = self.input.fill_buf().map_err(unreadable)?;
-        ensure!(start.starts_with(MAGIC) || MAGIC.starts_with(start), File, "{}", mistakes::identify(start));
+        ensure!(start.starts_with(MAGIC) || MAGIC.starts_with(start), File, "{}", mistakes::not_gguf(start));
         self.array::<4>()?;
         // Version 2 has the same layout.
         let version = self.u32()?;

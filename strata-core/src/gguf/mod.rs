@@ -1,7 +1,7 @@
 //! The GGUF container: a model's keys and tensors, in one file or split over several.
 
 mod header;
-mod mistakes;
+pub mod mistakes;
 mod rows;
 mod split;
 #[cfg(test)]
@@ -53,7 +53,11 @@ impl Gguf {
     fn add_tensors(&mut self, shard: &Arc<Shard>, tensors: Vec<(String, TensorEntry)>) -> Result<()> {
         let path = shard.path.display();
         for (name, entry) in tensors {
-            ensure!(!self.tensors.contains_key(&name), File, "{path}: the model already has a tensor named {name}");
+            ensure!(
+                !self.tensors.contains_key(&name),
+                File,
+                "{path}: the model already has a tensor named {name}, so a file is damaged or another model's; download it again"
+            );
             self.tensors.insert(name, (shard.clone(), entry));
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Finds the other shards of a split model, and checks that they belong together.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -60,12 +61,16 @@ pub(super) fn gather(given: Header) -> Result<(Header, Vec<Header>)> {
         let path = shard_path(stem.as_os_str(), index, count);
         let (other, number) = (path.display(), index + 1);
         ensure!(path.exists(), File, "{other}: shard {number} of {count} is missing; download it into that folder");
-        let header = Header::read(&path)?;
+        let mut header = Header::read(&path)?;
         ensure!(
             Place::of(&header)? == Place { index, ..place },
             File,
             "{other}: this is not shard {number} of the model that {name} belongs to; download its shards again"
         );
+        if index > 0 {
+            // Only the first shard's keys count, and the limits on a header would not bound them all.
+            header.keys = HashMap::new();
+        }
         headers.push(header);
     }
     headers.insert(index, given);

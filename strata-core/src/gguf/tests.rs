@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{TempDir, tempdir};
 
-use super::{Gguf, Writer};
+use super::{Gguf, Writer, mistakes};
 use crate::quant::Format;
-use crate::testing::{damage, fuzz};
 use crate::{Config, Engine, ErrorKind, Request};
+use strata_sim::{damage, fuzz};
 
 const TENSORS: [(&str, &[usize], Format); 3] =
     [("norm", &[3, 1], Format::F32), ("experts", &[64, 2, 3], Format::Q8_0), ("head", &[16, 2], Format::F16)];
@@ -145,6 +145,25 @@ fn other_things_under_a_model_s_name_are_identified() {
     assert_refused(&path, &path, "No such file");
     symlink("moved.gguf", &path).unwrap();
     assert_refused(&path, &path, "a link to moved.gguf");
+}
+
+#[test]
+fn files_that_are_published_beside_a_model_are_identified() {
+    let (_folder, path) = single_file();
+    for (kind, tensors, cause) in [
+        ("adapter", &["blk.0.a"][..], "an adapter"),
+        ("imatrix", &["blk.0.a"], "an importance matrix"),
+        ("mmproj", &["v.blk.0.a"], "a vision encoder"),
+        ("model", &[], "no weights"),
+        ("model", &["token_embd", "blk.48.nextn.enorm"], "only a draft head; give it as `mtp`"),
+    ] {
+        let mut writer = Writer::default();
+        writer.key("general.type", kind);
+        tensors.iter().for_each(|&name| _ = writer.tensor(name, &[0], Format::F32));
+        writer.create(&path).unwrap().finish().unwrap();
+        let message = mistakes::check_is_model(&Gguf::open(&path).unwrap()).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
 }
 
 #[test]

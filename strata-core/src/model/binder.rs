@@ -109,7 +109,8 @@ impl<'a> Binder<'a> {
     pub fn draft_layer<T>(&mut self, file: &'a Gguf, bind: impl FnOnce(&mut Self, usize) -> Result<T>) -> Result<T> {
         let (layer, width) = (self.layers()?, self.width()?);
         let main = std::mem::replace(&mut self.gguf, file);
-        self.check(self.width()? == width, "this draft head belongs to a model of another width")?;
+        let remedy = "set `mtp` to the file made for this model, or leave it unset";
+        self.check(self.width()? == width, format_args!("this draft head is for a model of another width; {remedy}"))?;
         let bound = self.layer(layer, |binder| bind(binder, layer));
         self.gguf = main;
         bound

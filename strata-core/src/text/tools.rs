@@ -7,9 +7,11 @@ use serde_json::{Map, Value, json};
 use super::marker;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::input::check_spelling;
 
 /// Bounds the search through `$ref` and `anyOf`, which may form cycles.
 const MAX_SCHEMA_STEPS: usize = 256;
+const MAX_PARAMETERS: usize = 4096;
 
 /// Whether the model must call a tool.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -79,6 +81,7 @@ impl Tool {
     /// Reads `{"type": "function", "function": {"name": ..., "parameters": ...}}`, or the inner object alone.
     pub fn parse(definition: &Value) -> Result<Self> {
         let function = definition.get("function").unwrap_or(definition);
+        function.as_object().map_or(Ok(()), |fields| check_spelling(fields, &["name", "description", "parameters"]))?;
         let name = function["name"].as_str().ok_or_else(|| error!(InvalidInput, "a tool needs a function name"))?;
         let is_plain = !name.is_empty() && !name.contains(['<', '>', '\n']) && name.trim() == name;
         ensure!(is_plain, InvalidInput, "the name {name:?} is empty, padded, or holds `<`, `>` or a line break");
@@ -88,7 +91,10 @@ impl Tool {
             _ => return Err(error!(InvalidInput, "the parameters of {name} must be a JSON Schema object")),
         };
         schema["type"] = "object".into();
-        Ok(Self { name: name.to_owned(), schema })
+        let tool = Self { name: name.to_owned(), schema };
+        let parameters = tool.parameters().count().max(tool.schema["required"].as_array().map_or(0, Vec::len));
+        ensure!(parameters <= MAX_PARAMETERS, InvalidInput, "a tool has a limit of {MAX_PARAMETERS} parameters");
+        Ok(tool)
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = (&String, &Value)> {

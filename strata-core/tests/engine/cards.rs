@@ -1,6 +1,7 @@
-//! The layers divided among several cards, for which contexts on the one GPU under test stand in.
+//! The layers divided among several cards. Simulated ones refuse each other's memory and objects.
 
-use strata_core::{Engine, ErrorKind};
+use strata_core::{Device, Engine, ErrorKind};
+use strata_sim::{Knob, Simulator};
 
 use crate::support::*;
 
@@ -10,8 +11,9 @@ fn a_split_changes_no_bit() {
     let first = [tokens(1, 40), vec![297, 60]].concat();
     let again = [&first[..], &tokens(2, 3)].concat();
     let requests = [dictated(&first, "0120120190"), greedy(&tokens(3, 2), 2), greedy(&again, 2)];
-    for machine in Machine::gpus() {
-        for (name, splits) in FIXTURES.into_iter().zip([&["gpu=0,0", "gpu=0,0,0 layer_split=1,4"][..], &["gpu=0,0"]]) {
+    for (machine, [two, three]) in Machine::several_gpus() {
+        let three = format!("{three} layer_split=1,4");
+        for (name, splits) in FIXTURES.into_iter().zip([&[two, &three][..], &[two]]) {
             let answers = |cards: &str| {
                 let engine = machine.open(name, &format!("reproducible=on prefill=40 {cards}"));
                 (requests.each_ref().map(|request| ask(&engine, request)), engine.plan().clone())
@@ -25,6 +27,28 @@ fn a_split_changes_no_bit() {
             }
         }
     }
+}
+
+#[test]
+fn layers_follow_the_vram_of_two_cards_and_both_give_it_back() {
+    if strata_sim::is_real_gpu() {
+        return eprintln!("skipped: the cards must be simulated");
+    }
+    let simulator = Simulator::default();
+    simulator.set(Knob::SecondVramBytes, 12 << 30);
+    let (machine, request) = (Machine::of(&simulator), greedy(&tokens(1, 5), 3));
+    let devices = Device::list(&machine.config(&fixture(QWEN4, "model.gguf"), "gpu=1")).unwrap();
+    let cards: Vec<_> = devices.iter().map(|device| (device.vram_bytes >> 30, device.selected)).collect();
+    assert_eq!(cards, [(4, false), (12, true)]);
+
+    let expected = ask(&machine.open(QWEN4, "gpu=1"), &request);
+    for (cards, first_layers) in [("gpu=0,1", "layers 0 to 0,"), ("gpu=1,0", "layers 0 to 3,")] {
+        let engine = machine.open(QWEN4, cards);
+        assert!(engine.plan().device.contains(first_layers), "{}", engine.plan().device);
+        engine.release_vram().unwrap();
+        assert_eq!(ask(&engine, &request), expected, "{cards}");
+    }
+    assert_eq!(simulator.get(Knob::Objects), 0);
 }
 
 #[test]

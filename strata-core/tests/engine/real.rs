@@ -1,23 +1,12 @@
 //! Real models against what transformers computes for them, which `fixtures/real` records.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 use strata_core::{Engine, Request};
+use strata_sim::real_model;
 
 use crate::support::*;
 
 const SETTINGS: &str = "threads=auto max_context=4096 expert_cache=auto";
-
-/// A model from the folder `TEST_MODELS`. Without that a test is skipped, but in CI it fails.
-fn model(name: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os("TEST_MODELS");
-    if folder.is_none() {
-        assert!(std::env::var_os("CI").is_none(), "TEST_MODELS is not set");
-        eprintln!("skipped for {name}: TEST_MODELS is not set");
-    }
-    Some(PathBuf::from(folder?).join(format!("{name}.gguf")))
-}
 
 fn reference(file: &str) -> Value {
     serde_json::from_slice(&std::fs::read(fixture("real", file)).unwrap()).unwrap()
@@ -43,7 +32,7 @@ fn check_chat(engine: &Engine, chat: &Value, margin: f32) {
 }
 
 fn check(name: &str, file: &str, tolerance: f64, margin: f32) {
-    let Some(model) = model(name) else { return };
+    let Some(model) = real_model(name) else { return };
     let (engine, reference) = (Machine::cpu().open_file(&model, SETTINGS), reference(file));
     for text in list::<Value>(&reference["texts"]) {
         let found = engine.score(&list(&text["ids"])).unwrap().perplexity();
@@ -76,7 +65,7 @@ fn granite_at_q8_0() {
 
 #[test]
 fn granite_gives_its_short_answer_on_a_gpu() {
-    let Some(model) = model("granite-q8_0") else { return };
+    let Some(model) = real_model("granite-q8_0") else { return };
     for machine in Machine::gpus() {
         let engine = machine.open_file(&model, "max_context=256 expert_cache=96");
         check_chat(&engine, &reference("granite-moe-1b.json")["chats"][0], 0.5);
@@ -85,7 +74,7 @@ fn granite_gives_its_short_answer_on_a_gpu() {
 
 #[test]
 fn granite_finds_a_code_word_in_the_middle_of_2k_tokens() {
-    let Some(model) = model("granite-q8_0") else { return };
+    let Some(model) = real_model("granite-q8_0") else { return };
     let shelves = |numbers: std::ops::Range<usize>| {
         numbers.map(|number| format!("Shelf {number} holds {} jars of jam. ", number * 7 % 90 + 2)).collect::<String>()
     };

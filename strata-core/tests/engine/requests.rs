@@ -36,6 +36,8 @@ fn a_bad_request_is_refused_with_its_cause() {
         (r#"{"prompt": "a", "logit_bias": {"999": 1}}"#, "token 999"),
         (r#"{"prompt": "a", "n": 2}"#, "n must be 1"),
         (r#"{"messages": [{"role": "user", "content": "a"}, {"role": "cat"}]}"#, "messages[1]"),
+        (r#"{"messages": [{"role": "user", "contnet": "a"}]}"#, "messages[0]: unknown field \"contnet\""),
+        (r#"{"messages": [{"role": "user"}], "tools": [{"name": "f", "paramters": {}}]}"#, "did you mean parameters?"),
     ] {
         let error = Request::from_json(text).and_then(|request| engine.submit(&request)).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::InvalidInput, "{text}");

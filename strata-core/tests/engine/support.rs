@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use strata_core::{Config, Constraint, Done, Engine, Error, Event, Input, Request, Stream, Token};
+use strata_sim::{Knob, Simulator};
 
 pub const FIXTURES: [&str; 2] = ["qwen4exp-tiny", "qwen35moe-tiny"];
 /// The one with every kind of state.
@@ -37,6 +38,20 @@ impl Machine {
 
     pub fn gpus() -> Vec<Self> {
         strata_sim::gpus().into_iter().map(Self).collect()
+    }
+
+    /// Machines with the settings that name two cards, and three. A real GPU stands in for them with contexts.
+    pub fn several_gpus() -> Vec<(Self, [&'static str; 2])> {
+        if strata_sim::is_real_gpu() {
+            return Self::gpus().into_iter().map(|machine| (machine, ["gpu=0,0", "gpu=0,0,0"])).collect();
+        }
+        let simulator = Simulator::default();
+        simulator.set(Knob::SecondVramBytes, simulator.get(Knob::VramBytes));
+        vec![(Self::of(&simulator), ["gpu=0,1", "gpu=1,0,1"])]
+    }
+
+    pub fn of(simulator: &Simulator) -> Self {
+        Self(simulator.settings())
     }
 
     /// `settings` are `key=value` words. A GPU has room for some of a fixture's experts.

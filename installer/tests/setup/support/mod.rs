@@ -18,16 +18,6 @@ pub fn tiny_model() -> PathBuf {
     strata_sim::repository().join("fixtures/qwen4exp-tiny/model.gguf")
 }
 
-/// Something that `scripts/test` provides. Without it a test says so and ends, except in CI.
-pub fn provided(variable: &str) -> Option<PathBuf> {
-    let value = env::var_os(variable).map(PathBuf::from);
-    if value.is_none() {
-        assert!(env::var_os("CI").is_none(), "{variable} is not set");
-        eprintln!("skipped: {variable} is not set; scripts/test sets it");
-    }
-    value
-}
-
 /// Where cargo has left the engine. `cargo test` alone does not build all of it.
 pub fn binaries() -> &'static Path {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -2,14 +2,19 @@
 
 use serde_json::{Value, json};
 use strata_core::Request;
+use strata_core::internal::check_spelling;
 
 use crate::serve::failure::Failure;
 
 /// Fields that pass as they are: those that both APIs have, and the engine's own.
 const SHARED: &[&str] =
     &["max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs", "pcie_frac"];
+/// The other fields that are read, and `speed`, which is no slip for `seed`.
+const OTHERS: &[&str] =
+    &["messages", "system", "stop_sequences", "stream", "tools", "tool_choice", "thinking", "output_config", "speed"];
 
 pub fn translate(mut source: Value) -> Result<Request, Failure> {
+    source.as_object().map_or(Ok(()), |fields| check_spelling(fields, &[SHARED, OTHERS].concat()))?;
     let mut chat: Value = SHARED.iter().map(|&name| (name, source[name].take())).collect();
     chat["messages"] = messages(&source)?.into();
     chat["stop"] = source["stop_sequences"].take();
@@ -72,6 +77,8 @@ fn messages(source: &Value) -> Result<Vec<Value>, Failure> {
 
 /// A turn becomes one message, after one for each tool result in it.
 fn add_turn(place: &str, turn: &Value, messages: &mut Vec<Value>) -> Result<(), Failure> {
+    let spelling = turn.as_object().map_or(Ok(()), |fields| check_spelling(fields, &["role", "content"]));
+    spelling.map_err(|error| Failure::invalid(format!("{place}: {error}")))?;
     let Some(role @ ("user" | "assistant" | "system")) = turn["role"].as_str() else {
         return Err(Failure::invalid(format!("{place}.role must be user or assistant")));
     };

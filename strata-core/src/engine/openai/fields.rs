@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use crate::Result;
-use crate::config::parse_flag;
 use crate::error::error;
+use crate::input::{check_spelling, parse_flag};
 
 /// The longest stretch of a wrong value that an error repeats.
 const EXCERPT: usize = 60;
@@ -86,18 +86,8 @@ impl Fields {
         Ok(count.map(|count| count.try_into().unwrap_or(usize::MAX)))
     }
 
-    /// Clients send fields that other servers know, so those are ignored. One that is nearly ours is a slip.
+    /// Refuses a field that was not read and looks like a slip for one that was asked for.
     pub fn check_rest(self) -> Result<()> {
-        let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
-        for name in self.left.keys().filter(|name| name.len() <= EXCERPT) {
-            let is_near = |known: &&&str| {
-                let slips = strsim::damerau_levenshtein(&letters(name), &letters(known));
-                slips <= letters(known).len().div_ceil(5).min(2) - usize::from(known.len() < 4)
-            };
-            if let Some(known) = self.known.iter().find(is_near) {
-                return Err(error!(InvalidInput, "unknown field {name:?}; did you mean {known}?"));
-            }
-        }
-        Ok(())
+        check_spelling(&self.left, &self.known)
     }
 }

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::fields::{Field, Fields, read, wrong};
 use crate::error::{ensure, error};
+use crate::input::parse_json;
 use crate::{Constraint, Input, Request, Result, ToolChoice};
 
 /// Fields that do not bear on the answer, or that other servers have and that look like slips for ours.
@@ -13,8 +14,7 @@ const IGNORED: &[&str] =
 impl Request {
     /// Reads an OpenAI-style request: a chat if it has `messages`, a completion if it has `prompt`.
     pub fn from_json(text: &str) -> Result<Self> {
-        let value = serde_json::from_str(text.trim_start_matches('\u{feff}'));
-        Self::from_value(value.map_err(|cause| error!(InvalidInput, "the request is not valid JSON: {cause}"))?)
+        Self::from_value(parse_json("the request", text.as_bytes())?)
     }
 
     /// [`Request::from_json`] for JSON that is already parsed.

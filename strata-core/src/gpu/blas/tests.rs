@@ -64,7 +64,7 @@ fn one_fault_refuses_the_whole_table() {
 
 #[test]
 fn fuzz_a_tuning_table_is_refused_or_names_only_its_own_solutions() {
-    crate::testing::fuzz(5000, |random| {
+    strata_sim::fuzz(5000, |random| {
         let mut bytes = table("f16o 3 2 4 256 -9 # a\nf16o 3 2 4 512 default\n").into_bytes();
         for _ in 0..random.usize(1..4) {
             let at = random.usize(..bytes.len());

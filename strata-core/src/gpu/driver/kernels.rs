@@ -1,60 +1,13 @@
 //! The built kernels for one GPU: finding them, checking their stamp, and looking functions up.
 
-use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::io::ErrorKind::NotFound;
 use std::path::Path;
 
-use serde::Deserialize;
-
 use super::device::Owned;
-use super::{Device, Gpu, Handle, Kind};
+use super::{Device, Gpu, Handle, Kind, Stamp};
 use crate::Result;
 use crate::config::{Settings, installed_prefix};
 use crate::error::{ensure, error};
-
-const STAMP_VERSION: u32 = 1;
-
-/// `stamp.json`, which `kernels/CMakeLists.txt` writes once every module is built.
-#[derive(Deserialize)]
-struct Stamp {
-    version: u32,
-    source: String,
-    arch: String,
-    wave_size: u32,
-    compiler: String,
-    options: BTreeMap<String, bool>,
-    /// Each file's size. A driver is not told an image's length, so it would read past the end of a short one.
-    modules: BTreeMap<String, usize>,
-}
-
-impl Stamp {
-    fn read(folder: &Path, arch: &str, device: &Device) -> Result<Self> {
-        let text = std::fs::read(folder.join("stamp.json")).map_err(|cause| match cause.kind() {
-            NotFound => error!(Config, "there are no kernels for the {} ({})", device.name, device.arch),
-            _ => error!(Config, "cannot read stamp.json: {cause}"),
-        })?;
-        let stamp: Self =
-            serde_json::from_slice(&text).map_err(|cause| error!(Config, "stamp.json is damaged: {cause}"))?;
-        ensure!(
-            stamp.version == STAMP_VERSION && stamp.source == env!("KERNEL_SOURCE_HASH"),
-            Config,
-            "these kernels were built from another version of Strata"
-        );
-        ensure!(stamp.arch == arch, Config, "these kernels are for {}, not {arch}", stamp.arch);
-        let (built, actual) = (stamp.wave_size, device.wave_size);
-        ensure!(built == actual, Config, "these kernels need waves of {built} lanes, and the GPU's have {actual}");
-        Ok(stamp)
-    }
-
-    /// A module `NAME.wmma.*` has the same kernels as `NAME.*`, and only one of the two is loaded.
-    fn is_wanted(&self, module: &str, wmma: bool) -> bool {
-        match module.contains(".wmma.") {
-            true => wmma,
-            false => !(wmma && self.modules.contains_key(&module.replacen('.', ".wmma.", 1))),
-        }
-    }
-}
 
 /// A kernel, valid for as long as the [`Kernels`] that it came from.
 #[derive(Debug, Clone, Copy)]
@@ -70,17 +23,17 @@ impl Kernels {
     pub fn load(gpu: &Gpu, settings: &Settings) -> Result<Self> {
         let root = settings.kernel_dir.clone().or_else(|| Some(installed_prefix()?.join("lib/strata/kernels")));
         let root = root.ok_or_else(|| error!(Config, "cannot tell where Strata is installed; set kernel_dir"))?;
-        let arch = built_arch(&root, &gpu.device().arch);
-        let folder = root.join(&arch);
+        let arch = Stamp::choose_arch(&root, &gpu.device().arch);
+        let folder = root.join(arch.as_ref().unwrap_or(&gpu.device().arch));
         let with_remedy =
             |error| error!(Config, "{}: {error}; run strata-setup to build the kernels", folder.display());
-        let stamp = Stamp::read(&folder, &arch, gpu.device()).map_err(with_remedy)?;
-        let load = |(name, &bytes): (&String, &usize)| {
+        let stamp = read_stamp(&folder, arch.as_deref(), gpu.device()).map_err(with_remedy)?;
+        let load = |(name, &bytes): (&String, &u64)| {
             let image = read_module(&folder, name, bytes).map_err(with_remedy)?;
             let module = gpu.driver().load_module(&image).map_err(|error| error.about(folder.join(name).display()))?;
             Ok(gpu.own(Kind::Module, module))
         };
-        let wanted = stamp.modules.iter().filter(|(name, _)| stamp.is_wanted(name, settings.hip_wmma != Some(false)));
+        let wanted = stamp.modules.iter().filter(|(name, _)| is_wanted(&stamp, name, settings.hip_wmma != Some(false)));
         Ok(Self { modules: wanted.map(load).collect::<Result<_>>()?, stamp })
     }
 
@@ -116,17 +69,25 @@ impl Kernels {
     }
 }
 
-/// The GPU's own architecture, or failing that the latest PTX that its driver can compile.
-pub(super) fn built_arch(root: &Path, own: &str) -> String {
-    let capability = own.strip_prefix("sm_").and_then(|number| number.parse().ok()).unwrap_or(0);
-    let mut choices =
-        [own.to_owned()].into_iter().chain((75..=capability).rev().map(|number| format!("compute_{number}")));
-    choices.find(|arch| root.join(arch).join("stamp.json").exists()).unwrap_or(own.to_owned())
+/// A module `NAME.wmma.*` has the same kernels as `NAME.*`, and only one of the two is loaded.
+fn is_wanted(stamp: &Stamp, module: &str, wmma: bool) -> bool {
+    match module.contains(".wmma.") {
+        true => wmma,
+        false => !(wmma && stamp.modules.contains_key(&module.replacen('.', ".wmma.", 1))),
+    }
 }
 
-fn read_module(folder: &Path, name: &str, bytes: usize) -> Result<Vec<u8>> {
+fn read_stamp(folder: &Path, arch: Option<&str>, device: &Device) -> Result<Stamp> {
+    let arch = arch.ok_or_else(|| error!(Config, "there are no kernels for the {} ({})", device.name, device.arch))?;
+    let stamp = Stamp::read(folder, env!("KERNEL_SOURCE_HASH"), arch)?;
+    let (built, actual) = (stamp.wave_size, device.wave_size);
+    ensure!(built == actual, Config, "these kernels need waves of {built} lanes, and the GPU's have {actual}");
+    Ok(stamp)
+}
+
+fn read_module(folder: &Path, name: &str, bytes: u64) -> Result<Vec<u8>> {
     let mut image = std::fs::read(folder.join(name)).map_err(|cause| error!(Config, "cannot read {name}: {cause}"))?;
-    ensure!(image.len() == bytes, Config, "{name} has {} bytes, but was built with {bytes}", image.len());
+    ensure!(image.len() as u64 == bytes, Config, "{name} has {} bytes, but was built with {bytes}", image.len());
     // PTX is text, which the driver reads up to a NUL.
     image.push(0);
     Ok(image)

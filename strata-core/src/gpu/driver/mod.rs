@@ -5,6 +5,7 @@ mod device;
 mod hip;
 mod kernels;
 mod memory;
+mod stamp;
 mod stream;
 #[cfg(test)]
 pub mod testing;
@@ -15,9 +16,11 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 pub use device::Gpu;
+pub use hip::AMD_ARCHITECTURES;
 pub use hip::rocblas::{Product, Rocblas, Shape, Solution};
 pub use kernels::{Function, Kernels};
 pub use memory::{DeviceMemory, PinnedMemory, Registration};
+pub use stamp::Stamp;
 pub use stream::{Event, Graph, Stream};
 
 use crate::config::{BackendChoice, Settings};

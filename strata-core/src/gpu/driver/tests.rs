@@ -256,7 +256,8 @@ fn a_card_without_its_own_kernels_takes_the_latest_ptx_that_it_can() {
         std::fs::create_dir(root.path().join(arch)).unwrap();
         std::fs::write(root.path().join(arch).join("stamp.json"), "").unwrap();
     }
-    let chosen = ["sm_75", "sm_89", "sm_90", "sm_121", "gfx1201"].map(|arch| kernels::built_arch(root.path(), arch));
+    let chosen = ["sm_75", "sm_89", "sm_90", "sm_121", "gfx1201"]
+        .map(|arch| Stamp::choose_arch(root.path(), arch).unwrap_or(arch.into()));
     assert_eq!(chosen, ["sm_75", "sm_89", "compute_80", "compute_120", "gfx1201"]);
 }
 

@@ -1,4 +1,4 @@
-//! Rewrites a fixture the way newer converters write models.
+//! Rewrites a fixture the ways that converters write models.
 
 use std::path::{Path, PathBuf};
 
@@ -44,6 +44,30 @@ pub fn stack_and_split(source: &Path, folder: &Path) -> (Vec<PathBuf>, PathBuf) 
         writer.write_split(&folder.join(stem), &counts, &data).unwrap()
     };
     (write("trunk", &trunk, 3), write("draft", &side, 1).remove(0))
+}
+
+/// Copies a model with only the last tap of each convolution: alone, or with zeros for the others.
+pub fn keep_last_tap(source: &Path, copy: &Path, alone: bool) {
+    let (gguf, mut writer, mut data) = (Gguf::open(source).unwrap(), Writer::default(), Vec::new());
+    let (keys, tensors) = gguf.contents();
+    for (name, value) in keys {
+        writer.key(name, if alone && name.ends_with(".conv_kernel") { 1_u32.into() } else { value.clone() });
+    }
+    for name in tensors {
+        let Tensor { mut shape, rows } = gguf.tensor(name).unwrap().unwrap();
+        let mut bytes = vec![0; rows.bytes()];
+        rows.read(0, &mut bytes).unwrap();
+        if name.contains("conv1d") {
+            let earlier = rows.format.bytes(rows.columns - 1);
+            let zeros = vec![0; if alone { 0 } else { earlier }];
+            bytes = bytes.chunks(rows.row_bytes()).flat_map(|taps| [&zeros, &taps[earlier..]].concat()).collect();
+            shape.drain(..usize::from(alone));
+        }
+        writer.tensor(name, &shape, rows.format);
+        data.extend(bytes);
+    }
+    let mut output = writer.create(copy).unwrap();
+    output.write(&data).and_then(|()| output.finish()).unwrap();
 }
 
 /// The tensor that `name` starts, with its parts; nothing if `name` is a later part of one.

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::jinja::to_json;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::input::check_spelling;
 use crate::text::marker;
 use crate::text::tools::CallSyntax;
 
@@ -12,9 +13,10 @@ use crate::text::tools::CallSyntax;
 pub(super) fn normalise(message: &Value) -> Result<Value> {
     let mut fields = message.as_object().cloned().ok_or_else(|| error!(InvalidInput, "a message must be an object"))?;
     fields.retain(|_, value| !value.is_null());
+    check_spelling(&fields, &["role", "content", "tool_calls", "tool_call_id"])?;
     let mut message = Value::Object(fields);
-    match message["role"].as_str() {
-        Some("system" | "user" | "assistant" | "tool") => {}
+    match message["role"].as_str().map(|role| role.trim().to_ascii_lowercase()).as_deref() {
+        Some(role @ ("system" | "user" | "assistant" | "tool")) => message["role"] = role.into(),
         Some("developer") => message["role"] = "system".into(),
         _ => return Err(error!(InvalidInput, "the role must be system, developer, user, assistant or tool")),
     }

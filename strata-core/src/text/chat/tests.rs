@@ -31,8 +31,8 @@ fn agent_turn(arguments: Value, result: &str) -> Chat {
 
 #[test]
 fn real_models_get_the_reference_tokens_and_prompts() {
-    for (model, fixture) in [("granite-q8_0.gguf", "granite-moe-1b.json"), ("smollm2-q8_0.gguf", "smollm2-135m.json")] {
-        let Some(model) = crate::testing::real_model(model) else { return };
+    for (model, fixture) in [("granite-q8_0", "granite-moe-1b.json"), ("smollm2-q8_0", "smollm2-135m.json")] {
+        let Some(model) = strata_sim::real_model(model) else { return };
         let language = Language::from_gguf(&Gguf::open(&model).unwrap()).unwrap();
         let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/real").join(fixture);
         let reference: Value = serde_json::from_slice(&std::fs::read(fixture).unwrap()).unwrap();

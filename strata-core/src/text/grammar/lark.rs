@@ -40,7 +40,8 @@ pub(in crate::text) fn source(
     }
     options.extend(calls.map(|calls| rules.calls(&calls)).transpose()?);
     let gap = if after_reasoning { literal(THINK_GAP) } else { String::new() };
-    Ok(Some(format!("start: {gap} ({})\n{}", options.join(" | "), rules.text)))
+    let answer = rules.define("answer", &options.join(" | "))?;
+    Ok(Some(format!("start: {gap} {answer}\n{}", rules.text)))
 }
 
 fn literal(text: &str) -> String {
@@ -75,7 +76,11 @@ impl Rules {
         let name = format!("{prefix}_{}", self.count);
         self.text += &format!("{name}: {body}\n");
         let fits = self.text.len() <= MAX_SOURCE_BYTES;
-        ensure!(fits, InvalidInput, "the schemas make a grammar larger than the limit of {MAX_SOURCE_BYTES} bytes");
+        ensure!(
+            fits,
+            InvalidInput,
+            "the schemas or the regex make a grammar larger than the limit of {MAX_SOURCE_BYTES} bytes"
+        );
         Ok(name)
     }
 

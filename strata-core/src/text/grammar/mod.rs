@@ -24,7 +24,9 @@ const MAX_OPEN_RULES: usize = 20_000;
 
 /// The form that an answer must have.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub enum Constraint {
+    /// The answer is JSON that fits this schema.
     JsonSchema(Value),
     /// Matches the whole answer.
     Regex(String),

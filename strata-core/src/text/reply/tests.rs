@@ -204,7 +204,7 @@ fn fuzz_any_output_adds_up_the_same_however_it_is_cut() {
         .map(str::as_bytes)
         .chain([&b"\xF0\x9F"[..], b"\xA9"])
         .collect();
-    crate::testing::fuzz(1000, |random| {
+    strata_sim::fuzz(1000, |random| {
         let output: Vec<u8> =
             (0..random.usize(..16)).flat_map(|_| fragments[random.usize(..fragments.len())]).copied().collect();
         let text = String::from_utf8_lossy(&output);
@@ -224,7 +224,7 @@ fn fuzz_a_damaged_call_is_read_as_calls_or_kept_as_text() {
         r#"<|tool_call|>[{"name": "write", "arguments": {"text": "é\"\u00e9", "tags": ["x"],}}, {"name": "now"}]"#
             .into(),
     ];
-    crate::testing::fuzz(5000, |random| {
+    strata_sim::fuzz(5000, |random| {
         let mut output = outputs[random.usize(..2)].clone().into_bytes();
         for _ in 0..random.usize(..4) {
             let starts = [random.usize(..=output.len()), random.usize(..=output.len())];

@@ -47,7 +47,7 @@ fn control_strings_count_only_when_wanted() {
 fn fuzz_any_text_comes_back_unchanged() {
     let language = language("");
     let tokenizer = language.tokenizer();
-    crate::testing::fuzz(500, |random| {
+    strata_sim::fuzz(500, |random| {
         let highest = ['c', '\u{ff}', char::MAX][random.usize(..3)];
         let text: String = (0..random.usize(..40)).map(|_| random.char(..=highest)).collect();
         assert_eq!(tokenizer.decode(&tokenizer.encode(&text, false), false).unwrap(), text);

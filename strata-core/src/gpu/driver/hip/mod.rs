@@ -16,7 +16,7 @@ use crate::Result;
 use crate::error::{ensure, error};
 
 /// The architectures that the kernels are written for: RDNA 2, 3, 3.5 and 4.
-const SUPPORTED: [&str; 11] = [
+pub const AMD_ARCHITECTURES: [&str; 11] = [
     "gfx1030", "gfx1031", "gfx1032", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200",
     "gfx1201",
 ];
@@ -53,10 +53,10 @@ pub fn open(index: usize, library_dirs: &[PathBuf]) -> Result<Arc<dyn Driver>> {
     let device = choose("AMD", start(&api).map_err(no_gpu)?, index)?;
     let Device { name, arch, .. } = &device;
     ensure!(
-        SUPPORTED.contains(&arch.as_str()),
+        AMD_ARCHITECTURES.contains(&arch.as_str()),
         Config,
         "the {name} is {arch}; Strata runs on {}",
-        SUPPORTED.join(", ")
+        AMD_ARCHITECTURES.join(", ")
     );
     Ok(Arc::new(Hip { api, device, ordinal: index as c_int }))
 }

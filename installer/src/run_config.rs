@@ -12,9 +12,10 @@ use toml_edit::{DocumentMut, Item, TableLike, Value};
 use crate::error::refusal;
 use crate::files;
 use crate::plan::Entry;
+use crate::tree::KERNELS;
 
 pub const CONFIG: &str = "etc/strata.toml";
-const TEMPLATE: &str = include_str!("../../templates/strata.toml");
+const TEMPLATE: &str = include_str!("../templates/strata.toml");
 const ENV: &str = "env.";
 
 /// Which part of setup wrote a value. Each refreshes only its own.
@@ -37,6 +38,7 @@ impl Writer {
 #[derive(Clone)]
 pub struct RunConfig {
     pub path: PathBuf,
+    prefix: PathBuf,
     document: DocumentMut,
     /// The document as it was read, if there was one.
     saved: Option<String>,
@@ -44,6 +46,11 @@ pub struct RunConfig {
 
 fn text_of(value: &Value) -> String {
     value.as_str().map_or_else(|| value.clone().decorated("", "").to_string(), str::to_owned)
+}
+
+/// `max_context` for `Max-Context` and `STRATA_MAX_CONTEXT` too, as the engine reads them.
+fn plain_key(key: &str) -> String {
+    key.trim_start_matches("STRATA_").to_lowercase().replace('-', "_")
 }
 
 fn fingerprint(value: &Value) -> String {
@@ -61,16 +68,27 @@ impl RunConfig {
     pub fn open(prefix: &Path) -> Result<Self> {
         let path = prefix.join(CONFIG);
         if !path.exists() {
-            return Ok(Self { path, document: TEMPLATE.parse()?, saved: None });
+            return Ok(Self { path, prefix: prefix.into(), document: TEMPLATE.parse()?, saved: None });
         }
         Config::load(Some(&path))
             .map_err(|error| refusal!("{error}\nhint: correct the file, or delete it for a new one"))?;
         let document: DocumentMut = files::read_text(&path)?.parse()?;
-        Ok(Self { path, saved: Some(document.to_string()), document })
+        Ok(Self { path, prefix: prefix.into(), saved: Some(document.to_string()), document })
     }
 
-    pub fn exists(&self) -> bool {
-        self.saved.is_some()
+    /// The config of an existing install, and the same as the engine reads it.
+    pub fn installed(prefix: &Path) -> Result<(Self, Config)> {
+        let config = Self::open(prefix)?;
+        if config.saved.is_none() {
+            return Err(refusal!("{} is missing\nhint: run strata-setup", config.path.display()));
+        }
+        let settings = Config::load(Some(&config.path))?;
+        settings.settings()?;
+        Ok((config, settings))
+    }
+
+    pub fn kernel_root(&self) -> PathBuf {
+        self.paths("kernel_dir").pop().unwrap_or(self.prefix.join(KERNELS))
     }
 
     pub fn text(&self) -> String {
@@ -94,8 +112,13 @@ impl RunConfig {
     fn value(&self, key: &str) -> Option<&Value> {
         match key.strip_prefix(ENV) {
             Some(name) => self.document.get("env")?.get(name)?.as_value(),
-            None => self.document.get(key)?.as_value(),
+            None => self.document.get(&self.spelling(key))?.as_value(),
         }
+    }
+
+    /// A setting's key as this file spells it.
+    fn spelling(&self, key: &str) -> String {
+        self.document.iter().map(|(own, _)| own).filter(|own| plain_key(own) == key).last().unwrap_or(key).to_owned()
     }
 
     fn variables(&self) -> impl Iterator<Item = (&str, &Item)> {
@@ -107,10 +130,11 @@ impl RunConfig {
         item.as_table_like_mut().expect("the engine accepts this name only for a table")
     }
 
-    fn place<'a>(&mut self, key: &'a str) -> (&mut dyn TableLike, &'a str) {
+    fn place(&mut self, key: &str) -> (&mut dyn TableLike, String) {
+        let spelling = self.spelling(key);
         match key.strip_prefix(ENV) {
-            Some(name) => (self.table("env"), name),
-            None => (self.document.as_table_mut(), key),
+            Some(name) => (self.table("env"), name.to_owned()),
+            None => (self.document.as_table_mut(), spelling),
         }
     }
 
@@ -146,9 +170,9 @@ impl RunConfig {
     /// The settings that the user has added or changed, at the top or as `STRATA_*` under `[env]`.
     pub fn users_settings(&self) -> BTreeMap<String, String> {
         let is_users = |key: &str| ![Writer::Plan, Writer::Calibration].iter().any(|&by| self.is_written_by(by, key));
-        let top = self.document.iter().filter(|(key, _)| *key != "version" && is_users(key));
+        let top = self.document.iter().filter(|(key, _)| *key != "version" && is_users(&plain_key(key)));
         let variables = self.variables().filter_map(|(name, item)| Some((name.strip_prefix("STRATA_")?, item)));
-        top.chain(variables).filter_map(|(key, item)| Some((key.to_lowercase(), text_of(item.as_value()?)))).collect()
+        top.chain(variables).filter_map(|(key, item)| Some((plain_key(key), text_of(item.as_value()?)))).collect()
     }
 
     /// The reason goes after the value, so that the lines above it are the user's to comment in.
@@ -158,14 +182,14 @@ impl RunConfig {
         }
         let value = value.clone().decorated(" ", format!("  # {}", reason.replace(char::is_control, " ")));
         let (table, name) = self.place(key);
-        *table.entry(name).or_insert(Item::None) = Item::Value(value);
+        *table.entry(&name).or_insert(Item::None) = Item::Value(value);
     }
 
     /// Removes a value. A comment above it moves to the end of the file.
     fn remove(&mut self, key: &str) {
         let (table, name) = self.place(key);
-        let above = table.key(name).and_then(|key| key.leaf_decor().prefix()?.as_str()).unwrap_or_default().to_owned();
-        table.remove(name);
+        let above = table.key(&name).and_then(|key| key.leaf_decor().prefix()?.as_str()).unwrap_or_default().to_owned();
+        table.remove(&name);
         if above.contains('#') {
             self.document.set_trailing(format!("{}{above}", self.document.trailing().as_str().unwrap_or_default()));
         }
@@ -276,6 +300,17 @@ mod tests {
         assert!(!text.contains("spec =") && !text.contains("parallel ="), "{text}");
         let users = RunConfig::open(prefix.path()).unwrap().users_settings();
         assert_eq!(Vec::from_iter(users.keys()), ["max_context", "threads"]);
+    }
+
+    #[test]
+    fn a_key_in_another_spelling_is_still_the_users() {
+        let prefix = tempfile::tempdir().unwrap();
+        let own = "Model = 'm.gguf'\nmax-context = 77\n";
+        files::put(&prefix.path().join(CONFIG), own.as_bytes(), 0o644).unwrap();
+        assert_eq!(refreshed(prefix.path(), &[("max_context", 2)]), own);
+        let config = RunConfig::open(prefix.path()).unwrap();
+        assert_eq!(config.users_settings()["max_context"], "77");
+        assert_eq!(config.paths("model"), [prefix.path().join("etc/m.gguf")]);
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! The commands that install what setup cannot.
 
-use crate::detect::Distribution::*;
-use crate::detect::{Backend, Host};
+use super::Host;
+use super::host::Distribution::*;
+use crate::arch::Backend;
 
 pub fn nvidia_driver(host: &Host) -> &'static str {
     match host.distribution {

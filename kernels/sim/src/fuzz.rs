@@ -1,21 +1,10 @@
-//! What the tests of several modules need from their environment.
+//! Seeded property tests, which `scripts/fuzz` runs for longer.
 
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::time::Instant;
 
 use fastrand::Rng;
-
-/// A real model from the folder `TEST_MODELS`. Without that a test is skipped, but in CI it fails.
-pub fn real_model(name: &str) -> Option<PathBuf> {
-    let folder = env::var_os("TEST_MODELS");
-    if folder.is_none() {
-        assert!(env::var_os("CI").is_none(), "TEST_MODELS is not set");
-        eprintln!("skipped for {name}: TEST_MODELS is not set");
-    }
-    Some(PathBuf::from(folder?).join(name))
-}
 
 /// Runs a seeded property test `cases` times, or with fresh seeds for as long as `FUZZ_SECONDS` says.
 /// `scripts/fuzz` finds such tests by the `fuzz_` in their names. `FUZZ_SEED` repeats the case that failed.
