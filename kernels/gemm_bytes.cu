@@ -4,7 +4,7 @@
 #if PREFILL_MMQ
 namespace {
 enum Scaling { PLAIN, WITH_MINIMA, BY_SIXTEEN };
-enum { STRIDE = STEP + 16 };
+enum { STRIDE = STEP + LINE_PADDING };
 
 // A sum that starts at these bits is, read as a float, BIAS more than the integer. That saves converting it.
 constexpr int BIAS_BITS = 0x4b400000;
@@ -13,14 +13,15 @@ constexpr float BIAS = 12582912.0f;
 // A group's scale and then its minimum, or the scale of its second half.
 struct alignas(8) Factors { float first, second; };
 
-struct Shared {
-    alignas(16) u8 weights[GEMM_ROWS][STRIDE], x[GEMM_VECTORS][STRIDE];
+template <int Vectors> struct Shared {
+    alignas(16) u8 weights[GEMM_ROWS][STRIDE], x[Vectors][STRIDE];
     Factors factors[4][GEMM_ROWS];
-    alignas(16) GroupScale scales[4][GEMM_VECTORS];
-    i64 inputs[GEMM_VECTORS];
+    alignas(16) GroupScale scales[4][Vectors];
+    i64 inputs[Vectors];
 };
 
-template <Scaling S> DEVICE void multiply_step(WarpSums& sums, const Shared& shared, int vectors) {
+template <Scaling S, int Vectors>
+DEVICE void multiply_step(WarpSums<Vectors>& sums, const Shared<Vectors>& shared, int vectors) {
 #pragma unroll 1
     for (int group = 0; group < 4; group++) {
         RowTile a[ROW_TILES];
@@ -35,7 +36,7 @@ template <Scaling S> DEVICE void multiply_step(WarpSums& sums, const Shared& sha
             }
         }
 #pragma unroll
-        for (int n = 0; n < VECTOR_TILES; n++) {
+        for (int n = 0; n < Vectors / 16; n++) {
             if (16 * n >= vectors) break;
             VectorTile b = load_vectors(&shared.x[16 * n][32 * group], STRIDE);
             // The scale and the sum of codes of two vectors.
@@ -66,21 +67,21 @@ template <Scaling S> DEVICE void multiply_step(WarpSums& sums, const Shared& sha
     }
 }
 
-template <Scaling S> DEVICE void multiply_bytes(const GemmArgs& args) {
-    SHARED Shared shared;
-    GemmJob job(args);
+template <Scaling S, int Vectors> DEVICE void multiply_bytes(const GemmArgs& args) {
+    SHARED Shared<Vectors> shared;
+    GemmJob<Vectors> job(args);
     if (job.vectors <= 0) return;
     int columns = job.part.weights.columns, format = job.part.weights.format;
     const u32* codebook = stage_codebook(dynamic_shared<u32>(), job.part.weights);
     job.find_inputs(shared.inputs, args);
 
-    WarpSums sums = {};
+    WarpSums<Vectors> sums = {};
 #pragma unroll 1
     for (int first = 0; first < columns; first += STEP) {
         block_sync();
-        stage_vectors(shared.x[0], args.x.codes, shared.inputs, job.vectors, first, columns);
+        stage_vectors<Vectors>(shared.x[0], args.x.codes, shared.inputs, job.vectors, first, columns);
 #pragma unroll
-        for (int i = thread_id(); i < 4 * GEMM_VECTORS; i += GEMM_ROWS) {
+        for (int i = thread_id(); i < 4 * Vectors; i += GEMM_ROWS) {
             int column = first + i % 4 * 32;
             if (column < columns)
                 copy_async(&shared.scales[i % 4][i / 4], args.x.scales + ((shared.inputs[i / 4] + column) >> 5));
@@ -105,15 +106,27 @@ template <Scaling S> DEVICE void multiply_bytes(const GemmArgs& args) {
         }
         await_copies();
         block_sync();
-        multiply_step<S>(sums, shared, job.vectors);
+        multiply_step<S, Vectors>(sums, shared, job.vectors);
     }
     job.store(sums);
 }
 }  // namespace
 
-KERNEL(gemm_bytes, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<PLAIN>(args); }
-KERNEL(gemm_bytes_by_sixteen, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<BY_SIXTEEN>(args); }
+// Narrow blocks suit experts with few rows, as more of them run at once. Wide ones unpack each weight half as often,
+// and need more registers than AMD's lanes have.
+#if PTX_ARCH
+#define WIDE_KERNEL(name, S) KERNEL(name, GEMM_ROWS, 2, GemmArgs) { multiply_bytes<S, 2 * GEMM_VECTORS>(args); }
+#else
+#define WIDE_KERNEL(name, S)
+#endif
+#define KERNELS(suffix, S)                                                                                   \
+    KERNEL(gemm_bytes##suffix, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<S, GEMM_VECTORS>(args); }            \
+    KERNEL(gemm_bytes_narrow##suffix, GEMM_ROWS, 4, GemmArgs) { multiply_bytes<S, GEMM_VECTORS / 2>(args); } \
+    WIDE_KERNEL(gemm_bytes_wide##suffix, S)
+
+KERNELS(, PLAIN)
+KERNELS(_by_sixteen, BY_SIXTEEN)
 #if MMQ_KQUANTS
-KERNEL(gemm_bytes_with_minima, GEMM_ROWS, 3, GemmArgs) { multiply_bytes<WITH_MINIMA>(args); }
+KERNELS(_with_minima, WITH_MINIMA)
 #endif
 #endif

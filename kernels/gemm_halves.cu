@@ -2,21 +2,21 @@
 #include "common/gemm.h"
 #include "common/halves.h"
 
-enum { STRIDE = 2 * STEP + 16 };
+enum { STRIDE = 2 * STEP + LINE_PADDING };
 
 // Dynamic shared memory holds the weights' rows, then the vectors', and then where each vector starts.
 KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
-    GemmJob job(args);
+    GemmJob<GEMM_VECTORS> job(args);
     if (job.vectors <= 0) return;
     u8 *weights = dynamic_shared<u8>(), *x = weights + GEMM_ROWS * STRIDE;
     i64* inputs = (i64*)(x + GEMM_VECTORS * STRIDE);
     job.find_inputs(inputs, args);
 
-    WarpSums sums = {};
+    WarpSums<GEMM_VECTORS> sums = {};
 #pragma unroll 1
     for (int first = 0; first < job.part.weights.columns; first += STEP) {
         block_sync();
-        stage_vectors(x, args.x.halves, inputs, job.vectors, first, job.part.weights.columns);
+        stage_vectors<GEMM_VECTORS>(x, args.x.halves, inputs, job.vectors, first, job.part.weights.columns);
         Words4* own = (Words4*)(weights + thread_id() * STRIDE);
         int row = thread_id() % TILE;
         pin_in_register(row);
@@ -33,7 +33,7 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
             for (int m = 0; m < ROW_TILES; m++)
                 a[m] = load_rows(weights + (32 * warp_id() + 16 * m) * STRIDE + at, STRIDE);
 #pragma unroll
-            for (int n = 0; n < VECTOR_TILES; n++) {
+            for (int n = 0; n < GEMM_VECTORS / 16; n++) {
                 if (16 * n >= job.vectors) break;
                 VectorTile b = load_vectors(x + 16 * n * STRIDE + at, STRIDE);
 #pragma unroll

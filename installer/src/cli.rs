@@ -115,7 +115,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Tune {
-    /// Find the fastest of rocBLAS's kernels for an AMD card's prompts
+    /// Find this card's fastest kernels for the matrix products of prompts
     Gemm(gemm::Options),
 }
 
@@ -169,7 +169,7 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         }
         Command::Check { report } => check::command(&prefix()?, &system, &files::typed_path(&report)?),
         Command::Calibrate { tokens } => calibrate::run(&prefix()?, tokens),
-        Command::Tune(Tune::Gemm(options)) => print(&format!("{}\n", gemm::command(&prefix()?, options)?.display())),
+        Command::Tune(Tune::Gemm(options)) => print(&gemm::command(&prefix()?, options)?),
         Command::Doctor => doctor::run(&prefix()?, &system),
         Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),
         Command::Kernels { out } => kernels(&request, &files::typed_path(&out)?, &system, &network),

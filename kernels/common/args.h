@@ -30,8 +30,11 @@ constexpr static const int GEMM_ROWS = 128;
 
 constexpr static const int GEMM_VECTORS = 64;
 
-/// The vectors of a block of `gemm_expanded`.
-constexpr static const int EXPANDED_VECTORS = 128;
+/// The columns that such a block unpacks at a time.
+constexpr static const int GEMM_STEP = 128;
+
+/// Spare bytes after each line of a tile in shared memory, which stagger the banks.
+constexpr static const int LINE_PADDING = 16;
 
 /// Vectors that a block of `activate` takes at a time.
 constexpr static const int ACTIVATE_VECTORS = 8;
@@ -66,6 +69,16 @@ constexpr static const int MAX_USED = 32;
 constexpr static const int LOGIT_SLICE = 4096;
 
 constexpr static const int BEST_LOGITS = 64;
+
+/// A block of `gemm_expanded`: its outputs, the columns of a step, the steps in shared memory, and a warp's outputs.
+struct ExpandedTile {
+  int rows;
+  int vectors;
+  int columns;
+  int stages;
+  int warp_rows;
+  int warp_vectors;
+};
 
 /// A packed matrix (`docs/formats.md`).
 struct Weights {
@@ -549,4 +562,73 @@ struct ExpandArgs {
 struct WidenArgs {
   Ptr<float> rows;
   i64 width;
+};
+
+/// Runs everywhere.
+constexpr static const ExpandedTile EXPANDED = ExpandedTile{
+  /* .rows = */ 128,
+  /* .vectors = */ 128,
+  /* .columns = */ 32,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 64,
+  /* .warp_vectors = */ 64
+};
+
+/// Two fit in a gaming card's shared memory.
+constexpr static const ExpandedTile EXPANDED_LEAN = ExpandedTile{
+  /* .rows = */ 128,
+  /* .vectors = */ 128,
+  /* .columns = */ 32,
+  /* .stages = */ 2,
+  /* .warp_rows = */ 64,
+  /* .warp_vectors = */ 64
+};
+
+/// For few rows or few tokens, which larger tiles would leave to a few multiprocessors.
+constexpr static const ExpandedTile EXPANDED_SMALL = ExpandedTile{
+  /* .rows = */ 64,
+  /* .vectors = */ 64,
+  /* .columns = */ 64,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 32,
+  /* .warp_vectors = */ 32
+};
+
+/// For few rows.
+constexpr static const ExpandedTile EXPANDED_SHORT = ExpandedTile{
+  /* .rows = */ 64,
+  /* .vectors = */ 128,
+  /* .columns = */ 64,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 32,
+  /* .warp_vectors = */ 64
+};
+
+/// The largest for a gaming card's shared memory.
+constexpr static const ExpandedTile EXPANDED_TALL = ExpandedTile{
+  /* .rows = */ 256,
+  /* .vectors = */ 128,
+  /* .columns = */ 32,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 64,
+  /* .warp_vectors = */ 64
+};
+
+/// This and the next need a data centre card's.
+constexpr static const ExpandedTile EXPANDED_DEEP = ExpandedTile{
+  /* .rows = */ 128,
+  /* .vectors = */ 128,
+  /* .columns = */ 64,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 64,
+  /* .warp_vectors = */ 64
+};
+
+constexpr static const ExpandedTile EXPANDED_LARGE = ExpandedTile{
+  /* .rows = */ 256,
+  /* .vectors = */ 128,
+  /* .columns = */ 64,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 64,
+  /* .warp_vectors = */ 64
 };

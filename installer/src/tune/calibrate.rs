@@ -150,10 +150,10 @@ pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
     }
     let plan = strata_core::Plan::new(&config, &Default::default())?;
     eprintln!("Calibrating {} on {}", plan.model, plan.device);
-    if plan.device.contains("(gfx") {
+    if plan.on_gpu {
         match gemm::run(prefix, &config, gemm::Options::default()) {
-            Ok(table) => println!("Wrote {}", table.display()),
-            Err(error) => eprintln!("  rocBLAS is not tuned: {error:#}"),
+            Ok(tables) => tables.iter().for_each(|table| println!("Wrote {}", table.display())),
+            Err(error) => eprintln!("  matrix products are not tuned: {error:#}"),
         }
     }
 

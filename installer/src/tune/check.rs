@@ -69,7 +69,8 @@ pub fn run(config: &RunConfig, kernel_dir: &Path) -> Result<Report> {
     fs_err::write(&copy, config.text())?;
     // The copy lies elsewhere, so its relative paths are given again.
     let mut paths = Vec::new();
-    for key in ["library_dirs", "rocblas_tuning"].into_iter().filter(|key| !config.paths(key).is_empty()) {
+    for key in ["library_dirs", "gemm_tuning", "rocblas_tuning"].into_iter().filter(|key| !config.paths(key).is_empty())
+    {
         paths.push(format!("{key}={}", std::env::join_paths(config.paths(key))?.display()));
     }
     paths.push(format!("kernel_dir={}", kernel_dir.display()));

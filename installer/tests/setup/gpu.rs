@@ -53,6 +53,11 @@ fn a_card_whose_matrix_kernels_are_wrong_runs_without_them() {
         "{report}"
     );
 
+    machine.run(&["tune", "gemm", "--tokens", "2"]).succeeds();
+    let table = fs::read_to_string(machine.prefix().join("etc/tuning/gfx1201-tiles.txt")).unwrap();
+    assert!(table.starts_with("STRATA_GEMM_TUNING_V1 gfx1201 ") && table.contains("\ndense "), "{table}");
+    assert!(machine.config().contains("gemm_tuning = \"tuning\""), "{}", machine.config());
+
     fs::remove_file(machine.prefix().join("lib/strata/kernels/gfx1201/route.so")).unwrap();
     machine.run(&["doctor"]).exits(2).says("has no whole kernels");
 }
@@ -77,12 +82,13 @@ fn tuning_rocblas_writes_a_table_that_the_run_config_names() {
     machine.run(&["tune", "gemm", "--case", "64,24,32"]).exits(2).says("four whole numbers");
 
     simulator.install_rocblas();
-    machine.run(&[&tune[..], &["--min-gain", "3", "--tuning-out", "mine.txt"]].concat()).succeeds();
-    assert!(fs::read_to_string(machine.home.join("mine.txt")).unwrap().contains("f16o 24 32 24 64 default"));
+    let name = format!("gfx1030-rocblas-{}.txt", strata_sim::ROCBLAS_VERSION);
+    machine.run(&[&tune[..], &["--min-gain", "3", "--tuning-out", "mine"]].concat()).succeeds();
+    assert!(fs::read_to_string(machine.home.join("mine").join(&name)).unwrap().contains("f16o 24 32 24 64 default"));
     assert!(!machine.config().contains("rocblas_tuning"));
 
     machine.run(&tune).succeeds();
-    let table = machine.prefix().join(format!("etc/rocblas/gfx1030-rocblas-{}.txt", strata_sim::ROCBLAS_VERSION));
+    let table = machine.prefix().join("etc/tuning").join(name);
     assert!(fs::read_to_string(table).unwrap().contains("f16o 24 32 24 64 -101"));
-    assert!(machine.config().contains("rocblas_tuning = \"rocblas\""), "{}", machine.config());
+    assert!(machine.config().contains("rocblas_tuning = \"tuning\""), "{}", machine.config());
 }

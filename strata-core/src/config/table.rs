@@ -129,6 +129,8 @@ settings! {
     prefill_mmq: bool = "true", Flag, Rounding;
     /// Does so for dense weights too, and not only for experts.
     dense_mmq: bool = "true", Flag, Rounding;
+    /// A table of the fastest tiles for a prompt's products, or a folder of them, as `strata-setup tune gemm` writes.
+    gemm_tuning: Option<PathBuf> = "", Location, Same;
     /// The share of a short prompt's missing experts that the CPU computes. `auto` has it finish with the link.
     prefill_cpu_share: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Rounding;
     /// New text of up to this many tokens is read in decode windows.

@@ -13,6 +13,7 @@ mod request;
 mod score;
 mod self_check;
 mod stream;
+mod tune;
 mod worker;
 
 pub use device::Device;

@@ -23,8 +23,10 @@ pub const NARROW_THREADS: usize = 320;
 /// The outputs and the vectors of one block of a chunk's matrix product. It has a thread for each output.
 pub const GEMM_ROWS: usize = 128;
 pub const GEMM_VECTORS: usize = 64;
-/// The vectors of a block of `gemm_expanded`.
-pub const EXPANDED_VECTORS: usize = 128;
+/// The columns that such a block unpacks at a time.
+pub const GEMM_STEP: usize = 128;
+/// Spare bytes after each line of a tile in shared memory, which stagger the banks.
+pub const LINE_PADDING: usize = 16;
 /// Vectors that a block of `activate` takes at a time.
 pub const ACTIVATE_VECTORS: usize = 8;
 /// The widest DeltaNet head, and its longest convolution.
@@ -545,6 +547,39 @@ pub struct GemmArgs {
     /// Whether an output's input is its source row, not the vector of its own number.
     pub gathers: i32,
 }
+
+/// A block of `gemm_expanded`: its outputs, the columns of a step, the steps in shared memory, and a warp's outputs.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ExpandedTile {
+    pub rows: i32,
+    pub vectors: i32,
+    pub columns: i32,
+    pub stages: i32,
+    pub warp_rows: i32,
+    pub warp_vectors: i32,
+}
+
+/// Runs everywhere.
+pub const EXPANDED: ExpandedTile =
+    ExpandedTile { rows: 128, vectors: 128, columns: 32, stages: 3, warp_rows: 64, warp_vectors: 64 };
+/// Two fit in a gaming card's shared memory.
+pub const EXPANDED_LEAN: ExpandedTile =
+    ExpandedTile { rows: 128, vectors: 128, columns: 32, stages: 2, warp_rows: 64, warp_vectors: 64 };
+/// For few rows or few tokens, which larger tiles would leave to a few multiprocessors.
+pub const EXPANDED_SMALL: ExpandedTile =
+    ExpandedTile { rows: 64, vectors: 64, columns: 64, stages: 3, warp_rows: 32, warp_vectors: 32 };
+/// For few rows.
+pub const EXPANDED_SHORT: ExpandedTile =
+    ExpandedTile { rows: 64, vectors: 128, columns: 64, stages: 3, warp_rows: 32, warp_vectors: 64 };
+/// The largest for a gaming card's shared memory.
+pub const EXPANDED_TALL: ExpandedTile =
+    ExpandedTile { rows: 256, vectors: 128, columns: 32, stages: 3, warp_rows: 64, warp_vectors: 64 };
+/// This and the next need a data centre card's.
+pub const EXPANDED_DEEP: ExpandedTile =
+    ExpandedTile { rows: 128, vectors: 128, columns: 64, stages: 3, warp_rows: 64, warp_vectors: 64 };
+pub const EXPANDED_LARGE: ExpandedTile =
+    ExpandedTile { rows: 256, vectors: 128, columns: 64, stages: 3, warp_rows: 64, warp_vectors: 64 };
 
 /// `out = silu(scale * gate) * up`
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

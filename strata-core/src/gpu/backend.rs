@@ -10,9 +10,10 @@ use super::loaded::Loaded;
 use super::plan::Plan;
 use super::tier::Keepsake;
 use crate::backend::*;
+use crate::config::Settings;
 use crate::cpu::Compute;
 use crate::gguf::Rows;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Log, Result};
 
 const _: () =
     assert!(WINDOW == MAX_WINDOW && TENTATIVE == MAX_TENTATIVE && PAGE_CELLS == PAGE && BEST_LOGITS == CANDIDATES);
@@ -25,14 +26,15 @@ pub struct GpuBackend {
     /// What outlasts a release of VRAM.
     keepsake: Keepsake,
     vocabulary: usize,
-    context: Context,
+    pub(super) context: Context,
     cpu: Compute,
     /// After a failed pass nothing is known about what is in VRAM, so every later one fails too.
     failure: Option<Error>,
 }
 
 impl GpuBackend {
-    pub fn new(context: Context) -> Result<Self> {
+    pub fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Self> {
+        let context = Context::open(settings, capacity, log)?;
         Ok(Self {
             loaded: None,
             keepsake: Keepsake::default(),

@@ -57,14 +57,12 @@ macro_rules! kernels {
         by_format { $($family:ident($family_args:ty),)+ }
         awaiting { $($early:ident($early_args:ty),)+ }
         plain { $($name:ident($args:ty),)+ }
-        optional { $($optional:ident($optional_args:ty),)+ }
     ) => {
         /// Every kernel, looked up at the start because a driver may block while it loads one.
         pub struct Catalogue {
             $(pub $family: Family<$family_args>,)+
             $(pub $early: Kernel<$early_args>,)+
             $(pub $name: Kernel<$args>,)+
-            $(pub $optional: Option<Kernel<$optional_args>>,)+
             pub modules: Kernels,
         }
 
@@ -76,7 +74,6 @@ macro_rules! kernels {
                     $($family: Family::load(&modules, stringify!($family), early)?,)+
                     $($early: Kernel::new(modules.function(stringify!($early))?, early),)+
                     $($name: Kernel::new(modules.function(stringify!($name))?, false),)+
-                    $($optional: modules.find(stringify!($optional))?.map(|found| Kernel::new(found, false)),)+
                     modules,
                 })
             }
@@ -84,7 +81,7 @@ macro_rules! kernels {
     };
 }
 
-// The first two kinds call `await_inputs`, so they may start before the kernel ahead has ended. The last depend on the build.
+// The first two kinds call `await_inputs`, so they may start before the kernel ahead has ended.
 kernels! {
     by_format {
         project(ProjectArgs),
@@ -119,29 +116,25 @@ kernels! {
         delta_prepare(DeltaArgs),
         delta_scan(DeltaArgs),
         delta_gate(DeltaArgs),
-        gemm_expanded(GemmArgs),
         activate(ActivateArgs),
         blend_streams(BlendArgs),
         route_rows(ChunkRouteArgs),
         group_rows(ChunkRouteArgs),
         place_rows(ChunkRouteArgs),
-        gemm_halves(GemmArgs),
         expand(ExpandArgs),
         widen_rows(WidenArgs),
-    }
-    optional {
-        gemm_expanded_deep(GemmArgs),
-        gemm_expanded_large(GemmArgs),
-        gemm_bytes(GemmArgs),
-        gemm_bytes_by_sixteen(GemmArgs),
-        gemm_bytes_with_minima(GemmArgs),
     }
 }
 
 impl Catalogue {
+    /// One of the kernels of `gemm`, which depend on the build.
+    pub fn find(&self, name: &str) -> Result<Option<Kernel<GemmArgs>>> {
+        Ok(self.modules.find(name)?.map(|found| Kernel::new(found, false)))
+    }
+
     /// Queues the turning of a packed matrix into plain rows of halves.
     pub fn expand_weights(&self, stream: &Stream, out: Ptr<u16>, weights: Weights) -> Result<()> {
-        let blocks = [(weights.rows as usize).div_ceil(GEMM_ROWS), (weights.columns as usize).div_ceil(128), 1];
+        let blocks = [(weights.rows as usize).div_ceil(GEMM_ROWS), (weights.columns as usize).div_ceil(GEMM_STEP), 1];
         self.expand.launch(stream, Grid::new(blocks, GEMM_ROWS), &ExpandArgs { out, weights })
     }
 }

@@ -2,10 +2,10 @@
 
 mod args;
 mod backend;
-mod blas;
 mod conversations;
 mod declared;
 pub mod driver;
+mod gemm;
 #[cfg(test)]
 mod header;
 mod launcher;
@@ -21,10 +21,10 @@ mod tier;
 mod weights;
 mod workspace;
 
-use self::blas::BlasRoute;
-pub use self::blas::{GemmCase, GemmTable, GemmTuning};
 use self::declared::Declared;
 use self::driver::{Event, Gpu, Stream};
+use self::gemm::Multipliers;
+pub use self::gemm::{GemmCase, GemmTable, GemmTuning};
 use self::launcher::Catalogue;
 use crate::backend::{Backend, Capacity};
 use crate::config::{KvChoice, Settings};
@@ -33,34 +33,7 @@ use crate::{Log, Result};
 
 /// Opens the GPU that the settings name, and loads its kernels.
 pub fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Box<dyn Backend>> {
-    let gpu = driver::open(settings)?;
-    let settings = &settings.for_architecture(&gpu.device().arch, log);
-    ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores attention cells as fp16 or int8");
-    // Always these three streams in this order, because HIP maps streams to hardware queues by their order.
-    let (stream, side, copies) = (Stream::new(&gpu)?, Stream::new(&gpu)?, Stream::new(&gpu)?);
-    let context = Context {
-        stream,
-        side: SideStream { stream: side, forked: Event::new(&gpu)?, joined: Event::new(&gpu)? },
-        copies,
-        milestone: Event::new(&gpu)?,
-        kernels: Catalogue::load(&gpu, settings)?,
-        blas: BlasRoute::open(&gpu, settings, log)?,
-        gpu,
-        settings: settings.clone(),
-        log: log.clone(),
-        capacity,
-        declared: Declared::default(),
-    };
-    let kernels = &context.kernels;
-    if !settings.prefill_mmq || kernels.gemm_bytes.is_none() {
-        let reason =
-            if settings.prefill_mmq { "the kernels were built without PREFILL_MMQ" } else { "prefill_mmq is off" };
-        log.info(format_args!("prompts take the FP16 route, because {reason}"));
-    } else if kernels.gemm_bytes_with_minima.is_none() {
-        log.info("K-quants take the FP16 route in prompts, because the kernels were built without MMQ_KQUANTS");
-    }
-    log.debug(format_args!("the kernels were built by {}", kernels.modules.compiler()));
-    Ok(Box::new(backend::GpuBackend::new(context)?))
+    Ok(Box::new(backend::GpuBackend::open(settings, capacity, log)?))
 }
 
 /// What every part of the backend reads, and none changes once the model is loaded.
@@ -73,12 +46,37 @@ struct Context {
     /// Keeps the host within a layer of the GPU during a chunk.
     milestone: Event,
     kernels: Catalogue,
-    blas: Option<BlasRoute>,
+    multipliers: Multipliers,
     gpu: Gpu,
     settings: Settings,
     log: Log,
     capacity: Capacity,
     declared: Declared,
+}
+
+impl Context {
+    fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Self> {
+        let gpu = driver::open(settings)?;
+        let settings = &settings.for_architecture(&gpu.device().arch, log);
+        ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores attention cells as fp16 or int8");
+        // Always these three streams in this order, because HIP maps streams to hardware queues by their order.
+        let (stream, side, copies) = (Stream::new(&gpu)?, Stream::new(&gpu)?, Stream::new(&gpu)?);
+        let kernels = Catalogue::load(&gpu, settings)?;
+        log.debug(format_args!("the kernels were built by {}", kernels.modules.compiler()));
+        Ok(Self {
+            stream,
+            side: SideStream { stream: side, forked: Event::new(&gpu)?, joined: Event::new(&gpu)? },
+            copies,
+            milestone: Event::new(&gpu)?,
+            multipliers: Multipliers::load(&gpu, &kernels, settings, log)?,
+            kernels,
+            gpu,
+            settings: settings.clone(),
+            log: log.clone(),
+            capacity,
+            declared: Declared::default(),
+        })
+    }
 }
 
 /// A second stream for kernels, and the events that fork it off and join it again.

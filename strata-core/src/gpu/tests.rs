@@ -15,7 +15,7 @@ use crate::config::Settings;
 use crate::gguf::{Rows, Shard};
 use crate::quant::{Format, decode, random_blocks, random_values, reference_expert, reference_product};
 
-fn stored(format: Format, columns: usize, bytes: &[u8]) -> Rows {
+pub(super) fn stored(format: Format, columns: usize, bytes: &[u8]) -> Rows {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).unwrap();
     let count = bytes.len() / format.bytes(columns);

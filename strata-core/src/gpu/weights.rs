@@ -66,10 +66,12 @@ impl DenseWeights {
         NormWeights { weight: self.vector(norm.weight), epsilon: norm.epsilon, group: norm.group as i32 }
     }
 
+    pub fn upload_codebooks(&self, stream: &Stream) -> Result<()> {
+        CODEBOOKS.iter().zip(self.codebooks).try_for_each(|((_, bytes), place)| stream.upload(place.address(), bytes))
+    }
+
     pub fn load(&self, declared: &Declared, uploader: &mut Uploader) -> Result<()> {
-        for ((_, bytes), place) in CODEBOOKS.iter().zip(self.codebooks) {
-            uploader.stream.upload(place.address(), bytes)?;
-        }
+        self.upload_codebooks(uploader.stream)?;
         for (values, place) in declared.vectors.iter().zip(&self.vectors) {
             uploader.stream.upload(place.address(), bytemuck::cast_slice(values))?;
         }

@@ -2,6 +2,7 @@
 
 use super::args::*;
 use super::declared::Declared;
+use super::gemm::Room;
 use super::pointer::{Cursor, Ptr};
 use crate::backend::{Capacity, DeltaShape};
 use crate::quant::arithmetic::GROUP;
@@ -10,9 +11,6 @@ use crate::quant::arithmetic::GROUP;
 pub const ATTENDING_ROWS: usize = 512;
 /// Room for one row's partial sums in a window's mixer: 25 times what the largest model needs.
 pub const MIX_PARTIALS: usize = 1 << 16;
-
-/// The weights that a chunk expands at once: a DeltaNet's projections in the largest model.
-const EXPANDED_WEIGHTS: usize = 44 << 20;
 
 pub struct Workspace {
     pub buffers: Vec<Ptr<f32>>,
@@ -28,11 +26,9 @@ pub struct Workspace {
     pub routing: Routing,
     pub chunk_routing: ChunkRouting,
     pub expert_counts: Ptr<i32>,
-    /// Only chunks have these: what `kernels/delta_chunk.cu` prepares, and room for this many weights as halves.
+    /// Only chunks have these: what `kernels/delta_chunk.cu` prepares, and room for the FP16 route.
     pub delta: DeltaArgs,
-    pub expanded: (Ptr<u16>, usize),
-    /// What the twin's halves lack.
-    pub rests: Ptr<u16>,
+    pub gemm: Room,
 }
 
 #[derive(Clone, Copy)]
@@ -112,7 +108,6 @@ impl Workspace {
         let delta = take_delta_scratch(own, declared, if is_chunk { rows } else { 0 });
         cursor.pass(own);
         let weights: usize = declared.matrices.iter().map(|matrix| matrix.count * matrix.columns).sum();
-        let expanded = if is_chunk { weights.min(EXPANDED_WEIGHTS) } else { 0 };
 
         let places = cursor.take(outputs.min(WINDOW * MAX_USED).max(experts) + 1);
         Self {
@@ -134,8 +129,7 @@ impl Workspace {
             },
             expert_counts: cursor.take(experts),
             delta,
-            rests: cursor.take(if is_chunk { rows * widest_buffer } else { 0 }),
-            expanded: (cursor.take(expanded), expanded),
+            gemm: if is_chunk { Room::new(cursor, weights, rows * widest_buffer) } else { Room::new(cursor, 0, 0) },
         }
     }
 }

@@ -48,6 +48,20 @@ struct Bound {
     ngrams: Option<NgramTable>,
 }
 
+/// Binds a model, given the file with its draft head if that is wanted.
+type Bind<'a> = fn(&mut Binder<'a>, Option<&'a Gguf>, &Log) -> Result<Bound>;
+
+fn architecture<'a>(binder: &Binder<'a>) -> Result<Bind<'a>> {
+    match binder.architecture() {
+        "qwen4exp" => Ok(qwen4exp::bind),
+        "qwen35moe" => Ok(qwen35moe::bind),
+        "granitemoe" | "llama" => Ok(llama::bind),
+        other => Err(binder.fault(format_args!(
+            "the architecture {other:?} is not supported; Strata runs qwen4exp, qwen35moe, granitemoe and llama"
+        ))),
+    }
+}
+
 /// The new tokens of one conversation in a pass.
 #[derive(Debug, Clone, Copy)]
 pub struct Run<'a> {
@@ -83,16 +97,7 @@ impl Model {
         log: &Log,
     ) -> Result<Self> {
         let mut binder = Binder::new(gguf, backend.as_mut())?;
-        let bind = match binder.architecture() {
-            "qwen4exp" => qwen4exp::bind,
-            "qwen35moe" => qwen35moe::bind,
-            "granitemoe" | "llama" => llama::bind,
-            other => {
-                return Err(binder.fault(format_args!(
-                    "the architecture {other:?} is not supported; Strata runs qwen4exp, qwen35moe, granitemoe and llama"
-                )));
-            }
-        };
+        let bind = architecture(&binder)?;
         let draft = if want_draft { binder.find_draft(draft_file)? } else { None };
         let (bound, has_draft) = (bind(&mut binder, draft, log)?, draft.is_some());
         Ok(Self {
@@ -105,6 +110,12 @@ impl Model {
             embeddings: Vec::new(),
             ngrams: Vec::new(),
         })
+    }
+
+    /// Declares the trunk to a backend that will not run it, and gives the size of the vocabulary.
+    pub fn outline(gguf: &Gguf, backend: &mut dyn Backend) -> Result<usize> {
+        let mut binder = Binder::new(gguf, backend)?;
+        Ok(architecture(&binder)?(&mut binder, None, &Log::default())?.embeddings.len())
     }
 
     pub fn footprint(&self) -> Result<Footprint> {

@@ -1,10 +1,11 @@
 //! The mixture of experts, for a window and for a chunk.
 
 use super::Recorder;
-use super::chunk::{Gemm, Vectors};
+use super::chunk::Gemm;
 use crate::Result;
 use crate::backend::{Buffer, Moe, Stage};
 use crate::gpu::args::*;
+use crate::gpu::gemm::Vectors;
 use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
 

@@ -9,10 +9,11 @@ mod experts;
 mod products;
 mod sequence;
 
-use self::chunk::{Gemm, Vectors};
+use self::chunk::Gemm;
 use super::Context;
 use super::args::*;
 use super::driver::{Event, Stream};
+use super::gemm::Vectors;
 use super::launcher::{Catalogue, Grid};
 use super::plan::Layout;
 use super::pointer::Ptr;

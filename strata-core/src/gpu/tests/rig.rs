@@ -38,8 +38,12 @@ impl Rig {
         }
     }
 
-    /// An engine with some experts in VRAM, whose text does not depend on timing.
     pub fn open(&self, settings: &[(&str, &str)]) -> Result<Engine> {
+        Engine::open_with(&self.config(settings)?, self.messages.log(), |_, _| true)
+    }
+
+    /// For an engine with some experts in VRAM, whose text does not depend on timing.
+    pub fn config(&self, settings: &[(&str, &str)]) -> Result<Config> {
         let mut config = Config::new();
         config.set("model", self.fixture.join("model.gguf").to_str().unwrap())?;
         self.simulator.settings().iter().try_for_each(|(key, value)| config.set(key, value))?;
@@ -55,7 +59,7 @@ impl Rig {
             ("prefill_timing", "true"),
         ];
         usual.iter().chain(settings).try_for_each(|(key, value)| config.set(key, value))?;
-        Engine::open_with(&config, self.messages.log(), |_, _| true)
+        Ok(config)
     }
 
     /// Enough of the oracle's tokens for a prompt chunk.

@@ -1,18 +1,26 @@
-//! The table's rules, and the route and the tuner against the simulator's stand-in for rocBLAS.
+//! A table's rules, and the route and the tuner against the simulator's stand-in for rocBLAS.
 
 use half::f16;
 use strata_sim::{Knob, ROCBLAS_VERSION, Simulator};
 
-use super::*;
-use crate::gpu::driver::{self, DeviceMemory, testing};
+use crate::gpu::driver::{self, DeviceMemory, Product, Shape, Stream, testing};
+use crate::gpu::gemm::blas::Blas;
+use crate::gpu::gemm::table::{self, Subject, Target};
 use crate::gpu::tests::rig::Messages;
+use crate::gpu::{GemmCase, GemmTuning};
 use crate::{Config, ErrorKind};
+
+type Table = table::Table<Shape>;
 
 const TARGET: Target = Target { arch: "gfx1030", version: ROCBLAS_VERSION };
 const SHAPE: Shape = Shape { rows: 3, columns: 2, stride: 4 };
 
+fn header(target: Target) -> String {
+    table::header::<Shape>(target)
+}
+
 fn table(rows: &str) -> String {
-    format!("{}\n{rows}", TARGET.header())
+    format!("{}\n{rows}", header(TARGET))
 }
 
 fn simulator() -> Simulator {
@@ -33,9 +41,9 @@ fn the_nearest_row_of_the_same_shape_decides() {
 
 #[test]
 fn a_table_may_be_saved_in_any_editor() {
-    let text = format!("\u{feff}# mine\r\n\r\n {}# why\r\n\tf16o  3\t2 4 256 -9 # fast\r\n\r\n", TARGET.header());
+    let text = format!("\u{feff}# mine\r\n\r\n {}# why\r\n\tf16o  3\t2 4 256 -9 # fast\r\n\r\n", header(TARGET));
     assert_eq!(Table::parse(&text, TARGET).unwrap().choose(SHAPE, 256), Some(-9));
-    assert_eq!(Target { version: "4.1.2.", ..TARGET }.file_name(), "gfx1030-rocblas-4.1.2.txt");
+    assert_eq!(Shape::file_name(Target { version: "4.1.2.", ..TARGET }), "gfx1030-rocblas-4.1.2.txt");
 }
 
 #[test]
@@ -44,9 +52,9 @@ fn one_fault_refuses_the_whole_table() {
     let faults = [
         (String::new(), "starts with"),
         (good.into(), "starts with"),
-        (TARGET.header() + " mp=40", "starts with"),
-        (Target { arch: "gfx1031", ..TARGET }.header(), "for gfx1031, and the GPU is gfx1030"),
-        (Target { version: "5.6.0", ..TARGET }.header(), "for rocBLAS 5.6.0, and"),
+        (header(TARGET) + " mp=40", "starts with"),
+        (header(Target { arch: "gfx1031", ..TARGET }), "for gfx1031, and the GPU is gfx1030"),
+        (header(Target { version: "5.6.0", ..TARGET }), "for rocBLAS 5.6.0, and"),
         (table("f32o 3 2 4 256 -9"), "line 2: a row reads"),
         (table("f16o 3 2 4 256"), "line 2: a row reads"),
         (table("\nf16o 3 2 4 256 -9 1"), "line 3: a row reads"),
@@ -56,10 +64,10 @@ fn one_fault_refuses_the_whole_table() {
         (table(&format!("{good}\n{good}")), "line 3: an earlier row"),
     ];
     for (text, cause) in faults {
-        let message = Table::parse(&text, TARGET).unwrap_err().to_string();
+        let message = Table::parse(&text, TARGET).err().unwrap().to_string();
         assert!(message.contains(cause), "{text:?} gave {message}");
     }
-    assert!(Table::read("/dev/zero".as_ref(), TARGET).unwrap_err().to_string().contains("at most"));
+    assert!(Table::read("/dev/zero".as_ref(), TARGET).err().unwrap().to_string().contains("at most"));
 }
 
 #[test]
@@ -77,11 +85,12 @@ fn fuzz_a_tuning_table_is_refused_or_names_only_its_own_solutions() {
 }
 
 /// Multiplies once for each number of tokens. Returns the solutions that ran, with 0 for the default, and the log.
-fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize]) -> (Vec<i64>, String) {
+fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize], reproducible: bool) -> (Vec<i64>, String) {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join(TARGET.file_name()), text).unwrap();
+    std::fs::write(folder.path().join(Shape::file_name(TARGET)), text).unwrap();
     let mut settings = testing::settings(&simulator.settings());
     (settings.hip_prompt_f16, settings.rocblas_tuning) = (true, Some(folder.path().into()));
+    settings.reproducible = reproducible;
     let messages = Messages::default();
 
     let gpu = driver::open(&settings).unwrap();
@@ -112,24 +121,29 @@ fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize]) -> (Vec<i
 fn products_take_the_tables_rows() {
     let rows = table("f16o 3 2 4 8 -101\nf16o 3 2 4 16 default");
     assert_eq!(
-        run_with_table(&simulator(), &rows, &[2, 12, 13]),
-        (vec![-101, -101, 0], "rocblas_tuning: 2 tuned products, 0 refused\n".into())
+        run_with_table(&simulator(), &rows, &[2, 12, 13], false),
+        (vec![-101, -101, 0], "rocblas_tuning: 2 tuned launches, 0 fallbacks\n".into())
     );
 }
 
 #[test]
 fn a_refused_solution_falls_back_and_is_dropped_the_third_time() {
     // The stand-in's solution -104 refuses an odd number of tokens.
-    let (used, log) = run_with_table(&simulator(), &table("f16o 3 2 4 8 -104"), &[3, 3, 4, 3, 4]);
+    let run = |reproducible| run_with_table(&simulator(), &table("f16o 3 2 4 8 -104"), &[3, 3, 4, 3, 4], reproducible);
+    assert_eq!(run(true).0, [0, 0, -104, 0, -104]);
+    let (used, log) = run(false);
     assert_eq!(used, [0, 0, -104, 0, 0]);
-    assert!(log.contains("no longer applies to N = 3, K = 2"), "{log}");
+    assert!(
+        log.contains("no longer applies to N = 3, K = 2") && log.contains("1 tuned launches, 4 fallbacks"),
+        "{log}"
+    );
 }
 
 #[test]
 fn a_table_that_does_not_hold_is_ignored_with_its_reason() {
     let rows = table("f16o 3 2 4 8 -101");
     for (text, cause) in [(rows.replace(ROCBLAS_VERSION, "4.0"), "rocBLAS 4.0"), (rows + "\nf16o 3", "line 3")] {
-        let (used, log) = run_with_table(&simulator(), &text, &[8]);
+        let (used, log) = run_with_table(&simulator(), &text, &[8], false);
         assert_eq!(used, [0]);
         assert!(log.starts_with("rocblas_tuning is ignored") && log.contains(cause), "{log}");
     }
@@ -137,7 +151,7 @@ fn a_table_that_does_not_hold_is_ignored_with_its_reason() {
 
 #[test]
 fn without_rocblas_there_is_no_route() {
-    let (used, log) = run_with_table(&Simulator::of_form(TARGET.arch), "", &[8]);
+    let (used, log) = run_with_table(&Simulator::of_form(TARGET.arch), "", &[8], false);
     assert!(used.is_empty() && log.contains("librocblas.so.5 is not installed"), "{log}");
 }
 
@@ -148,8 +162,8 @@ fn the_tuner_passes_over_faster_solutions_that_are_wrong() {
     let case = GemmCase { rows: 24, columns: 32, stride: 24, tokens: 64 };
     let mut tuning = GemmTuning { cases: vec![case, case], ..GemmTuning::default() };
     let choice = |tuning: &GemmTuning| {
-        let found = tuning.run(&config, |_, _| ())?;
-        assert_eq!(found.file_name, TARGET.file_name());
+        let found = tuning.run(&config, |_, _| ())?.remove(0);
+        assert_eq!(found.file_name, Shape::file_name(TARGET));
         Table::parse(&found.text, TARGET).map(|table| table.choose(Shape { rows: 24, columns: 32, stride: 24 }, 64))
     };
     assert_eq!(choice(&tuning).unwrap(), Some(-101));

@@ -1,0 +1,142 @@
+//! A chunk's dense products by way of rocBLAS (`hip_prompt_f16`): expand the weights, multiply, and widen the outputs.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use super::table::{Subject, Target, Tuned, parse_size};
+use super::{Part, Product};
+use crate::config::Settings;
+use crate::error::ensure;
+use crate::gpu::Context;
+use crate::gpu::args::WidenArgs;
+use crate::gpu::driver::{self, Gpu, Rocblas, Shape, Solution, Stream};
+use crate::gpu::launcher::Grid;
+use crate::{Log, Result};
+
+/// After this many refusals of its table's solutions, a shape stays on rocBLAS's own choice.
+const MOST_REFUSALS: u32 = 3;
+/// FP16 in and out, with sums in FP32.
+const ROW_TYPE: &str = "f16o";
+
+/// These tables are in the original Strata's format.
+impl Subject for Shape {
+    type Choice = Solution;
+    const MAGIC: &str = "STRATA_ROCBLAS_TUNING_V1";
+    const SETTING: &str = "rocblas_tuning";
+    const LIBRARY: &str = "rocBLAS";
+    const ROW: &str = "f16o N K LDY TOKENS SOLUTION";
+
+    fn file_name(target: Target) -> String {
+        format!("{}-rocblas-{}.txt", target.arch, target.version.trim_end_matches('.'))
+    }
+
+    fn parse([kind, rows, columns, stride]: [&str; 4]) -> Result<Self> {
+        ensure!(kind == ROW_TYPE, Config, "a row reads `{}`", Self::ROW);
+        let shape = Self { rows: parse_size(rows)?, columns: parse_size(columns)?, stride: parse_size(stride)? };
+        ensure!(shape.stride >= shape.rows, Config, "ldy is less than N");
+        Ok(shape)
+    }
+
+    fn show(self) -> String {
+        format!("{ROW_TYPE} {} {} {}", self.rows, self.columns, self.stride)
+    }
+
+    fn parse_choice(text: &str) -> Option<Solution> {
+        text.parse().ok()
+    }
+}
+
+pub struct Blas {
+    rocblas: Rocblas,
+    tuned: Tuned<Shape>,
+    /// `None` for `reproducible`, under which earlier products must not decide how later ones round.
+    refusals: Option<BTreeMap<Shape, u32>>,
+    log: Log,
+}
+
+impl Blas {
+    /// `None` if the settings do not ask for rocBLAS, or it cannot be had. Strata's own kernels run then.
+    pub fn open(gpu: &Gpu, settings: &Settings, log: &Log) -> Option<Self> {
+        let arch = &gpu.device().arch;
+        if !settings.hip_prompt_f16 || !arch.starts_with("gfx") {
+            return None;
+        }
+        let rocblas = Rocblas::open(gpu, &settings.library_dirs)
+            .inspect_err(|cause| log.info(format_args!("prompts run on Strata's own kernels, not rocBLAS: {cause}")))
+            .ok()?;
+        let tuned = Tuned::new(settings.rocblas_tuning.as_deref(), Target { arch, version: rocblas.version() }, log);
+        Some(Self { rocblas, tuned, refusals: (!settings.reproducible).then(BTreeMap::new), log: log.clone() })
+    }
+
+    /// Queues a product.
+    ///
+    /// # Safety
+    /// See [`Rocblas::multiply`].
+    pub unsafe fn multiply(&mut self, stream: &Stream, product: driver::Product) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let mut attempt = |solution| unsafe { self.rocblas.multiply(stream, product, solution) };
+        let Some(solution) = self.tuned.choose(product.shape, product.vectors) else { return attempt(None) };
+        let refusals = self.refusals.as_mut().map(|refusals| refusals.entry(product.shape).or_default());
+        let outcome = (refusals.as_deref() != Some(&MOST_REFUSALS)).then(|| attempt(Some(solution)));
+        if self.tuned.count(matches!(outcome, Some(Ok(())))) {
+            return Ok(());
+        }
+        if let (Some(refusals), Some(Err(cause))) = (refusals, outcome) {
+            *refusals += 1;
+            if *refusals == MOST_REFUSALS {
+                let Shape { rows, columns, .. } = product.shape;
+                self.log.warn(format_args!("rocblas_tuning no longer applies to N = {rows}, K = {columns}: {cause}"));
+            }
+        }
+        attempt(None)
+    }
+}
+
+/// It holds `None` once rocBLAS has refused its own choice of kernel.
+pub struct BlasRoute(Mutex<Option<Blas>>);
+
+impl BlasRoute {
+    pub fn open(gpu: &Gpu, settings: &Settings, log: &Log) -> Option<Self> {
+        Blas::open(gpu, settings, log).map(|blas| Self(Mutex::new(Some(blas))))
+    }
+
+    /// Queues one part of a dense product that can be expanded, or tells that Strata's own kernel must.
+    pub fn multiply(&self, product: &Product, (out, weights): Part) -> Result<bool> {
+        let context @ Context { stream, kernels, log, .. } = product.context;
+        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(blas) = slot.as_mut() else { return Ok(false) };
+
+        let (rows, vectors, expanded) = (weights.rows as usize, product.vectors.tokens(), product.room.weights);
+        kernels.expand_weights(stream, expanded, weights)?;
+        let shape = Shape { rows, columns: weights.columns as usize, stride: rows };
+        let x = product.x.halves.address();
+        let product = driver::Product { shape, vectors, weights: expanded.address(), x, out: out.address() };
+        // SAFETY: all three lie in the backend's memory, which outlives its stream's work.
+        if let Err(cause) = unsafe { blas.multiply(stream, product) } {
+            log.warn(format_args!("prompts now run on Strata's own kernels: {cause}"));
+            // Closing rocBLAS waits for the GPU without a bound.
+            stream.synchronize()?;
+            *slot = None;
+            return Ok(false);
+        }
+        let args = WidenArgs { rows: out, width: rows as i64 };
+        kernels.widen_rows.launch(stream, Grid::new([vectors, 1, 1], 256), &args)?;
+        if context.settings.dbg_nan {
+            report_overflow(context, product)?;
+        }
+        Ok(true)
+    }
+}
+
+fn report_overflow(context: &Context, driver::Product { shape, vectors, out, .. }: driver::Product) -> Result<()> {
+    let Shape { rows, columns, .. } = shape;
+    let mut outputs = vec![0f32; vectors * rows];
+    context.stream.download(bytemuck::cast_slice_mut(&mut outputs), out)?;
+    let count = outputs.iter().filter(|output| output.is_infinite()).count();
+    if count > 0 {
+        context.log.warn(format_args!(
+            "dbg_nan: {count} outputs overflowed FP16 at N = {rows}, K = {columns}; set hip_prompt_f16 to false"
+        ));
+    }
+    Ok(())
+}

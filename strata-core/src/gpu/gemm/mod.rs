@@ -1,0 +1,279 @@
+//! A prompt chunk's matrix products: which kernel takes each, its launch, and the tuner that finds the fastest.
+
+mod blas;
+mod blas_trial;
+mod table;
+#[cfg(test)]
+mod tests;
+mod tile;
+mod tile_trial;
+mod trial;
+mod tuner;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use sha2::{Digest, Sha256};
+pub use tuner::{GemmCase, GemmTable, GemmTuning};
+
+use self::blas::BlasRoute;
+use self::table::{Target, Tuned};
+use self::tile::{Form, Operand, Route, Scaling, Tile};
+use super::Context;
+use super::args::*;
+use super::driver::Gpu;
+use super::launcher::{Catalogue, Grid, Kernel};
+use super::pointer::{Cursor, Ptr};
+use crate::config::Settings;
+use crate::error::error;
+use crate::quant::Format;
+use crate::{Log, Result};
+
+/// The shared memory of `kernels/gemm_halves.cu`: a step of each row and vector, and an index for each vector.
+const HALVES_SHARED_BYTES: usize = (GEMM_ROWS + GEMM_VECTORS) * (2 * GEMM_STEP + LINE_PADDING) + 8 * GEMM_VECTORS;
+/// The weights that are expanded at once: a DeltaNet's projections in the largest model.
+const EXPANDED_WEIGHTS: usize = 44 << 20;
+
+/// A product's outputs and its matrix.
+pub type Part = (Ptr<f32>, Weights);
+
+/// The vectors that a product takes.
+#[derive(Clone)]
+pub enum Vectors {
+    Dense(usize),
+    /// The outputs of some experts, out of `outputs` in all.
+    Routed {
+        routing: ChunkRouting,
+        experts: Range<usize>,
+        outputs: usize,
+        rows: usize,
+    },
+}
+
+impl Vectors {
+    pub fn is_routed(&self) -> bool {
+        matches!(self, Self::Routed { .. })
+    }
+
+    fn tokens(&self) -> usize {
+        let (Self::Dense(tokens) | Self::Routed { rows: tokens, .. }) = *self;
+        tokens
+    }
+}
+
+/// What dense products on the FP16 route need besides their operands.
+#[derive(Clone, Copy)]
+pub struct Room {
+    /// For `capacity` weights as halves.
+    weights: Ptr<u16>,
+    capacity: usize,
+    /// For what the input's halves lack.
+    rests: Ptr<u16>,
+}
+
+impl Room {
+    /// For matrices with this many weights in all, and inputs of up to this many values.
+    pub fn new(cursor: &mut Cursor, weights: usize, inputs: usize) -> Self {
+        let capacity = weights.min(EXPANDED_WEIGHTS);
+        Self { rests: cursor.take(inputs), weights: cursor.take(capacity), capacity }
+    }
+}
+
+/// The kernels that multiply, and the tables that choose among them.
+pub struct Multipliers {
+    kernels: BTreeMap<(&'static str, Scaling), Kernel<GemmArgs>>,
+    /// Differs between builds of the kernels that may differ in speed.
+    identity: String,
+    tuned: Tuned<Operand>,
+    blas: Option<BlasRoute>,
+}
+
+impl Multipliers {
+    pub fn load(gpu: &Gpu, catalogue: &Catalogue, settings: &Settings, log: &Log) -> Result<Self> {
+        let mut kernels = BTreeMap::new();
+        for (tile, (scaling, suffix)) in Tile::ALL.iter().flat_map(|tile| Scaling::ALL.map(|scaling| (tile, scaling))) {
+            let kernel = catalogue.find(&format!("gemm_{tile}{suffix}"))?;
+            kernels.extend(kernel.map(|kernel| ((tile.name, scaling), kernel)));
+        }
+        let is_built = |scaling| kernels.contains_key(&(Tile::BYTES.name, scaling));
+        if !settings.prefill_mmq {
+            log.info("prompts take the FP16 route, because prefill_mmq is off");
+        } else if !is_built(Scaling::Plain) {
+            log.info("prompts take the FP16 route, because the kernels were built without PREFILL_MMQ");
+        } else if !is_built(Scaling::WithMinima) {
+            log.info("K-quants take the FP16 route in prompts, because the kernels were built without MMQ_KQUANTS");
+        }
+
+        let wmma = catalogue.modules.has_option("WMMA") && settings.hip_wmma != Some(false);
+        let hash = Sha256::digest(format!("{} {} {wmma}", env!("KERNEL_SOURCE_HASH"), catalogue.modules.compiler()));
+        let identity: String = hash[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let target = Target { arch: &gpu.device().arch, version: &identity };
+        let tuned = Tuned::new(settings.gemm_tuning.as_deref(), target, log);
+        Ok(Self { kernels, identity, tuned, blas: BlasRoute::open(gpu, settings, log) })
+    }
+}
+
+impl Context {
+    /// How these weights are scaled, if the build has MMQ for them and the settings allow it.
+    fn mmq(&self, weights: &Weights, is_routed: bool) -> Option<Scaling> {
+        let Self { kernels, multipliers, settings, .. } = self;
+        let is_allowed = settings.prefill_mmq && (is_routed || (settings.dense_mmq && multipliers.blas.is_none()));
+        let is_left_out = weights.format() == Format::Q6_K && !kernels.modules.has_option("MMQ_KQUANTS");
+        let is_built = |&scaling: &_| multipliers.kernels.contains_key(&(Tile::BYTES.name, scaling));
+        Scaling::of(weights.format()).filter(|scaling| is_allowed && !is_left_out && is_built(scaling))
+    }
+
+    /// `twins`, less the forms that none of these matrices reads in a chunk.
+    pub fn needed(&self, twins: Activations, matrices: &[Weights], is_routed: bool) -> Activations {
+        let any = |mmq| matrices.iter().any(|weights| self.mmq(weights, is_routed).is_some() == mmq);
+        Activations {
+            codes: if any(true) { twins.codes } else { Ptr::NULL },
+            halves: if any(false) { twins.halves } else { Ptr::NULL },
+            ..twins
+        }
+    }
+}
+
+fn size(weights: &Weights) -> usize {
+    weights.rows as usize * weights.columns as usize
+}
+
+/// Whoever keeps weights in F16 or F32 wants precision, so they also meet what the activations' halves lack.
+fn is_precise(weights: &Weights) -> bool {
+    matches!(weights.format(), Format::F16 | Format::F32)
+}
+
+/// An input that is ready to be multiplied.
+pub struct Product<'a> {
+    pub context: &'a Context,
+    pub room: Room,
+    pub x: Activations,
+    pub vectors: &'a Vectors,
+    /// Whether a routed output's input is its source row, not the vector of its own number.
+    pub gathers: bool,
+}
+
+impl Product<'_> {
+    /// Queues `out = weights · x` for each part. Parts on the same route share a launch, on the largest one's tile.
+    pub fn queue(&self, parts: &[Part]) -> Result<()> {
+        let (Multipliers { tuned, blas, .. }, mut own) = (&self.context.multipliers, Vec::new());
+        let route = |(_, weights): &Part| self.route(weights);
+        for part in parts {
+            match blas {
+                Some(blas) if route(part) == Route::Expanded && blas.multiply(self, *part)? => {}
+                _ => own.push(*part),
+            }
+        }
+        own.sort_by_key(|part| (route(part), -part.1.rows));
+        own.chunk_by(|a, b| route(a) == route(b)).try_for_each(|parts| {
+            let largest = &parts[0].1;
+            let listed = tuned.choose(Operand::of(largest, self.vectors.is_routed()), self.vectors.tokens());
+            let listed = listed.filter(|&tile| tuned.count(self.kernel(tile, largest).is_some()));
+            self.launch(listed.unwrap_or_else(|| self.default_tile(largest)), parts)
+        })
+    }
+
+    fn route(&self, weights: &Weights) -> Route {
+        match self.context.mmq(weights, self.vectors.is_routed()) {
+            Some(scaling) => Route::Bytes(scaling),
+            None if self.vectors.is_routed() || size(weights) > self.room.capacity => Route::Halves,
+            None => Route::Expanded,
+        }
+    }
+
+    /// The tile's kernel, if this GPU can run it on these weights with their route's arithmetic.
+    fn kernel(&self, tile: Tile, weights: &Weights) -> Option<&Kernel<GemmArgs>> {
+        let fits = |tile: ExpandedTile| {
+            weights.columns % tile.columns == 0
+                && tile.shared_bytes() <= self.context.gpu.device().shared_bytes as usize
+        };
+        let scaling = match (tile.form, self.route(weights)) {
+            (Form::Bytes(_), Route::Bytes(scaling)) => scaling,
+            (Form::Halves, Route::Halves) => Scaling::Plain,
+            (Form::Halves, Route::Expanded) if !is_precise(weights) => Scaling::Plain,
+            (Form::Expanded(tile), Route::Expanded) if fits(tile) => Scaling::Plain,
+            _ => return None,
+        };
+        self.context.multipliers.kernels.get(&(tile.name, scaling))
+    }
+
+    /// For expanded weights, the largest tile that runs here and still gives every multiprocessor a few blocks.
+    fn default_tile(&self, weights: &Weights) -> Tile {
+        match self.route(weights) {
+            Route::Bytes(_) => Tile::BYTES,
+            Route::Halves => Tile::HALVES,
+            Route::Expanded => {
+                let ExpandedTile { rows, vectors, .. } = EXPANDED_LARGE;
+                let blocks = (weights.rows / rows) as usize * self.vectors.tokens().div_ceil(vectors as usize);
+                let fills = blocks >= 2 * self.context.gpu.device().multiprocessors as usize;
+                let mut tiles = fills.then_some(Tile::LARGE).into_iter().chain([Tile::DEEP]);
+                tiles.find(|&tile| self.kernel(tile, weights).is_some()).unwrap_or(Tile::EXPANDED)
+            }
+        }
+    }
+
+    fn launch(&self, tile: Tile, parts: &[Part]) -> Result<()> {
+        let kernel = self.kernel(tile, &parts[0].1).ok_or_else(|| error!(Internal, "gemm_{tile} cannot run here"))?;
+        match tile.form {
+            Form::Bytes(vectors) => {
+                let codebook_words = parts.iter().map(|(_, weights)| weights.codebook_words as usize).max();
+                self.launch_packed(kernel, vectors, 4 * codebook_words.unwrap_or(0), parts)
+            }
+            Form::Halves => self.launch_packed(kernel, GEMM_VECTORS, HALVES_SHARED_BYTES, parts),
+            Form::Expanded(tile) => self.launch_expanded(kernel, tile, parts),
+        }
+    }
+
+    /// For a kernel that unpacks the weights itself, and takes `vectors` in a block.
+    fn launch_packed(&self, kernel: &Kernel<GemmArgs>, vectors: usize, shared: usize, parts: &[Part]) -> Result<()> {
+        let x = self.x;
+        let (common, tiles) = match *self.vectors {
+            Vectors::Dense(count) => {
+                (GemmArgs { x, vectors: count as i32, ..GemmArgs::default() }, count.div_ceil(vectors))
+            }
+            Vectors::Routed { routing, ref experts, outputs, rows } => {
+                let (first_expert, end_expert) = (experts.start as i32, experts.end as i32);
+                let tiles = (outputs / GEMM_VECTORS + experts.len()).min(experts.len() * rows.div_ceil(GEMM_VECTORS));
+                let args = GemmArgs { x, routing, first_expert, end_expert, ..GemmArgs::default() };
+                (GemmArgs { gathers: self.gathers.into(), ..args }, tiles * GEMM_VECTORS.div_ceil(vectors))
+            }
+        };
+        parts.chunks(PROJECT_PARTS).try_for_each(|parts| {
+            let (mut args, mut blocks) = (common, 0);
+            for (part, &(out, weights)) in args.parts.iter_mut().zip(parts) {
+                blocks += (weights.rows as usize).div_ceil(GEMM_ROWS);
+                *part = ProjectPart { out, weights, end_block: blocks as i32, ..ProjectPart::default() };
+            }
+            kernel.launch(&self.context.stream, Grid::new([blocks, tiles, 1], GEMM_ROWS).sharing(shared), &args)
+        })
+    }
+
+    /// Expands as many parts at a time as there is room for.
+    fn launch_expanded(&self, kernel: &Kernel<GemmArgs>, tile: ExpandedTile, parts: &[Part]) -> Result<()> {
+        let (Context { stream, kernels, .. }, room, vectors) = (self.context, self.room, self.vectors.tokens());
+        let mut common = GemmArgs { x: self.x, vectors: vectors as i32, ..GemmArgs::default() };
+        if !self.x.values.is_null() && parts.iter().all(|(_, weights)| is_precise(weights)) {
+            common.rests = room.rests;
+            let x = Activations { values: self.x.values, ..Activations::default() };
+            let values = vectors * parts[0].1.columns as usize;
+            let args = QuantiseArgs { x, rests: room.rests, values: values as i64 };
+            kernels.quantise.launch(stream, Grid::over(values, 1), &args)?;
+        }
+        let mut parts = parts.iter().peekable();
+        while parts.peek().is_some() {
+            let (mut args, mut blocks, mut taken) = (common, 0, 0);
+            for part in &mut args.parts {
+                let fits = |(_, weights): &&Part| taken + size(weights) <= room.capacity;
+                let Some(&(out, weights)) = parts.next_if(fits) else { break };
+                kernels.expand_weights(stream, room.weights.skip(taken), weights)?;
+                blocks += (weights.rows as usize).div_ceil(tile.rows as usize);
+                let weights = Weights { data: room.weights.skip(taken).cast(), ..weights };
+                *part = ProjectPart { out, weights, end_block: blocks as i32, ..ProjectPart::default() };
+                taken += size(&weights);
+            }
+            let grid = Grid::new([vectors.div_ceil(tile.vectors as usize), blocks, 1], tile.threads());
+            kernel.launch(stream, grid.sharing(tile.shared_bytes()), &args)?;
+        }
+        Ok(())
+    }
+}
