@@ -12,7 +12,7 @@ use crate::{Context, console, invalid};
 #[derive(Args)]
 pub struct Arguments {
     /// A system message
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     #[command(flatten)]
     style: Style,

@@ -16,7 +16,8 @@ pub struct Format {
 pub fn tokenize(context: &Context) -> Result<()> {
     context.config.warnings().for_each(console::warn);
     let tokenizer = Tokenizer::open(&context.config)?;
-    console::print_line(Value::from(tokenizer.encode(&console::read("-".as_ref())?, false)))
+    let ids = tokenizer.encode(&console::read("-".as_ref())?, false);
+    console::print_line(serde_json::to_string(&ids).expect("numbers can be written as JSON"))
 }
 
 pub fn plan(context: &Context, format: &Format) -> Result<()> {

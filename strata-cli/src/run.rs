@@ -16,7 +16,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "system", "raw"])]
     request: Option<PathBuf>,
     /// A system message
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with = "system")]

@@ -38,7 +38,7 @@ use self::score::Scoring;
 use crate::config::Settings;
 use crate::decode::{Sampler, Sampling};
 use crate::error::{ensure, error};
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, mistakes};
 use crate::text::{Chat, Language, Prompt, Reply, Tokenizer};
 use crate::{Config, Log, Result};
 
@@ -83,6 +83,7 @@ impl Engine {
         let (files, reproducible) = (Arc::new(Files::open(&settings)?), settings.reproducible);
         let loading = Loading::start(files.clone(), settings, log.clone())?;
         let (language, sampling) = (Language::from_gguf(&files.model)?, suggested_sampling(&files.model)?);
+        mistakes::unfinished_download(&files.model).into_iter().for_each(|warning| log.warn(warning));
         drop(files);
         let (thread, plan) = loading.finish(&mut progress)?;
         log.info(format_args!("{} on {}, with a context of {}", plan.model, plan.device, plan.context));

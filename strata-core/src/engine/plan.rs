@@ -80,8 +80,7 @@ pub fn place(files: &Files, settings: &Settings, log: &Log, progress: Option<Pro
         log.warn(format_args!("max_context is {context}, but the model was trained for {trained_context} positions"));
     }
     let capacity = Capacity { slots: settings.parallel, context };
-    let file_name = || gguf.path().file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let name = gguf.get("general.name")?.unwrap_or_else(file_name);
+    let name = gguf.name()?;
 
     let place_on = |backend: Box<dyn Backend>, on_gpu, fallback| {
         let mut model = Model::declare(gguf, files.draft.as_ref(), settings.spec > 1, backend, log)?;

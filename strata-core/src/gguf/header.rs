@@ -149,8 +149,8 @@ impl Reader<'_> {
         ensure!(
             end <= self.length,
             File,
-            "the file is cut short within its header: at least {} bytes are missing; download it again",
-            end - self.length
+            "the file is cut short: it ends within its header, and all after its {} bytes is missing; download it again",
+            self.length
         );
         Ok(())
     }

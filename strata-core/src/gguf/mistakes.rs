@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// Longer than any server's refusal.
 const SHORT_TEXT: usize = 300;
+const LONGEST_NORM: usize = 1 << 20;
 
 /// Says what a file that starts with these bytes, and not with the magic number, really is.
 pub(super) fn not_gguf(start: &[u8]) -> String {
@@ -58,6 +59,18 @@ pub fn check_is_model(gguf: &Gguf) -> Result<()> {
         _ => return Ok(()),
     };
     Err(error!(File, "{}: this is {what}", gguf.path().display()))
+}
+
+/// Some downloaders give a file its whole length at once. No trained norm is all zeros, and each layer has some.
+pub fn unfinished_download(gguf: &Gguf) -> Option<String> {
+    gguf.tensor_names().filter(|name| name.ends_with("_norm.weight")).find_map(|name| {
+        let rows = gguf.tensor(name).ok()??.rows;
+        let mut bytes = vec![0; Some(rows.row_bytes()).filter(|bytes| (1..=LONGEST_NORM).contains(bytes))?];
+        rows.read(0, &mut bytes).ok()?;
+        let path = rows.shard.path.display();
+        let warning = || format!("{path}: tensor {name} is all zeros, as after a download that has not finished");
+        bytes.iter().all(|&byte| byte == 0).then(warning)
+    })
 }
 
 /// The cause of a failure to read `path`, where the path tells more than the bytes do.

@@ -18,7 +18,7 @@ const MAX_SHARDS: usize = 512;
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
 
-fn suffix(index: usize, count: usize) -> String {
+pub(super) fn suffix(index: usize, count: usize) -> String {
     format!("-{:05}-of-{count:05}.gguf", index + 1)
 }
 

@@ -105,8 +105,12 @@ fn a_file_cut_at_any_point_says_how_much_is_missing() {
     let data_start = Gguf::open(&path).unwrap().tensor("norm").unwrap().unwrap().rows.offset as usize;
     for length in 0..whole.len() {
         fs::write(&path, &whole[..length]).unwrap();
-        let count = if length < data_start { String::new() } else { format!("short: {}", whole.len() - length) };
-        assert_refused(&path, &path, &format!("{count} bytes are missing"));
+        let cause = match length < data_start - 32 {
+            true => format!("all after its {length} bytes is missing"),
+            false if length < data_start => "missing".into(),
+            false => format!("short: {} bytes are missing", whole.len() - length),
+        };
+        assert_refused(&path, &path, &cause);
     }
 }
 
@@ -200,6 +204,7 @@ fn any_shard_opens_the_model_also_through_links() {
     for (index, path) in paths.iter().enumerate() {
         assert_whole(path);
         assert_eq!(Gguf::open(path).unwrap().path(), paths[0]);
+        assert_eq!(Gguf::open(path).unwrap().name().unwrap(), "model");
         let link = links.path().join(format!("{index}.gguf"));
         symlink(path, &link).unwrap();
         assert_whole(&link);

@@ -3,6 +3,7 @@
 mod chat;
 mod grammar;
 mod reply;
+mod stack;
 #[cfg(test)]
 mod testing;
 mod tokenizer;

@@ -76,6 +76,23 @@ fn auto_falls_back_to_the_cpu_with_a_reason_and_a_demanded_gpu_does_not() {
 }
 
 #[test]
+fn a_download_that_has_its_length_but_not_its_end_draws_a_warning() {
+    let (file, mut bytes) =
+        (tempfile::NamedTempFile::new().unwrap(), std::fs::read(fixture(QWEN4, "model.gguf")).unwrap());
+    let warnings = |bytes: &[u8]| {
+        std::fs::write(&file, bytes).unwrap();
+        let (tell, lines) = std::sync::mpsc::channel();
+        let log = Log::new(move |_, line| tell.send(line.to_owned()).unwrap());
+        Engine::open_with(&Machine::cpu().config(file.path(), ""), log, |_, _| true).unwrap();
+        lines.try_iter().filter(|line| line.contains("has not finished")).count()
+    };
+    assert_eq!(warnings(&bytes), 0);
+    let received = bytes.len() * 3 / 4;
+    bytes[received..].fill(0);
+    assert_eq!(warnings(&bytes), 1);
+}
+
+#[test]
 fn a_prompt_that_does_not_fit_is_refused_with_both_numbers() {
     let engine = Machine::cpu().open(QWEN4, "max_context=50");
     for length in [50, 73] {

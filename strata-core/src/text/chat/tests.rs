@@ -152,11 +152,18 @@ fn a_broken_or_endless_template_is_an_error_of_chats_alone() {
     let endless = [
         "{% for a in range(99999) %}{% for b in range(99999) %}x{% endfor %}{% endfor %}",
         "{% set s = namespace(t='x') %}{% for a in range(99) %}{% set s.t = s.t ~ s.t %}{% endfor %}",
+        "{% set s = namespace(t=[]) %}{% for a in range(99) %}{% set s.t = [s.t, s.t] %}{% endfor %}{{ s.t }}",
+        "{% set s = namespace() %}{% set s.t = s %}{{ s | tojson }}",
+        "{{ ['a' * 99999] * 99999 }}",
+        "{{ '{:9999999999}'.format('a') }}",
     ];
     for template in endless {
         assert!(refusal(template, &chat_with_tools()).contains("more work than the limit"));
     }
     assert!(refusal("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", &chat_with_tools()).contains("recursion"));
+    let deep = format!("{{{{ 0{} }}}}", "+1".repeat(65_000));
+    assert_eq!(text(&deep, &chat_with_tools()), "65000");
+    assert!(refusal(&deep.repeat(2), &chat_with_tools()).contains("longer than the limit"));
     assert!(refusal("{% if", &chat_with_tools()).contains("tokenizer.chat_template: syntax error"));
     assert!(language("{% if").completion(&Default::default()).is_ok());
 }

@@ -10,8 +10,8 @@ use crate::text::marker::{CALL, CALL_END, CALL_LIST, FUNCTION, FUNCTION_END, PAR
 use crate::text::tools::{CallSyntax, Tool, listed_types, listed_values};
 
 const MAX_SOURCE_BYTES: usize = 4 << 20;
-/// Bounds the recursion that compiles a schema. A reference is usually four to eight levels deep.
-pub(super) const MAX_REFERENCE_LEVELS: usize = 8192;
+/// Bounds the recursion that compiles a schema, at 16 KiB a level. A reference is usually four to eight levels deep.
+const MAX_REFERENCE_LEVELS: usize = 8192;
 const ANY_TEXT: &str = "(?s:.*)";
 
 /// The tool calls that a reply may make.

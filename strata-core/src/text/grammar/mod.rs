@@ -5,7 +5,6 @@ mod lark;
 mod tests;
 
 use std::sync::Arc;
-use std::thread;
 
 pub(super) use lark::{Calls, source};
 use llguidance::api::TopLevelGrammar;
@@ -14,11 +13,10 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
 use super::Tokenizer;
+use super::stack::with_large_stack;
 use crate::error::error;
 use crate::{Error, Result};
 
-/// llguidance recurses through a schema and its references, further than a caller's stack may reach.
-const STACK_BYTES: usize = lark::MAX_REFERENCE_LEVELS * (16 << 10);
 /// An object takes four for each optional property.
 const MAX_OPEN_RULES: usize = 20_000;
 
@@ -76,13 +74,7 @@ impl GrammarCompiler {
     }
 
     pub fn compile(&self, lark: String) -> Result<Grammar> {
-        let compile = || Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
-        let matcher = thread::scope(|scope| {
-            let compiler = thread::Builder::new().name("strata-grammar".into()).stack_size(STACK_BYTES);
-            let compiler = compiler.spawn_scoped(scope, compile);
-            let compiler = compiler.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))?;
-            compiler.join().map_err(|_| error!(Internal, "the grammar's compiler stopped on a bug"))
-        })?;
+        let matcher = with_large_stack(|| Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark))))?;
         match matcher.get_error() {
             Some(cause) => {
                 Err(error!(InvalidInput, "the schema, regex or tools cannot be enforced: {}", summary(&cause)))
@@ -116,5 +108,10 @@ fn summary(message: &str) -> String {
     let is_excerpt = |line: &&str| {
         line.split_once('|').is_some_and(|(number, _)| number.chars().all(|c| c == ' ' || c.is_ascii_digit()))
     };
-    message.lines().filter(|line| !is_excerpt(line)).map(str::trim).collect::<Vec<_>>().join(" ")
+    message
+        .lines()
+        .filter(|line| !is_excerpt(line))
+        .map(|line| format!("{:.300}", line.trim()))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
