@@ -205,6 +205,11 @@ fn input_past_a_limit_is_refused_within_little_memory() {
     }
 }
 
+#[test]
+fn the_first_releases_commands_keep_their_flags() {
+    strata_sim::assert_has_released_flags(STRATA.as_ref());
+}
+
 /// With `UPDATE_DOCS=1` it writes the table instead.
 #[test]
 fn the_settings_page_ends_with_the_table() {

@@ -62,6 +62,23 @@ fn alone_it_unpacks_a_workspace_that_cargo_accepts_and_links_the_library() {
     assert_eq!(features(workspace.trim(), &["strata-cli"]).len(), features(".", &["strata-cli"]).len());
 }
 
+#[test]
+fn the_first_releases_commands_keep_their_flags() {
+    strata_sim::assert_has_released_flags(SETUP.as_ref());
+}
+
+#[test]
+fn an_install_of_the_first_release_is_brought_up_to_date_and_removed() {
+    let machine = Sandbox::with_release();
+    for (name, place) in [("strata.toml", "etc"), ("granite.gguf", "etc"), ("installed.json", "lib/strata")] {
+        copy(&strata_sim::released(name), &machine.prefix().join(place).join(name));
+    }
+    machine.run(&["--yes"]).succeeds().says("Context   99 tokens").says("Strata is installed");
+    assert!(machine.config().contains("threads = 1"), "{}", machine.config());
+    machine.run(&["uninstall", "--yes"]).succeeds();
+    assert!(!machine.prefix().join("bin").exists());
+}
+
 /// Each crate that goes into these packages, with its features.
 fn features(workspace: &str, packages: &[&str]) -> BTreeSet<String> {
     let mut cargo = Command::new(env!("CARGO"));

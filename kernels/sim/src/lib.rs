@@ -56,6 +56,24 @@ pub fn real_model(name: &str) -> Option<PathBuf> {
     Some(provided("TEST_MODELS")?.join(format!("{name}.gguf")))
 }
 
+/// A sample of the first release's, which every later one must still take.
+pub fn released(name: &str) -> PathBuf {
+    repository().join("fixtures/released").join(name)
+}
+
+/// Checks that each of the first release's commands of `program` still has its flags.
+pub fn assert_has_released_flags(program: &Path) {
+    let name = program.file_name().expect("a program has a name").display();
+    let list = fs::read_to_string(released(&format!("{name}.flags"))).expect("its flags are listed");
+    for line in list.lines() {
+        let (flags, command): (Vec<_>, Vec<_>) = line.split(' ').skip(1).partition(|word| word.starts_with('-'));
+        let help = Command::new(program).args(&command).arg("--help").output().expect("the program is built");
+        let words = String::from_utf8_lossy(&help.stdout).replace(',', " ");
+        let lost: Vec<_> = flags.iter().filter(|&&flag| words.split_whitespace().all(|word| word != flag)).collect();
+        assert!(help.status.success() && lost.is_empty(), "{name} {command:?} is gone, or has lost {lost:?}");
+    }
+}
+
 /// Whether the GPU under test is a real one. That machine may lack the tools that build the simulator.
 pub fn is_real_gpu() -> bool {
     env::var_os("TEST_KERNEL_DIR").is_some()

@@ -9,5 +9,6 @@ mod drafts;
 mod faults;
 mod prefixes;
 mod real;
+mod released;
 mod requests;
 mod sharing;
