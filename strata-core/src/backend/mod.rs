@@ -114,6 +114,8 @@ pub struct Counters {
     pub swaps: u64,
     /// Seconds that the CPU pool spent on missed experts.
     pub cpu_expert_seconds: f64,
+    /// Of experts that RAM lacked.
+    pub bytes_from_files: u64,
 }
 
 /// A device with a model's weights and its conversations' state.

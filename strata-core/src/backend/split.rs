@@ -197,6 +197,7 @@ impl Backend for Split {
     fn counters(&self) -> Counters {
         self.cards.iter().map(|card| card.backend.counters()).fold(Counters::default(), |sum, own| Counters {
             routed_to_vram: sum.routed_to_vram + own.routed_to_vram,
+            bytes_from_files: sum.bytes_from_files + own.bytes_from_files,
             routed_to_link: sum.routed_to_link + own.routed_to_link,
             routed_to_cpu: sum.routed_to_cpu + own.routed_to_cpu,
             swaps: sum.swaps + own.swaps,

@@ -145,10 +145,12 @@ settings! {
     /// Experts kept in VRAM. `auto` fills the free memory.
     expert_cache: Option<usize> = "auto", Auto(Whole(0..=16_777_216)), Same, for_model;
     /// RAM for experts, in GiB. Those that do not fit are read from the model's files when they are needed. `auto`
-    /// holds all if it can, and otherwise leaves 4 GiB of the available memory free.
+    /// holds all if it can, and otherwise leaves 4 GiB of the available memory free. 0 is `mmap_experts`.
     resident_budget_gib: Option<f32> = "auto", Auto(Real(0.0..=65_536.0)), Same, for_model;
-    /// Gives RAM room only for as many experts as VRAM lacks, and not for a copy of all.
+    /// Keeps in RAM only the experts that VRAM lacks, and not a copy of all.
     resident_experts: bool = "false", Flag, Same, for_model;
+    /// Keeps no expert in RAM: the model's files are mapped, and must not change while the engine runs.
+    mmap_experts: bool = "false", Flag, Same, for_model;
     /// VRAM left free for other programs, in MiB.
     vram_reserve_mib: usize = "700", Whole(0..=1_048_576), Same;
     /// Gives the VRAM back after this many idle seconds; the next request takes it again. 0 is never.

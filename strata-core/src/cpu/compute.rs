@@ -10,6 +10,7 @@ use super::experts::ExpertScratch;
 use super::lanes::Simd;
 use super::pool::{Pool, Stage};
 use super::product::{BATCH, CACHE_LINE, Packed, multiply};
+use super::store::Passage;
 use crate::Result;
 use crate::config::Settings;
 use crate::os::Pages;
@@ -31,6 +32,7 @@ pub struct Compute {
     pub(super) groups: Pages<Quantised>,
     pub(super) expert_scratch: ExpertScratch,
     pub(super) thread_scratch: Pages<f32>,
+    pub(super) passage: Passage,
 }
 
 impl Compute {
@@ -46,6 +48,7 @@ impl Compute {
             groups: Pages::default(),
             expert_scratch: ExpertScratch::default(),
             thread_scratch: Pages::default(),
+            passage: Passage::default(),
         }
     }
 

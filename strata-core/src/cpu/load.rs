@@ -1,14 +1,15 @@
 //! Reads matrices from a model's files into the packed layout.
 
+use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::Pool;
 use crate::Result;
-use crate::gguf::Rows;
+use crate::gguf::{MappedRows, Rows};
 use crate::quant::{TILE, pack, packed_bytes};
 
 /// About how much is read at once; it stays in the second-level cache until it is packed.
-const READ_BYTES: usize = 256 << 10;
+const READ_BYTES: usize = 128 << 10;
 /// About how much of a matrix one thread takes before another may help.
 const PIECE_BYTES: usize = 8 << 20;
 
@@ -24,6 +25,19 @@ fn cut(source: Rows, out: &mut [u8], bytes: usize) -> impl Iterator<Item = (Rows
     pieces.enumerate().map(move |(piece, out)| (source.slice(piece * rows..source.count.min((piece + 1) * rows)), out))
 }
 
+fn read_packed(source: &Rows, mappings: &[MappedRows], out: &mut [u8]) -> Result<()> {
+    thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+    let mut pack = |bytes: &[u8]| pack(source.format, bytes, source.columns, out);
+    if let Some(bytes) = mappings.iter().find_map(|mapping| mapping.get(source)) {
+        pack(bytes);
+        return Ok(());
+    }
+    BUFFER.with_borrow_mut(|buffer| {
+        buffer.resize(source.bytes(), 0);
+        source.read(0, buffer).map(|()| pack(buffer))
+    })
+}
+
 impl Pool {
     /// Reads and packs each matrix into the start of its slice. `advance` is told each piece's bytes in the file, by
     /// one thread at a time, and may end the load with an error.
@@ -32,18 +46,39 @@ impl Pool {
         matrices: impl IntoIterator<Item = (Rows, &'a mut [u8]), IntoIter: Send>,
         advance: impl FnMut(u64) -> Result<()> + Send,
     ) -> Result<()> {
+        self.pack_pieces(matrices, PIECE_BYTES, &[], advance)
+    }
+
+    /// [`Pool::load`] for a few matrices that a pass is waiting for. It reads from `mappings` where they reach.
+    pub fn fetch<'a>(
+        &mut self,
+        matrices: impl IntoIterator<Item = (Rows, &'a mut [u8]), IntoIter: Send>,
+        mappings: &[MappedRows],
+    ) -> Result<()> {
+        let mut fetched = 0;
+        let count = |bytes| {
+            fetched += bytes;
+            Ok(())
+        };
+        self.pack_pieces(matrices, READ_BYTES, mappings, count).map(|()| self.fetched_bytes += fetched)
+    }
+
+    fn pack_pieces<'a>(
+        &mut self,
+        matrices: impl IntoIterator<Item = (Rows, &'a mut [u8]), IntoIter: Send>,
+        piece_bytes: usize,
+        mappings: &[MappedRows],
+        advance: impl FnMut(u64) -> Result<()> + Send,
+    ) -> Result<()> {
         // Pieces are taken in order, so that the disk is read nearly in sequence.
-        let pieces = Mutex::new(matrices.into_iter().flat_map(|(source, out)| cut(source, out, PIECE_BYTES)));
+        let pieces = Mutex::new(matrices.into_iter().flat_map(|(source, out)| cut(source, out, piece_bytes)));
         let progress = Mutex::new((advance, Ok(())));
         self.for_each(self.threads(), |_, _| {
-            let mut buffer = Vec::new();
             let next = || lock(&pieces).next();
             while let Some((source, out)) = next() {
                 let bytes = source.bytes() as u64;
-                let read = cut(source, out, READ_BYTES).try_for_each(|(source, out)| {
-                    buffer.resize(source.bytes(), 0);
-                    source.read(0, &mut buffer).map(|()| pack(source.format, &buffer, source.columns, out))
-                });
+                let read =
+                    cut(source, out, READ_BYTES).try_for_each(|(source, out)| read_packed(&source, mappings, out));
                 let (advance, outcome) = &mut *lock(&progress);
                 *outcome = outcome.clone().and(read).and_then(|()| advance(bytes));
                 if outcome.is_err() {

@@ -17,6 +17,7 @@ use super::disjoint::Disjoint;
 use super::lanes::prefetch;
 use super::product::CACHE_LINE;
 use crate::error::error;
+use crate::gguf::ReadAhead;
 use crate::{Result, os};
 
 const MAX_STAGES: usize = 3;
@@ -36,6 +37,10 @@ const INSIDE: u64 = OPEN - 1;
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// For what [`Pool::fetch`] will be asked next.
+    pub(super) read_ahead: ReadAhead,
+    /// What it has read from the files so far.
+    pub fetched_bytes: u64,
 }
 
 /// Tasks that may run at once, after all those of the stage before.
@@ -100,7 +105,7 @@ impl Pool {
             flags: Apart(Flags { hold: if threads > allowed { Duration::ZERO } else { HOLD }, ..Flags::default() }),
             ..Shared::default()
         });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let mut pool = Self { shared, workers: Vec::new(), read_ahead: ReadAhead::default(), fetched_bytes: 0 };
         for index in 1..threads {
             let (shared, core) = (pool.shared.clone(), cores.get(index).cloned());
             let worker = thread::Builder::new().name(format!("strata-cpu-{index}")).spawn(move || {

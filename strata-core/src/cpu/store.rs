@@ -3,69 +3,76 @@
 use super::{Compute, ExpertLayout, Pool, Route};
 use crate::Result;
 use crate::backend::ExpertRows;
-use crate::config::Settings;
-use crate::gguf::Rows;
+use crate::gguf::{MappedRows, Rows};
 use crate::os::Pages;
 
-/// RAM left to the system when experts must be rationed, and the least that must stay free if they are not.
-const RESERVE: u64 = 4 << 30;
-const MARGIN: u64 = 1 << 30;
-/// How much more each fetch counts than the one before, so that uses are half forgotten after 140 fetches.
+/// How much more each use counts than one a pass earlier, so that uses are half forgotten after 140 passes.
 const RECENCY: f32 = 1.005;
+/// The experts without a place that are read at a time.
+const PASSING: usize = 16;
 
-/// The share of the experts that RAM is to hold, given their size and the RAM that everything else leaves.
-pub fn share_in_ram(settings: &Settings, expert_bytes: u64, available: u64) -> f64 {
-    let budget = match settings.resident_budget_gib {
-        Some(gibibytes) => (f64::from(gibibytes) * f64::from(1 << 30)) as u64,
-        None if expert_bytes <= available - MARGIN.min(available / 8) => expert_bytes,
-        None => available - RESERVE.min(available / 4),
-    };
-    if budget >= expert_bytes { 1.0 } else { budget as f64 / expert_bytes as f64 }
-}
+/// Tells of an expert that VRAM holds it, so that its place in RAM is better given to any other.
+pub type IsSpare<'a> = &'a dyn Fn(usize) -> bool;
 
 pub struct ExpertStore {
     pub layout: ExpertLayout,
     sources: Vec<ExpertRows>,
+    /// Of gates, ups and downs, if the files are mapped.
+    mappings: Vec<MappedRows>,
     blobs: Pages<u8>,
     /// For each expert, its place among the blobs, and for each place, its expert.
     places: Vec<Option<usize>>,
     holders: Vec<Option<usize>>,
+    /// The places that a GPU is copying from or to, each with the expert that it holds afterwards.
+    busy: Vec<(usize, usize)>,
     /// Each expert's uses, weighted by how recent they are, and the weight of a use now.
     uses: Vec<f32>,
     weight: f32,
 }
 
-impl ExpertStore {
-    /// How many of a layer's experts a store with this share holds. It needs room for those of one row.
-    pub fn capacity_for(share: f64, experts: usize, used: usize) -> usize {
-        ((share * experts as f64) as usize).clamp(used, experts)
-    }
+/// What a store's experts pass through on their way to the CPU. One serves all layers.
+#[derive(Default)]
+pub struct Passage {
+    blobs: Pages<u8>,
+    /// The routes of the experts that a store holds, and of those that it lacks.
+    routes: [Vec<Route>; 2],
+}
 
-    /// A store with room for all experts must be filled through [`Self::matrices_to_load`]. Others start empty.
-    pub fn new(sources: Vec<ExpertRows>, capacity: usize) -> Result<Self> {
-        let (layout, experts) = (ExpertLayout::of(&sources[0]), sources.len());
-        let own = |count| (0..count).map(|expert| (capacity == experts).then_some(expert)).collect();
+impl ExpertStore {
+    /// A store with room for the `chosen` experts, the most used first. [`Self::matrices_to_load`] must fill it.
+    pub fn new(sources: Vec<ExpertRows>, chosen: &[usize]) -> Result<Self> {
+        let (layout, mut uses) = (ExpertLayout::of(&sources[0]), vec![0.0; sources.len()]);
+        // Together these count for less than one real use.
+        (2..).zip(chosen).for_each(|(rank, &expert)| uses[expert] = 1.0 / rank as f32);
+        let (mut holders, mut places) = (chosen.to_vec(), vec![None; sources.len()]);
+        holders.sort_unstable();
+        holders.iter().enumerate().for_each(|(place, &expert)| places[expert] = Some(place));
         Ok(Self {
             layout,
             sources,
-            blobs: Pages::new(capacity * layout.bytes)?,
-            places: own(experts),
-            holders: own(capacity),
-            uses: vec![0.0; experts],
+            mappings: Vec::new(),
+            blobs: Pages::new(chosen.len() * layout.bytes)?,
+            places,
+            holders: holders.into_iter().map(Some).collect(),
+            busy: Vec::new(),
+            uses,
             weight: 1.0,
         })
     }
 
+    /// A store that holds no expert, and maps the files.
+    pub fn mapped(sources: Vec<ExpertRows>) -> Result<Self> {
+        let [first, last] = [0, sources.len() - 1].map(|expert| matrices(&sources[expert]));
+        let mappings = first.into_iter().zip(last).map(|(first, last)| MappedRows::new(first, last));
+        Ok(Self { mappings: mappings.collect::<Result<_>>()?, ..Self::new(sources, &[])? })
+    }
+
     pub fn holds_all(&self) -> bool {
-        self.capacity() == self.experts()
+        self.holders.len() == self.experts()
     }
 
     pub fn experts(&self) -> usize {
         self.places.len()
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.holders.len()
     }
 
     /// Every blob; in the experts' order if the store holds all.
@@ -73,62 +80,160 @@ impl ExpertStore {
         &self.blobs
     }
 
+    pub fn blobs_mut(&mut self) -> &mut [u8] {
+        &mut self.blobs
+    }
+
+    /// Where among the blobs an expert starts, if it is held.
+    pub fn offset(&self, expert: usize) -> Option<usize> {
+        self.places[expert].map(|place| place * self.layout.bytes)
+    }
+
     /// For [`Pool::load`].
     pub fn matrices_to_load(&mut self) -> impl Iterator<Item = (Rows, &mut [u8])> + Send {
-        let (layout, sources) = (self.layout, if self.holds_all() { &self.sources[..] } else { &[] });
-        let blobs = sources.iter().zip(self.blobs.chunks_exact_mut(layout.bytes));
-        blobs.flat_map(move |(source, blob)| layout.places(source, blob))
+        let (layout, sources) = (self.layout, &self.sources);
+        let blobs = self.holders.iter().flatten().zip(self.blobs.chunks_exact_mut(layout.bytes));
+        blobs.flat_map(move |(&expert, blob)| layout.places(&sources[expert], blob))
     }
 
-    /// An expert that is held, as it is until the next fetch.
-    pub fn blob(&self, expert: usize) -> &[u8] {
-        &self.blobs[self.places[expert].expect("the expert was fetched") * self.layout.bytes..][..self.layout.bytes]
+    /// Has the disk start on those of these experts that are not held.
+    pub fn read_ahead(&self, pool: &mut Pool, experts: impl Iterator<Item = usize>) {
+        let missing = experts.filter(|&expert| self.places[expert].is_none());
+        pool.read_ahead.request(missing.flat_map(|expert| matrices(&self.sources[expert])).cloned().collect());
     }
 
-    /// Makes sure that RAM holds these experts, which are distinct and no more than it can hold.
-    pub fn fetch(&mut self, pool: &mut Pool, experts: impl Iterator<Item = usize> + Clone) -> Result<()> {
+    /// Reads experts from the files into `blobs`, one after another.
+    pub fn read(&self, pool: &mut Pool, experts: impl Iterator<Item = usize> + Send, blobs: &mut [u8]) -> Result<()> {
+        let blobs = experts.zip(blobs.chunks_exact_mut(self.layout.bytes));
+        pool.fetch(blobs.flat_map(|(expert, blob)| self.layout.places(&self.sources[expert], blob)), &self.mappings)
+    }
+
+    pub fn count_use(&mut self, expert: usize) {
+        self.uses[expert] += self.weight;
+    }
+
+    /// Empties the place that is worth least, if that is less than `worth`. Those in `taken` are passed over.
+    fn vacate(&mut self, worth: f32, is_spare: IsSpare, taken: impl Fn(usize) -> bool) -> Option<usize> {
+        let value = |place: usize| match self.holders[place] {
+            None => f32::NEG_INFINITY,
+            // The more it is used, the longer it will stay in VRAM.
+            Some(expert) if is_spare(expert) => -1.0 - self.uses[expert],
+            Some(expert) => self.uses[expert],
+        };
+        let is_free = |&place: &usize| !taken(place) && self.busy.iter().all(|&(busy, _)| busy != place);
+        let values = (0..self.holders.len()).map(|place| (value(place), place));
+        let (_, place) =
+            values.filter(|(value, place)| *value < worth && is_free(place)).min_by(|a, b| a.0.total_cmp(&b.0))?;
+        self.holders[place].take().inspect(|&evicted| self.places[evicted] = None);
+        Some(place)
+    }
+
+    /// Reads those of the routes' experts that deserve a place into one. A failure leaves those places empty.
+    fn admit(&mut self, pool: &mut Pool, routes: &[Route], is_spare: IsSpare) -> Result<()> {
+        let mut newcomers = Vec::<(usize, usize)>::new();
+        for expert in experts(routes) {
+            let place = self.vacate(self.uses[expert], is_spare, |place| newcomers.iter().any(|new| new.0 == place));
+            newcomers.extend(place.map(|place| (place, expert)));
+        }
+        newcomers.sort_unstable();
+        let blobs = self.blobs.chunks_exact_mut(self.layout.bytes).enumerate().filter_map(|(place, blob)| {
+            let (_, expert) = newcomers[newcomers.binary_search_by_key(&place, |new| new.0).ok()?];
+            Some(self.layout.places(&self.sources[expert], blob))
+        });
+        pool.fetch(blobs.flatten(), &self.mappings)?;
+        newcomers.into_iter().for_each(|(place, expert)| self.settle(place, expert));
+        Ok(())
+    }
+
+    fn settle(&mut self, place: usize, expert: usize) {
+        if self.places[expert].is_none() {
+            (self.places[expert], self.holders[place]) = (Some(place), Some(expert));
+        }
+    }
+
+    /// Keeps an expert's place as it is until [`Self::release`], for a GPU to copy from.
+    pub fn lock(&mut self, expert: usize) {
+        self.busy.extend(self.places[expert].map(|place| (place, expert)));
+    }
+
+    /// The offset of a spare place for a GPU to copy an expert to, which is held from [`Self::release`] on.
+    pub fn reserve(&mut self, expert: usize, is_spare: IsSpare) -> Option<usize> {
+        let place = self.vacate(0.0, is_spare, |_| false)?;
+        self.busy.push((place, expert));
+        Some(place * self.layout.bytes)
+    }
+
+    /// Says that the GPU's copies have ended.
+    pub fn release(&mut self) {
+        while let Some((place, expert)) = self.busy.pop() {
+            self.settle(place, expert);
+        }
+    }
+
+    /// [`Compute::experts`] on this layer. Experts that are held go first, while the disk brings the others.
+    /// Without `is_spare` no expert gains or loses a place, so that a GPU can read them meanwhile.
+    pub fn compute(
+        &mut self,
+        cpu: &mut Compute,
+        out: &mut [f32],
+        x: &[f32],
+        routes: &[Route],
+        is_spare: Option<IsSpare>,
+    ) -> Result<()> {
+        if self.holds_all() {
+            return self.compute_held(cpu, out, x, routes);
+        }
         self.weight *= RECENCY;
         if self.weight > 1e30 {
             self.uses.iter_mut().for_each(|uses| *uses /= self.weight);
             self.weight = 1.0;
         }
-        experts.clone().for_each(|expert| self.uses[expert] += self.weight);
-        let missing: Vec<_> = experts.clone().filter(|&expert| self.places[expert].is_none()).collect();
-        if missing.is_empty() {
-            return Ok(());
+        experts(routes).for_each(|expert| self.count_use(expert));
+        self.read_ahead(&mut cpu.pool, experts(routes));
+
+        let mut passage = std::mem::take(&mut cpu.passage);
+        let Passage { blobs, routes: [held, missing] } = &mut passage;
+        missing.clear();
+        missing.extend(routes);
+        let mut compute_any_held = |store: &Self, cpu: &mut Compute, missing: &mut Vec<Route>| {
+            held.clear();
+            held.extend(missing.extract_if(.., |route| store.places[route.expert].is_some()));
+            store.compute_held(cpu, out, x, held)
+        };
+        compute_any_held(self, cpu, missing)?;
+        if let Some(is_spare) = is_spare.filter(|_| !missing.is_empty() && !self.holders.is_empty()) {
+            self.admit(&mut cpu.pool, missing, is_spare)?;
+            compute_any_held(self, cpu, missing)?;
         }
 
-        // The places that are empty or least used, and hold none of these experts.
-        let mut worth: Vec<_> =
-            self.holders.iter().map(|holder| holder.map_or(-1.0, |expert| self.uses[expert])).collect();
-        experts.filter_map(|expert| self.places[expert]).for_each(|place| worth[place] = f32::INFINITY);
-        let mut victims: Vec<_> = self.blobs.chunks_exact_mut(self.layout.bytes).enumerate().collect();
-        victims.sort_by(|a, b| worth[a.0].total_cmp(&worth[b.0]));
-        victims.truncate(missing.len());
-        for evicted in victims.iter().filter_map(|&(place, _)| self.holders[place].take()) {
-            self.places[evicted] = None;
-        }
-        let blobs = missing.iter().zip(&mut victims);
-        pool.load(blobs.flat_map(|(&expert, (_, blob))| self.layout.places(&self.sources[expert], blob)), |_| Ok(()))?;
-        for (expert, (place, _)) in missing.into_iter().zip(victims) {
-            (self.places[expert], self.holders[place]) = (Some(place), Some(expert));
-        }
-        Ok(())
-    }
-
-    /// [`Compute::experts`] on this layer, in as many turns as it takes to have each expert in RAM.
-    pub fn compute(&mut self, cpu: &mut Compute, out: &mut [f32], x: &[f32], mut routes: &[Route]) -> Result<()> {
-        while !routes.is_empty() {
-            let runs = routes.chunk_by(|a, b| a.expert == b.expert).take(self.capacity());
-            let (turn, later) = routes.split_at(runs.clone().map(<[_]>::len).sum());
-            if !self.holds_all() {
-                self.fetch(&mut cpu.pool, runs.map(|run| run[0].expert))?;
+        let (mut rest, size) = (&missing[..], self.layout.bytes);
+        while !rest.is_empty() {
+            let (mut numbers, mut count, mut len) = ([0; PASSING], 0, 0);
+            for run in rest.chunk_by(|a, b| a.expert == b.expert).take(PASSING) {
+                (numbers[count], count, len) = (run[0].expert, count + 1, len + run.len());
             }
-            cpu.experts(out, x, turn, &|expert| self.layout.matrices(self.blob(expert)))?;
-            routes = later;
+            let blobs = blobs.scratch(PASSING * size)?;
+            self.read(&mut cpu.pool, numbers[..count].iter().copied(), blobs)?;
+            let place = |expert| numbers.iter().position(|&number| number == expert).expect("it is in this turn");
+            cpu.experts(out, x, &rest[..len], &|expert| self.layout.matrices(&blobs[place(expert) * size..]))?;
+            rest = &rest[len..];
         }
+        cpu.passage = passage;
         Ok(())
     }
+
+    fn compute_held(&self, cpu: &mut Compute, out: &mut [f32], x: &[f32], routes: &[Route]) -> Result<()> {
+        let blob = |expert| &self.blobs[self.offset(expert).expect("the expert is held")..];
+        cpu.experts(out, x, routes, &|expert| self.layout.matrices(blob(expert)))
+    }
+}
+
+fn matrices(ExpertRows { gate, up, down }: &ExpertRows) -> [&Rows; 3] {
+    [gate, up, down]
+}
+
+fn experts(routes: &[Route]) -> impl Iterator<Item = usize> {
+    routes.chunk_by(|a, b| a.expert == b.expert).map(|run| run[0].expert)
 }
 
 #[cfg(test)]
@@ -138,38 +243,76 @@ mod tests {
 
     use super::*;
     use crate::ErrorKind;
+    use crate::config::Settings;
     use crate::gguf::Shard;
-    use crate::quant::{Format, random_blocks};
+    use crate::quant::{Format, random_blocks, random_values};
 
-    #[test]
-    fn experts_are_rationed_only_when_they_do_not_fit() {
-        let share = |budget, experts: u64, available: u64| {
-            let settings = Settings { resident_budget_gib: budget, ..Settings::default() };
-            share_in_ram(&settings, experts << 30, available << 30)
-        };
-        assert_eq!([share(None, 32, 33), share(None, 32, 32), share(None, 32, 20)], [1.0, 0.875, 0.5]);
-        assert_eq!([share(Some(8.0), 32, 64), share(Some(40.0), 32, 8), share(None, 0, 0)], [0.25, 1.0, 1.0]);
+    const SIZE: usize = 32;
+    /// The file lacks this last expert.
+    const LOST: usize = 40;
+
+    fn sources() -> Vec<ExpertRows> {
+        let (format, mut file) = (Format::Q8_0, tempfile::tempfile().unwrap());
+        file.write_all(&random_blocks(format, LOST * SIZE * SIZE, 1)).unwrap();
+        let shard = Arc::new(Shard { path: "weights".into(), file });
+        let all = Rows { shard, offset: 0, format, count: (LOST + 9) * SIZE, columns: SIZE };
+        let source = |expert: usize| all.slice(expert * SIZE..(expert + 1) * SIZE);
+        let gate = |expert| source(if expert == LOST { LOST + 8 } else { expert });
+        (0..=LOST).map(|expert| ExpertRows { gate: gate(expert), up: source(0), down: source(1) }).collect()
+    }
+
+    fn loaded(chosen: &[usize]) -> ExpertStore {
+        let mut store = ExpertStore::new(sources(), chosen).unwrap();
+        Pool::new(Some(1)).unwrap().load(store.matrices_to_load(), |_| Ok(())).unwrap();
+        store
+    }
+
+    fn run(store: &mut ExpertStore, experts: &[usize], is_spare: Option<IsSpare>) -> Result<Vec<f32>> {
+        let mut cpu = Compute::new(&Settings { threads: Some(2), ..Settings::default() })?;
+        let routes: Vec<_> = (0..).zip(experts).map(|(output, &expert)| Route { expert, input: 0, output }).collect();
+        let mut out = vec![0.0; routes.len() * SIZE];
+        store.compute(&mut cpu, &mut out, &random_values(SIZE, 2), &routes, is_spare).map(|()| out)
+    }
+
+    fn held(store: &ExpertStore) -> Vec<usize> {
+        (0..=LOST).filter(|&expert| store.offset(expert).is_some()).collect()
     }
 
     #[test]
-    fn the_most_used_experts_stay_and_a_failed_read_loses_none_of_the_others() {
-        let (format, size, mut file) = (Format::Q8_0, 32, tempfile::tempfile().unwrap());
-        file.write_all(&random_blocks(format, 6 * size * size, 1)).unwrap();
-        let shard = Arc::new(Shard { path: "weights".into(), file });
-        // The file lacks the last expert.
-        let all = Rows { shard, offset: 0, format, count: 7 * size, columns: size };
-        let source = |expert: usize| all.slice(expert * size..(expert + 1) * size);
-        let sources = (0..7).map(|expert| ExpertRows { gate: source(expert), up: source(0), down: source(1) });
-        let (mut store, mut pool) = (ExpertStore::new(sources.collect(), 3).unwrap(), Pool::new(Some(2)).unwrap());
-        let held = |store: &ExpertStore| (0..7).filter(|&expert| store.places[expert].is_some()).collect::<Vec<_>>();
-
-        for experts in [&[4, 1][..], &[1, 4], &[0], &[2], &[3]] {
-            store.fetch(&mut pool, experts.iter().copied()).unwrap();
+    fn every_store_gives_the_same_bits_and_an_error_for_a_short_file() {
+        let all: Vec<_> = (0..LOST).collect();
+        let expected = run(&mut loaded(&all), &all, None).unwrap();
+        for mut store in [loaded(&[7, 3, 30]), loaded(&[]), ExpertStore::mapped(sources()).unwrap()] {
+            for is_spare in [None, Some(&(|expert: usize| expert == 3) as IsSpare), None] {
+                assert!(run(&mut store, &all, is_spare).unwrap() == expected);
+            }
+            assert_eq!(run(&mut store, &[LOST], None).unwrap_err().kind(), ErrorKind::File);
         }
-        assert_eq!(held(&store), [1, 3, 4]);
-        assert_eq!(store.fetch(&mut pool, [6].into_iter()).unwrap_err().kind(), ErrorKind::File);
-        assert_eq!(held(&store), [1, 4]);
-        store.fetch(&mut pool, [5, 0, 2].into_iter()).unwrap();
-        assert_eq!(held(&store), [0, 2, 5]);
+    }
+
+    #[test]
+    fn the_most_used_experts_stay_and_spare_ones_go_first() {
+        let (mut store, none): (_, Option<IsSpare>) = (loaded(&[4, 1, 9]), Some(&|_| false));
+        run(&mut store, &[2, 4], none).unwrap();
+        assert_eq!(held(&store), [1, 2, 4]);
+        // A prompt, which uses every expert, displaces none.
+        run(&mut store, &(0..LOST).collect::<Vec<_>>(), none).unwrap();
+        run(&mut store, &[5], None).unwrap();
+        assert_eq!(held(&store), [1, 2, 4]);
+        run(&mut store, &[6], Some(&|expert| expert == 4)).unwrap();
+        assert_eq!(held(&store), [1, 2, 6]);
+        assert!(run(&mut store, &[LOST], Some(&|expert| expert == 6)).is_err());
+        assert_eq!(held(&store), [1, 2]);
+    }
+
+    #[test]
+    fn places_that_a_gpu_is_copying_are_left_alone() {
+        let (mut store, all): (_, IsSpare) = (loaded(&[1, 2]), &|_| true);
+        store.lock(1);
+        assert_eq!((store.reserve(8, &|_| false), store.reserve(8, all)), (None, Some(store.layout.bytes)));
+        run(&mut store, &[3], Some(all)).unwrap();
+        assert_eq!(held(&store), [1]);
+        store.release();
+        assert_eq!(held(&store), [1, 8]);
     }
 }

@@ -79,7 +79,7 @@ impl Profile {
     }
 
     /// Indices into the counts, best first. Among equals, the layers take turns.
-    pub(super) fn ranking(&self) -> Vec<usize> {
+    pub fn ranking(&self) -> Vec<usize> {
         let numbers: Vec<_> = self.layers.iter().flat_map(|&experts| 0..experts).collect();
         let mut ranking: Vec<_> = (0..self.counts.len()).collect();
         ranking.sort_by(|&a, &b| self.counts[b].total_cmp(&self.counts[a]).then(numbers[a].cmp(&numbers[b])));

@@ -112,6 +112,8 @@ pub struct Tier {
     window: u32,
     /// The fraction of a fetch that earlier layers owe the link.
     owed: f32,
+    /// Whether a fetched expert may take a resident's slot.
+    pub keeps_fetches: bool,
 }
 
 impl Tier {
@@ -160,6 +162,7 @@ impl Tier {
             bytes,
             window: 1,
             owed: 0.0,
+            keeps_fetches: true,
         }
     }
 
@@ -214,7 +217,7 @@ impl Tier {
         for turn in 0..fetches {
             let miss = self.misses[self.misses.len() - 1 - turn];
             let index = first + routed[miss.index()].expert as usize;
-            let slot = self.evict_below(class, miss.score());
+            let slot = if self.keeps_fetches { self.evict_below(class, miss.score()) } else { None };
             if let Some(offset) = slot {
                 self.experts[index].home = Home::Resident(offset);
             }

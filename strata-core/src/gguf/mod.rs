@@ -2,6 +2,7 @@
 
 mod header;
 pub mod mistakes;
+mod read_ahead;
 mod rows;
 mod split;
 #[cfg(test)]
@@ -14,7 +15,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use header::{Header, TensorEntry};
-pub use rows::{Rows, Shard};
+pub use read_ahead::ReadAhead;
+pub use rows::{MappedRows, Rows, Shard};
 pub use value::{FromValue, Value};
 pub use writer::Writer;
 

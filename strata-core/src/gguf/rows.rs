@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::error::error;
+use crate::os::{self, Mapping};
 use crate::quant::Format;
 
 /// One open file of a model.
@@ -41,11 +42,45 @@ impl Rows {
         Self { offset: self.offset + (rows.start * self.row_bytes()) as u64, count: rows.len(), ..self.clone() }
     }
 
+    fn span(&self) -> Range<u64> {
+        self.offset..self.offset + self.bytes() as u64
+    }
+
+    /// Has the disk start on these rows.
+    pub fn will_read(&self) {
+        os::will_read(&self.shard.file, self.span());
+    }
+
     /// Fills `out` with the bytes that start at row `first`.
     pub fn read(&self, first: usize, out: &mut [u8]) -> Result<()> {
         let start = first * self.row_bytes();
         assert!(start + out.len() <= self.bytes());
         let Shard { path, file } = &*self.shard;
         file.read_exact_at(out, self.offset + start as u64).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+    }
+}
+
+/// A part of a tensor, read where the file cache holds it.
+pub struct MappedRows {
+    shard: Arc<Shard>,
+    span: Range<u64>,
+    mapping: Mapping,
+}
+
+impl MappedRows {
+    /// Maps the rows from `first` to `last`.
+    pub fn new(first: &Rows, last: &Rows) -> Result<Self> {
+        let (shard, span) = (first.shard.clone(), first.offset..last.span().end);
+        let mapping = Mapping::new(&shard.file, span.clone())
+            .map_err(|cause| error!(File, "{}: cannot map the file: {cause}", shard.path.display()))?;
+        Ok(Self { shard, span, mapping })
+    }
+
+    /// The bytes of `rows`, if they lie here and can be read.
+    pub fn get(&self, rows: &Rows) -> Option<&[u8]> {
+        let span = rows.span();
+        let lies_here =
+            Arc::ptr_eq(&self.shard, &rows.shard) && self.span.start <= span.start && span.end <= self.span.end;
+        lies_here.then(|| self.mapping.get(span))?
     }
 }

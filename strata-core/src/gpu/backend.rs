@@ -197,6 +197,7 @@ impl Backend for GpuBackend {
     }
 
     fn counters(&self) -> Counters {
-        self.loaded.as_ref().map_or(self.keepsake.counters, |loaded| loaded.tier.counters)
+        let counters = self.loaded.as_ref().map_or(self.keepsake.counters, |loaded| loaded.tier.counters);
+        Counters { bytes_from_files: self.cpu.pool.fetched_bytes, ..counters }
     }
 }

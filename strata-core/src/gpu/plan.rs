@@ -125,7 +125,7 @@ impl Plan {
         let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + loan).min(room);
 
         let footprint = Footprint {
-            ram: if streams { tier::plan_shelves(context, &slots).1 } else { 0 },
+            ram: if streams { tier::plan_shelves(context, &slots, region_bytes - loan).bytes } else { 0 },
             vram: (fixed_bytes + region_bytes) as u64,
             experts_in_vram: slots.residents().count(),
             experts,

@@ -2,6 +2,7 @@
 
 mod amd;
 mod faults;
+mod ram;
 pub(super) mod rig;
 mod routing;
 

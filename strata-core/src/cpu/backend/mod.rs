@@ -24,7 +24,7 @@ use self::memories::Memories;
 use self::ops::{Buffers, Runner, Workspace};
 use self::watch::Watch;
 use self::weights::Weights;
-use super::{Compute, ExpertStore, share_in_ram};
+use super::{Compute, ExpertStore, Mode, Ration};
 use crate::backend::{
     Backend, Buffer, Capacity, Counters, ExpertRows, Experts, Footprint, MAX_WINDOW, Matrix, Memory, MemoryShape, Pass,
     Program, Progress, Summary, Vector,
@@ -81,15 +81,14 @@ impl CpuBackend {
         })
     }
 
-    /// What a load would take now, and the share of the experts that it would hold.
-    fn plan(&self, vocabulary: usize) -> Result<(Footprint, f64)> {
+    /// What a load would take now, and the experts that it would hold.
+    fn plan(&self, vocabulary: usize) -> Result<(Footprint, Ration)> {
         let values =
             self.max_rows * (self.buffers.row_values() + self.weights.routed_values()) + MAX_WINDOW * vocabulary;
         let fixed = (self.weights.dense_bytes() + size_of::<f32>() * values) as u64;
         let available = os::available_memory().unwrap_or(u64::MAX);
-        let share =
-            share_in_ram(&self.settings, self.weights.expert_bytes(1.0) as u64, available.saturating_sub(fixed));
-        let needed = fixed + self.weights.expert_bytes(share) as u64;
+        let ration = Ration::new(&self.settings, &self.weights.demands(), available.saturating_sub(fixed));
+        let needed = fixed + ration.bytes;
         let (needed_mib, available_mib) = (needed.div_ceil(1 << 20), available >> 20);
         ensure!(
             needed <= available,
@@ -98,7 +97,7 @@ impl CpuBackend {
         );
         // Cells take RAM only as conversations grow, so a context that is never filled need not fit.
         let ram = needed.saturating_add(self.plan_memories().bytes() as u64);
-        Ok((Footprint { ram, experts: self.weights.expert_count(), ..Footprint::default() }, share))
+        Ok((Footprint { ram, experts: self.weights.expert_count(), ..Footprint::default() }, ration))
     }
 
     /// The layout of the conversations, without their memory.
@@ -145,16 +144,15 @@ impl Backend for CpuBackend {
     }
 
     fn load(&mut self, vocabulary: usize, progress: Progress) -> Result<()> {
-        let (footprint, share) = self.plan(vocabulary)?;
-        if share < 1.0 {
-            let [held, all] = [share, 1.0].map(|share| self.weights.expert_bytes(share).div_ceil(1 << 20));
-            self.log.info(format_args!("RAM holds {held} of the experts' {all} MiB; the rest are read when needed"));
+        let (footprint, ration) = self.plan(vocabulary)?;
+        if ration.mode != Mode::All {
+            self.log.info(&ration);
         }
         self.memories = self.plan_memories();
         self.memories.allocate().map_err(|error| error.about("max_context"))?;
         self.buffers.allocate(self.max_rows)?;
         self.logits = Logits::new(vocabulary)?;
-        self.stores = self.weights.load(&mut self.compute.pool, share, progress)?;
+        self.stores = self.weights.load(&mut self.compute.pool, &ration, progress)?;
         self.footprint = Some(footprint);
         Ok(())
     }
@@ -228,6 +226,6 @@ impl Backend for CpuBackend {
     }
 
     fn counters(&self) -> Counters {
-        self.counters
+        Counters { bytes_from_files: self.compute.pool.fetched_bytes, ..self.counters }
     }
 }

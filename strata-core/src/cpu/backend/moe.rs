@@ -49,7 +49,7 @@ impl Runner<'_> {
         routes.clear();
         routes.extend(choices.iter().enumerate().map(route));
         routes.sort_unstable_by_key(|route| route.expert);
-        self.stores[moe.experts.id].compute(self.compute, outputs, &x, routes)?;
+        self.stores[moe.experts.id].compute(self.compute, outputs, &x, routes, Some(&|_| false))?;
         self.counters.routed_to_cpu += routes.len() as u64;
 
         self.compute.pool.for_each_chunk(&mut y, width, |row, y| {

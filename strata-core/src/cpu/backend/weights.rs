@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::backend::{ExpertRows, Experts, Matrix, Progress, Vector};
 use crate::cpu::product::{CACHE_LINE, Packed};
-use crate::cpu::{ExpertLayout, ExpertStore, Pool, packed_size};
+use crate::cpu::{Demand, ExpertLayout, ExpertStore, Pool, Ration, packed_size};
 use crate::gguf::Rows;
 use crate::os::Pages;
 use crate::quant::Format;
@@ -22,12 +22,6 @@ struct ExpertLayer {
     sources: Vec<ExpertRows>,
     used: usize,
     layout: ExpertLayout,
-}
-
-impl ExpertLayer {
-    fn capacity(&self, share: f64) -> usize {
-        ExpertStore::capacity_for(share, self.sources.len(), self.used)
-    }
 }
 
 impl Weights {
@@ -62,9 +56,13 @@ impl Weights {
         self.dense_bytes + self.vectors.iter().map(|values| size_of_val(&values[..])).sum::<usize>()
     }
 
-    /// Of this share of the experts.
-    pub fn expert_bytes(&self, share: f64) -> usize {
-        self.layers.iter().map(|layer| layer.capacity(share) * layer.layout.bytes).sum()
+    pub fn demands(&self) -> Vec<Demand> {
+        let demand = |ExpertLayer { sources, layout, .. }: &ExpertLayer| Demand {
+            experts: sources.len(),
+            lacking: sources.len(),
+            expert_bytes: layout.bytes,
+        };
+        self.layers.iter().map(demand).collect()
     }
 
     pub fn expert_count(&self) -> usize {
@@ -76,10 +74,11 @@ impl Weights {
         self.layers.iter().map(|layer| layer.used * (layer.layout.columns + layer.layout.width)).max().unwrap_or(0)
     }
 
-    /// Reads the weights, and returns a store for this share of each layer's experts.
-    pub fn load(&mut self, pool: &mut Pool, share: f64, progress: Progress) -> Result<Vec<ExpertStore>> {
-        let stores = self.layers.iter().map(|layer| ExpertStore::new(layer.sources.clone(), layer.capacity(share)));
-        let mut stores = stores.collect::<Result<Vec<_>>>()?;
+    /// Reads the weights, and returns a store for each layer's experts.
+    pub fn load(&mut self, pool: &mut Pool, ration: &Ration, progress: Progress) -> Result<Vec<ExpertStore>> {
+        let store =
+            |(index, layer): (_, &ExpertLayer)| ration.store(index, layer.sources.clone(), 0..layer.sources.len());
+        let mut stores = self.layers.iter().enumerate().map(store).collect::<Result<Vec<_>>>()?;
         self.dense = Pages::new(self.dense_bytes)?;
         let mut rest = &mut self.dense[..];
         let dense = self.matrices.iter().map(|(source, _)| {

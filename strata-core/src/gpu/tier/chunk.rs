@@ -55,6 +55,8 @@ pub struct Conveyor {
     last_layer: Option<usize>,
     /// For each expert of the current layer, whether the link is to bring it if it is missing. Empty for all.
     wanted: Vec<bool>,
+    /// The disk has been told of the layers before this.
+    read_ahead: usize,
 }
 
 impl Conveyor {
@@ -67,6 +69,7 @@ impl Conveyor {
             layers: [None; BATCHES],
             last_layer: None,
             wanted: Vec::new(),
+            read_ahead: 0,
         })
     }
 }
@@ -105,7 +108,21 @@ impl ExpertTier {
             context.stream.synchronize()?;
             self.share_misses(context, layer, x, routing, rows)?;
         }
+        if self.ferry.is_some() {
+            self.read_ahead(pool, layer, rows);
+        }
         (0..BATCHES).try_for_each(|batch| self.fill(context, pool, ring, layer, batch))
+    }
+
+    /// Keeps the disk busy with what RAM lacks: for a long chunk, one layer beyond the one that is sent next.
+    fn read_ahead(&mut self, pool: &mut Pool, layer: usize, rows: usize) {
+        let end = if rows <= SELECTIVE_ROWS { layer + 1 } else { self.shelves.len().min(layer + 3) };
+        for layer in std::mem::replace(&mut self.conveyor.read_ahead, end).max(layer)..end {
+            let is_sent = |&expert: &usize| {
+                self.slots.offset(layer, expert).is_none() && self.conveyor.wanted.get(expert) != Some(&false)
+            };
+            self.shelves[layer].store.read_ahead(pool, (0..self.shelves[layer].experts()).filter(is_sent));
+        }
     }
 
     fn share_misses(
@@ -161,16 +178,13 @@ impl ExpertTier {
         let mut next = ring.skip(batch * batch_bytes(&context.declared));
         // SAFETY: no kernel reads a layer's places until `stage` has returned for it.
         let places = unsafe { self.mapped.slice_mut(conveyor.tables[layer].places, shelf.experts()) };
-        let mut copies = Vec::<(Range<usize>, Ptr<u8>)>::new();
+        let mut copies = Vec::new();
         for expert in experts {
             places[expert] = match self.slots.offset(layer, expert) {
                 Some(offset) => self.slot(offset),
                 None if conveyor.wanted.get(expert) == Some(&false) => Ptr::NULL,
                 None => {
-                    match copies.last_mut() {
-                        Some((run, _)) if run.end == expert => run.end += 1,
-                        _ => copies.push((expert..expert + 1, next)),
-                    }
+                    copies.push((expert, next));
                     let place = next;
                     next = next.skip(shelf.layout.bytes);
                     place
@@ -178,9 +192,8 @@ impl ExpertTier {
             };
         }
         context.copies.wait(&conveyor.emptied[batch])?;
-        let shelf = &mut self.shelves[layer];
-        copies.into_iter().try_for_each(|(experts, to)| shelf.send(&context.copies, pool, experts, to.address()))?;
-        context.copies.record(&conveyor.filled[batch])
+        self.send(context, pool, layer, &copies)?;
+        context.copies.record(&self.conveyor.filled[batch])
     }
 
     /// Has `queue` put each batch's kernels on the stream, and computes the CPU's share meanwhile.
@@ -199,9 +212,10 @@ impl ExpertTier {
             context.stream.wait(&self.conveyor.filled[batch])?;
             queue(self.batch(layer, batch))?;
             context.stream.record(&self.conveyor.emptied[batch])?;
-            if sends_ahead {
-                self.fill(context, &mut cpu.pool, ring, layer + 1, batch)?;
-            }
+        }
+        // This may wait for the disk, so the GPU has all its work first.
+        if sends_ahead {
+            (0..BATCHES).try_for_each(|batch| self.fill(context, &mut cpu.pool, ring, layer + 1, batch))?;
         }
         if self.routes.is_empty() {
             return Ok(Mailbox::default());
@@ -212,7 +226,7 @@ impl ExpertTier {
 
     /// Waits for what a chunk has queued, and forgets what the ring holds.
     pub fn drain(&mut self, context: &Context) -> Result<()> {
-        self.conveyor.layers = [None; BATCHES];
+        (self.conveyor.layers, self.conveyor.read_ahead) = ([None; BATCHES], 0);
         context.stream.synchronize()?;
         context.copies.synchronize()
     }

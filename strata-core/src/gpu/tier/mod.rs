@@ -5,6 +5,8 @@
 
 mod arena;
 mod chunk;
+mod ferry;
+mod swap;
 mod window;
 
 use std::time::Instant;
@@ -14,17 +16,20 @@ pub use chunk::ring_bytes;
 
 use self::arena::Shelf;
 use self::chunk::Conveyor;
+use self::ferry::Ferry;
+use self::swap::{Tenants, is_spare};
 use self::window::Desk;
 use super::Context;
 use super::args::{Mailbox, WINDOW};
 use super::driver::{Address, DeviceMemory, Event};
 use super::mapped::Mapped;
+use super::plan::Loan;
 use super::pointer::{Cursor, Ptr};
 use super::weights::Uploader;
 use crate::Result;
 use crate::backend::{Counters, Pass, Stage};
 use crate::config::Settings;
-use crate::cpu::{Compute, Pool, Route};
+use crate::cpu::{Compute, IsSpare, Pool, Route};
 use crate::experts::{LinkShare, Load, Profile, Tier};
 
 /// What a tier hands to the next when VRAM is released.
@@ -40,6 +45,11 @@ pub struct ExpertTier {
     region: DeviceMemory,
     /// One for each layer, or none if all experts are in VRAM.
     shelves: Vec<Shelf>,
+    /// This and `tenants` are there only if the shelves lack some experts.
+    ferry: Option<Ferry>,
+    tenants: Tenants,
+    /// The offset from which a prompt may borrow slots.
+    lendable_from: usize,
     link: LinkShare,
     /// The link's share of the misses, unless it is measured.
     pub fixed_share: Option<f32>,
@@ -63,38 +73,40 @@ pub struct ExpertTier {
 impl ExpertTier {
     pub fn load(
         context: &Context,
-        slots: Tier,
+        mut slots: Tier,
         region: DeviceMemory,
         max_rows: usize,
         keepsake: &mut Keepsake,
         uploader: &mut Uploader,
     ) -> Result<Self> {
-        let Context { gpu, declared, settings, stream, .. } = context;
+        let Context { gpu, declared, settings, copies, .. } = context;
         let place = |load: &Load| region.address() + load.offset as Address;
-        let (shelves, mut link_speed) = (&mut keepsake.shelves, 1.0);
-        if slots.holds_all() {
+        let (shelves, streams) = (&mut keepsake.shelves, !slots.holds_all());
+        let lendable_from = region.len() - Loan::bytes(context, max_rows, streams);
+        if !streams {
             shelves.clear();
-            uploader.upload(slots.residents().flat_map(|load| {
-                let layer = &declared.expert_layers[load.layer];
-                let (source, offsets) = (&layer.sources[load.expert], layer.layout().offsets);
-                let matrices = [&source.gate, &source.up, &source.down].into_iter().cloned();
-                matrices.zip(offsets.map(|offset| place(&load) + offset as Address))
-            }))?;
-        } else {
-            if shelves.is_empty() {
-                *shelves = Shelf::load_all(context, &slots, uploader)?;
-            }
-            // Filling the slots is also the probe of the link's speed.
-            let start = Instant::now();
-            let sent = slots.residents().try_fold(1, |bytes, load| {
-                let shelf = &mut shelves[load.layer];
-                shelf
-                    .send(stream, uploader.pool, load.expert..load.expert + 1, place(&load))
-                    .map(|()| bytes + shelf.layout.bytes)
-            });
-            stream.synchronize()?;
-            link_speed = sent? as f32 / start.elapsed().as_secs_f32();
+        } else if shelves.is_empty() {
+            *shelves = Shelf::load_all(context, &slots, lendable_from, uploader)?;
         }
+        let is_rationed = shelves.iter().any(|shelf| !shelf.store.holds_all());
+        // A fetch would overwrite its victim before that could move to RAM.
+        slots.keeps_fetches = !is_rationed;
+
+        let is_held = |load: &Load| streams && shelves[load.layer].store.offset(load.expert).is_some();
+        uploader.upload(slots.residents().filter(|load| !is_held(load)).flat_map(|load| {
+            let layer = &declared.expert_layers[load.layer];
+            let (source, offsets) = (&layer.sources[load.expert], layer.layout().offsets);
+            let matrices = [&source.gate, &source.up, &source.down].into_iter().cloned();
+            matrices.zip(offsets.map(|offset| place(&load) + offset as Address))
+        }))?;
+        // Filling the other slots is also the probe of the link's speed.
+        let start = Instant::now();
+        let sent = slots.residents().filter(is_held).try_fold(1, |bytes, load| {
+            let shelf = &shelves[load.layer];
+            shelf.send(context, &[(load.expert, Ptr::at(place(&load)))]).map(|_| bytes + shelf.layout.bytes)
+        });
+        copies.synchronize()?;
+        let link_speed = sent? as f32 / start.elapsed().as_secs_f32();
 
         let busy_since = DeviceMemory::new(gpu, size_of::<u64>())?;
         let cpu_rows = if shelves.is_empty() { 0 } else { max_rows.clamp(WINDOW, chunk::SELECTIVE_ROWS) };
@@ -106,6 +118,13 @@ impl ExpertTier {
         let expert_bytes = declared.most(|layer| layer.layout().bytes);
         Ok(Self {
             link: LinkShare::new(link_speed.max(1e9), uploader.pool.threads(), expert_bytes),
+            ferry: is_rationed.then(|| Ferry::new(context)).transpose()?,
+            tenants: slots
+                .residents()
+                .filter(|_| is_rationed)
+                .map(|load| (load.offset, (load.layer, load.expert)))
+                .collect(),
+            lendable_from,
             fixed_share: settings.pcie_frac,
             arriving: Vec::with_capacity(settings.adapt_swaps),
             arrived: Event::new(gpu)?,
@@ -126,7 +145,8 @@ impl ExpertTier {
     }
 
     /// No copy may be on its way.
-    pub fn into_keepsake(self) -> Keepsake {
+    pub fn into_keepsake(mut self) -> Keepsake {
+        self.land_swaps();
         Keepsake { profile: Some(self.slots.profile()), shelves: self.shelves, counters: self.counters }
     }
 
@@ -154,9 +174,10 @@ impl ExpertTier {
     /// Takes back any earlier loan, and lends the last `bytes` of the region.
     pub fn lend(&mut self, context: &Context, bytes: usize) -> Result<Address> {
         context.copies.synchronize()?;
-        self.arriving.drain(..).for_each(|swap| self.slots.landed(swap));
+        self.land_swaps();
         let offset = (self.region.len() - bytes) / Cursor::ALIGNMENT * Cursor::ALIGNMENT;
         self.slots.lend_from(offset);
+        self.tenants.retain(|_, &mut (layer, expert)| self.slots.offset(layer, expert).is_some());
         Ok(self.slot(offset).address())
     }
 
@@ -168,7 +189,7 @@ impl ExpertTier {
         }
         pool.wake();
         if !self.arriving.is_empty() && self.arrived.is_done()? {
-            self.arriving.drain(..).for_each(|swap| self.slots.landed(swap));
+            self.land_swaps();
         }
         for (layer, (shelf, &flags)) in self.shelves.iter().zip(&self.cached).enumerate() {
             // SAFETY: no pass is running.
@@ -195,16 +216,14 @@ impl ExpertTier {
         self.has_learned = true;
         let may_swap = rows <= WINDOW && self.arriving.is_empty();
         self.slots.rank(if may_swap { context.settings.adapt_swaps } else { 0 });
-        if may_swap {
-            self.arriving.extend(self.slots.swaps());
-            for &Load { layer, expert, offset } in &self.arriving {
-                let to = self.slot(offset);
-                self.shelves[layer].swap_in(context, pool, expert, to)?;
-            }
-            self.counters.swaps += self.arriving.len() as u64;
-            context.copies.record(&self.arrived)?;
-        }
-        Ok(())
+        if may_swap { self.start_swaps(context, pool) } else { Ok(()) }
+    }
+
+    /// Queues copies of a layer's experts, each to its place in VRAM. Those that RAM lacks are read first.
+    fn send(&mut self, context: &Context, pool: &mut Pool, layer: usize, experts: &[(usize, Ptr<u8>)]) -> Result<()> {
+        let shelf = &self.shelves[layer];
+        let unheld = shelf.send(context, experts)?;
+        self.ferry.as_mut().map_or(Ok(()), |ferry| ferry.carry(context, pool, &shelf.store, &unheld))
     }
 
     /// Has the pool compute `routes`, from the mailbox's inputs to its outputs.
@@ -219,7 +238,9 @@ impl ExpertTier {
                 self.mapped.slice(self.mailbox.inputs, rows * width),
             )
         };
-        shelf.store.compute(cpu, out, x, &self.routes)?;
+        // During a chunk the link reads the shelves.
+        let is_spare: IsSpare = &|expert| is_spare(&self.slots, self.lendable_from, layer, expert);
+        shelf.store.compute(cpu, out, x, &self.routes, (rows <= WINDOW).then_some(is_spare))?;
         self.counters.routed_to_cpu += self.routes.len() as u64;
         self.counters.cpu_expert_seconds += start.elapsed().as_secs_f64();
         Ok(())

@@ -89,7 +89,12 @@ impl ExpertTier {
         // An APU has no link to cross: it reads an expert where it lies.
         let in_place = context.gpu.device().integrated;
         let usual = if in_place { 1.0 } else { self.link.share() };
-        let share = if shelf.mapped().is_null() { 0.0 } else { self.fixed_share.unwrap_or(usual) };
+        // While some miss must come from the files, the CPU has time for the others, and may give their places away.
+        let is_at_hand = |routed: &Routed| {
+            let expert = routed.expert as usize;
+            !shelf.mapped(expert).is_null() || self.slots.offset(layer, expert).is_some()
+        };
+        let share = if desk.routed.iter().all(is_at_hand) { self.fixed_share.unwrap_or(usual) } else { 0.0 };
         self.slots.place(layer, &desk.routed, share, &mut desk.places);
 
         let mut fetched = 0;
@@ -103,13 +108,12 @@ impl ExpertTier {
                     self.counters.routed_to_vram += users;
                 }
                 Place::Fetch(_) if in_place => {
-                    *place = shelf.mapped().skip(expert * shelf.layout.bytes);
+                    *place = shelf.mapped(expert);
                     self.counters.routed_to_link += users;
                 }
                 Place::Fetch(offset) => {
                     *place = self.slot(offset);
-                    transfers[fetched] =
-                        Transfer { to: *place, from: shelf.mapped().skip(expert * shelf.layout.bytes) };
+                    transfers[fetched] = Transfer { to: *place, from: shelf.mapped(expert) };
                     fetched += 1;
                     self.counters.routed_to_link += users;
                 }
@@ -123,6 +127,9 @@ impl ExpertTier {
         self.desk.fetched = fetched;
         self.word(mailbox.planned, offset_of!(Flag, count)).store(fetched as u32, Ordering::Relaxed);
         self.raise(mailbox.planned, turn);
+        let fetches =
+            self.desk.routed.iter().zip(&self.desk.places).filter(|(_, place)| matches!(place, Place::Fetch(_)));
+        fetches.for_each(|(routed, _)| self.shelves[layer].store.count_use(routed.expert as usize));
         Ok(())
     }
 

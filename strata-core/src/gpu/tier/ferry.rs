@@ -1,0 +1,45 @@
+//! Brings VRAM the experts that RAM lacks: one pinned buffer is read from the files while the other crosses the link.
+
+use crate::Result;
+use crate::cpu::{ExpertStore, Pool};
+use crate::gpu::Context;
+use crate::gpu::driver::{Event, PinnedMemory};
+use crate::gpu::pointer::Ptr;
+
+/// The experts in each buffer.
+const LOAD: usize = 32;
+
+pub struct Ferry([(PinnedMemory, Event); 2]);
+
+impl Ferry {
+    pub fn new(Context { gpu, declared, .. }: &Context) -> Result<Self> {
+        let bytes = declared.most(|layer| LOAD.min(layer.sources.len()) * layer.layout().bytes);
+        let buffer = || Ok((PinnedMemory::new(gpu, bytes)?, Event::new(gpu)?));
+        Ok(Self([buffer()?, buffer()?]))
+    }
+
+    /// Reads each expert, and queues its copy to its place on the stream for copies.
+    pub fn carry(
+        &mut self,
+        context: &Context,
+        pool: &mut Pool,
+        store: &ExpertStore,
+        experts: &[(usize, Ptr<u8>)],
+    ) -> Result<()> {
+        let size = store.layout.bytes;
+        for load in experts.chunks(LOAD) {
+            self.0.swap(0, 1);
+            let (buffer, copied) = &self.0[0];
+            copied.synchronize()?;
+            // SAFETY: the buffer is ours alone, and its last copy has ended.
+            let blobs = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.len()) };
+            store.read(pool, load.iter().map(|&(expert, _)| expert), blobs)?;
+            for ((_, to), blob) in load.iter().zip(blobs.chunks_exact(size)) {
+                // SAFETY: the buffer is left alone until `copied`, and the backend ends its work before it drops one.
+                unsafe { context.copies.copy_to_device(to.address(), blob.as_ptr(), size) }?;
+            }
+            context.copies.record(copied)?;
+        }
+        Ok(())
+    }
+}
