@@ -135,6 +135,11 @@ impl Drafter {
             (Some(row), None) if row + 1 == self.cells.len() => row..row + 1,
             _ => 0..self.cells.len(),
         };
+        for Sequence { conversation, drafts, .. } in
+            sequences.iter().filter(|sequence| sequence.drafts.head_row.is_some())
+        {
+            model.expect(conversation.tokens.iter().copied().chain(drafts.chain.iter().map(|draft| draft.token)).rev());
+        }
         model.draft(stage, &self.cells, outputs.clone())?;
         for Sequence { drafts, .. } in sequences {
             let Some(row) = drafts.head_row else { continue };

@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::error::ensure;
 use crate::gguf::Rows;
@@ -10,51 +11,166 @@ use crate::{Result, quant};
 /// With fewer values than this for each, threads cost more than they save.
 const VALUES_PER_THREAD: usize = 1 << 17;
 
+/// A read that takes this long has gone to the disk.
+const DISK: Duration = Duration::from_micros(20);
+/// The rows that one thread has the disk read at once.
+const IN_FLIGHT: usize = 1024;
+/// Rows that were read ahead look cached, so a table counts as cold for this many look-ups after a slow read.
+const COLD_LOOK_UPS: u32 = 64;
+
 pub struct Table {
     rows: Rows,
     scale: f32,
+    /// The look-ups for which it still counts as cold. Hints for a table that is all in the file cache only cost time.
+    cold_for: u32,
 }
 
 impl Table {
     pub fn new(rows: Rows, scale: f32) -> Self {
-        Self { rows, scale }
+        Self { rows, scale, cold_for: COLD_LOOK_UPS }
     }
 
     pub fn len(&self) -> usize {
         self.rows.count
     }
 
+    pub fn is_cold(&self) -> bool {
+        self.cold_for > 0
+    }
+
+    pub fn row(&self, index: usize) -> Rows {
+        self.rows.slice(index..index + 1)
+    }
+
     /// Replaces `out` by the scaled rows, one after another.
-    pub fn look_up(&self, indices: &[usize], out: &mut Vec<f32>) -> Result<()> {
+    pub fn look_up(&mut self, indices: &[usize], out: &mut Vec<f32>) -> Result<()> {
         let Rows { count, columns, .. } = self.rows;
         for &index in indices {
             ensure!(index < count, InvalidInput, "token {index} is past the vocabulary of {count}");
         }
         out.resize(indices.len() * columns, 0.0);
+        let was_slow = self.share_out(indices, out)?;
+        self.cold_for = if was_slow { COLD_LOOK_UPS } else { self.cold_for.saturating_sub(1) };
+        Ok(())
+    }
+
+    /// [`Table::read`] on as many threads as pay.
+    fn share_out(&self, indices: &[usize], out: &mut [f32]) -> Result<bool> {
         let useful_threads = out.len() / VALUES_PER_THREAD;
         if useful_threads < 2 {
             return self.read(indices, out);
         }
         let share = indices.len().div_ceil(useful_threads.min(thread::available_parallelism().map_or(1, NonZero::get)));
         thread::scope(|scope| {
-            let parts = indices.chunks(share).zip(out.chunks_mut(share * columns));
+            let parts = indices.chunks(share).zip(out.chunks_mut(share * self.rows.columns));
             let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(|| self.read(indices, out))).collect();
-            readers
-                .into_iter()
-                .try_for_each(|reader| reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            readers.into_iter().try_fold(false, |any, reader| {
+                Ok(any | reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+            })
         })
     }
 
-    fn read(&self, indices: &[usize], out: &mut [f32]) -> Result<()> {
+    /// Tells whether any row came from the disk. After the first that does, the disk gets the next ones all at once.
+    fn read(&self, indices: &[usize], out: &mut [f32]) -> Result<bool> {
         thread_local!(static BYTES: std::cell::RefCell<Vec<u8>> = const { std::cell::RefCell::new(Vec::new()) });
         BYTES.with_borrow_mut(|bytes| {
             bytes.resize(self.rows.row_bytes(), 0);
-            for (&index, row) in indices.iter().zip(out.chunks_exact_mut(self.rows.columns)) {
-                self.rows.read(index, bytes)?;
+            let (mut hinted, mut was_slow) = (0, false);
+            for (turn, row) in out.chunks_exact_mut(self.rows.columns).enumerate() {
+                let start = Instant::now();
+                self.rows.read(indices[turn], bytes)?;
+                if start.elapsed() >= DISK {
+                    let end = indices.len().min(turn + IN_FLIGHT);
+                    indices[hinted.max(turn + 1)..end].iter().for_each(|&index| self.row(index).will_read());
+                    (hinted, was_slow) = (end, true);
+                }
                 quant::decode(self.rows.format, bytes, row);
                 row.iter_mut().for_each(|value| *value *= self.scale);
             }
-            Ok(())
+            Ok(was_slow)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::sync::Arc;
+
+    use rustix::fs::{Advice, fadvise};
+
+    use super::*;
+    use crate::gguf::{ReadAhead, Shard};
+    use crate::quant::{Format, random_blocks};
+
+    /// The real table's rows, in a file on the build's disk that is not in the file cache.
+    fn cold_table(count: usize) -> (Table, Vec<u8>) {
+        let (format, columns, period) = (Format::IQ4_NL, 160, 4099);
+        let block = random_blocks(format, period * columns, 1);
+        let mut file = tempfile::tempfile_in(strata_sim::repository().join("target")).unwrap();
+        (0..count.div_ceil(period)).for_each(|_| file.write_all(&block).unwrap());
+        file.sync_all().unwrap();
+        let shard = Arc::new(Shard { path: "table".into(), file });
+        let table = Table::new(Rows { shard, offset: 0, format, count, columns }, 0.5);
+        evict(&table);
+        (table, block)
+    }
+
+    fn evict(table: &Table) {
+        fadvise(&table.rows.shard.file, 0, None, Advice::DontNeed).unwrap();
+    }
+
+    fn random_rows(table: &Table, count: usize) -> Vec<usize> {
+        (0..count).map(|_| fastrand::usize(..table.len())).collect()
+    }
+
+    #[test]
+    fn rows_are_the_same_from_the_disk_and_from_the_cache() {
+        let (mut table, block) = cold_table(200_000);
+        let mut period = vec![0.0; block.len() / 90 * 160];
+        quant::decode(table.rows.format, &block, &mut period);
+        let mut found = Vec::new();
+        for count in [1, 64, 3 * IN_FLIGHT] {
+            let indices = random_rows(&table, count);
+            let values = indices.iter().flat_map(|index| &period[index * 160 % period.len()..][..160]);
+            let expected: Vec<_> = values.map(|value| 0.5 * value).collect();
+            evict(&table);
+            for _ in 0..2 {
+                table.look_up(&indices, &mut found).unwrap();
+                assert!(found == expected, "{count} rows");
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "a benchmark, which writes 8 GB"]
+    fn benchmark_a_cold_table() {
+        let (mut table, mut out, mut ahead) = (cold_table(90_000_000).0, Vec::new(), ReadAhead::default());
+        for (tokens, repeats) in [(4, 200), (4096, 3)].repeat(2) {
+            let mut times = [Duration::ZERO; 4];
+            for _ in 0..repeats {
+                let indices = random_rows(&table, 16 * tokens);
+                for (way, time) in times.iter_mut().enumerate() {
+                    if way < 3 {
+                        evict(&table);
+                    }
+                    if way == 2 {
+                        ahead.request(indices.iter().map(|&index| table.row(index)).collect());
+                        // About what an H100 takes for as many tokens.
+                        thread::sleep(Duration::from_micros(200) * tokens as u32);
+                    }
+                    let start = Instant::now();
+                    match way {
+                        0 => indices.iter().for_each(|&index| table.rows.read(index, &mut [0; 90]).unwrap()),
+                        _ => table.look_up(&indices, &mut out).unwrap(),
+                    }
+                    *time += start.elapsed() / repeats;
+                }
+            }
+            let [serial, cold, ahead, cached] = times;
+            println!(
+                "{tokens} tokens: one by one {serial:.2?}, cold {cold:.2?}, read ahead {ahead:.2?}, cached {cached:.2?}"
+            );
+        }
     }
 }

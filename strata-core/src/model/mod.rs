@@ -159,14 +159,22 @@ impl Model {
             self.indices.extend(tokens[start..].iter().map(|&token| token as usize));
         }
         self.bound.embeddings.look_up(&self.indices, &mut self.embeddings)?;
-        if let Some(ngrams) = &self.bound.ngrams {
-            self.indices.clear();
-            for run in runs {
-                (run.start..run.tokens.len()).for_each(|last| ngrams.rows(&run.tokens[..=last], &mut self.indices));
-            }
-            ngrams.table.look_up(&self.indices, &mut self.ngrams)?;
+        if let Some(ngrams) = &mut self.bound.ngrams {
+            ngrams.look_up(runs, &mut self.ngrams)?;
         }
         self.run(Stage::Trunk, outputs, cancelled)
+    }
+
+    /// Says which tokens the pass after the next will take: those from `start` on.
+    pub fn expect_later(&mut self, tokens: &[u32], start: usize) {
+        self.bound.ngrams.iter_mut().for_each(|ngrams| ngrams.expect_later(tokens, start));
+    }
+
+    /// Says that the next pass may take a token, given with those before it from the last to the first.
+    pub fn expect(&mut self, latest_first: impl Iterator<Item = u32>) {
+        if let Some(ngrams) = &mut self.bound.ngrams {
+            ngrams.expect(latest_first);
+        }
     }
 
     /// Gives logits to other rows of the last [`Model::forward`], before any [`Model::draft`].

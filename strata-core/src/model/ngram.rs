@@ -1,13 +1,19 @@
 //! Hashed n-gram embeddings (PLE): which table rows a token reads, and the layer that adds them to the residual.
 
+use super::Run;
 use super::binder::Binder;
 use super::lookup::Table;
 use crate::Result;
 use crate::backend::{Buffer, Matrix, MemoryShape, Ngram, Ops};
+use crate::gguf::{ReadAhead, Rows};
 
 pub struct NgramTable {
-    pub table: Table,
+    table: Table,
     hash: NgramHash,
+    indices: Vec<usize>,
+    /// Rows to read ahead once the next look-up has its own.
+    later: Vec<Rows>,
+    read_ahead: ReadAhead,
 }
 
 struct NgramHash {
@@ -41,19 +47,50 @@ impl NgramTable {
             heads.iter().all(|&(size, offset)| size > 0 && offset.saturating_add(size) <= table.len() as u64),
             "an n-gram head is empty or lies outside per_layer_token_embd",
         )?;
-        Ok(Self { table, hash: NgramHash { multipliers, heads, cut: binder.key("ple.eos_token_id")? } })
+        let hash = NgramHash { multipliers, heads, cut: binder.key("ple.eos_token_id")? };
+        Ok(Self { table, hash, indices: Vec::new(), later: Vec::new(), read_ahead: ReadAhead::default() })
     }
 
-    /// Appends the table rows for the last of `tokens`.
-    pub fn rows(&self, tokens: &[u32], rows: &mut Vec<usize>) {
-        self.hash.rows(tokens, rows);
+    /// Replaces `out` by the embeddings of the runs' new tokens.
+    pub fn look_up(&mut self, runs: &[Run], out: &mut Vec<f32>) -> Result<()> {
+        self.indices.clear();
+        runs.iter().for_each(|run| self.add_indices(run.tokens, run.start));
+        let later = std::mem::take(&mut self.later);
+        self.table.look_up(&self.indices, out).map(|()| self.read_ahead.request(later))
+    }
+
+    fn add_indices(&mut self, tokens: &[u32], start: usize) {
+        (start..tokens.len()).for_each(|last| self.hash.rows(tokens[..=last].iter().rev().copied(), &mut self.indices));
+    }
+
+    /// Has the disk read the rows of the tokens from `start` on, while the next pass computes.
+    pub fn expect_later(&mut self, tokens: &[u32], start: usize) {
+        if self.table.is_cold() {
+            self.indices.clear();
+            self.add_indices(tokens, start);
+            self.later = self.rows();
+        }
+    }
+
+    /// Has the disk start on the rows of one token, given with those before it from the last to the first.
+    pub fn expect(&mut self, latest_first: impl Iterator<Item = u32>) {
+        if self.table.is_cold() {
+            self.indices.clear();
+            self.hash.rows(latest_first, &mut self.indices);
+            self.read_ahead.request(self.rows());
+        }
+    }
+
+    fn rows(&self) -> Vec<Rows> {
+        self.indices.iter().map(|&index| self.table.row(index)).collect()
     }
 }
 
 impl NgramHash {
-    fn rows(&self, tokens: &[u32], rows: &mut Vec<usize>) {
-        let Some((&current, earlier)) = tokens.split_last() else { return };
-        let history = earlier.iter().rev().copied().take_while(|&token| token != self.cut);
+    /// Appends the table rows for a token, given with those before it from the last to the first.
+    fn rows(&self, mut latest_first: impl Iterator<Item = u32>, rows: &mut Vec<usize>) {
+        let Some(current) = latest_first.next() else { return };
+        let history = latest_first.take_while(|&token| token != self.cut);
         let history = history.chain(std::iter::repeat(self.cut));
         let lengths = self.heads.chunks(self.heads.len() / (self.multipliers.len() - 1));
         let mut hash = u64::from(current).wrapping_mul(self.multipliers[0]);
@@ -113,7 +150,7 @@ mod tests {
 
     fn rows(tokens: &[u32]) -> Vec<usize> {
         let mut rows = Vec::new();
-        real_hash().rows(tokens, &mut rows);
+        real_hash().rows(tokens.iter().rev().copied(), &mut rows);
         rows
     }
 

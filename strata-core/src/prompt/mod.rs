@@ -105,6 +105,8 @@ impl Reading {
         let rows = chunking.rows(stop - start);
         let first = first_output.saturating_sub(start).min(rows);
         let (slot, tentative) = (conversation.slot, chunking.is_tentative(rows));
+        let next_end = conversation.tokens.len().min(start + rows + chunking.most_rows);
+        model.expect_later(&conversation.tokens[..next_end], start + rows);
         let run = Run { slot, tokens: &conversation.tokens[..start + rows], start, tentative };
         model.forward_unless(&[run], first..rows.min(first + MAX_WINDOW), cancelled.filter(|_| rows > MAX_WINDOW))?;
         if tentative {
