@@ -42,6 +42,35 @@ impl<const N: usize> Codebook<N> {
     }
 }
 
+/// Levels that take a sign from elsewhere, as bytes that are raised by the largest of them.
+#[derive(Clone, Copy)]
+pub struct SignedLevels {
+    pub zero: u8,
+    /// The positive level for each nibble.
+    pub positive: [u8; 16],
+    /// The bits of a nibble that number a level, and one of the others.
+    pub mask: u8,
+    pub sign: u8,
+    /// As `positive`, but negative where the nibble has `sign`.
+    pub signed: [u8; 16],
+}
+
+impl SignedLevels {
+    /// For levels that are numbered by a nibble's bits from `shift` up.
+    pub const fn new(levels: &[i8], shift: usize) -> Self {
+        let (zero, sign) = (levels[levels.len() - 1] as u8, if shift == 0 { 8 } else { 1 });
+        let positive = level_table(levels, shift, 1, zero);
+        let (mut signed, mut nibble) = (positive, 0);
+        while nibble < signed.len() {
+            if nibble as u8 & sign != 0 {
+                signed[nibble] = 2 * zero - positive[nibble];
+            }
+            nibble += 1;
+        }
+        Self { zero, positive, mask: (levels.len().next_power_of_two() as u8 - 1) << shift, sign, signed }
+    }
+}
+
 /// The table that takes a nibble's bits from `shift` up to `factor * level + zero`.
 pub const fn level_table(levels: &[i8], shift: usize, factor: i8, zero: u8) -> [u8; 16] {
     let (mut table, mut nibble) = ([0; 16], 0);

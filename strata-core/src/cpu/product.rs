@@ -141,7 +141,8 @@ fn quantised_tiles<L: Lanes, U: Unpack, const MOST: usize, const VECTORS: usize>
         for span in 0..groups.div_ceil(SPAN) {
             for lane in (0..TILE / L::WIDTH).map(|part| part * L::WIDTH) {
                 let place = Place { lanes, reach, groups, span, lane };
-                if const { MOST == 1 } {
+                // Unrolled, AVX2's look-ups for IQ3 would outgrow the cache of decoded instructions.
+                if const { MOST == 1 && (L::WIDTH == TILE || !matches!(U::FORMAT, Format::IQ3_XXS | Format::IQ3_S)) } {
                     unrolled!(within in [0, 1, 2, 3] => place.add::<U, VECTORS>(&mut partials, tiles, inputs, within));
                 } else {
                     for within in 0..SPAN {

@@ -1,6 +1,8 @@
 //! Decodes one group of a packed block for a vector of rows: each format once, for every width.
 
-use super::codebook::{self, Codebook, IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, level_table};
+use super::codebook::{
+    self, Codebook, IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, SignedLevels, level_table,
+};
 use super::lanes::{Coding, Floats, Lanes, Words};
 use crate::quant::{Format, TILE, grids};
 
@@ -125,27 +127,27 @@ impl<L: Lanes> Block<'_, L> {
         Group::new(codes, 0, largest, d * scale).plus(dmin * -1.0 * min)
     }
 
-    /// A group from its magnitudes, raised by `zero`, and its 32 sign bits.
-    #[inline(always)]
-    fn signed(self, raised: [Words<L>; 8], zero: u8, signs: Words<L>, scale: Floats<L>) -> Group<L> {
-        let twice_zero = self.lanes.word(2 * u32::from(zero) * 0x0101_0101);
-        Group::new(codes!(k => signs.select_by_bits(4 * k, twice_zero - raised[k], raised[k])), zero, 2 * zero, scale)
-    }
-
-    /// An IQ2 group, from its four entries and its sign bits.
+    /// An IQ2 group, from its four entries and its 32 sign bits.
     #[inline(always)]
     fn iq2(self, entries: [Words<L>; 4], signs: Words<L>, scale: Floats<L>) -> Group<L> {
-        self.signed(codes!(k => entries[k / 2].look_up(IQ2[k % 2])), IQ2_ZERO, signs, scale)
+        let codes = codes!(k => self.lanes.signed_levels(&IQ2[k % 2], entries[k / 2], signs, 4 * k));
+        Group::new(codes, IQ2[0].zero, 2 * IQ2[0].zero, scale)
     }
 
-    /// The magnitudes of IQ3 group `a`, from a byte of the indices' ninth bits.
+    /// The entries of IQ3 group `a`, from a byte of the indices' ninth bits.
     #[inline(always)]
-    fn iq3<const N: usize>(self, a: usize, high: Words<L>, book: &Codebook<N>, table: [u8; 16]) -> [Words<L>; 8] {
-        let entries = halves!(h => {
+    fn iq3_entries<const N: usize>(self, a: usize, high: Words<L>, book: &Codebook<N>) -> [[Words<L>; 4]; 2] {
+        halves!(h => {
             let high = high.select_by_bits(4 * h, self.lanes.word(0x0101_0101), self.lanes.word(0));
             self.word(2 * a + h).entries(high, book)
-        });
-        codes!(k => entries[k / 4][k % 4].look_up(table))
+        })
+    }
+
+    /// An IQ3 group, from its entries and its 32 sign bits.
+    #[inline(always)]
+    fn iq3(self, levels: &SignedLevels, entries: [[Words<L>; 4]; 2], signs: Words<L>, scale: Floats<L>) -> Group<L> {
+        let codes = codes!(k => self.lanes.signed_levels(levels, entries[k / 4][k % 4], signs, 4 * k));
+        Group::new(codes, levels.zero, 2 * levels.zero, scale)
     }
 
     /// IQ1 group `a`, from its indices' high bits and, for each entry, a word whose bit 0 makes its shift negative.
@@ -205,7 +207,7 @@ formats! {
         Group::new(codes, 128, 255, block.word(0).split_f16()[0] * scale)
     }
     MXFP4 => {
-        // 2^(e - 128) as a product of normal numbers, since it may not be one itblock.
+        // 2^(e - 128) as a product of normal numbers, since it may not be one itself.
         let exponent = block.lanes.load_i8(&block.bytes[block.lane..]);
         let root = (exponent.field(1, 7) - block.lanes.word(u32::from(-63_i8 as u8))) << 23;
         let root = root.as_floats();
@@ -256,14 +258,14 @@ formats! {
         block.iq2(entries, block.word(8 + a), block.d() * 0.125).times(halves!(h => odd(block.field(18, 4, 2 * a + h))))
     }
     IQ3_XXS => {
-        let table = const { level_table(&IQ3_XXS_LEVELS, 0, 1, IQ3_XXS_ZERO) };
-        let (raised, tail) = (block.iq3(a, block.lanes.word(0), &codebook::IQ3_XXS, table), block.word(16 + a));
-        block.signed(raised, IQ3_XXS_ZERO, with_parity(tail.fields_to_bytes(7)), block.d() * odd(tail >> 28) * 0.25)
+        let (entries, tail) = (block.iq3_entries(a, block.lanes.word(0), &codebook::IQ3_XXS), block.word(16 + a));
+        let (levels, signs) = (&const { SignedLevels::new(&IQ3_XXS_LEVELS, 0) }, with_parity(tail.fields_to_bytes(7)));
+        block.iq3(levels, entries, signs, block.d() * odd(tail >> 28) * 0.25)
     }
     IQ3_S => {
-        let table = const { level_table(&IQ3_S_LEVELS, 0, 1, IQ3_S_ZERO) };
-        let raised = block.iq3(a, block.field(16, 8, a), &codebook::IQ3_S, table);
-        block.signed(raised, IQ3_S_ZERO, block.word(18 + a), block.d() * odd(block.field(26, 4, a)))
+        let entries = block.iq3_entries(a, block.field(16, 8, a), &codebook::IQ3_S);
+        let levels = &const { SignedLevels::new(&IQ3_S_LEVELS, 0) };
+        block.iq3(levels, entries, block.word(18 + a), block.d() * odd(block.field(26, 4, a)))
     }
     IQ1_S => {
         let high = block.field(8, 16, a);
@@ -293,16 +295,13 @@ fn with_parity<L: Lanes>(signs: Words<L>) -> Words<L> {
     signs | (signs ^ signs >> 4).look_up(PARITY)
 }
 
-// Codes are raised to be unsigned. These are the bytes for zero, and the raised levels.
+// Codes are raised to be unsigned.
 
 const IQ1_ZERO: u8 = 9;
-const IQ2_ZERO: u8 = 43;
-const IQ3_XXS_ZERO: u8 = 62;
-const IQ3_S_ZERO: u8 = 15;
 
 const IQ4: [u8; 16] = level_table(&grids::IQ4, 0, 1, 128);
 const FP4: [u8; 16] = level_table(&grids::FP4, 0, 1, 12);
 /// For the first four values of an entry, and for the last four.
-const IQ2: [[u8; 16]; 2] = halves!(h => level_table(&IQ2_LEVELS, 2 * h, 1, IQ2_ZERO));
+const IQ2: [SignedLevels; 2] = halves!(h => SignedLevels::new(&IQ2_LEVELS, 2 * h));
 /// `8 * grid + 1`, likewise.
 const IQ1: [[u8; 16]; 2] = halves!(h => level_table(&IQ1_LEVELS, 2 * h, 8, IQ1_ZERO + 1));

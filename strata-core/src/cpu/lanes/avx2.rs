@@ -4,7 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Codebook, Coding, Lanes, Words, intrinsics, read, remove_zero};
+use super::{Codebook, Coding, Lanes, SignedLevels, Words, intrinsics, read, remove_zero};
+use crate::cpu::unpack::unrolled;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx2(());
@@ -13,6 +14,16 @@ impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
             .then_some(Self(()))
+    }
+
+    /// The lanes of `b` that `MASK` names, and the others of `a`. Left alone, the compiler makes slower inserts of it.
+    #[inline(always)]
+    fn blend<const MASK: i32>(self, a: __m256i, b: __m256i) -> __m256i {
+        // SAFETY: `detect` found the instructions.
+        unsafe {
+            let [a, b] = [touch(_mm256_castsi256_ps(a)), touch(_mm256_castsi256_ps(b))];
+            _mm256_blend_epi32::<MASK>(_mm256_castps_si256(a), _mm256_castps_si256(b))
+        }
     }
 }
 
@@ -101,21 +112,43 @@ unsafe impl Lanes for Avx2 {
         }
     }
 
+    /// The sign joins the level's number, as a blend of bytes costs more than a look-up.
+    #[inline(always)]
+    fn signed_levels(self, levels: &SignedLevels, entry: Words<Self>, signs: Words<Self>, first: usize) -> Words<Self> {
+        let bits = self.and(self.spread_byte(signs.1, first / 8), self.splat_word(0x0804_0201 << (first % 8)));
+        // SAFETY: `detect` found the instructions, and the table is as long as what is read.
+        unsafe {
+            let sign = _mm256_set1_epi8(levels.sign as i8);
+            let sign = if first % 8 == 0 { _mm256_sign_epi8(sign, bits) } else { _mm256_min_epu8(sign, bits) };
+            // An entry of four values has nothing but its levels' numbers.
+            let numbers =
+                if levels.mask == 7 { entry.1 } else { self.and(entry.1, _mm256_set1_epi8(levels.mask as i8)) };
+            Words(self, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(&levels.signed)), self.or(numbers, sign)))
+        }
+    }
+
     /// Plain loads, as most CPUs without AVX-512 gather more slowly.
     #[inline(always)]
     fn entries<const N: usize>(self, book: &Codebook<N>, low: __m256i, high: __m256i) -> [__m256i; 4] {
         // SAFETY: `detect` found the instructions, the arrays are of equal sizes, and the masked indices lie within
-        // the book. Volatile reads keep the indices in memory, from where they are cheapest to take.
+        // the book. Volatile reads take a lane's four indices through memory, which is the cheapest way out of a vector.
         unsafe {
             let high = _mm256_and_si256(high, _mm256_set1_epi8((N / 256 - 1) as i8));
-            let indices: [[u16; 4]; 8] = transmute([_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)]);
-            let mut entries = [[0_u32; 8]; 4];
-            for (byte, entries) in entries.iter_mut().enumerate() {
-                for (entry, place) in entries.iter_mut().zip([0, 1, 4, 5, 2, 3, 6, 7]) {
-                    *entry = *book.words.get_unchecked(usize::from((&raw const indices[place][byte]).read_volatile()));
-                }
-            }
-            transmute::<[[u32; 8]; 4], [__m256i; 4]>(entries)
+            let stored: [u64; 8] = transmute([_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)]);
+            let indices = unrolled!(place in [0, 1, 4, 5, 2, 3, 6, 7] => (&raw const stored[place]).read_volatile());
+            unrolled!(byte in [0, 1, 2, 3] => {
+                let [a, b] = unrolled!(first in [0, 4] => {
+                    let [a, b] = unrolled!(pair in [0, 2] => {
+                        let [a, b] = unrolled!(lane in [0, 1] => {
+                            let index = (indices[first + pair + lane] >> (16 * byte)) as u16;
+                            self.splat_word(*book.words.get_unchecked(usize::from(index)))
+                        });
+                        self.blend::<0xaa>(a, b)
+                    });
+                    self.blend::<0xcc>(a, b)
+                });
+                self.blend::<0xf0>(a, b)
+            })
         }
     }
 }

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 
 use super::avx2::FIRST_BYTES;
 use super::{Codebook, Coding, Lanes, Words, intrinsics, read, remove_zero};
+use crate::cpu::unpack::unrolled;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512(());
@@ -44,18 +45,16 @@ impl Avx512 {
         }
     }
 
-    /// `table[(256 * high + low) % N]` for each byte, with `N` up to 1024.
+    /// `table[(256 * high + low) % N]` for each byte, with `N` up to 2048.
     #[inline(always)]
     fn look_up_bytes<const N: usize>(self, table: &[u8; N], low: __m512i, high: __m512i) -> __m512i {
-        let mut found = self.look_up_256(table, low);
-        if N > 256 {
-            found = self.select_bytes(high, 0x0101_0101, self.look_up_256(&table[256..], low), found);
+        let mut found = unrolled!(page in [0, 1, 2, 3, 4, 5, 6, 7] => self.look_up_256(&table[256 * page % N..], low));
+        for bit in 0..(N / 256).ilog2() {
+            for pair in 0..(N / 512) >> bit {
+                found[pair] = self.select_bytes(high, 0x0101_0101 << bit, found[2 * pair + 1], found[2 * pair]);
+            }
         }
-        if N > 512 {
-            let (third, fourth) = (self.look_up_256(&table[512..], low), self.look_up_256(&table[768..], low));
-            found = self.select_bytes(high, 0x0202_0202, self.select_bytes(high, 0x0101_0101, fourth, third), found);
-        }
-        found
+        found[0]
     }
 }
 
@@ -125,30 +124,15 @@ unsafe impl Lanes for Avx512 {
         }
     }
 
-    /// Byte permutes find 64 entries at once, which beats gathers in all but the largest book.
+    /// Byte permutes find 64 entries at once, which beats gathers.
     #[inline(always)]
     fn entries<const N: usize>(self, book: &Codebook<N>, low: __m512i, high: __m512i) -> [__m512i; 4] {
-        let pairs = match N {
-            ..=1024 => self.pair_bytes(
-                self.look_up_bytes(&book.planes[0], low, high),
-                self.look_up_bytes(&book.planes[1], low, high),
-            ),
-            _ => self.pair_bytes(low, high),
-        };
-        let mut entries = [low; 4];
-        for (byte, entry) in entries.iter_mut().enumerate() {
-            let (pair, first_bit) = (pairs[byte % 2], byte / 2 * 16);
-            // SAFETY: `detect` found the instructions, and the masked indices lie within the book.
-            *entry = unsafe {
-                if N <= 1024 {
-                    let nibbles = _mm512_set1_epi64(0x2c28_2420_0c08_0400 + first_bit as i64 * 0x0101_0101_0101_0101);
-                    _mm512_multishift_epi64_epi8(nibbles, pair)
-                } else {
-                    let indices = self.and(self.shift_right(pair, first_bit), self.splat_word(N as u32 - 1));
-                    _mm512_i32gather_epi32::<4>(indices, book.words.as_ptr().cast())
-                }
-            };
-        }
-        entries
+        let [first, second] = unrolled!(plane in [0, 1] => self.look_up_bytes(&book.planes[plane], low, high));
+        let pairs = self.pair_bytes(first, second);
+        unrolled!(byte in [0, 1, 2, 3] => {
+            let nibbles = 0x2c28_2420_0c08_0400 + (byte / 2 * 16) as i64 * 0x0101_0101_0101_0101;
+            // SAFETY: `detect` found the instructions.
+            unsafe { _mm512_multishift_epi64_epi8(_mm512_set1_epi64(nibbles), pairs[byte % 2]) }
+        })
     }
 }

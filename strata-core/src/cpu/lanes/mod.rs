@@ -13,7 +13,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 use self::avx2::Avx2;
 use self::avx512::Avx512;
 use self::portable::Portable;
-use super::codebook::Codebook;
+use super::codebook::{Codebook, SignedLevels};
 use crate::Result;
 use crate::config::SimdChoice;
 use crate::error::error;
@@ -139,6 +139,13 @@ pub unsafe trait Lanes: Copy {
 
     /// The exact dot product of each lane's codes with `x`, whose words hold four signed bytes that total `sum`.
     fn dot(self, codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> Self::F;
+
+    /// The level for each byte of an entry, negated as the four bits of `signs` from bit `first` say.
+    #[inline(always)]
+    fn signed_levels(self, levels: &SignedLevels, entry: Words<Self>, signs: Words<Self>, first: usize) -> Words<Self> {
+        let positive = entry.look_up(levels.positive);
+        signs.select_by_bits(first, self.word(2 * u32::from(levels.zero) * 0x0101_0101) - positive, positive)
+    }
 
     #[inline(always)]
     fn word(self, value: u32) -> Words<Self> {
