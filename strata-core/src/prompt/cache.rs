@@ -57,16 +57,23 @@ pub struct Cache {
     on_gpu: bool,
 }
 
+/// The most checkpoints of this size for a conversation, and the fewest tokens between two.
+fn spacing(settings: &Settings, state_bytes: usize) -> (usize, usize) {
+    let most = settings.prompt_cache.unwrap_or((CHECKPOINT_BYTES / state_bytes.max(1)).clamp(4, 64));
+    (most, (state_bytes / BYTES_PER_TOKEN_SAVED).clamp(1, WIDEST_GAP))
+}
+
 impl Cache {
     pub fn new(settings: &Settings, chunking: Chunking, backend: &mut dyn Backend, on_gpu: bool) -> Result<Self> {
         let state_bytes = backend.checkpoint(0)?.len();
+        let (most_checkpoints, gap) = spacing(settings, state_bytes);
         Ok(Self {
             idle: (0..settings.parallel).map(|slot| Conversation { slot, ..Conversation::default() }).collect(),
             parked: Vec::new(),
             chunking,
             recurrent: state_bytes > 0,
-            most_checkpoints: settings.prompt_cache.unwrap_or((CHECKPOINT_BYTES / state_bytes.max(1)).clamp(4, 64)),
-            gap: (state_bytes / BYTES_PER_TOKEN_SAVED).clamp(1, WIDEST_GAP),
+            most_checkpoints,
+            gap,
             parked_budget: settings.parked_mib << 20,
             on_gpu,
         })
@@ -267,5 +274,58 @@ impl Cache {
         });
         marks.reverse();
         marks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Log;
+    use crate::backend::Capacity;
+    use crate::cpu::CpuBackend;
+    use crate::gguf::Gguf;
+    use crate::model::Model;
+
+    const END_OF_TURN: u32 = 297;
+    /// The recurrent state of Qwen3.8-Flash-Next, whose checkpoints are far dearer than a fixture's.
+    const REAL_STATE_BYTES: usize = 113_000_000;
+
+    #[test]
+    fn with_the_real_models_spacing_an_agent_rereads_at_most_512_old_tokens() {
+        let (settings, log) = (Settings { threads: Some(1), ..Settings::default() }, Log::default());
+        let gguf = Gguf::open(&strata_sim::repository().join("fixtures/qwen4exp-tiny/model.gguf")).unwrap();
+        let backend = CpuBackend::new(&settings, Capacity { slots: 1, context: 8192 }, &log).unwrap();
+        let mut model = Model::declare(&gguf, None, false, Box::new(backend), &log).unwrap();
+        model.load(&|_, _| Ok(())).unwrap();
+        let chunking = Chunking::new(&settings, model.backend().max_rows());
+        let mut cache = Cache::new(&settings, chunking, model.backend(), true).unwrap();
+        (cache.most_checkpoints, cache.gap) = spacing(&settings, REAL_STATE_BYTES);
+
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut message =
+            |tokens: usize| Vec::from_iter((0..tokens).map(|_| random.u32(100..290)).chain([END_OF_TURN]));
+        let (mut chats, mut earlier) = ([vec![message(700)], vec![message(600)]], Vec::<Vec<u32>>::new());
+        for turn in 1..=22 {
+            let history = &mut chats[usize::from(turn % 8 == 0)];
+            if turn == 13 {
+                history.truncate(history.len() - 4);
+            }
+            history.push(message([20, 150, 40, 600, 60][turn % 5]));
+            // The answer's opening and its reasoning are gone from the next prompt, as with Qwen's template.
+            let prompt = [history.concat(), vec![60, 61]].concat();
+            let ends = Vec::from_iter((1..=prompt.len()).filter(|&end| prompt[end - 1] == END_OF_TURN));
+            let mut reading = cache.begin(model.backend(), (prompt.clone(), prompt.len() - 1), &ends, &[]).unwrap();
+            let shared = earlier.iter().map(|old| old.iter().zip(&prompt).take_while(|(a, b)| a == b).count()).max();
+            let reread = shared.unwrap_or(0).saturating_sub(reading.cached);
+            assert!(reread <= 512, "turn {turn} read {reread} old tokens again");
+
+            reading.conversation.tokens.extend(message(30));
+            while !reading.is_done() {
+                reading.pass(&mut model, chunking, usize::MAX, None).unwrap();
+            }
+            cache.end(reading.conversation);
+            earlier.push(prompt);
+            history.push(message([30, 90][turn % 2]));
+        }
     }
 }
