@@ -2,7 +2,8 @@
 """Compare the GPU's logits with the CPU backend's on the stand-in model, at its full size.
 
 Counting is a weak check, as the embedding alone decides it. Leaving out the routed experts would move the logits by
-an estimated 0.09 (RMS), so each way through the GPU must come within a fifth of that. Needs numpy.
+an estimated 0.09 (RMS), so each way through the GPU must come within a fifth of that. After long prompts,
+a model of four layers keeps the CPU's time bearable. Needs numpy.
 """
 
 from __future__ import annotations
@@ -33,20 +34,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("strata", help="the strata command")
     parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--prompts", default="0", help="lengths of prompts that are read first")
+    parser.add_argument("--tokens", type=int, default=64, help="tokens whose logits are compared")
     parser.add_argument("--set", action="append", default=[], help="a setting for the GPU's runs")
     args = parser.parse_args()
 
-    command = [args.strata, "score", "--model", args.model]
     passed = True
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "ids.txt").write_text("\n".join(map(str, range(FIRST_TOKEN, FIRST_TOKEN + args.tokens))))
-        expected = logits(command, folder, ["backend=cpu"])
-        for way, settings in WAYS.items():
-            error = float(np.sqrt(np.mean(np.square(logits(command, folder, args.set + settings) - expected))))
-            print(json.dumps({"way": way, "rms": round(error, 5), "limit": LIMIT}), flush=True)
-            passed &= error < LIMIT
+    for prompt in map(int, args.prompts.split(",")):
+        length = prompt + args.tokens
+        command = [args.strata, "score", f"--model={args.model}", f"--first={prompt}", f"--set=max_context={length}"]
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "ids.txt").write_text("\n".join(map(str, range(FIRST_TOKEN, FIRST_TOKEN + length))))
+            expected = logits(command, folder, ["backend=cpu"])
+            for way, settings in WAYS.items():
+                if prompt and way == "token by token":
+                    continue  # It gives the bits of windows, in four times as long.
+                error = float(np.sqrt(np.mean(np.square(logits(command, folder, args.set + settings) - expected))))
+                print(json.dumps({"prompt": prompt, "way": way, "rms": round(error, 5), "limit": LIMIT}), flush=True)
+                passed &= error < LIMIT
     sys.exit(0 if passed else 1)
 
 

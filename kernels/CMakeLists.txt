@@ -37,7 +37,7 @@ endif()
 
 set(tile_sources)
 foreach(source IN LISTS sources)
-    file(STRINGS "${source}" includes REGEX "^#include .*/(tiles|gemm)\\.h")
+    file(STRINGS "${source}" includes REGEX "^#include .*/(tiles|gemm|expanded)\\.h")
     if(includes)
         list(APPEND tile_sources "${source}")
     endif()
@@ -52,7 +52,9 @@ macro(choose_compiler arch)
         if(arch MATCHES "^compute_")
             set(extension ptx)
         endif()
-        set(flags -${extension} -arch=${arch} -O3 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
+        # Hopper has its warpgroup instructions only under this name.
+        string(REPLACE sm_90 sm_90a target ${arch})
+        set(flags -${extension} -arch=${target} -O3 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
             --expt-relaxed-constexpr)
         if(NVCC_HOST)
             list(APPEND flags -ccbin "${NVCC_HOST}")

@@ -35,14 +35,18 @@ template <bool Int8> struct Eight {
     DEVICE u32 pair(int i) const { return Int8 ? widen(words.w[i / 2], i % 2, words.w[2] * 0x10001) : words.w[i]; }
 };
 
-template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
-    SHARED Words4 queries[HEAD_WIDTH / 16][32];
-    SHARED Floats4 score_quads[ATTEND_HEADS * SCORE_STRIDE / 4];
-    SHARED const u8* records[ATTEND_CELLS];
-    float* scores = (float*)score_quads;
+// Steps take turns with two sets of scores and records, so that each needs one barrier.
+struct Shared {
+    Words4 queries[HEAD_WIDTH / 16][32];
+    alignas(16) float scores[2][ATTEND_HEADS * SCORE_STRIDE];
+    const u8* records[2][ATTEND_CELLS];
+};
 
+// The widest heads have code of their own, with no branch between its products.
+template <bool Int8, bool Widest> DEVICE void attend_cells(const AttentionArgs& args, Shared& shared) {
     const Indexer& indexer = args.indexer;
-    int row = args.first_row + block_z(), width = args.head_width, g = lane_id() / 4, t = lane_id() % 4;
+    int row = args.first_row + block_z(), g = lane_id() / 4, t = lane_id() % 4;
+    int width = Widest ? HEAD_WIDTH : args.head_width, own_column = 64 * (warp_id() % WARPS);
     int group = args.heads / args.cache.kv_heads, tiles = divide_up(group, ATTEND_HEADS), kv_head = block_y() / tiles;
     int first_head = kv_head * group + block_y() % tiles * ATTEND_HEADS, end_head = (kv_head + 1) * group;
     PassRow place = args.pass.rows[row];
@@ -50,6 +54,12 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
     int first_cell = block_x() * share, end_cell = lesser(cells, first_cell + share);
     await_inputs();
     if (first_cell >= cells) return;
+
+    auto find_record = [&](int step) {
+        int position = position_seen(indexer, block_z(), place.position, lesser(step + thread_id(), end_cell - 1));
+        return nearest_copy(args, place.slot, position) + 2 * kv_head * args.cache.record_bytes;
+    };
+    if (thread_id() < ATTEND_CELLS) shared.records[0][thread_id()] = find_record(first_cell);
 
     // Fragment 4c + j of lane (g, t) holds the values 64c + 16t + 4j and the three after them.
     for (int fragment = warp_id(); fragment < 4 * divide_up(width, 64); fragment += WARPS) {
@@ -60,50 +70,48 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
             if (int head = first_head + g + 8 * half; head < end_head && column < width)
                 four[half] =
                     *(const Floats4*)(args.query + ((i64)row * args.heads + head) * (width << args.gated) + column);
-        queries[fragment][lane_id()] = {
+        shared.queries[fragment][lane_id()] = {
             {pack_halves(four[0].f[0], four[0].f[1]), pack_halves(four[1].f[0], four[1].f[1]),
              pack_halves(four[0].f[2], four[0].f[3]), pack_halves(four[1].f[2], four[1].f[3])}};
     }
+    block_sync();
 
     float sums[8][4] = {}, largest[2] = {minus_infinity(), minus_infinity()}, weights[2] = {};
-    bool sums_values = 64 * warp_id() < width;
-    for (int step = first_cell; step < end_cell; step += ATTEND_CELLS) {
-        if (thread_id() < ATTEND_CELLS) {
-            int cell = lesser(step + thread_id(), end_cell - 1), position = cell;
-            if (is_sparse(indexer, place.position)) {
-                int index = cell / indexer.block;
-                int block = index < indexer.chosen_blocks ? indexer.chosen[block_z() * indexer.chosen_blocks + index]
-                                                          : (place.position + 1) / indexer.block;
-                position += (block - index) * indexer.block;
-            }
-            records[thread_id()] = key_record(args.cache, place.slot, kv_head, position);
-        }
-        block_sync();
+    bool sums_values = own_column < width;
+    for (int step = first_cell, turn = 0; step < end_cell; step += ATTEND_CELLS, turn ^= 1) {
+        auto record = [&](int cell) { return in_global_memory(shared.records[turn][cell]); };
+        float* scores = shared.scores[turn];
+        Eight<Int8> keys[2][HEAD_WIDTH / 32], values[4][4];
+#pragma unroll
+        for (int i = 0; i < HEAD_WIDTH / 16; i++)
+            keys[i % 2][i / 2].load(record(16 * warp_id() + i % 2 * 8 + g), i / 4 * 64 + 16 * t + i / 2 % 2 * 8, width);
+        auto load_values = [&] {
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                values[i / 4][i % 4].load(record(i / 4 * 16 + 4 * t + i % 4) + args.cache.record_bytes,
+                                          own_column + 8 * g, width);
+        };
+        // Only bytes leave registers enough to load both at once.
+        if (Int8) load_values();
+        if (thread_id() < ATTEND_CELLS && step + ATTEND_CELLS < end_cell)
+            shared.records[turn ^ 1][thread_id()] = find_record(step + ATTEND_CELLS);
 
-        Eight<Int8> values[4][4];
+        float dots[2][4] = {};
 #pragma unroll
-        for (int i = 0; i < 16; i++)
-            values[i / 4][i % 4].load(records[i / 4 * 16 + 4 * t + i % 4] + PAGE_CELLS * args.cache.record_bytes,
-                                      64 * warp_id() + 8 * g, width);
+        for (int i = 0; i < HEAD_WIDTH / 16; i++) {
+            if (!Widest && (i / 4 * 64 >= width || step + 16 * warp_id() >= end_cell)) break;
+            Words4 queries = shared.queries[i][lane_id()];
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            int first = 16 * warp_id() + 8 * half;
-            Eight<Int8> keys[HEAD_WIDTH / 32];
+            for (int half = 0; half < 2; half++)
+                tile_product_halves(dots[half], queries, keys[half][i / 2].pair(i % 2 * 2),
+                                    keys[half][i / 2].pair(i % 2 * 2 + 1));
+        }
+        if (!Int8) load_values();
 #pragma unroll
-            for (int i = 0; i < HEAD_WIDTH / 32; i++)
-                keys[i].load(records[first + g], i / 2 * 64 + 16 * t + i % 2 * 8, width);
-            float dots[4] = {};
-#pragma unroll
-            for (int i = 0; i < HEAD_WIDTH / 16; i++)
-                if (i / 4 * 64 < width && step + first < end_cell)
-                    tile_product_halves(dots, queries[i][lane_id()], keys[i / 2].pair(i % 2 * 2),
-                                        keys[i / 2].pair(i % 2 * 2 + 1));
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                int cell = first + 2 * t + i % 2;
-                scores[(g + i / 2 * 8) * SCORE_STRIDE + cell] =
-                    step + cell < end_cell ? dots[i] * args.scale : minus_infinity();
-            }
+        for (int i = 0; i < 8; i++) {
+            int cell = 16 * warp_id() + i / 4 * 8 + 2 * t + i % 2;
+            scores[(g + i / 2 % 2 * 8) * SCORE_STRIDE + cell] =
+                step + cell < end_cell ? dots[i / 4][i % 4] * args.scale : minus_infinity();
         }
         block_sync();
         if (!sums_values) continue;
@@ -134,7 +142,7 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
         }
 #pragma unroll
         for (int part = 0; part < 4; part++) {
-            if (step + 16 * part >= end_cell) break;
+            if (!Widest && step + 16 * part >= end_cell) break;
 #pragma unroll
             for (int j = 0; j < 8; j++) {
                 const auto& four = values[part];
@@ -151,7 +159,7 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
     for (int half = 0; half < 2; half++) {
         weights[half] += shuffle_xor(weights[half], 1);
         weights[half] += shuffle_xor(weights[half], 2);
-        int head = first_head + g + 8 * half, column = 64 * warp_id() + 16 * t;
+        int head = first_head + g + 8 * half, column = own_column + 16 * t;
         if (head >= end_head || column >= width) continue;
         float* partial = args.partials + (((i64)block_z() * args.heads + head) * args.splits + block_x()) * (width + 4);
 #pragma unroll
@@ -162,11 +170,17 @@ template <bool Int8> DEVICE void attend_cells(const AttentionArgs& args) {
         if (column == 0) partial[width] = largest[half], partial[width + 1] = weights[half];
     }
 }
+
+template <bool Int8> DEVICE void attend(const AttentionArgs& args) {
+    SHARED Shared shared;
+    if (args.head_width == HEAD_WIDTH) attend_cells<Int8, true>(args, shared);
+    else attend_cells<Int8, false>(args, shared);
+}
 }  // namespace
 
 // Grid: splits; tiles of heads for each key head; rows.
-KERNEL(attend_fp16, 32 * WARPS, 2, AttentionArgs) { attend_cells<false>(args); }
-KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend_cells<true>(args); }
+KERNEL(attend_fp16, 32 * WARPS, 2, AttentionArgs) { attend<false>(args); }
+KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend<true>(args); }
 
 // Grid: heads, rows. A thread for each of a head's values.
 KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {

@@ -116,10 +116,12 @@ KERNEL(store_cells, 32 * WARPS, 1, AttentionArgs) {
     job -= args.heads;
     if (job < 2 * kv_heads) {
         int kv_head = job / 2, is_value = job % 2;
-        u8* record = key_record(args.cache, place.slot, kv_head, place.position);
+        if (args.lines.tags && job == 0 && lane_id() == 0)
+            if (Line line(args, place.slot, place.position); line.tag->cell == line.cell) line.tag->cell = 0;
+        u8* record = cell_at(args.cache, place.slot, place.position) + job * args.cache.record_bytes;
         copy_head(head, (is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
         if (!is_value) norm_and_turn(args, head, width, args.key_norm, place.position);
-        return store_record(record + is_value * PAGE_CELLS * args.cache.record_bytes, head, width, args.cache.int8);
+        return store_record(record, head, width, args.cache.int8);
     }
     job -= 2 * kv_heads;
     const Indexer& indexer = args.indexer;

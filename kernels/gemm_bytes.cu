@@ -20,8 +20,11 @@ template <int Vectors> struct Shared {
     i64 inputs[Vectors];
 };
 
-template <Scaling S, int Vectors>
+// Each number of tiles has its own code, as a branch between products would make them wait for each other.
+template <Scaling S, int Vectors, int Tiles = Vectors / 16>
 DEVICE void multiply_step(WarpSums<Vectors>& sums, const Shared<Vectors>& shared, int vectors) {
+    if constexpr (Tiles > 1)
+        if (vectors <= 16 * (Tiles - 1)) return multiply_step<S, Vectors, Tiles - 1>(sums, shared, vectors);
 #pragma unroll 1
     for (int group = 0; group < 4; group++) {
         RowTile a[ROW_TILES];
@@ -36,8 +39,7 @@ DEVICE void multiply_step(WarpSums<Vectors>& sums, const Shared<Vectors>& shared
             }
         }
 #pragma unroll
-        for (int n = 0; n < Vectors / 16; n++) {
-            if (16 * n >= vectors) break;
+        for (int n = 0; n < Tiles; n++) {
             VectorTile b = load_vectors(&shared.x[16 * n][32 * group], STRIDE);
             // The scale and the sum of codes of two vectors.
             Floats4 pairs[LANE_VECTORS / 2];
@@ -73,6 +75,7 @@ template <Scaling S, int Vectors> DEVICE void multiply_bytes(const GemmArgs& arg
     if (job.vectors <= 0) return;
     int columns = job.part.weights.columns, format = job.part.weights.format;
     const u32* codebook = stage_codebook(dynamic_shared<u32>(), job.part.weights);
+    int span_bytes = quotient(job.part.weights.tile_bytes / TILE, divide_up(columns, STEP));
     job.find_inputs(shared.inputs, args);
 
     WarpSums<Vectors> sums = {};
@@ -81,12 +84,13 @@ template <Scaling S, int Vectors> DEVICE void multiply_bytes(const GemmArgs& arg
         block_sync();
         stage_vectors<Vectors>(shared.x[0], args.x.codes, shared.inputs, job.vectors, first, columns);
 #pragma unroll
-        for (int i = thread_id(); i < 4 * Vectors; i += GEMM_ROWS) {
-            int column = first + i % 4 * 32;
-            if (column < columns)
-                copy_async(&shared.scales[i % 4][i / 4], args.x.scales + ((shared.inputs[i / 4] + column) >> 5));
-            else shared.scales[i % 4][i / 4] = {};
+        for (int i = 0; i < Vectors; i += GEMM_ROWS / 4) {
+            int vector = i + thread_id() / 4, group = thread_id() % 4, column = first + 32 * group;
+            GroupScale* scale = &shared.scales[group][vector];
+            if (column < columns) copy_async(scale, args.x.scales + ((shared.inputs[vector] + column) >> 5));
+            else *scale = {};
         }
+        if (first + 2 * STEP < columns) prefetch(job.tile + (TILE * (first / STEP + 2) + thread_id() % TILE) * span_bytes);
 
         Span span;
         int row = thread_id() % TILE;

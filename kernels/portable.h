@@ -43,7 +43,7 @@ struct alignas(16) Floats4 { float f[4]; CHECKED_COPY };
 //   byte_permute(a, b, selector)       byte i is byte (nibble i of selector) of b:a, for nibbles 0 to 7
 //   half_to_float, float_to_half, round_even     ties go to even
 //   fused(a, b, c), square_root, fast_exp, fast_log, popcount, bit_cast<To>(from)
-//   atomic_add(address, value)         returns the old value; shared or global memory
+//   atomic_add, atomic_exchange        return the old value; shared or global memory
 //   device_fence(), system_fence()     order this thread's accesses for other blocks, or for the host too
 //   settle(value)                      computes it before later loads start, where the compiler would else spill
 //   spin_pause(), clock_ns()           for the body and the bound of a waiting loop

@@ -16,7 +16,7 @@ KERNEL(rank_logits, 1024, 1, SummaryArgs) {
     sum = block_sum(sum);
     int wanted = lesser<int>(BEST_LOGITS, count);
     if (thread_id() == 0) out.count = wanted, out.log_sum_exp = top + fast_log(sum);
-    select_highest(
+    select_highest<4>(
         count, wanted, [&](int i) { return order_key(logits[i]); },
         [&](int place, int i) { out.best[place] = {(u32)(first + i), logits[i]}; });
 }
@@ -30,7 +30,7 @@ KERNEL(summarise_logits, 1024, 1, SummaryArgs) {
     auto candidate = [&](int i) { return slices[i / (int)BEST_LOGITS].best[i % (int)BEST_LOGITS]; };
     int count = (args.slices - 1) * BEST_LOGITS + slices[args.slices - 1].count,
         wanted = lesser<int>(BEST_LOGITS, count);
-    select_highest(
+    select_highest<4>(
         count, wanted, [&](int i) { return order_key(candidate(i).logit); },
         [&](int place, int i) { best[place] = candidate(i); });
     block_sync();

@@ -62,6 +62,13 @@ constexpr static const int ATTEND_CELLS = 64;
 /// The most blocks that share one row's cells.
 constexpr static const int ATTEND_SPLITS = 64;
 
+/// The widest indexer head that `score_tiles` takes, and the rows and keys of one of its blocks.
+constexpr static const int SCORE_WIDTH = 128;
+
+constexpr static const int SCORE_ROWS = 128;
+
+constexpr static const int SCORE_KEYS = 128;
+
 /// The most experts that a row can use.
 constexpr static const int MAX_USED = 32;
 
@@ -276,18 +283,35 @@ struct DeltaArgs {
   int silu_gate;
 };
 
-/// Where one layer's cells lie. In a page, each key head has `PAGE_CELLS` keys and then as many values.
+/// Where one layer's cells and block keys lie. A cell has a key and a value for each key head.
 struct CellCache {
-  /// Each slot's pages.
-  Ptr<Ptr<u8>> pages;
+  /// The layer's part of the first slot's first page, of cells and of block keys.
+  Ptr<u8> cells;
+  Ptr<u8> block_keys;
+  u32 page_bytes;
+  u32 key_page_bytes;
   int pages_per_slot;
-  /// Of the layer's cells and of its block keys, within a page.
-  u32 offset;
-  u32 block_keys_offset;
   /// A key or a value: halves, or bytes less 128 followed by a half scale for each 64.
   int record_bytes;
   int int8;
   int kv_heads;
+};
+
+struct alignas(8) LineTag {
+  /// The cell that the line holds, counted from 1 over all slots.
+  u32 cell;
+  /// The last pass that wanted the line.
+  u32 sequence;
+};
+
+/// Copies in VRAM of one layer's cells, when those lie in RAM. A position has one line, which it shares with others.
+struct CellLines {
+  /// Null if the cells lie in VRAM.
+  Ptr<LineTag> tags;
+  Ptr<u8> cells;
+  /// A slot's lines, and the step to the next slot's, which is 0 if they share them.
+  u32 count;
+  u32 slot_step;
 };
 
 struct Indexer {
@@ -322,10 +346,13 @@ struct AttentionArgs {
   /// For each row, head and split: the weighted values, then the largest score and the sum of weights.
   Ptr<float> partials;
   CellCache cache;
+  CellLines lines;
   Indexer indexer;
   PassView pass;
-  /// The row of the pass that the scratch arrays start at.
+  /// The rows of the pass that the scratch arrays are for.
   int first_row;
+  int rows;
+  int unused;
   int splits;
   int heads;
   int head_width;
@@ -631,4 +658,32 @@ constexpr static const ExpandedTile EXPANDED_LARGE = ExpandedTile{
   /* .stages = */ 3,
   /* .warp_rows = */ 64,
   /* .warp_vectors = */ 64
+};
+
+/// These three are for `gemm_warpgroup`.
+constexpr static const ExpandedTile WARPGROUP = ExpandedTile{
+  /* .rows = */ 128,
+  /* .vectors = */ 128,
+  /* .columns = */ 64,
+  /* .stages = */ 3,
+  /* .warp_rows = */ 128,
+  /* .warp_vectors = */ 16
+};
+
+constexpr static const ExpandedTile WARPGROUP_NARROW = ExpandedTile{
+  /* .rows = */ 128,
+  /* .vectors = */ 64,
+  /* .columns = */ 64,
+  /* .stages = */ 4,
+  /* .warp_rows = */ 128,
+  /* .warp_vectors = */ 16
+};
+
+constexpr static const ExpandedTile WARPGROUP_TALL = ExpandedTile{
+  /* .rows = */ 256,
+  /* .vectors = */ 128,
+  /* .columns = */ 64,
+  /* .stages = */ 4,
+  /* .warp_rows = */ 256,
+  /* .warp_vectors = */ 16
 };

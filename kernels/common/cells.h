@@ -2,14 +2,34 @@
 #pragma once
 #include "arithmetic.h"
 
-DEVICE u8* page_of(const CellCache& cache, int slot, int position) {
-    return cache.pages[slot * cache.pages_per_slot + position / (int)PAGE_CELLS];
+DEVICE i64 page_of(const CellCache& cache, int slot, u32 position) {
+    return slot * cache.pages_per_slot + position / PAGE_CELLS;
 }
 
-// The value's record lies `PAGE_CELLS` records further on.
-DEVICE u8* key_record(const CellCache& cache, int slot, int kv_head, int position) {
-    return page_of(cache, slot, position) + cache.offset +
-           (2 * kv_head * (int)PAGE_CELLS + position % (int)PAGE_CELLS) * cache.record_bytes;
+DEVICE int cell_bytes(const CellCache& cache) { return 2 * cache.kv_heads * cache.record_bytes; }
+
+DEVICE u8* cell_at(const CellCache& cache, int slot, u32 position) {
+    return cache.cells + page_of(cache, slot, position) * cache.page_bytes + position % PAGE_CELLS * cell_bytes(cache);
+}
+
+// The one place in VRAM where a cell from RAM may have a copy.
+struct Line {
+    LineTag* tag;
+    u8* copy;
+    u32 cell;
+
+    DEVICE Line(const AttentionArgs& args, int slot, u32 position) {
+        u32 index = slot * args.lines.slot_step + position % args.lines.count;
+        tag = args.lines.tags + index;
+        copy = args.lines.cells + (i64)index * cell_bytes(args.cache);
+        cell = slot * args.cache.pages_per_slot * PAGE_CELLS + position + 1;
+    }
+};
+
+DEVICE const u8* nearest_copy(const AttentionArgs& args, int slot, int position) {
+    if (args.lines.tags)
+        if (Line line(args, slot, position); line.tag->cell == line.cell) return line.copy;
+    return cell_at(args.cache, slot, position);
 }
 
 // A page holds the keys of the blocks that end in it, interleaved four values at a time.
@@ -19,8 +39,9 @@ struct BlockKey {
 
     DEVICE BlockKey(const AttentionArgs& args, int slot, int block) {
         int size = args.indexer.block, last = block * size + size - 1;
-        first =
-            (Floats4*)(page_of(args.cache, slot, last) + args.cache.block_keys_offset) + last % (int)PAGE_CELLS / size;
+        const CellCache& cache = args.cache;
+        first = (Floats4*)(cache.block_keys + page_of(cache, slot, last) * cache.key_page_bytes) +
+                last % (int)PAGE_CELLS / size;
         stride = divide_up(PAGE_CELLS, size);
     }
 
@@ -35,4 +56,13 @@ DEVICE bool is_sparse(const Indexer& indexer, int position) {
 DEVICE int cells_seen(const Indexer& indexer, int position) {
     return is_sparse(indexer, position) ? indexer.chosen_blocks * indexer.block + (position + 1) % indexer.block
                                         : position + 1;
+}
+
+// The position of one of those cells, for the row at `position` that is number `row` in the launch.
+DEVICE int position_seen(const Indexer& indexer, int row, int position, int cell) {
+    if (!is_sparse(indexer, position)) return cell;
+    int index = cell / indexer.block;
+    int block = index < indexer.chosen_blocks ? indexer.chosen[row * indexer.chosen_blocks + index]
+                                              : (position + 1) / indexer.block;
+    return cell + (block - index) * indexer.block;
 }

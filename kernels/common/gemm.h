@@ -79,11 +79,12 @@ DEVICE void stage_vectors(u8* to, const Value* x, const i64* inputs, int vectors
     constexpr int PER_PIECE = 16 / sizeof(Value), PIECES = STEP / PER_PIECE;
     int column = first + thread_id() % PIECES * PER_PIECE;
 #pragma unroll
-    for (int vector = thread_id() / PIECES; vector < Vectors; vector += GEMM_ROWS / PIECES) {
-        if (vector / 16 * 16 >= vectors) break;
+    for (int i = 0; i < Vectors; i += GEMM_ROWS / PIECES) {
+        int vector = i + thread_id() / PIECES;
         Words4* piece = (Words4*)to + vector * (PIECES + 1) + thread_id() % PIECES;
-        if (column < columns) copy_async(piece, (const Words4*)(x + inputs[vector] + column));
-        else *piece = {};
+        const Value* from = x + inputs[vector] + column;
+        if (column >= columns) *piece = {};
+        else if (i / 16 * 16 < vectors) copy_async(piece, (const Words4*)from);
     }
 }
 

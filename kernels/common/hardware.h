@@ -66,6 +66,21 @@ template <int Pending> DEVICE void await_copies_but() {
 #endif
 }
 
+// Brings a line of global memory into the second-level cache.
+DEVICE void prefetch(const void* address) {
+#if defined(__CUDA_ARCH__)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// For a pointer that has been through shared memory, after which the compiler no longer knows where it points.
+template <class T> DEVICE T* in_global_memory(T* pointer) {
+#if defined(__CUDA_ARCH__)
+    __builtin_assume(__isGlobal(pointer));
+#endif
+    return pointer;
+}
+
 // From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_inputs` before
 // it reads what that one writes, or writes what it reads. Older kernels have ended.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900

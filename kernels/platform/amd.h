@@ -69,6 +69,7 @@ DEVICE float fast_log(float value) { return __builtin_amdgcn_logf(value) * 0.693
 
 DEVICE int atomic_add(int* address, int value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
 DEVICE u32 atomic_add(u32* address, u32 value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
+DEVICE u32 atomic_exchange(u32* address, u32 value) { return __atomic_exchange_n(address, value, __ATOMIC_RELAXED); }
 DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 DEVICE void system_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 DEVICE void spin_pause() { __builtin_amdgcn_s_sleep(1); }

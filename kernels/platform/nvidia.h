@@ -48,11 +48,18 @@ DEVICE u16 float_to_half(float value) {
 DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float round_even(float value) { return rintf(value); }
 DEVICE float square_root(float value) { return __fsqrt_rn(value); }
-DEVICE float fast_exp(float value) { return __expf(value); }
 DEVICE float fast_log(float value) { return __logf(value); }
+
+// __expf spends three more instructions on subnormal results.
+DEVICE float fast_exp(float value) {
+    value *= 1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
 
 DEVICE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
 DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
+DEVICE u32 atomic_exchange(u32* address, u32 value) { return atomicExch(address, value); }
 DEVICE void device_fence() { __threadfence(); }
 DEVICE void system_fence() { __threadfence_system(); }
 DEVICE void spin_pause() { __nanosleep(20); }

@@ -103,13 +103,14 @@ impl Compiler {
     /// Compiles one module by itself.
     pub fn command(&self, arch: &str, options: BuildOptions, source: &Path, output: &Path) -> Result<Command> {
         let mut command = Command::new(&self.tool.path);
+        let target = arch.replace("sm_90", "sm_90a");
         let flags = match self.kind {
             Kind::Nvcc => {
                 command.args(self.host.iter().flat_map(|host| [Path::new("-ccbin"), host]));
-                format!("-{} -arch={arch} -O3 --expt-relaxed-constexpr {NVIDIA_FLAGS}", extension(arch))
+                format!("-{} -arch={target} -O3 --expt-relaxed-constexpr {NVIDIA_FLAGS}", extension(arch))
             }
             Kind::Clang => format!("--offload-arch={arch} {CLANG_FLAGS} {AMD_FLAGS}"),
-            Kind::Nvrtc => format!("-arch={arch} -default-device {NVIDIA_FLAGS}"),
+            Kind::Nvrtc => format!("-arch={target} -default-device {NVIDIA_FLAGS}"),
             Kind::Hiprtc => format!("--offload-arch={arch} {AMD_FLAGS}"),
         };
         if matches!(self.kind, Kind::Nvrtc | Kind::Hiprtc) {

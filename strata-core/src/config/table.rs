@@ -119,6 +119,9 @@ settings! {
     kv: KvChoice = "auto", KV, Lossy;
     /// Positions in a conversation, prompt and answer together. `auto` is the model's own limit, up to 32,768.
     max_context: Option<usize> = "auto", Auto(Whole(1..=16_777_216)), Same, for_model;
+    /// Positions of each conversation whose keys and values VRAM holds; all of them then lie in pinned RAM too. 0 keeps
+    /// all in VRAM alone.
+    kv_resident: usize = "0", Whole(0..=16_777_216), Same;
     /// Conversations that are answered at once. Each takes memory for its whole context.
     parallel: usize = "1", Whole(1..=32), Same;
     /// Requests that may wait for their turn. One more is refused at once.
@@ -168,6 +171,8 @@ settings! {
     graphs: bool = "true", Flag, Same;
     /// Lets a kernel fetch its weights while the one before it still runs, on NVIDIA's sm_90 and later.
     early_start: bool = "true", Flag, Same;
+    /// Multiplies a prompt's dense matrices with the instructions that only sm_90 has.
+    warpgroup_mma: bool = "true", Flag, Same;
     /// Synchronises at every layer, so that no kernel waits for the CPU. For sanitizers and doubtful drivers.
     stepped: bool = "false", Flag, Same;
     /// The longest wait for the GPU, in milliseconds, before it counts as hung.

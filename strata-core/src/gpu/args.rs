@@ -43,6 +43,10 @@ pub const ATTEND_HEADS: usize = 16;
 pub const ATTEND_CELLS: usize = 64;
 /// The most blocks that share one row's cells.
 pub const ATTEND_SPLITS: usize = 64;
+/// The widest indexer head that `score_tiles` takes, and the rows and keys of one of its blocks.
+pub const SCORE_WIDTH: usize = 128;
+pub const SCORE_ROWS: usize = 128;
+pub const SCORE_KEYS: usize = 128;
 /// The most experts that a row can use.
 pub const MAX_USED: usize = 32;
 /// Logits in a block of `rank_logits`, and how many of them it passes on.
@@ -283,20 +287,41 @@ pub struct DeltaArgs {
     pub silu_gate: i32,
 }
 
-/// Where one layer's cells lie. In a page, each key head has `PAGE_CELLS` keys and then as many values.
+/// Where one layer's cells and block keys lie. A cell has a key and a value for each key head.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct CellCache {
-    /// Each slot's pages.
-    pub pages: Ptr<Ptr<u8>>,
+    /// The layer's part of the first slot's first page, of cells and of block keys.
+    pub cells: Ptr<u8>,
+    pub block_keys: Ptr<u8>,
+    pub page_bytes: u32,
+    pub key_page_bytes: u32,
     pub pages_per_slot: i32,
-    /// Of the layer's cells and of its block keys, within a page.
-    pub offset: u32,
-    pub block_keys_offset: u32,
     /// A key or a value: halves, or bytes less 128 followed by a half scale for each 64.
     pub record_bytes: i32,
     pub int8: i32,
     pub kv_heads: i32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(8))]
+pub struct LineTag {
+    /// The cell that the line holds, counted from 1 over all slots.
+    pub cell: u32,
+    /// The last pass that wanted the line.
+    pub sequence: u32,
+}
+
+/// Copies in VRAM of one layer's cells, when those lie in RAM. A position has one line, which it shares with others.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct CellLines {
+    /// Null if the cells lie in VRAM.
+    pub tags: Ptr<LineTag>,
+    pub cells: Ptr<u8>,
+    /// A slot's lines, and the step to the next slot's, which is 0 if they share them.
+    pub count: u32,
+    pub slot_step: u32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -335,10 +360,13 @@ pub struct AttentionArgs {
     /// For each row, head and split: the weighted values, then the largest score and the sum of weights.
     pub partials: Ptr<f32>,
     pub cache: CellCache,
+    pub lines: CellLines,
     pub indexer: Indexer,
     pub pass: PassView,
-    /// The row of the pass that the scratch arrays start at.
+    /// The rows of the pass that the scratch arrays are for.
     pub first_row: i32,
+    pub rows: i32,
+    pub unused: i32,
     pub splits: i32,
     pub heads: i32,
     pub head_width: i32,
@@ -580,6 +608,13 @@ pub const EXPANDED_DEEP: ExpandedTile =
     ExpandedTile { rows: 128, vectors: 128, columns: 64, stages: 3, warp_rows: 64, warp_vectors: 64 };
 pub const EXPANDED_LARGE: ExpandedTile =
     ExpandedTile { rows: 256, vectors: 128, columns: 64, stages: 3, warp_rows: 64, warp_vectors: 64 };
+/// These three are for `gemm_warpgroup`.
+pub const WARPGROUP: ExpandedTile =
+    ExpandedTile { rows: 128, vectors: 128, columns: 64, stages: 3, warp_rows: 128, warp_vectors: 16 };
+pub const WARPGROUP_NARROW: ExpandedTile =
+    ExpandedTile { rows: 128, vectors: 64, columns: 64, stages: 4, warp_rows: 128, warp_vectors: 16 };
+pub const WARPGROUP_TALL: ExpandedTile =
+    ExpandedTile { rows: 256, vectors: 128, columns: 64, stages: 4, warp_rows: 256, warp_vectors: 16 };
 
 /// `out = silu(scale * gate) * up`
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

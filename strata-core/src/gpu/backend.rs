@@ -141,7 +141,7 @@ impl Backend for GpuBackend {
     }
 
     fn commit(&mut self, slot: usize, rows: usize) {
-        self.parts().0.layout.conversations.commit(slot, rows);
+        self.parts().0.layout.recurrent.commit(slot, rows);
     }
 
     fn summary(&self, output: usize) -> Summary<'_> {
@@ -154,20 +154,21 @@ impl Backend for GpuBackend {
     }
 
     fn checkpoint(&mut self, slot: usize) -> Result<Vec<u8>> {
-        self.loaded().layout.conversations.checkpoint(&self.context.stream, slot)
+        self.loaded().layout.recurrent.checkpoint(&self.context.stream, slot)
     }
 
     fn restore(&mut self, slot: usize, checkpoint: &[u8]) -> Result<()> {
         let (loaded, context, _) = self.parts();
-        loaded.layout.conversations.restore(&context.stream, slot, checkpoint)
+        loaded.layout.recurrent.restore(&context.stream, slot, checkpoint)
     }
 
     fn read_pages(&mut self, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
-        self.loaded().layout.conversations.read_pages(&self.context.stream, slot, pages)
+        self.loaded().layout.cells.read_pages(&self.context.stream, slot, pages)
     }
 
     fn write_pages(&mut self, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
-        self.loaded().layout.conversations.write_pages(&self.context.stream, slot, first_page, bytes)
+        let (loaded, context, _) = self.parts();
+        loaded.layout.cells.write_pages(&context.stream, slot, first_page, bytes)
     }
 
     fn set_link_share(&mut self, share: Option<f32>) {

@@ -81,7 +81,7 @@ impl Declared {
             within("values in an attention head", shape.head_width, 16, HEAD_WIDTH)?;
             if let Some(indexer) = shape.indexer {
                 within("values in an indexer head", indexer.head_width, 4, HEAD_WIDTH)?;
-                within("values in its indexer heads", indexer.heads * indexer.head_width, 4, 32 * HEAD_WIDTH)?;
+                within("values in its indexer heads", indexer.heads * indexer.head_width, 4, 8 * HEAD_WIDTH)?;
             }
         }
         for shape in self.delta_shapes() {

@@ -65,7 +65,7 @@ impl Loaded {
         })?;
         layout.logits.summaries = summaries;
         stream.fill(fixed.address(), 0, fixed_bytes)?;
-        layout.conversations.upload_page_table(stream)?;
+        layout.cells.allocate_ram(gpu)?;
 
         let (mut done, total) = (0, declared.file_bytes());
         let mut advance = |bytes| {
@@ -78,9 +78,9 @@ impl Loaded {
             ExpertTier::load(context, slots, DeviceMemory::new(gpu, region_bytes)?, max_rows, keepsake, &mut uploader)?;
         Ok(Self {
             graphs: HashMap::new(),
-            layout,
             // Shelves that were kept are not those that the memory left now would get.
-            footprint: Footprint { ram: tier.ram_bytes(), ..footprint },
+            footprint: Footprint { ram: tier.ram_bytes() + layout.cells.ram_bytes(), ..footprint },
+            layout,
             tier,
             max_rows,
             loan: None,
@@ -184,7 +184,7 @@ impl Loaded {
                 keep: keep.into(),
             };
             if pass.stage == Stage::Trunk {
-                self.layout.conversations.advance(entry);
+                self.layout.recurrent.advance(entry);
             }
             for (row, place) in run.iter().zip(&mut rows[first_row..]) {
                 *place = PassRow { slot, position: row.position as i32, source: row.source as i32, run: index };

@@ -2,7 +2,7 @@
 
 mod args;
 mod backend;
-mod conversations;
+mod cells;
 mod declared;
 pub mod driver;
 mod gemm;
@@ -15,6 +15,7 @@ mod plan;
 mod pointer;
 mod product;
 mod record;
+mod recurrent;
 #[cfg(test)]
 mod tests;
 mod tier;

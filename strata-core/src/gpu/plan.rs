@@ -2,14 +2,14 @@
 
 use super::Context;
 use super::args::{LOGIT_SLICE, SummaryArgs, WINDOW};
-use super::conversations::Conversations;
+use super::cells::Cells;
 use super::pointer::{Cursor, Ptr};
+use super::recurrent::Recurrent;
 use super::tier;
 use super::weights::DenseWeights;
 use super::workspace::Workspace;
 use crate::Result;
 use crate::backend::Footprint;
-use crate::config::KvChoice;
 use crate::error::ensure;
 use crate::experts::{Budget, Layer, Profile, Tier};
 
@@ -21,19 +21,21 @@ const LEAST_CHUNK: usize = 512;
 /// Everything in VRAM that has a fixed place.
 pub struct Layout {
     pub weights: DenseWeights,
-    pub conversations: Conversations,
+    pub recurrent: Recurrent,
+    pub cells: Cells,
     pub window: Workspace,
     pub logits: SummaryArgs,
 }
 
 impl Layout {
     pub fn new(cursor: &mut Cursor, context: &Context, vocabulary: usize) -> Self {
-        let Context { declared, capacity, settings, .. } = context;
+        let Context { declared, capacity, .. } = context;
         let slices = vocabulary.div_ceil(LOGIT_SLICE);
         Self {
             weights: DenseWeights::new(cursor, declared),
-            conversations: Conversations::new(cursor, declared, *capacity, settings.kv == KvChoice::Int8),
-            window: Workspace::new(cursor, declared, *capacity, WINDOW),
+            recurrent: Recurrent::new(cursor, declared, *capacity),
+            cells: Cells::new(cursor, context),
+            window: Workspace::new(cursor, context, WINDOW),
             logits: SummaryArgs {
                 summaries: Ptr::NULL,
                 partials: cursor.take(WINDOW * slices),
@@ -55,7 +57,7 @@ pub struct Loan {
 
 impl Loan {
     pub fn new(cursor: &mut Cursor, context: &Context, rows: usize, streams_experts: bool) -> Self {
-        let space = Workspace::new(cursor, &context.declared, context.capacity, rows);
+        let space = Workspace::new(cursor, context, rows);
         Self { rows, space, ring: cursor.take(if streams_experts { tier::ring_bytes(&context.declared) } else { 0 }) }
     }
 
@@ -84,7 +86,7 @@ impl Plan {
             fixed_bytes + reserve <= free,
             OutOfMemory,
             "the dense weights and a context of {} tokens need {} MiB of VRAM, and vram_reserve_mib another {}, but {} \
-             MiB are free; lower max_context or parallel, or set kv to int8",
+             MiB are free; lower max_context or parallel, set kv to int8, or set kv_resident",
             capacity.context,
             fixed_bytes.div_ceil(1 << 20),
             settings.vram_reserve_mib,
@@ -124,8 +126,10 @@ impl Plan {
         let loan = Loan::bytes(context, max_rows, streams);
         let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + loan).min(room);
 
+        let cells_in_ram = Cells::new(&mut Cursor::at(0), context).ram_bytes();
         let footprint = Footprint {
-            ram: if streams { tier::plan_shelves(context, &slots, region_bytes - loan).bytes } else { 0 },
+            ram: cells_in_ram
+                + if streams { tier::plan_shelves(context, &slots, region_bytes - loan).bytes } else { 0 },
             vram: (fixed_bytes + region_bytes) as u64,
             experts_in_vram: slots.residents().count(),
             experts,

@@ -1,14 +1,16 @@
 //! Where a pass keeps its activations: the model's buffers, and the operations' scratch arrays.
 
+use super::Context;
 use super::args::*;
+use super::cells::{cell_bytes, resident_positions};
 use super::declared::Declared;
 use super::gemm::Room;
 use super::pointer::{Cursor, Ptr};
-use crate::backend::{Capacity, DeltaShape};
+use crate::backend::DeltaShape;
 use crate::quant::arithmetic::GROUP;
 
 /// Rows that attend in one launch. It bounds the indexer's scores, which grow with the context.
-pub const ATTENDING_ROWS: usize = 512;
+pub const ATTENDING_ROWS: usize = 2048;
 /// Room for one row's partial sums in a window's mixer: 25 times what the largest model needs.
 pub const MIX_PARTIALS: usize = 1 << 16;
 
@@ -38,6 +40,8 @@ pub struct AttentionScratch {
     pub scores: Ptr<f32>,
     pub max_blocks: usize,
     pub chosen: Ptr<i32>,
+    /// A chunk sees nearly all cells. If they lie in RAM, it has a line for every position of one layer.
+    pub lines: Option<CellLines>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,8 +76,8 @@ pub fn header_bytes(rows: usize) -> usize {
 }
 
 impl Workspace {
-    pub fn new(cursor: &mut Cursor, declared: &Declared, capacity: Capacity, rows: usize) -> Self {
-        let is_chunk = rows > WINDOW;
+    pub fn new(cursor: &mut Cursor, context: &Context, rows: usize) -> Self {
+        let (declared, is_chunk) = (&context.declared, rows > WINDOW);
         let widest_buffer = declared.buffer_widths.iter().copied().max().unwrap_or(0);
         let widest_input = declared.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
         let (width, experts) =
@@ -101,7 +105,7 @@ impl Workspace {
         let dense = FfnScratch { out: shared_out, ..ffn(rows * widest_input, 0) };
         let ffn = [dense, ffn(outputs * declared.most(|layer| layer.layout().width), outputs * width)];
         let own = &mut if is_chunk { start } else { *cursor };
-        let attention = AttentionScratch::new(own, declared, capacity, rows);
+        let attention = AttentionScratch::new(own, context, rows);
         cursor.pass(own);
 
         let own = &mut { start };
@@ -146,7 +150,13 @@ fn take_delta_scratch(cursor: &mut Cursor, declared: &Declared, rows: usize) -> 
 }
 
 impl AttentionScratch {
-    fn new(cursor: &mut Cursor, declared: &Declared, capacity: Capacity, rows: usize) -> Self {
+    fn new(cursor: &mut Cursor, context: &Context, rows: usize) -> Self {
+        let (declared, positions) = (&context.declared, context.capacity.context);
+        let lines = resident_positions(context).filter(|_| rows > WINDOW).map(|_| {
+            let widest = declared.attention_shapes().map(|shape| cell_bytes(context, &shape)).max().unwrap_or(0);
+            let (tags, cells) = (cursor.take(positions), cursor.take(positions * widest));
+            CellLines { tags, cells, count: positions as u32, slot_step: 0 }
+        });
         // A chunk has rows enough to fill the GPU without splitting their cells.
         let splits = if rows <= WINDOW { ATTEND_SPLITS } else { 1 };
         let rows = rows.min(ATTENDING_ROWS);
@@ -154,7 +164,7 @@ impl AttentionScratch {
         for shape in declared.attention_shapes() {
             partials = partials.max(shape.heads * splits * (shape.head_width + 4));
             if let Some(indexer) = shape.indexer {
-                max_blocks = max_blocks.max(capacity.context / indexer.block);
+                max_blocks = max_blocks.max((positions / indexer.block).next_multiple_of(SCORE_KEYS));
                 chosen = chosen.max(indexer.chosen_blocks);
             }
         }
@@ -164,6 +174,7 @@ impl AttentionScratch {
             scores: cursor.take(rows * max_blocks),
             max_blocks,
             chosen: cursor.take(rows * chosen),
+            lines,
         }
     }
 }

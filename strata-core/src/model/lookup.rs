@@ -23,11 +23,14 @@ pub struct Table {
     scale: f32,
     /// The look-ups for which it still counts as cold. Hints for a table that is all in the file cache only cost time.
     cold_for: u32,
+    /// It never shrinks, as filling a chunk's share with zeros again would take longer than the look-up.
+    room: Vec<f32>,
+    found: usize,
 }
 
 impl Table {
     pub fn new(rows: Rows, scale: f32) -> Self {
-        Self { rows, scale, cold_for: COLD_LOOK_UPS }
+        Self { rows, scale, cold_for: COLD_LOOK_UPS, room: Vec::new(), found: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -42,15 +45,23 @@ impl Table {
         self.rows.slice(index..index + 1)
     }
 
-    /// Replaces `out` by the scaled rows, one after another.
-    pub fn look_up(&mut self, indices: &[usize], out: &mut Vec<f32>) -> Result<()> {
+    /// The scaled rows of the last look-up, one after another.
+    pub fn found(&self) -> &[f32] {
+        &self.room[..self.found]
+    }
+
+    pub fn look_up(&mut self, indices: &[usize]) -> Result<()> {
         let Rows { count, columns, .. } = self.rows;
         for &index in indices {
             ensure!(index < count, InvalidInput, "token {index} is past the vocabulary of {count}");
         }
-        out.resize(indices.len() * columns, 0.0);
-        let was_slow = self.share_out(indices, out)?;
-        self.cold_for = if was_slow { COLD_LOOK_UPS } else { self.cold_for.saturating_sub(1) };
+        let (found, mut room) = (indices.len() * columns, std::mem::take(&mut self.room));
+        if room.len() < found {
+            room = vec![0.0; found];
+        }
+        let was_slow = self.share_out(indices, &mut room[..found]);
+        (self.room, self.found) = (room, found);
+        self.cold_for = if was_slow? { COLD_LOOK_UPS } else { self.cold_for.saturating_sub(1) };
         Ok(())
     }
 
@@ -129,15 +140,14 @@ mod tests {
         let (mut table, block) = cold_table(200_000);
         let mut period = vec![0.0; block.len() / 90 * 160];
         quant::decode(table.rows.format, &block, &mut period);
-        let mut found = Vec::new();
-        for count in [1, 64, 3 * IN_FLIGHT] {
+        for count in [1, 3 * IN_FLIGHT, 64] {
             let indices = random_rows(&table, count);
             let values = indices.iter().flat_map(|index| &period[index * 160 % period.len()..][..160]);
             let expected: Vec<_> = values.map(|value| 0.5 * value).collect();
             evict(&table);
             for _ in 0..2 {
-                table.look_up(&indices, &mut found).unwrap();
-                assert!(found == expected, "{count} rows");
+                table.look_up(&indices).unwrap();
+                assert!(table.found() == expected, "{count} rows");
             }
         }
     }
@@ -145,7 +155,7 @@ mod tests {
     #[test]
     #[ignore = "a benchmark, which writes 8 GB"]
     fn benchmark_a_cold_table() {
-        let (mut table, mut out, mut ahead) = (cold_table(90_000_000).0, Vec::new(), ReadAhead::default());
+        let (mut table, mut ahead) = (cold_table(90_000_000).0, ReadAhead::default());
         for (tokens, repeats) in [(4, 200), (4096, 3)].repeat(2) {
             let mut times = [Duration::ZERO; 4];
             for _ in 0..repeats {
@@ -162,7 +172,7 @@ mod tests {
                     let start = Instant::now();
                     match way {
                         0 => indices.iter().for_each(|&index| table.rows.read(index, &mut [0; 90]).unwrap()),
-                        _ => table.look_up(&indices, &mut out).unwrap(),
+                        _ => table.look_up(&indices).unwrap(),
                     }
                     *time += start.elapsed() / repeats;
                 }

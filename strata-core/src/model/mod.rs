@@ -83,8 +83,6 @@ pub struct Model {
     // Kept from pass to pass, so that decoding allocates nothing.
     rows: Vec<Row>,
     indices: Vec<usize>,
-    embeddings: Vec<f32>,
-    ngrams: Vec<f32>,
 }
 
 impl Model {
@@ -100,16 +98,7 @@ impl Model {
         let bind = architecture(&binder)?;
         let draft = if want_draft { binder.find_draft(draft_file)? } else { None };
         let (bound, has_draft) = (bind(&mut binder, draft, log)?, draft.is_some());
-        Ok(Self {
-            layers: binder.layers()?,
-            backend,
-            bound,
-            has_draft,
-            rows: Vec::new(),
-            indices: Vec::new(),
-            embeddings: Vec::new(),
-            ngrams: Vec::new(),
-        })
+        Ok(Self { layers: binder.layers()?, backend, bound, has_draft, rows: Vec::new(), indices: Vec::new() })
     }
 
     /// Declares the trunk to a backend that will not run it, and gives the size of the vocabulary.
@@ -158,9 +147,9 @@ impl Model {
             self.rows.extend((start..tokens.len()).map(|position| Row { slot, position, tentative, source: 0 }));
             self.indices.extend(tokens[start..].iter().map(|&token| token as usize));
         }
-        self.bound.embeddings.look_up(&self.indices, &mut self.embeddings)?;
+        self.bound.embeddings.look_up(&self.indices)?;
         if let Some(ngrams) = &mut self.bound.ngrams {
-            ngrams.look_up(runs, &mut self.ngrams)?;
+            ngrams.look_up(runs)?;
         }
         self.run(Stage::Trunk, outputs, cancelled)
     }
@@ -189,7 +178,7 @@ impl Model {
         self.indices.clear();
         self.rows.extend(cells.iter().map(|&(row, _)| row));
         self.indices.extend(cells.iter().map(|&(_, token)| token as usize));
-        self.bound.embeddings.look_up(&self.indices, &mut self.embeddings)?;
+        self.bound.embeddings.look_up(&self.indices)?;
         self.run(stage, outputs, None)
     }
 
@@ -202,9 +191,9 @@ impl Model {
         );
         let predict = !outputs.is_empty();
         let outputs = if predict { outputs } else { 0..0 };
-        let ngrams = if stage == Stage::Trunk { &self.ngrams[..] } else { &[] };
-        let network = &self.bound.network;
-        let pass = Pass { stage, rows: &self.rows, outputs, embeddings: &self.embeddings, ngrams, cancelled };
+        let ngrams = self.bound.ngrams.as_ref().filter(|_| stage == Stage::Trunk).map_or(&[][..], NgramTable::found);
+        let (network, embeddings) = (&self.bound.network, self.bound.embeddings.found());
+        let pass = Pass { stage, rows: &self.rows, outputs, embeddings, ngrams, cancelled };
         let (layers, residual) = (self.layers, self.bound.residual);
         let program = &|ops: &mut dyn Ops, part: Range<usize>| {
             network.layers(ops, part.clone())?;

@@ -51,12 +51,16 @@ impl NgramTable {
         Ok(Self { table, hash, indices: Vec::new(), later: Vec::new(), read_ahead: ReadAhead::default() })
     }
 
-    /// Replaces `out` by the embeddings of the runs' new tokens.
-    pub fn look_up(&mut self, runs: &[Run], out: &mut Vec<f32>) -> Result<()> {
+    pub fn found(&self) -> &[f32] {
+        self.table.found()
+    }
+
+    /// Finds the embeddings of the runs' new tokens.
+    pub fn look_up(&mut self, runs: &[Run]) -> Result<()> {
         self.indices.clear();
         runs.iter().for_each(|run| self.add_indices(run.tokens, run.start));
         let later = std::mem::take(&mut self.later);
-        self.table.look_up(&self.indices, out).map(|()| self.read_ahead.request(later))
+        self.table.look_up(&self.indices).map(|()| self.read_ahead.request(later))
     }
 
     fn add_indices(&mut self, tokens: &[u32], start: usize) {

@@ -192,23 +192,26 @@ impl Product<'_> {
             (Form::Halves, Route::Halves) => Scaling::Plain,
             (Form::Halves, Route::Expanded) if !is_precise(weights) => Scaling::Plain,
             (Form::Expanded(tile), Route::Expanded) if fits(tile) => Scaling::Plain,
+            (Form::Warpgroup(tile), Route::Expanded) if fits(tile) && self.context.settings.warpgroup_mma => {
+                Scaling::Plain
+            }
             _ => return None,
         };
         self.context.multipliers.kernels.get(&(tile.name, scaling))
     }
 
-    /// For expanded weights, the largest tile that runs here and still gives every multiprocessor a few blocks.
+    /// For expanded weights, the largest tile that runs here and still gives every multiprocessor enough blocks.
     fn default_tile(&self, weights: &Weights) -> Tile {
+        let is_suited = |&(tile, least): &(Tile, usize)| {
+            let (Form::Expanded(shape) | Form::Warpgroup(shape)) = tile.form else { return false };
+            let across = self.vectors.tokens().div_ceil(shape.vectors as usize);
+            let blocks = (weights.rows as usize).div_ceil(shape.rows as usize) * across;
+            blocks >= least * self.context.gpu.device().multiprocessors as usize && self.kernel(tile, weights).is_some()
+        };
         match self.route(weights) {
             Route::Bytes(_) => Tile::BYTES,
             Route::Halves => Tile::HALVES,
-            Route::Expanded => {
-                let ExpandedTile { rows, vectors, .. } = EXPANDED_LARGE;
-                let blocks = (weights.rows / rows) as usize * self.vectors.tokens().div_ceil(vectors as usize);
-                let fills = blocks >= 2 * self.context.gpu.device().multiprocessors as usize;
-                let mut tiles = fills.then_some(Tile::LARGE).into_iter().chain([Tile::DEEP]);
-                tiles.find(|&tile| self.kernel(tile, weights).is_some()).unwrap_or(Tile::EXPANDED)
-            }
+            Route::Expanded => Tile::PREFERRED.into_iter().find(is_suited).map_or(Tile::EXPANDED, |(tile, _)| tile),
         }
     }
 
@@ -220,7 +223,7 @@ impl Product<'_> {
                 self.launch_packed(kernel, vectors, 4 * codebook_words.unwrap_or(0), parts)
             }
             Form::Halves => self.launch_packed(kernel, GEMM_VECTORS, HALVES_SHARED_BYTES, parts),
-            Form::Expanded(tile) => self.launch_expanded(kernel, tile, parts),
+            Form::Expanded(tile) | Form::Warpgroup(tile) => self.launch_expanded(kernel, tile, parts),
         }
     }
 

@@ -29,7 +29,7 @@ fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
     for settings in testing::gpus_in_every_form().into_iter().chain(roomy) {
         let context = Context::open(&settings, Capacity { slots: 1, context: 1 }, &Log::default()).unwrap();
         let mut judge = Judge::new(&context.gpu, 1.0).unwrap();
-        let dense = [(BF16, 260, 128), (F16, 20, 64), (Q8_0, 130, 96)].map(|matrix| (matrix, None));
+        let dense = [(BF16, 260, 384), (F16, 21, 64), (Q8_0, 130, 96)].map(|matrix| (matrix, None));
         let routed = [(Q2_0, 130, 64), (Q5_1, 16, 160), (IQ2_XS, 16, 256)].map(|matrix| (matrix, Some((4, 3))));
         for ((format, rows, columns), routing) in dense.into_iter().chain(routed) {
             let source = stored(format, columns, &random_blocks(format, rows * columns, 1));
@@ -42,8 +42,8 @@ fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
             }
         }
     }
-    // The rest are defaults.
-    assert!(!is_simulated || tried.len() >= Tile::ALL.len() - 2, "{tried:?}");
+    // Two are always defaults, and the simulator has no warpgroup instructions.
+    assert!(!is_simulated || tried.len() >= Tile::ALL.len() - 5, "{tried:?}");
 }
 
 #[test]

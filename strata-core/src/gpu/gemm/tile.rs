@@ -49,6 +49,8 @@ pub enum Form {
     Bytes(usize),
     Halves,
     Expanded(ExpandedTile),
+    /// The same on Hopper's own instructions.
+    Warpgroup(ExpandedTile),
 }
 
 /// Its kernel is `gemm_` and its name. A build has those that suit its architecture.
@@ -62,10 +64,25 @@ impl Tile {
     pub const BYTES: Self = Self { name: "bytes", form: Form::Bytes(GEMM_VECTORS) };
     pub const HALVES: Self = Self { name: "halves", form: Form::Halves };
     pub const EXPANDED: Self = Self::expanded("expanded", EXPANDED);
-    pub const DEEP: Self = Self::expanded("expanded_deep", EXPANDED_DEEP);
-    pub const LARGE: Self = Self::expanded("expanded_large", EXPANDED_LARGE);
+    const DEEP: Self = Self::expanded("expanded_deep", EXPANDED_DEEP);
+    const LARGE: Self = Self::expanded("expanded_large", EXPANDED_LARGE);
+    const SMALL: Self = Self::expanded("expanded_small", EXPANDED_SMALL);
+    const WARPGROUP: Self = Self { name: "warpgroup", form: Form::Warpgroup(WARPGROUP) };
+    const WARPGROUP_NARROW: Self = Self { name: "warpgroup_narrow", form: Form::Warpgroup(WARPGROUP_NARROW) };
+    const WARPGROUP_TALL: Self = Self { name: "warpgroup_tall", form: Form::Warpgroup(WARPGROUP_TALL) };
 
-    pub const ALL: [Self; 11] = [
+    /// For expanded weights, the best first, each with the blocks that it needs for every multiprocessor.
+    pub const PREFERRED: [(Self, usize); 7] = [
+        (Self::WARPGROUP_TALL, 2),
+        (Self::WARPGROUP, 1),
+        (Self::WARPGROUP_NARROW, 1),
+        (Self::LARGE, 2),
+        (Self::DEEP, 1),
+        (Self::EXPANDED, 1),
+        (Self::SMALL, 0),
+    ];
+
+    pub const ALL: [Self; 14] = [
         Self::BYTES,
         Self { name: "bytes_narrow", form: Form::Bytes(GEMM_VECTORS / 2) },
         Self { name: "bytes_wide", form: Form::Bytes(2 * GEMM_VECTORS) },
@@ -76,7 +93,10 @@ impl Tile {
         Self::expanded("expanded_lean", EXPANDED_LEAN),
         Self::expanded("expanded_tall", EXPANDED_TALL),
         Self::expanded("expanded_short", EXPANDED_SHORT),
-        Self::expanded("expanded_small", EXPANDED_SMALL),
+        Self::SMALL,
+        Self::WARPGROUP,
+        Self::WARPGROUP_NARROW,
+        Self::WARPGROUP_TALL,
     ];
 
     const fn expanded(name: &'static str, tile: ExpandedTile) -> Self {

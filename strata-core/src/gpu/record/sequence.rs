@@ -4,10 +4,12 @@ use std::f64::consts::TAU;
 
 use super::Recorder;
 use crate::Result;
-use crate::backend::{Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Gate, HeadNorms, Ngram, Pairing};
+use crate::backend::{
+    Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Gate, HeadNorms, IndexerShape, Ngram, Pairing,
+};
 use crate::gpu::args::*;
-use crate::gpu::conversations::delta_head_floats;
 use crate::gpu::launcher::Grid;
+use crate::gpu::recurrent::delta_head_floats;
 use crate::gpu::workspace::ATTENDING_ROWS;
 
 /// In units of 2^-64.
@@ -16,6 +18,10 @@ fn fraction(value: f64) -> u64 {
 }
 
 impl Recorder<'_> {
+    fn is_chunk_of_one_conversation(&self) -> bool {
+        self.is_chunk() && self.pass.rows.iter().all(|row| row.slot == self.pass.rows[0].slot)
+    }
+
     pub(super) fn recur(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
         let (weights, shape) = (&self.layout.weights, layer.shape);
         let args = DeltaArgs {
@@ -28,7 +34,7 @@ impl Recorder<'_> {
             decay: weights.vector(layer.decay),
             decay_bias: weights.vector(layer.decay_bias),
             norm: weights.norm(&layer.norm),
-            memory: self.layout.conversations.recurrent(layer.memory),
+            memory: self.layout.recurrent.layer(layer.memory),
             pass: self.space.pass,
             head_floats: delta_head_floats(&shape) as i32,
             key_heads: shape.key_heads as i32,
@@ -38,9 +44,9 @@ impl Recorder<'_> {
             silu_gate: (layer.gate == Gate::Silu).into(),
             ..self.space.delta
         };
-        let (kernels, stream, first) = (self.kernels, self.stream, self.pass.rows[0]);
+        let (kernels, stream) = (self.kernels, self.stream);
         let heads = |runs| Grid::new([shape.value_heads, runs, 1], 4 * shape.head_width);
-        if !self.is_chunk() || self.pass.rows.iter().any(|row| row.slot != first.slot) {
+        if !self.is_chunk_of_one_conversation() {
             return kernels.delta_net.launch(stream, heads(self.rows.min(self.context.capacity.slots)), &args);
         }
         kernels.delta_net.launch(stream, heads(1), &DeltaArgs { only_replays: 1, ..args })?;
@@ -69,16 +75,19 @@ impl Recorder<'_> {
         let seen = sparse.map_or(cells, |indexer| (indexer.chosen_blocks + 1) * indexer.block - 1);
         let splits = seen.div_ceil(ATTEND_CELLS).min(args.splits as usize);
         let head_tiles = shape.kv_heads * (shape.heads / shape.kv_heads).div_ceil(ATTEND_HEADS);
+        if let Some(lines) = self.space.attention.lines {
+            args.lines = lines;
+            self.stream.fill(lines.tags.address(), 0, cells * size_of::<LineTag>())?;
+        }
         for first_row in (0..self.rows).step_by(ATTENDING_ROWS) {
             let rows = ATTENDING_ROWS.min(self.rows - first_row);
-            args.first_row = first_row as i32;
+            (args.first_row, args.rows) = (first_row as i32, rows as i32);
             if let Some(indexer) = sparse {
-                let blocks = cells / indexer.block;
-                let grid = Grid::new([blocks.div_ceil(128).min(256), rows, 1], 128);
-                let query_bytes = indexer.heads.next_multiple_of(4) * indexer.head_width * size_of::<f32>();
-                kernels.score_blocks.launch(self.stream, grid.sharing(query_bytes), &args)?;
-                let threads = if rows <= WINDOW && blocks > 1024 { 1024 } else { 256 };
-                kernels.choose_blocks.launch(self.stream, Grid::new([rows, 1, 1], threads), &args)?;
+                self.choose_blocks(&args, indexer, cells / indexer.block)?;
+            }
+            if !args.lines.tags.is_null() {
+                let blocks = seen.div_ceil(ATTEND_CELLS).min(ATTEND_SPLITS);
+                kernels.page_in.launch(self.stream, Grid::new([blocks, rows, 1], 256), &args)?;
             }
             let attend = if args.cache.int8 != 0 { &kernels.attend_int8 } else { &kernels.attend_fp16 };
             attend.launch(self.stream, Grid::new([splits, head_tiles, rows], 128), &args)?;
@@ -88,8 +97,24 @@ impl Recorder<'_> {
         Ok(())
     }
 
+    /// Scores up to `blocks` blocks for each row, and keeps the best.
+    fn choose_blocks(&self, args: &AttentionArgs, indexer: IndexerShape, blocks: usize) -> Result<()> {
+        let (kernels, rows) = (self.kernels, args.rows as usize);
+        if self.is_chunk_of_one_conversation() && indexer.head_width <= SCORE_WIDTH {
+            let grid = Grid::new([blocks.div_ceil(SCORE_KEYS), rows.div_ceil(SCORE_ROWS), 1], SCORE_KEYS);
+            kernels.score_tiles.launch(self.stream, grid, args)?;
+        } else {
+            let (warps, most) = (rows.min(4), 8 * self.context.gpu.device().multiprocessors as usize);
+            let query_bytes = indexer.heads.next_multiple_of(4) * indexer.head_width * size_of::<f32>();
+            let grid = Grid::new([blocks.div_ceil(32).min(most), rows.div_ceil(warps), 1], 32 * warps);
+            kernels.score_blocks.launch(self.stream, grid.sharing(warps * query_bytes), args)?;
+        }
+        let threads = if blocks > if self.is_chunk() { 8192 } else { 1024 } { 1024 } else { 256 };
+        kernels.choose_blocks.launch(self.stream, Grid::new([rows, 1, 1], threads), args)
+    }
+
     fn attention_args(&self, inputs: &AttentionInputs, layer: &Attention) -> AttentionArgs {
-        let (weights, conversations) = (&self.layout.weights, &self.layout.conversations);
+        let (weights, (cache, lines)) = (&self.layout.weights, self.layout.cells.layer(layer.memory));
         let (shape, scratch) = (layer.shape, self.space.attention);
         let norms = |norms: Option<HeadNorms>| {
             norms.map(|norms| (weights.norm(&norms.query), weights.norm(&norms.key))).unwrap_or_default()
@@ -99,7 +124,7 @@ impl Recorder<'_> {
             key: self.values(inputs.key),
             query_norm: norms(layer.index_norms).0,
             key_norm: norms(layer.index_norms).1,
-            recent: conversations.recurrent(layer.memory),
+            recent: self.layout.recurrent.layer(layer.memory),
             scores: scratch.scores,
             chosen: scratch.chosen,
             max_blocks: scratch.max_blocks as i64,
@@ -109,7 +134,6 @@ impl Recorder<'_> {
             chosen_blocks: shape.chosen_blocks as i32,
         });
         AttentionArgs {
-            out: Activations::default(),
             query: self.values(inputs.query),
             key: self.values(inputs.key),
             value: self.values(inputs.value),
@@ -118,10 +142,10 @@ impl Recorder<'_> {
             first_turns: fraction(TAU.recip()),
             turns_ratio: fraction(layer.rope.frequencies().nth(1).unwrap_or(0.0)),
             partials: scratch.partials,
-            cache: conversations.cells(layer.memory),
+            cache,
+            lines,
             indexer: indexer.unwrap_or_default(),
             pass: self.space.pass,
-            first_row: 0,
             splits: scratch.splits as i32,
             heads: shape.heads as i32,
             head_width: shape.head_width as i32,
@@ -129,6 +153,7 @@ impl Recorder<'_> {
             rope_pairs: layer.rope.pairs as i32,
             rope_neighbours: (layer.rope.pairing == Pairing::Neighbours).into(),
             scale: layer.scale,
+            ..AttentionArgs::default()
         }
     }
 
@@ -148,7 +173,7 @@ impl Recorder<'_> {
             query_norm: weights.norm(&layer.query_norm),
             convolution_norm: weights.norm(&layer.convolution_norm),
             convolution: weights.vector(layer.convolution),
-            recent: self.layout.conversations.recurrent(layer.memory),
+            recent: self.layout.recurrent.layer(layer.memory),
             pass: self.space.pass,
             width: residual.width as i32,
             ring: ((layer.taps - 1) * layer.dilation + TENTATIVE) as i32,

@@ -74,6 +74,31 @@ fn any_chunking_agrees_with_the_oracle() {
 }
 
 #[test]
+fn paged_cells_change_no_bit() {
+    on_every_gpu(|gpu, name| {
+        let outcome = |kv_resident| {
+            let (mut model, tokens) = (open(&Settings { kv_resident, ..gpu.clone() }, name), tokens(name));
+            // Other text leaves its cells in the lines of both slots, to be replaced by rows and by parked pages.
+            (0..2).for_each(|slot| drop(read(&mut model, slot, &tokens[50..66], 0, 8)));
+            let mut logits = read(&mut model, 0, &tokens[..4], 0, 4);
+            logits.extend(read(&mut model, 0, &tokens[..44], 4, 40));
+            let backend = model.backend();
+            let (checkpoint, pages) = (backend.checkpoint(0).unwrap(), backend.read_pages(0, 0..1).unwrap());
+            backend.write_pages(1, 0, &pages).unwrap();
+            backend.restore(1, &checkpoint).unwrap();
+            (0..2).for_each(|slot| logits.extend(read(&mut model, slot, &tokens[..56], 44, 3 + slot)));
+            (logits, model.footprint().unwrap())
+        };
+        let (expected, whole) = outcome(0);
+        for kv_resident in [7, 100] {
+            let (logits, paged) = outcome(kv_resident);
+            assert_close(&logits, &expected, 0.0, (name, kv_resident));
+            assert!(paged.ram > whole.ram, "{name}");
+        }
+    });
+}
+
+#[test]
 fn drafts_follow_a_chunk() {
     on_every_gpu(|gpu, name| {
         let (mut model, tokens, rows) = (open(gpu, name), tokens(name), 40);

@@ -1,0 +1,156 @@
+//! Where attention cells lie: in VRAM, or with `kv_resident` in RAM, behind a cache of lines in VRAM.
+//!
+//! A page holds [`PAGE_CELLS`] positions of every layer. The indexer reads all of its keys for each row, so those
+//! have pages of their own, which are always in VRAM.
+
+use std::ops::Range;
+
+use super::Context;
+use super::args::{CellCache, CellLines, LineTag, PAGE_CELLS};
+use super::driver::{Gpu, Stream};
+use super::mapped::Mapped;
+use super::pointer::{Cursor, Ptr};
+use crate::Result;
+use crate::backend::{AttentionShape, Memory, MemoryShape};
+use crate::config::KvChoice;
+
+/// The positions of a conversation that VRAM has room for, if that is not all of them.
+pub fn resident_positions(Context { settings, capacity, gpu, .. }: &Context) -> Option<usize> {
+    Some(settings.kv_resident).filter(|resident| (1..capacity.context).contains(resident) && !gpu.device().integrated)
+}
+
+fn record_bytes(context: &Context, shape: &AttentionShape) -> usize {
+    if context.settings.kv == KvChoice::Int8 { shape.head_width + 8 } else { 2 * shape.head_width }
+}
+
+pub fn cell_bytes(context: &Context, shape: &AttentionShape) -> usize {
+    2 * shape.kv_heads * record_bytes(context, shape)
+}
+
+/// Pages of one kind, slot after slot.
+#[derive(Clone, Copy)]
+struct Pages {
+    first: Ptr<u8>,
+    bytes: usize,
+}
+
+impl Pages {
+    fn at(self, page: usize) -> Ptr<u8> {
+        self.first.skip(page * self.bytes)
+    }
+}
+
+pub struct Cells {
+    /// For each declared memory, with offsets into a page in place of addresses.
+    layers: Vec<(CellCache, CellLines)>,
+    cells: Pages,
+    keys: Pages,
+    pages_per_slot: usize,
+    /// The tags of all lines.
+    tags: (Ptr<LineTag>, usize),
+    ram_bytes: usize,
+    ram: Option<Mapped>,
+}
+
+impl Cells {
+    /// Takes the VRAM. Any RAM comes with [`Cells::allocate_ram`].
+    pub fn new(cursor: &mut Cursor, context: &Context) -> Self {
+        let Context { declared, capacity, settings, .. } = context;
+        let resident = resident_positions(context);
+        let (count, pages_per_slot) = (resident.unwrap_or(0), capacity.context.div_ceil(PAGE_CELLS));
+        let tag_count = declared.attention_shapes().count() * capacity.slots * count;
+        let tags = cursor.take(tag_count);
+
+        let (mut cell_page, mut key_page, mut next_tags) = (Cursor::at(0), Cursor::at(0), tags);
+        let place = |shape: &MemoryShape| {
+            let MemoryShape::Attention(shape) = shape else { return Default::default() };
+            let key_floats = shape.indexer.map_or(0, |indexer| PAGE_CELLS.div_ceil(indexer.block) * indexer.head_width);
+            let cache = CellCache {
+                cells: cell_page.take(PAGE_CELLS * cell_bytes(context, shape)),
+                block_keys: key_page.take::<f32>(key_floats).cast(),
+                pages_per_slot: pages_per_slot as i32,
+                record_bytes: record_bytes(context, shape) as i32,
+                int8: (settings.kv == KvChoice::Int8).into(),
+                kv_heads: shape.kv_heads as i32,
+                ..CellCache::default()
+            };
+            let lines = resident.map(|_| CellLines {
+                tags: next_tags,
+                cells: cursor.take(capacity.slots * count * cell_bytes(context, shape)),
+                count: count as u32,
+                slot_step: count as u32,
+            });
+            next_tags = next_tags.skip(capacity.slots * count);
+            (cache, lines.unwrap_or_default())
+        };
+        let layers = declared.memories.iter().map(place).collect();
+
+        let pages = capacity.slots * pages_per_slot;
+        let (vram_pages, ram_pages) = if resident.is_some() { (0, pages) } else { (pages, 0) };
+        Self {
+            layers,
+            cells: Pages { first: cursor.take(vram_pages * cell_page.taken()), bytes: cell_page.taken() },
+            keys: Pages { first: cursor.take(pages * key_page.taken()), bytes: key_page.taken() },
+            pages_per_slot,
+            tags: (tags, tag_count),
+            ram_bytes: ram_pages * cell_page.taken(),
+            ram: None,
+        }
+    }
+
+    pub fn ram_bytes(&self) -> u64 {
+        self.ram_bytes as u64
+    }
+
+    pub fn allocate_ram(&mut self, gpu: &Gpu) -> Result<()> {
+        if self.ram_bytes > 0 {
+            let (ram, first) = Mapped::new(gpu, |cursor| cursor.take(self.ram_bytes))
+                .map_err(|error| error.about("the KV cache that kv_resident puts in RAM"))?;
+            (self.ram, self.cells.first) = (Some(ram), first);
+        }
+        Ok(())
+    }
+
+    pub fn layer(&self, memory: Memory) -> (CellCache, CellLines) {
+        let (offsets, lines) = self.layers[memory.id];
+        let cache = CellCache {
+            cells: self.cells.first.skip(offsets.cells.address() as usize),
+            block_keys: self.keys.first.skip(offsets.block_keys.address() as usize),
+            page_bytes: self.cells.bytes as u32,
+            key_page_bytes: self.keys.bytes as u32,
+            ..offsets
+        };
+        (cache, lines)
+    }
+
+    /// Each page's cells, and then its keys.
+    pub fn read_pages(&self, stream: &Stream, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
+        let page_bytes = self.cells.bytes + self.keys.bytes;
+        let mut bytes = vec![0; pages.len() * page_bytes];
+        for (page, bytes) in (slot * self.pages_per_slot + pages.start..).zip(bytes.chunks_mut(page_bytes.max(1))) {
+            let (cells, keys) = bytes.split_at_mut(self.cells.bytes);
+            match &self.ram {
+                // SAFETY: no pass is running.
+                Some(ram) => cells.copy_from_slice(unsafe { ram.slice(self.cells.at(page), self.cells.bytes) }),
+                None => stream.download(cells, self.cells.at(page).address())?,
+            }
+            stream.download(keys, self.keys.at(page).address())?;
+        }
+        Ok(bytes)
+    }
+
+    pub fn write_pages(&mut self, stream: &Stream, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
+        let page_bytes = self.cells.bytes + self.keys.bytes;
+        stream.fill(self.tags.0.address(), 0, self.tags.1 * size_of::<LineTag>())?;
+        for (page, bytes) in (slot * self.pages_per_slot + first_page..).zip(bytes.chunks(page_bytes.max(1))) {
+            let (cells, keys) = bytes.split_at(self.cells.bytes);
+            match &self.ram {
+                // SAFETY: no pass is running.
+                Some(ram) => unsafe { ram.slice_mut(self.cells.at(page), cells.len()) }.copy_from_slice(cells),
+                None => stream.upload(self.cells.at(page).address(), cells)?,
+            }
+            stream.upload(self.keys.at(page).address(), keys)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Each conversation's recurrent state: DeltaNet matrices, and the latest inputs of convolutions and the indexer.
+
+use super::args::{DELTA_WIDTH, PassRun, SlotMemory, TENTATIVE};
+use super::declared::Declared;
+use super::driver::Stream;
+use super::pointer::{Cursor, Ptr};
+use crate::Result;
+use crate::backend::{Capacity, DeltaShape, Memory, MemoryShape};
+use crate::error::ensure;
+
+/// The matrix (32 values for each of 4 threads to a column), the log and the ring of `kernels/delta_net.cu`.
+pub fn delta_head_floats(shape: &DeltaShape) -> usize {
+    let ring = 3 * shape.head_width * (shape.taps - 1 + TENTATIVE);
+    DELTA_WIDTH * shape.head_width + TENTATIVE * (2 * DELTA_WIDTH + 4) + ring
+}
+
+fn recurrent_floats(shape: &MemoryShape) -> usize {
+    match shape {
+        MemoryShape::DeltaNet(shape) => shape.value_heads * delta_head_floats(shape),
+        MemoryShape::Attention(shape) => {
+            shape.indexer.map_or(0, |indexer| (indexer.block + TENTATIVE) * indexer.head_width)
+        }
+        MemoryShape::Ngram { width, history } => (history + TENTATIVE) * width,
+    }
+}
+
+pub struct Recurrent {
+    /// For each declared memory, its offset in a slot's state.
+    offsets: Vec<usize>,
+    first: Ptr<u8>,
+    slot_bytes: usize,
+    /// For each slot, the committed rows that its DeltaNet matrices still lack.
+    replay: Vec<u8>,
+    /// Whether the slot's last run was logged, not kept.
+    logged: Vec<bool>,
+}
+
+impl Recurrent {
+    pub fn new(cursor: &mut Cursor, declared: &Declared, Capacity { slots, .. }: Capacity) -> Self {
+        let mut slot = Cursor::at(0);
+        let place = |shape| slot.take::<f32>(recurrent_floats(shape)).address() as usize;
+        Self {
+            offsets: declared.memories.iter().map(place).collect(),
+            first: cursor.take(slots * slot.taken()),
+            slot_bytes: slot.taken(),
+            replay: vec![0; slots],
+            logged: vec![false; slots],
+        }
+    }
+
+    pub fn layer(&self, memory: Memory) -> SlotMemory {
+        let first = self.first.skip(self.offsets[memory.id]).cast();
+        SlotMemory { first, slot_floats: (self.slot_bytes / size_of::<f32>()) as i64 }
+    }
+
+    /// Notes that a trunk pass takes `run`, and tells it what to replay first.
+    pub fn advance(&mut self, run: &mut PassRun) {
+        let replay = std::mem::take(&mut self.replay[run.slot as usize]);
+        run.replay = if run.position == 0 { 0 } else { replay.into() };
+        self.logged[run.slot as usize] = run.keep == 0;
+    }
+
+    pub fn commit(&mut self, slot: usize, rows: usize) {
+        if std::mem::take(&mut self.logged[slot]) {
+            self.replay[slot] = rows as u8;
+        }
+    }
+
+    /// The slot's state as it lies in VRAM, and then its number of rows to replay.
+    pub fn checkpoint(&self, stream: &Stream, slot: usize) -> Result<Vec<u8>> {
+        if self.slot_bytes == 0 {
+            return Ok(Vec::new());
+        }
+        let mut bytes = vec![0; self.slot_bytes + 1];
+        stream.download(&mut bytes[..self.slot_bytes], self.first.skip(slot * self.slot_bytes).address())?;
+        bytes[self.slot_bytes] = self.replay[slot];
+        Ok(bytes)
+    }
+
+    pub fn restore(&mut self, stream: &Stream, slot: usize, checkpoint: &[u8]) -> Result<()> {
+        let (&replay, state) = checkpoint.split_last().unwrap_or((&0, &[]));
+        ensure!(state.len() == self.slot_bytes, Internal, "the checkpoint belongs to another model");
+        (self.replay[slot], self.logged[slot]) = (replay, false);
+        stream.upload(self.first.skip(slot * self.slot_bytes).address(), state)
+    }
+}
