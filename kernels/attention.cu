@@ -213,3 +213,20 @@ KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
         sum = fused(factors[split], partials[split * (width + 4) + column], sum);
     store_activation(args.out, head + column, sum * gate);
 }
+
+// The same where rows have one split, as a chunk's do. Grid: rows.
+KERNEL(finish_heads, 256, 1, AttentionArgs) {
+    await_inputs();
+    int width = args.head_width, values = args.heads * width;
+    i64 first = (i64)(args.first_row + block_x()) * values;
+    store_each(args.out, first, values, [&](int i) {
+        int head = i / width, column = i % width;
+        const float* partial = args.partials + ((i64)block_x() * args.heads + head) * (width + 4);
+        Floats4 sums = *(const Floats4*)(partial + column), gates = {};
+        if (args.gated) gates = *(const Floats4*)(args.query + 2 * (first + head * width) + width + column);
+        float factor = 1 / partial[width + 1];
+#pragma unroll
+        for (int k = 0; k < 4; k++) sums.f[k] = factor * sums.f[k] * (args.gated ? sigmoid(gates.f[k]) : 1);
+        return sums;
+    });
+}

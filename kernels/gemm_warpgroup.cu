@@ -5,7 +5,7 @@
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 namespace {
 // The layout that NVIDIA calls the 128-byte swizzle: piece p of line l lies in place p ^ l % 8.
-enum { LINE_BYTES = 128, PATTERN_BYTES = 8 * LINE_BYTES, PRODUCT_ROWS = 128 };
+enum { LINE_BYTES = 128, PATTERN_BYTES = 8 * LINE_BYTES };
 
 DEVICE u64 describe(u32 address) { return 1ull << 62 | (u64)(PATTERN_BYTES >> 4) << 32 | 1 << 16 | address >> 4; }
 
@@ -32,8 +32,8 @@ template <int Pending> DEVICE void await_products_but() {
 
 template <int Rows, int Vectors, int Columns, int Stages, int WarpRows, int WarpVectors>
 DEVICE void multiply(const GemmArgs& args) {
-    static_assert(2 * Columns == LINE_BYTES && WarpRows == Rows && WarpVectors == 16);
-    constexpr int STAGE_BYTES = (Rows + Vectors) * LINE_BYTES, DOWN = Rows / PRODUCT_ROWS;
+    static_assert(Rows == 128 && 2 * Columns == LINE_BYTES && WarpRows == Rows && WarpVectors == 16);
+    constexpr int STAGE_BYTES = (Rows + Vectors) * LINE_BYTES;
     ExpandedJob<Rows, Vectors, Columns, 2 * Vectors> job(args);
     // The launch has room for padding between lines, which is more than this alignment takes.
     u8* shared = dynamic_shared<u8>();
@@ -45,9 +45,8 @@ DEVICE void multiply(const GemmArgs& args) {
 
     // The shuffle tells the compiler that a warp's lanes agree.
     int own_vectors = shuffle(Rows + warp_id() / 4 * 64, 0) * LINE_BYTES;
-    float sums[DOWN][64] = {};
-#pragma unroll
-    for (int i = 0; i < DOWN; i++) hold(sums[i]);
+    float sums[64] = {};
+    hold(sums);
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; step++) {
         await_copies_but<Stages - 2>();
@@ -56,10 +55,7 @@ DEVICE void multiply(const GemmArgs& args) {
         u32 rows = ptx::shared_address(shared) + step % Stages * STAGE_BYTES, vectors = rows + own_vectors;
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-        for (int i = 0; i < Columns / 16 * DOWN; i++) {
-            int at = i / DOWN * 32;
-            start_product(sums[i % DOWN], vectors + at, rows + i % DOWN * PRODUCT_ROWS * LINE_BYTES + at);
-        }
+        for (int at = 0; at < LINE_BYTES; at += 32) start_product(sums, vectors + at, rows + at);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
         // Once every warp has ended the step before, its stage is free.
         await_products_but<1>();
@@ -67,8 +63,7 @@ DEVICE void multiply(const GemmArgs& args) {
         copy(step + Stages - 1);
     }
     await_products_but<0>();
-#pragma unroll
-    for (int i = 0; i < DOWN; i++) hold(sums[i]);
+    hold(sums);
 
 #pragma unroll
     for (int v = 0; v < 2; v++) {
@@ -78,7 +73,7 @@ DEVICE void multiply(const GemmArgs& args) {
         float* out = job.part.out + (i64)vector * job.rows + own_row;
 #pragma unroll
         for (int n = 0; n < Rows / 8; n++) {
-            float2 pair = {sums[n / 16][n % 16 * 4 + 2 * v], sums[n / 16][n % 16 * 4 + 2 * v + 1]};
+            float2 pair = {sums[4 * n + 2 * v], sums[4 * n + 2 * v + 1]};
             int left = job.rows - own_row - 8 * n;
             if (job.rows % 2 == 0 && left > 0) *(float2*)(out + 8 * n) = pair;
             if (job.rows % 2 == 1 && left > 0) out[8 * n] = pair.x;
@@ -90,5 +85,4 @@ DEVICE void multiply(const GemmArgs& args) {
 
 TILE_KERNEL(gemm_warpgroup, 2, WARPGROUP, multiply)
 TILE_KERNEL(gemm_warpgroup_narrow, 2, WARPGROUP_NARROW, multiply)
-TILE_KERNEL(gemm_warpgroup_tall, 1, WARPGROUP_TALL, multiply)
 #endif

@@ -660,7 +660,7 @@ constexpr static const ExpandedTile EXPANDED_LARGE = ExpandedTile{
   /* .warp_vectors = */ 64
 };
 
-/// These three are for `gemm_warpgroup`.
+/// These two are for `gemm_warpgroup`.
 constexpr static const ExpandedTile WARPGROUP = ExpandedTile{
   /* .rows = */ 128,
   /* .vectors = */ 128,
@@ -676,14 +676,5 @@ constexpr static const ExpandedTile WARPGROUP_NARROW = ExpandedTile{
   /* .columns = */ 64,
   /* .stages = */ 4,
   /* .warp_rows = */ 128,
-  /* .warp_vectors = */ 16
-};
-
-constexpr static const ExpandedTile WARPGROUP_TALL = ExpandedTile{
-  /* .rows = */ 256,
-  /* .vectors = */ 128,
-  /* .columns = */ 64,
-  /* .stages = */ 4,
-  /* .warp_rows = */ 256,
   /* .warp_vectors = */ 16
 };

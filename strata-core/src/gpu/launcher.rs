@@ -104,6 +104,7 @@ kernels! {
         attend_fp16(AttentionArgs),
         attend_int8(AttentionArgs),
         merge_splits(AttentionArgs),
+        finish_heads(AttentionArgs),
         ngram_gate(NgramArgs),
         ngram_convolve(NgramArgs),
         ngram_remember(NgramArgs),

@@ -41,10 +41,11 @@ pub type Part = (Ptr<f32>, Weights);
 #[derive(Clone)]
 pub enum Vectors {
     Dense(usize),
-    /// The outputs of some experts, out of `outputs` in all.
+    /// The outputs of some experts, out of the `outputs` that `all_experts` have.
     Routed {
         routing: ChunkRouting,
         experts: Range<usize>,
+        all_experts: usize,
         outputs: usize,
         rows: usize,
     },
@@ -53,6 +54,11 @@ pub enum Vectors {
 impl Vectors {
     pub fn is_routed(&self) -> bool {
         matches!(self, Self::Routed { .. })
+    }
+
+    /// Whether an average expert would leave half of a tile empty.
+    fn are_few(&self) -> bool {
+        matches!(*self, Self::Routed { outputs, all_experts, .. } if 2 * outputs <= all_experts * GEMM_VECTORS)
     }
 
     fn tokens(&self) -> usize {
@@ -202,13 +208,15 @@ impl Product<'_> {
 
     /// For expanded weights, the largest tile that runs here and still gives every multiprocessor enough blocks.
     fn default_tile(&self, weights: &Weights) -> Tile {
-        let is_suited = |&(tile, least): &(Tile, usize)| {
+        let is_suited = |&(tile, least): &(Tile, f32)| {
             let (Form::Expanded(shape) | Form::Warpgroup(shape)) = tile.form else { return false };
             let across = self.vectors.tokens().div_ceil(shape.vectors as usize);
             let blocks = (weights.rows as usize).div_ceil(shape.rows as usize) * across;
-            blocks >= least * self.context.gpu.device().multiprocessors as usize && self.kernel(tile, weights).is_some()
+            let fills_the_gpu = blocks as f32 >= least * self.context.gpu.device().multiprocessors as f32;
+            fills_the_gpu && self.kernel(tile, weights).is_some()
         };
         match self.route(weights) {
+            Route::Bytes(_) if self.vectors.are_few() => Tile::NARROW,
             Route::Bytes(_) => Tile::BYTES,
             Route::Halves => Tile::HALVES,
             Route::Expanded => Tile::PREFERRED.into_iter().find(is_suited).map_or(Tile::EXPANDED, |(tile, _)| tile),
@@ -234,7 +242,7 @@ impl Product<'_> {
             Vectors::Dense(count) => {
                 (GemmArgs { x, vectors: count as i32, ..GemmArgs::default() }, count.div_ceil(vectors))
             }
-            Vectors::Routed { routing, ref experts, outputs, rows } => {
+            Vectors::Routed { routing, ref experts, outputs, rows, .. } => {
                 let (first_expert, end_expert) = (experts.start as i32, experts.end as i32);
                 let tiles = (outputs / GEMM_VECTORS + experts.len()).min(experts.len() * rows.div_ceil(GEMM_VECTORS));
                 let args = GemmArgs { x, routing, first_expert, end_expert, ..GemmArgs::default() };

@@ -43,7 +43,7 @@ fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
         }
     }
     // Two are always defaults, and the simulator has no warpgroup instructions.
-    assert!(!is_simulated || tried.len() >= Tile::ALL.len() - 5, "{tried:?}");
+    assert!(!is_simulated || tried.len() >= Tile::ALL.len() - 4, "{tried:?}");
 }
 
 #[test]

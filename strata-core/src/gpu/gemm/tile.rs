@@ -62,6 +62,7 @@ pub struct Tile {
 
 impl Tile {
     pub const BYTES: Self = Self { name: "bytes", form: Form::Bytes(GEMM_VECTORS) };
+    pub const NARROW: Self = Self { name: "bytes_narrow", form: Form::Bytes(GEMM_VECTORS / 2) };
     pub const HALVES: Self = Self { name: "halves", form: Form::Halves };
     pub const EXPANDED: Self = Self::expanded("expanded", EXPANDED);
     const DEEP: Self = Self::expanded("expanded_deep", EXPANDED_DEEP);
@@ -69,22 +70,20 @@ impl Tile {
     const SMALL: Self = Self::expanded("expanded_small", EXPANDED_SMALL);
     const WARPGROUP: Self = Self { name: "warpgroup", form: Form::Warpgroup(WARPGROUP) };
     const WARPGROUP_NARROW: Self = Self { name: "warpgroup_narrow", form: Form::Warpgroup(WARPGROUP_NARROW) };
-    const WARPGROUP_TALL: Self = Self { name: "warpgroup_tall", form: Form::Warpgroup(WARPGROUP_TALL) };
 
     /// For expanded weights, the best first, each with the blocks that it needs for every multiprocessor.
-    pub const PREFERRED: [(Self, usize); 7] = [
-        (Self::WARPGROUP_TALL, 2),
-        (Self::WARPGROUP, 1),
-        (Self::WARPGROUP_NARROW, 1),
-        (Self::LARGE, 2),
-        (Self::DEEP, 1),
-        (Self::EXPANDED, 1),
-        (Self::SMALL, 0),
+    pub const PREFERRED: [(Self, f32); 6] = [
+        (Self::WARPGROUP, 0.7),
+        (Self::WARPGROUP_NARROW, 0.0),
+        (Self::LARGE, 2.0),
+        (Self::DEEP, 1.0),
+        (Self::EXPANDED, 1.0),
+        (Self::SMALL, 0.0),
     ];
 
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 13] = [
         Self::BYTES,
-        Self { name: "bytes_narrow", form: Form::Bytes(GEMM_VECTORS / 2) },
+        Self::NARROW,
         Self { name: "bytes_wide", form: Form::Bytes(2 * GEMM_VECTORS) },
         Self::HALVES,
         Self::EXPANDED,
@@ -96,7 +95,6 @@ impl Tile {
         Self::SMALL,
         Self::WARPGROUP,
         Self::WARPGROUP_NARROW,
-        Self::WARPGROUP_TALL,
     ];
 
     const fn expanded(name: &'static str, tile: ExpandedTile) -> Self {

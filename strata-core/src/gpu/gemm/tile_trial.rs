@@ -135,7 +135,9 @@ impl<'a> TileTrial<'a> {
             let values = &values[..PERIOD.min(inputs - first)];
             stream.upload(x.values.skip(first).address(), bytemuck::cast_slice(values))?;
         }
-        let trial = Self { context, specimen, weights, vectors: Vectors::Dense(tokens), arrays, _memory: memory };
+        let vectors = Vectors::Dense(tokens);
+        let mut trial = Self { context, specimen, weights, vectors, arrays, _memory: memory };
+        trial.set_tokens(tokens)?;
         let args = QuantiseArgs { x, rests: Ptr::NULL, values: inputs as i64 };
         kernels.quantise.launch(stream, Grid::over(inputs, 1), &args).map(|()| trial)
     }
@@ -175,7 +177,8 @@ impl Trial for TileTrial<'_> {
         let sources: Vec<_> = (0..outputs).map(|_| random.u32(..tokens as u32)).collect();
         stream.upload(routing.sources.address(), bytemuck::cast_slice(&sources))?;
         stream.upload(self.arrays.counts.address(), bytemuck::cast_slice(&counts))?;
-        self.vectors = Vectors::Routed { routing, experts: 0..counts.len(), outputs, rows: tokens };
+        let all_experts = counts.len();
+        self.vectors = Vectors::Routed { routing, experts: 0..all_experts, all_experts, outputs, rows: tokens };
 
         let moe = MoeArgs { experts: counts.len() as i32, ..MoeArgs::default() };
         let args = ChunkRouteArgs { moe, routing, counts: self.arrays.counts, host_counts: Ptr::NULL };

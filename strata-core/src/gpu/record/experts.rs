@@ -143,8 +143,10 @@ impl Recorder<'_> {
                 &Vectors::Dense(rows),
             )?;
         }
-        let queue =
-            |experts| gemm.feed_forward(&routed, space.ffn[1], x, &Vectors::Routed { routing, experts, outputs, rows });
+        let queue = |some| {
+            let vectors = Vectors::Routed { routing, experts: some, all_experts: experts, outputs, rows };
+            gemm.feed_forward(&routed, space.ffn[1], x, &vectors)
+        };
         if self.tier.holds_all() {
             queue(0..experts)?;
         } else {

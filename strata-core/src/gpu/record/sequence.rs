@@ -91,8 +91,12 @@ impl Recorder<'_> {
             }
             let attend = if args.cache.int8 != 0 { &kernels.attend_int8 } else { &kernels.attend_fp16 };
             attend.launch(self.stream, Grid::new([splits, head_tiles, rows], 128), &args)?;
-            let grid = Grid::new([shape.heads, rows, 1], shape.head_width.next_multiple_of(32));
-            kernels.merge_splits.launch(self.stream, grid, &args)?;
+            if args.splits == 1 {
+                kernels.finish_heads.launch(self.stream, Grid::new([rows, 1, 1], 256), &args)?;
+            } else {
+                let grid = Grid::new([shape.heads, rows, 1], shape.head_width.next_multiple_of(32));
+                kernels.merge_splits.launch(self.stream, grid, &args)?;
+            }
         }
         Ok(())
     }
