@@ -81,8 +81,11 @@ KERNEL(score_tiles, SCORE_KEYS, 2, AttentionArgs) {
                 Words4 queries = {{pack_halves(a.f[0], a.f[1]), pack_halves(b.f[0], b.f[1]),
                                    pack_halves(a.f[2], a.f[3]), pack_halves(b.f[2], b.f[3])}};
 #pragma unroll
-                for (int n = 0; n < KEY_TILES; n++)
+                for (int n = 0; n < KEY_TILES; n++) {
+                    // RDNA 3 would else keep every key in its own, far larger, layout.
+                    pin_in_register(keys[n][step][0]), pin_in_register(keys[n][step][1]);
                     tile_product_halves(dots[n], queries, keys[n][step][0], keys[n][step][1]);
+                }
             }
 #pragma unroll
             for (int i = 0; i < 4 * KEY_TILES; i++) scores[i / 4][i % 4] += greater(0.0f, dots[i / 4][i % 4]);

@@ -119,7 +119,7 @@ unsafe impl Lanes for Avx2 {
         // SAFETY: `detect` found the instructions, and the table is as long as what is read.
         unsafe {
             let sign = _mm256_set1_epi8(levels.sign as i8);
-            let sign = if first % 8 == 0 { _mm256_sign_epi8(sign, bits) } else { _mm256_min_epu8(sign, bits) };
+            let sign = if first.is_multiple_of(8) { _mm256_sign_epi8(sign, bits) } else { _mm256_min_epu8(sign, bits) };
             // An entry of four values has nothing but its levels' numbers.
             let numbers =
                 if levels.mask == 7 { entry.1 } else { self.and(entry.1, _mm256_set1_epi8(levels.mask as i8)) };

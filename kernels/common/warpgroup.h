@@ -1,8 +1,8 @@
 // A chunk's halves times expanded weights, on Hopper's warpgroup instructions. Four warps together multiply 64 vectors
 // by 128 rows straight from shared memory, and meanwhile go on to start copies.
-#include "common/expanded.h"
+#pragma once
+#include "expanded.h"
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 namespace {
 // The layout that NVIDIA calls the 128-byte swizzle: piece p of line l lies in place p ^ l % 8.
 enum { LINE_BYTES = 128, PATTERN_BYTES = 8 * LINE_BYTES };
@@ -31,7 +31,7 @@ template <int Pending> DEVICE void await_products_but() {
 }
 
 template <int Rows, int Vectors, int Columns, int Stages, int WarpRows, int WarpVectors>
-DEVICE void multiply(const GemmArgs& args) {
+DEVICE void multiply_in_warpgroups(const GemmArgs& args) {
     static_assert(Rows == 128 && 2 * Columns == LINE_BYTES && WarpRows == Rows && WarpVectors == 16);
     constexpr int STAGE_BYTES = (Rows + Vectors) * LINE_BYTES;
     ExpandedJob<Rows, Vectors, Columns, 2 * Vectors> job(args);
@@ -82,7 +82,3 @@ DEVICE void multiply(const GemmArgs& args) {
     }
 }
 }  // namespace
-
-TILE_KERNEL(gemm_warpgroup, 2, WARPGROUP, multiply)
-TILE_KERNEL(gemm_warpgroup_narrow, 2, WARPGROUP_NARROW, multiply)
-#endif
