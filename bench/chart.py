@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 # Each panel's title and figure, and the free VRAM and prompt length of its bars.
 PANELS = [
     ("Decoding after a 4K prompt", "decode_tok_s", [("12", 4096), ("24", 4096), ("all", 4096)]),
-    ("Reading a 4K prompt", "prompt_tok_s", [("12", 4096), ("24", 4096), ("all", 4096)]),
+    ("Reading a 4K prompt", "prompt_tok_s", [("24", 4096), ("all", 4096)]),
 ]
 BAR = 0.38
 
