@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("strata", help="the strata command")
     parser.add_argument("model")
     parser.add_argument("--prompts", default="0", help="lengths of prompts that are read first")
-    parser.add_argument("--tokens", type=int, default=64, help="tokens whose logits are compared")
+    parser.add_argument("--tokens", type=int, default=128, help="tokens whose logits are compared")
     parser.add_argument("--set", action="append", default=[], help="a setting for the GPU's runs")
     args = parser.parse_args()
 

@@ -37,7 +37,7 @@ endif()
 
 set(tile_sources)
 foreach(source IN LISTS sources)
-    file(STRINGS "${source}" includes REGEX "^#include .*/(tiles|gemm|expanded)\\.h")
+    file(STRINGS "${source}" includes REGEX "^#include .*/(tiles|gemm)\\.h")
     if(includes)
         list(APPEND tile_sources "${source}")
     endif()

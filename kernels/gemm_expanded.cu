@@ -1,5 +1,6 @@
 // A chunk's halves times expanded weights, on the matrix tiles that every GPU has.
 #include "common/expanded.h"
+#include "common/gemm.h"
 
 namespace {
 template <int Rows, int Vectors, int Columns, int Stages, int WarpRows, int WarpVectors>

@@ -121,8 +121,7 @@ impl KernelSource {
         for (source, text) in &self.files {
             let Some(stem) = source.strip_suffix(".cu").filter(|stem| !stem.contains('/')) else { continue };
             let mut includes = text.lines().filter(|line| line.starts_with("#include "));
-            let has_tiles =
-                includes.any(|line| ["/tiles.h", "/gemm.h", "/expanded.h"].iter().any(|name| line.contains(name)));
+            let has_tiles = includes.any(|line| line.contains("/tiles.h") || line.contains("/gemm.h"));
             for wmma in [false].into_iter().chain((options.wmma && has_tiles).then_some(true)) {
                 let name = format!("{stem}{}.{}", if wmma { ".wmma" } else { "" }, extension(arch));
                 modules.push(Module { source: source.clone(), name, options: BuildOptions { wmma, ..options } });

@@ -113,7 +113,8 @@ impl Recorder<'_> {
             let grid = Grid::new([blocks.div_ceil(32).min(most), rows.div_ceil(warps), 1], 32 * warps);
             kernels.score_blocks.launch(self.stream, grid.sharing(warps * query_bytes), args)?;
         }
-        let threads = if blocks > if self.is_chunk() { 8192 } else { 1024 } { 1024 } else { 256 };
+        let many_blocks = if self.is_chunk() { 8192 } else { 1024 };
+        let threads = if blocks > many_blocks { 1024 } else { 256 };
         kernels.choose_blocks.launch(self.stream, Grid::new([rows, 1, 1], threads), args)
     }
 
