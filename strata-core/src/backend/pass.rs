@@ -37,17 +37,35 @@ pub enum Stage {
     Chain,
 }
 
+/// A vector for each of a pass's rows. A backend has them written where it needs them, and perhaps in mid-pass.
+pub trait Embeddings {
+    /// The values of all the rows.
+    fn floats(&self) -> usize;
+    /// Fills `out`, which is that long, with one row after another.
+    fn write(&self, out: &mut [f32]) -> Result<()>;
+}
+
+impl<Values: AsRef<[f32]>> Embeddings for Values {
+    fn floats(&self) -> usize {
+        self.as_ref().len()
+    }
+
+    fn write(&self, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(self.as_ref());
+        Ok(())
+    }
+}
+
 /// The inputs of one pass.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Pass<'a> {
     pub stage: Stage,
     pub rows: &'a [Row],
     /// The rows that get logits; at most [`MAX_WINDOW`](super::MAX_WINDOW), perhaps none.
     pub outputs: Range<usize>,
-    /// Each row's token embedding, one after another.
-    pub embeddings: &'a [f32],
-    /// Each row's n-gram embedding; empty where the stage has no use for them.
-    pub ngrams: &'a [f32],
+    /// Of the rows' tokens and of their n-grams; each is empty where the stage has no use for it.
+    pub embeddings: &'a dyn Embeddings,
+    pub ngrams: &'a dyn Embeddings,
     /// For a long pass of one conversation: set once nobody wants its result.
     pub cancelled: Option<&'a AtomicBool>,
 }

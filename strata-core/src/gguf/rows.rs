@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -40,6 +41,13 @@ impl Rows {
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.count);
         Self { offset: self.offset + (rows.start * self.row_bytes()) as u64, count: rows.len(), ..self.clone() }
+    }
+
+    /// The same rows for one thread's many small reads. Those through a shared open file all contend for its count.
+    pub fn for_own_thread(&self) -> Self {
+        let Shard { path, file } = &*self.shard;
+        let Ok(file) = File::open(format!("/proc/self/fd/{}", file.as_raw_fd())) else { return self.clone() };
+        Self { shard: Arc::new(Shard { path: path.clone(), file }), ..*self }
     }
 
     fn span(&self) -> Range<u64> {

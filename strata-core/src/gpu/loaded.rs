@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use super::Context;
 use super::args::{LogitSummary, PassHeader, PassRow, PassRun, WINDOW};
 use super::driver::{DeviceMemory, Graph, Stream};
+use super::inputs::Rooms;
 use super::mapped::Mapped;
 use super::plan::{Layout, Loan, Plan};
 use super::pointer::{Cursor, Ptr};
-use super::record::{Inputs, Recorder, Scene};
+use super::record::{Recorder, Scene};
 use super::tier::{ExpertTier, Keepsake};
 use super::weights::Uploader;
 use super::workspace::header_bytes;
@@ -19,9 +20,6 @@ use crate::Result;
 use crate::backend::{Buffer, Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
 use crate::cpu::{Compute, Pool};
 use crate::error::ensure;
-
-/// A thread's share of copying a chunk's embeddings.
-const COPY_FLOATS: usize = 1 << 16;
 
 pub struct Loaded {
     /// Each with its expert layers in order.
@@ -35,9 +33,8 @@ pub struct Loaded {
     in_loan: [bool; 2],
     sequence: u32,
     mapped: Mapped,
-    inputs: Inputs,
-    /// Host memory for a chunk's embeddings, made when their width is known, and the floats that it holds.
-    chunk_inputs: Option<(Mapped, Ptr<f32>, usize)>,
+    header: Ptr<PassHeader>,
+    rooms: Rooms,
     logits: Vec<f32>,
     _fixed: DeviceMemory,
 }
@@ -55,14 +52,9 @@ impl Loaded {
             Plan::new(context, vocabulary, keepsake.profile.as_ref())?;
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
-        let input_floats = WINDOW * declared.buffer_widths.iter().max().unwrap_or(&0);
-        let (mapped, (inputs, summaries)) = Mapped::new(gpu, |cursor| {
-            let header = cursor.take::<u8>(header_bytes(max_rows)).cast();
-            (
-                Inputs { header, embeddings: cursor.take(input_floats), ngrams: cursor.take(input_floats) },
-                cursor.take(WINDOW),
-            )
-        })?;
+        let rooms = Rooms::new(gpu, *declared.buffer_widths.iter().max().unwrap_or(&0), max_rows)?;
+        let (mapped, (header, summaries)) =
+            Mapped::new(gpu, |cursor| (cursor.take::<u8>(header_bytes(max_rows)).cast(), cursor.take(WINDOW)))?;
         layout.logits.summaries = summaries;
         stream.fill(fixed.address(), 0, fixed_bytes)?;
         layout.cells.allocate_ram(gpu)?;
@@ -87,8 +79,8 @@ impl Loaded {
             in_loan: [false; 2],
             sequence: 0,
             mapped,
-            inputs,
-            chunk_inputs: None,
+            header,
+            rooms,
             logits: vec![0.0; vocabulary],
             _fixed: fixed,
         })
@@ -99,7 +91,7 @@ impl Loaded {
         let is_chunk = rows > WINDOW;
         self.settle_loan(context, pass)?;
         self.write_header(context, pass)?;
-        let inputs = self.write_embeddings(context, &mut cpu.pool, pass)?;
+        let inputs = self.rooms.inputs(&context.gpu, self.header.cast(), pass)?;
         let gathers_from_loan = match pass.stage {
             Stage::Trunk | Stage::Head => false,
             Stage::Draft => self.in_loan[0],
@@ -125,6 +117,10 @@ impl Loaded {
                 let graph = stream
                     .capture(|| Recorder::record(scene, &mut self.tier, cpu, program).map(|found| layers = found))?;
                 self.graphs.insert(pass.shape(), (graph, layers));
+            }
+            for (place, embeddings) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
+                // SAFETY: no pass is running.
+                unsafe { inputs.write(place, embeddings) }?;
             }
             let (graph, layers) = &self.graphs[&pass.shape()];
             stream.launch_graph(graph)?;
@@ -155,7 +151,7 @@ impl Loaded {
 
     /// Puts the pass's header where its first kernel reads it.
     fn write_header(&mut self, context: &Context, pass: &Pass) -> Result<()> {
-        let (mapped, header) = (&self.mapped, self.inputs.header.cast::<PassHeader>());
+        let (mapped, header) = (&self.mapped, self.header);
         // SAFETY: no pass is running, and the arrays do not overlap.
         let (header, rows) =
             unsafe { (&mut mapped.slice_mut(header, 1)[0], mapped.slice_mut(header.skip(1).cast(), pass.rows.len())) };
@@ -192,33 +188,6 @@ impl Loaded {
             (first_row, header.run_count) = (first_row + run.len(), index + 1);
         }
         Ok(())
-    }
-
-    fn write_embeddings(&mut self, context: &Context, pool: &mut Pool, pass: &Pass) -> Result<Inputs> {
-        let (mut mapped, mut inputs, rows) = (&self.mapped, self.inputs, pass.rows.len());
-        if rows > WINDOW {
-            let floats = (pass.embeddings.len() + pass.ngrams.len()) / rows * self.max_rows;
-            let (memory, first, _) = match self.chunk_inputs.take().filter(|&(.., room)| room >= floats) {
-                Some(kept) => self.chunk_inputs.insert(kept),
-                None => {
-                    let (memory, first) = Mapped::new(&context.gpu, |cursor| cursor.take(floats))?;
-                    self.chunk_inputs.insert((memory, first, floats))
-                }
-            };
-            (mapped, inputs.embeddings, inputs.ngrams) = (memory, *first, first.skip(pass.embeddings.len()));
-        }
-        for (place, values) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
-            // SAFETY: no pass is running.
-            let place = unsafe { mapped.slice_mut(place, values.len()) };
-            if rows > WINDOW {
-                pool.for_each_chunk(place, COPY_FLOATS, |index, part| {
-                    part.copy_from_slice(&values[index * COPY_FLOATS..][..part.len()])
-                });
-            } else {
-                place.copy_from_slice(values);
-            }
-        }
-        Ok(inputs)
     }
 
     pub fn read_buffer(&self, stream: &Stream, buffer: Buffer, out: &mut [f32]) -> Result<()> {

@@ -8,6 +8,7 @@ pub mod driver;
 mod gemm;
 #[cfg(test)]
 mod header;
+mod inputs;
 mod launcher;
 mod loaded;
 mod mapped;

@@ -61,7 +61,14 @@ impl Bench {
             };
             self.backend
                 .run(
-                    &Pass { stage, rows: &rows, outputs: outputs.clone(), embeddings: x, ngrams: &[], cancelled: None },
+                    &Pass {
+                        stage,
+                        rows: &rows,
+                        outputs: outputs.clone(),
+                        embeddings: &x,
+                        ngrams: &[],
+                        cancelled: None,
+                    },
                     &program,
                 )
                 .unwrap();

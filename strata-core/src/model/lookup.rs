@@ -1,9 +1,11 @@
 //! Embedding tables. They stay in the file, as a token needs a few rows of gigabytes.
 
+use std::cell::Cell;
 use std::num::NonZero;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::backend::Embeddings;
 use crate::error::ensure;
 use crate::gguf::Rows;
 use crate::{Result, quant};
@@ -22,15 +24,13 @@ pub struct Table {
     rows: Rows,
     scale: f32,
     /// The look-ups for which it still counts as cold. Hints for a table that is all in the file cache only cost time.
-    cold_for: u32,
-    /// It never shrinks, as filling a chunk's share with zeros again would take longer than the look-up.
-    room: Vec<f32>,
-    found: usize,
+    cold_for: Cell<u32>,
+    selected: Vec<usize>,
 }
 
 impl Table {
     pub fn new(rows: Rows, scale: f32) -> Self {
-        Self { rows, scale, cold_for: COLD_LOOK_UPS, room: Vec::new(), found: 0 }
+        Self { rows, scale, cold_for: Cell::new(COLD_LOOK_UPS), selected: Vec::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -38,34 +38,45 @@ impl Table {
     }
 
     pub fn is_cold(&self) -> bool {
-        self.cold_for > 0
+        self.cold_for.get() > 0
     }
 
     pub fn row(&self, index: usize) -> Rows {
         self.rows.slice(index..index + 1)
     }
 
-    /// The scaled rows of the last look-up, one after another.
-    pub fn found(&self) -> &[f32] {
-        &self.room[..self.found]
-    }
-
-    pub fn look_up(&mut self, indices: &[usize]) -> Result<()> {
-        let Rows { count, columns, .. } = self.rows;
-        for &index in indices {
+    /// Chooses the rows that the next look-up gives.
+    pub fn select(&mut self, indices: impl IntoIterator<Item = usize>) -> Result<()> {
+        self.selected.clear();
+        self.selected.extend(indices);
+        let count = self.len();
+        for &index in &self.selected {
             ensure!(index < count, InvalidInput, "token {index} is past the vocabulary of {count}");
         }
-        let (found, mut room) = (indices.len() * columns, std::mem::take(&mut self.room));
-        if room.len() < found {
-            room = vec![0.0; found];
-        }
-        let was_slow = self.share_out(indices, &mut room[..found]);
-        (self.room, self.found) = (room, found);
-        self.cold_for = if was_slow? { COLD_LOOK_UPS } else { self.cold_for.saturating_sub(1) };
         Ok(())
     }
+}
 
-    /// [`Table::read`] on as many threads as pay.
+impl Embeddings for Table {
+    fn floats(&self) -> usize {
+        self.selected.len() * self.rows.columns
+    }
+
+    fn write(&self, out: &mut [f32]) -> Result<()> {
+        let was_slow = Reader { rows: &self.rows, scale: self.scale }.share_out(&self.selected, out)?;
+        self.cold_for.set(if was_slow { COLD_LOOK_UPS } else { self.cold_for.get().saturating_sub(1) });
+        Ok(())
+    }
+}
+
+/// What the threads of a look-up share.
+struct Reader<'a> {
+    rows: &'a Rows,
+    scale: f32,
+}
+
+impl Reader<'_> {
+    /// [`Reader::read`] on as many threads as pay.
     fn share_out(&self, indices: &[usize], out: &mut [f32]) -> Result<bool> {
         let useful_threads = out.len() / VALUES_PER_THREAD;
         if useful_threads < 2 {
@@ -74,7 +85,8 @@ impl Table {
         let share = indices.len().div_ceil(useful_threads.min(thread::available_parallelism().map_or(1, NonZero::get)));
         thread::scope(|scope| {
             let parts = indices.chunks(share).zip(out.chunks_mut(share * self.rows.columns));
-            let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(|| self.read(indices, out))).collect();
+            let read = |indices, out| Reader { rows: &self.rows.for_own_thread(), ..*self }.read(indices, out);
+            let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(move || read(indices, out))).collect();
             readers.into_iter().try_fold(false, |any, reader| {
                 Ok(any | reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
             })
@@ -92,7 +104,8 @@ impl Table {
                 self.rows.read(indices[turn], bytes)?;
                 if start.elapsed() >= DISK {
                     let end = indices.len().min(turn + IN_FLIGHT);
-                    indices[hinted.max(turn + 1)..end].iter().for_each(|&index| self.row(index).will_read());
+                    let next = &indices[hinted.max(turn + 1)..end];
+                    next.iter().for_each(|&index| self.rows.slice(index..index + 1).will_read());
                     (hinted, was_slow) = (end, true);
                 }
                 quant::decode(self.rows.format, bytes, row);
@@ -144,10 +157,12 @@ mod tests {
             let indices = random_rows(&table, count);
             let values = indices.iter().flat_map(|index| &period[index * 160 % period.len()..][..160]);
             let expected: Vec<_> = values.map(|value| 0.5 * value).collect();
+            table.select(indices).unwrap();
             evict(&table);
             for _ in 0..2 {
-                table.look_up(&indices).unwrap();
-                assert!(table.found() == expected, "{count} rows");
+                let mut found = vec![0.0; table.floats()];
+                table.write(&mut found).unwrap();
+                assert!(found == expected, "{count} rows");
             }
         }
     }
@@ -157,7 +172,7 @@ mod tests {
     fn benchmark_a_cold_table() {
         let (mut table, mut ahead) = (cold_table(90_000_000).0, ReadAhead::default());
         for (tokens, repeats) in [(4, 200), (4096, 3)].repeat(2) {
-            let mut times = [Duration::ZERO; 4];
+            let (mut times, mut found) = ([Duration::ZERO; 4], vec![1.0; 16 * tokens * 160]);
             for _ in 0..repeats {
                 let indices = random_rows(&table, 16 * tokens);
                 for (way, time) in times.iter_mut().enumerate() {
@@ -172,7 +187,7 @@ mod tests {
                     let start = Instant::now();
                     match way {
                         0 => indices.iter().for_each(|&index| table.rows.read(index, &mut [0; 90]).unwrap()),
-                        _ => table.look_up(&indices).unwrap(),
+                        _ => table.select(indices.iter().copied()).and_then(|()| table.write(&mut found)).unwrap(),
                     }
                     *time += start.elapsed() / repeats;
                 }

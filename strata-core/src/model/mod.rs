@@ -18,7 +18,9 @@ use std::sync::atomic::AtomicBool;
 use self::binder::Binder;
 use self::lookup::Table;
 use self::ngram::NgramTable;
-use crate::backend::{Backend, Buffer, Footprint, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage, Trunk};
+use crate::backend::{
+    Backend, Buffer, Embeddings, Footprint, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage, Trunk,
+};
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::{Error, Log, Result};
@@ -82,7 +84,6 @@ pub struct Model {
     has_draft: bool,
     // Kept from pass to pass, so that decoding allocates nothing.
     rows: Vec<Row>,
-    indices: Vec<usize>,
 }
 
 impl Model {
@@ -98,7 +99,7 @@ impl Model {
         let bind = architecture(&binder)?;
         let draft = if want_draft { binder.find_draft(draft_file)? } else { None };
         let (bound, has_draft) = (bind(&mut binder, draft, log)?, draft.is_some());
-        Ok(Self { layers: binder.layers()?, backend, bound, has_draft, rows: Vec::new(), indices: Vec::new() })
+        Ok(Self { layers: binder.layers()?, backend, bound, has_draft, rows: Vec::new() })
     }
 
     /// Declares the trunk to a backend that will not run it, and gives the size of the vocabulary.
@@ -141,15 +142,15 @@ impl Model {
         cancelled: Option<&AtomicBool>,
     ) -> Result<()> {
         self.rows.clear();
-        self.indices.clear();
         for &Run { slot, tokens, start, tentative } in runs {
             ensure!(!tentative || tokens.len() - start <= MAX_TENTATIVE, Internal, "too many tentative rows");
             self.rows.extend((start..tokens.len()).map(|position| Row { slot, position, tentative, source: 0 }));
-            self.indices.extend(tokens[start..].iter().map(|&token| token as usize));
         }
-        self.bound.embeddings.look_up(&self.indices)?;
+        self.bound
+            .embeddings
+            .select(runs.iter().flat_map(|run| &run.tokens[run.start..]).map(|&token| token as usize))?;
         if let Some(ngrams) = &mut self.bound.ngrams {
-            ngrams.look_up(runs)?;
+            ngrams.select(runs)?;
         }
         self.run(Stage::Trunk, outputs, cancelled)
     }
@@ -175,10 +176,8 @@ impl Model {
     /// row `source` in the last trunk pass (`Stage::Draft`) or the last draft pass that had outputs (`Stage::Chain`).
     pub fn draft(&mut self, stage: Stage, cells: &[(Row, u32)], outputs: Range<usize>) -> Result<()> {
         self.rows.clear();
-        self.indices.clear();
         self.rows.extend(cells.iter().map(|&(row, _)| row));
-        self.indices.extend(cells.iter().map(|&(_, token)| token as usize));
-        self.bound.embeddings.look_up(&self.indices)?;
+        self.bound.embeddings.select(cells.iter().map(|&(_, token)| token as usize))?;
         self.run(stage, outputs, None)
     }
 
@@ -191,8 +190,9 @@ impl Model {
         );
         let predict = !outputs.is_empty();
         let outputs = if predict { outputs } else { 0..0 };
-        let ngrams = self.bound.ngrams.as_ref().filter(|_| stage == Stage::Trunk).map_or(&[][..], NgramTable::found);
-        let (network, embeddings) = (&self.bound.network, self.bound.embeddings.found());
+        let (network, none): (_, &dyn Embeddings) = (&self.bound.network, &[]);
+        let embeddings = if stage == Stage::Head { none } else { &self.bound.embeddings };
+        let ngrams = self.bound.ngrams.as_ref().filter(|_| stage == Stage::Trunk).map_or(none, |table| table);
         let pass = Pass { stage, rows: &self.rows, outputs, embeddings, ngrams, cancelled };
         let (layers, residual) = (self.layers, self.bound.residual);
         let program = &|ops: &mut dyn Ops, part: Range<usize>| {

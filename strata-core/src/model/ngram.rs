@@ -1,10 +1,12 @@
 //! Hashed n-gram embeddings (PLE): which table rows a token reads, and the layer that adds them to the residual.
 
+use std::cell::RefCell;
+
 use super::Run;
 use super::binder::Binder;
 use super::lookup::Table;
 use crate::Result;
-use crate::backend::{Buffer, Matrix, MemoryShape, Ngram, Ops};
+use crate::backend::{Buffer, Embeddings, Matrix, MemoryShape, Ngram, Ops};
 use crate::gguf::{ReadAhead, Rows};
 
 pub struct NgramTable {
@@ -12,8 +14,8 @@ pub struct NgramTable {
     hash: NgramHash,
     indices: Vec<usize>,
     /// Rows to read ahead once the next look-up has its own.
-    later: Vec<Rows>,
-    read_ahead: ReadAhead,
+    later: RefCell<Vec<Rows>>,
+    read_ahead: RefCell<ReadAhead>,
 }
 
 struct NgramHash {
@@ -48,19 +50,14 @@ impl NgramTable {
             "an n-gram head is empty or lies outside per_layer_token_embd",
         )?;
         let hash = NgramHash { multipliers, heads, cut: binder.key("ple.eos_token_id")? };
-        Ok(Self { table, hash, indices: Vec::new(), later: Vec::new(), read_ahead: ReadAhead::default() })
+        Ok(Self { table, hash, indices: Vec::new(), later: RefCell::default(), read_ahead: RefCell::default() })
     }
 
-    pub fn found(&self) -> &[f32] {
-        self.table.found()
-    }
-
-    /// Finds the embeddings of the runs' new tokens.
-    pub fn look_up(&mut self, runs: &[Run]) -> Result<()> {
+    /// Chooses the embeddings of the runs' new tokens.
+    pub fn select(&mut self, runs: &[Run]) -> Result<()> {
         self.indices.clear();
         runs.iter().for_each(|run| self.add_indices(run.tokens, run.start));
-        let later = std::mem::take(&mut self.later);
-        self.table.look_up(&self.indices).map(|()| self.read_ahead.request(later))
+        self.table.select(self.indices.drain(..))
     }
 
     fn add_indices(&mut self, tokens: &[u32], start: usize) {
@@ -72,7 +69,7 @@ impl NgramTable {
         if self.table.is_cold() {
             self.indices.clear();
             self.add_indices(tokens, start);
-            self.later = self.rows();
+            self.later = self.rows().into();
         }
     }
 
@@ -81,12 +78,22 @@ impl NgramTable {
         if self.table.is_cold() {
             self.indices.clear();
             self.hash.rows(latest_first, &mut self.indices);
-            self.read_ahead.request(self.rows());
+            self.read_ahead.borrow_mut().request(self.rows());
         }
     }
 
     fn rows(&self) -> Vec<Rows> {
         self.indices.iter().map(|&index| self.table.row(index)).collect()
+    }
+}
+
+impl Embeddings for NgramTable {
+    fn floats(&self) -> usize {
+        self.table.floats()
+    }
+
+    fn write(&self, out: &mut [f32]) -> Result<()> {
+        self.table.write(out).map(|()| self.read_ahead.borrow_mut().request(self.later.take()))
     }
 }
 

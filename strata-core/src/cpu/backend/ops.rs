@@ -150,16 +150,20 @@ impl<'a> Runner<'a> {
 
 impl Ops for Runner<'_> {
     fn embed(&mut self, out: Buffer) -> Result<()> {
-        let embeddings = self.pass.embeddings;
-        let width = embeddings.len() / self.pass.rows.len();
-        self.for_each_row(out, |row, out| {
-            out.chunks_exact_mut(width).for_each(|stream| stream.copy_from_slice(row_of(embeddings, row, width)));
-        });
+        let (embeddings, mut values) = (self.pass.embeddings, self.write(out));
+        let width = embeddings.floats() / self.pass.rows.len();
+        embeddings.write(&mut values[..embeddings.floats()])?;
+        // From the last stream back, so that a row is not overwritten before it is copied.
+        for place in (0..values.len()).step_by(width).rev() {
+            let first = place / out.width * width;
+            values.copy_within(first..first + width, place);
+        }
+        drop(values);
         self.done("embed", out)
     }
 
     fn embed_ngrams(&mut self, out: Buffer) -> Result<()> {
-        self.write(out).copy_from_slice(self.pass.ngrams);
+        self.pass.ngrams.write(&mut self.write(out))?;
         self.done("embed", out)
     }
 

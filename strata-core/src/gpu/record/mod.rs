@@ -14,6 +14,7 @@ use super::Context;
 use super::args::*;
 use super::driver::{Event, Stream};
 use super::gemm::Vectors;
+use super::inputs::Inputs;
 use super::launcher::{Catalogue, Grid};
 use super::plan::Layout;
 use super::pointer::Ptr;
@@ -21,19 +22,11 @@ use super::tier::ExpertTier;
 use super::workspace::{Workspace, header_bytes};
 use crate::Result;
 use crate::backend::{
-    Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Ffn, Matrix, Mixer, Moe, Ngram, Norm, Ops, Pass,
-    Program, Scale,
+    Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Embeddings, Ffn, Matrix, Mixer, Moe, Ngram, Norm, Ops,
+    Pass, Program, Scale,
 };
 use crate::cpu::Compute;
 use crate::quant::arithmetic::GROUP;
-
-/// Where in host memory the GPU finds a pass's inputs.
-#[derive(Clone, Copy)]
-pub struct Inputs {
-    pub header: Ptr<f32>,
-    pub embeddings: Ptr<f32>,
-    pub ngrams: Ptr<f32>,
-}
 
 /// A pass, and the memory that it runs in.
 #[derive(Clone, Copy)]
@@ -45,7 +38,7 @@ pub struct Scene<'a> {
     pub earlier: &'a Workspace,
     /// Where a chunk's streamed experts land.
     pub ring: Ptr<u8>,
-    pub inputs: Inputs,
+    pub inputs: Inputs<'a>,
     pub pass: &'a Pass<'a>,
     /// Whether the launches are captured as a graph. Otherwise the host serves each expert layer as it comes.
     pub replayed: bool,
@@ -182,10 +175,15 @@ impl<'a> Recorder<'a> {
         self.kernels.repeat.launch(self.stream, Grid::over(from_width / 4, rows), &args)
     }
 
-    /// Fills each row of `out` with its part of `values`, which lie at `mapped`.
-    fn spread(&mut self, out: Buffer, values: &[f32], mapped: Ptr<f32>) -> Result<()> {
+    /// Fills each row of `out` with its embedding, by way of `place`.
+    fn spread(&mut self, out: Buffer, embeddings: &dyn Embeddings, place: Ptr<f32>) -> Result<()> {
+        // Looked up only now, while the GPU works on what is queued. A graph's are written before each launch.
+        if !self.scene.replayed {
+            // SAFETY: earlier passes have ended, and this one has yet to queue the kernel that reads `place`.
+            unsafe { self.scene.inputs.write(place, embeddings) }?;
+        }
         let to = self.output(out);
-        self.repeat(to, out.width, mapped, values.len() / self.rows, self.rows)
+        self.repeat(to, out.width, place, embeddings.floats() / self.rows, self.rows)
     }
 
     /// `out = weights · x` for each part.
