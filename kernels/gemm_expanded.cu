@@ -64,8 +64,3 @@ TILE_KERNEL(gemm_expanded_tall, 1, EXPANDED_TALL, multiply)
 TILE_KERNEL(gemm_expanded_deep, 2, EXPANDED_DEEP, multiply)
 TILE_KERNEL(gemm_expanded_large, 1, EXPANDED_LARGE, multiply)
 #endif
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#include "common/warpgroup.h"
-TILE_KERNEL(gemm_warpgroup, 2, WARPGROUP, multiply_in_warpgroups)
-TILE_KERNEL(gemm_warpgroup_narrow, 2, WARPGROUP_NARROW, multiply_in_warpgroups)
-#endif

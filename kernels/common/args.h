@@ -77,6 +77,9 @@ constexpr static const int LOGIT_SLICE = 4096;
 
 constexpr static const int BEST_LOGITS = 64;
 
+/// The steps of vectors that `gemm_warpgroup_q2_0` holds in shared memory.
+constexpr static const int Q2_0_STAGES = 3;
+
 /// A block of `gemm_expanded`: its outputs, the columns of a step, the steps in shared memory, and a warp's outputs.
 struct ExpandedTile {
   int rows;
@@ -660,12 +663,21 @@ constexpr static const ExpandedTile EXPANDED_LARGE = ExpandedTile{
   /* .warp_vectors = */ 64
 };
 
-/// These two are for `gemm_warpgroup`.
+/// These three are for `gemm_warpgroup`.
 constexpr static const ExpandedTile WARPGROUP = ExpandedTile{
   /* .rows = */ 128,
   /* .vectors = */ 128,
   /* .columns = */ 64,
   /* .stages = */ 3,
+  /* .warp_rows = */ 128,
+  /* .warp_vectors = */ 16
+};
+
+constexpr static const ExpandedTile WARPGROUP_DEEP = ExpandedTile{
+  /* .rows = */ 128,
+  /* .vectors = */ 128,
+  /* .columns = */ 64,
+  /* .stages = */ 6,
   /* .warp_rows = */ 128,
   /* .warp_vectors = */ 16
 };

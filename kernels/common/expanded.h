@@ -6,8 +6,8 @@
 // One block's share. Grid: groups of vectors; each matrix's groups of rows one after another. In that order the vectors
 // stay in the cache, and the weights are read once.
 //
-// A step's lines in shared memory are the weights' rows and then the vectors. Those past the last repeat it.
-// A thread copies one piece of 16 bytes from some of the lines.
+// A step's lines in shared memory are the weights' rows and then the vectors. Those past the last are not copied,
+// as their sums are not stored. A thread copies one piece of 16 bytes from some of the lines.
 template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
     static constexpr int PIECES = Columns / 8, LINES = Rows + Vectors;
     static constexpr int LINES_AT_ONCE = Threads / PIECES, COPIES = LINES / LINES_AT_ONCE;
@@ -15,7 +15,6 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
     const GemmArgs& args;
     const ProjectPart& part;
     int rows, columns, steps, first_row, first_vector, line, piece;
-    u32 offsets[COPIES];
 
     DEVICE ExpandedJob(const GemmArgs& args) : args(args), part(args.parts[part_index(args, block_y())]) {
         rows = part.weights.rows, columns = part.weights.columns;
@@ -23,26 +22,23 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
         steps = columns / Columns << (args.rests != nullptr);
         first_row = (block_y() - part.end_block + divide_up(rows, Rows)) * Rows, first_vector = block_x() * Vectors;
         line = thread_id() / PIECES, piece = thread_id() % PIECES;
-#pragma unroll
-        for (int i = 0; i < COPIES; i++) {
-            int own = i * LINES_AT_ONCE + line;
-            own = i * LINES_AT_ONCE < Rows ? lesser(own, rows - 1 - first_row)
-                                           : lesser(own - Rows, args.vectors - 1 - first_vector);
-            offsets[i] = 2 * own * columns + 16 * piece;
-        }
     }
 
     // Starts one of a step's shares of copies. `to` is the place of this thread's first piece.
     template <int Stride, int Shares> DEVICE void copy(u8* to, int step, int share) const {
         bool again = step * Columns >= columns;
-        int column = step * Columns - (again ? columns : 0);
-        const u8* weights = part.weights.data + 2 * ((i64)first_row * columns + column);
-        const u8* x = (const u8*)((again ? args.rests : args.x.halves) + (i64)first_vector * columns + column);
+        int column = step * Columns - (again ? columns : 0) + 8 * piece;
+        const u16* weights = (const u16*)part.weights.data + (i64)(first_row + line) * columns + column;
+        const u16* x = (again ? args.rests : args.x.halves) + (i64)(first_vector + line) * columns + column;
+        int rows_left = rows - first_row - line, vectors_left = args.vectors - first_vector - line;
 #pragma unroll
-        for (int i = share; i < COPIES; i += Shares)
-            if (step < steps)
+        for (int i = share; i < COPIES; i += Shares) {
+            bool is_row = i * LINES_AT_ONCE < Rows;
+            int below = i * LINES_AT_ONCE - (is_row ? 0 : Rows);
+            if (step < steps && below < (is_row ? rows_left : vectors_left))
                 copy_past_cache((Words4*)(to + i * LINES_AT_ONCE * Stride),
-                                (const Words4*)((i * LINES_AT_ONCE < Rows ? weights : x) + offsets[i]));
+                                (const Words4*)((is_row ? weights : x) + below * columns));
+        }
         if (share == Shares - 1) group_copies();
     }
 };

@@ -51,11 +51,15 @@ template <int Vectors> struct GemmJob {
             (const u8*)data + lesser(first_row + thread_id(), part.weights.rows - 1) / TILE * part.weights.tile_bytes;
     }
 
-    // Where each vector starts in the input. Those past the last repeat it.
+    // A vector's number in the input. Those past the last repeat it.
+    DEVICE u32 input(const GemmArgs& args, int vector) const {
+        int output = first_output + lesser(vector, vectors - 1);
+        return args.gathers ? args.routing.sources[output] : output;
+    }
+
+    // Where each vector starts in the input.
     DEVICE void find_inputs(i64* inputs, const GemmArgs& args) const {
-        if (thread_id() >= Vectors) return;
-        int output = first_output + lesser(thread_id(), vectors - 1);
-        inputs[thread_id()] = (i64)(args.gathers ? args.routing.sources[output] : output) * part.weights.columns;
+        if (thread_id() < Vectors) inputs[thread_id()] = (i64)input(args, thread_id()) * part.weights.columns;
     }
 
     DEVICE void store(const WarpSums<Vectors>& sums) const {

@@ -14,7 +14,8 @@ use crate::run_config::RunConfig;
 use crate::{files, process};
 
 /// Ways of computing that have a plainer one to fall back on, each with the value that turns it off.
-const OPTIONAL_PATHS: [(&str, bool); 7] = [
+const OPTIONAL_PATHS: [(&str, bool); 8] = [
+    ("warpgroup_mma", false),
     ("hip_wmma", false),
     ("hip_prompt_f16", false),
     ("dense_mmq", false),

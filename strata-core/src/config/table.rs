@@ -171,8 +171,8 @@ settings! {
     graphs: bool = "true", Flag, Same;
     /// Lets a kernel fetch its weights while the one before it still runs, on NVIDIA's sm_90 and later.
     early_start: bool = "true", Flag, Same;
-    /// Multiplies a prompt's dense matrices with the instructions that only sm_90 has.
-    warpgroup_mma: bool = "true", Flag, Same;
+    /// Multiplies a prompt's dense matrices and Q2_0 experts as FP16, with the instructions that only sm_90 has.
+    warpgroup_mma: bool = "true", Flag, Rounding;
     /// Synchronises at every layer, so that no kernel waits for the CPU. For sanitizers and doubtful drivers.
     stepped: bool = "false", Flag, Same;
     /// The longest wait for the GPU, in milliseconds, before it counts as hung.

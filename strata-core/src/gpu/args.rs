@@ -608,11 +608,15 @@ pub const EXPANDED_DEEP: ExpandedTile =
     ExpandedTile { rows: 128, vectors: 128, columns: 64, stages: 3, warp_rows: 64, warp_vectors: 64 };
 pub const EXPANDED_LARGE: ExpandedTile =
     ExpandedTile { rows: 256, vectors: 128, columns: 64, stages: 3, warp_rows: 64, warp_vectors: 64 };
-/// These two are for `gemm_warpgroup`.
+/// These three are for `gemm_warpgroup`.
 pub const WARPGROUP: ExpandedTile =
     ExpandedTile { rows: 128, vectors: 128, columns: 64, stages: 3, warp_rows: 128, warp_vectors: 16 };
+pub const WARPGROUP_DEEP: ExpandedTile =
+    ExpandedTile { rows: 128, vectors: 128, columns: 64, stages: 6, warp_rows: 128, warp_vectors: 16 };
 pub const WARPGROUP_NARROW: ExpandedTile =
     ExpandedTile { rows: 128, vectors: 64, columns: 64, stages: 4, warp_rows: 128, warp_vectors: 16 };
+/// The steps of vectors that `gemm_warpgroup_q2_0` holds in shared memory.
+pub const Q2_0_STAGES: usize = 3;
 
 /// `out = silu(scale * gate) * up`
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

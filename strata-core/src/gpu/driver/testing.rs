@@ -17,6 +17,8 @@ pub fn gpus_in_every_form() -> Vec<Settings> {
 /// The defaults, on one GPU such as [`strata_sim::Simulator::settings`] gives.
 pub fn settings(gpu: &GpuSettings) -> Settings {
     let mut config = Config::new();
+    // Chosen, so that a real GPU's architecture does not take MMQ away from its tests.
+    config.set("dense_mmq", "true").expect("it is a flag");
     for (key, value) in gpu {
         config.set(key, value).expect("a GPU's settings are valid");
     }

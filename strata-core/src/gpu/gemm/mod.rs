@@ -31,6 +31,8 @@ use crate::{Log, Result};
 
 /// The shared memory of `kernels/gemm_halves.cu`: a step of each row and vector, and an index for each vector.
 const HALVES_SHARED_BYTES: usize = (GEMM_ROWS + GEMM_VECTORS) * (2 * GEMM_STEP + LINE_PADDING) + 8 * GEMM_VECTORS;
+/// What a warpgroup kernel may skip to align its shared memory.
+const PATTERN_BYTES: usize = 1024;
 /// The weights that are expanded at once: a DeltaNet's projections in the largest model.
 const EXPANDED_WEIGHTS: usize = 44 << 20;
 
@@ -120,13 +122,21 @@ impl Multipliers {
 }
 
 impl Context {
-    /// How these weights are scaled, if the build has MMQ for them and the settings allow it.
+    /// How these weights are scaled, if the build has MMQ for them, the settings allow it, and nothing is faster.
     fn mmq(&self, weights: &Weights, is_routed: bool) -> Option<Scaling> {
         let Self { kernels, multipliers, settings, .. } = self;
         let is_allowed = settings.prefill_mmq && (is_routed || (settings.dense_mmq && multipliers.blas.is_none()));
         let is_left_out = weights.format() == Format::Q6_K && !kernels.modules.has_option("MMQ_KQUANTS");
+        let is_outrun = is_routed && self.warpgroups_unpack(weights);
         let is_built = |&scaling: &_| multipliers.kernels.contains_key(&(Tile::BYTES.name, scaling));
-        Scaling::of(weights.format()).filter(|scaling| is_allowed && !is_left_out && is_built(scaling))
+        Scaling::of(weights.format()).filter(|scaling| is_allowed && !is_left_out && !is_outrun && is_built(scaling))
+    }
+
+    /// Whether `gemm_warpgroup_q2_0` can take these weights. It is nearly twice as fast as MMQ.
+    fn warpgroups_unpack(&self, weights: &Weights) -> bool {
+        let is_built = self.multipliers.kernels.contains_key(&(Tile::Q2_0.name, Scaling::Plain));
+        let is_even = weights.columns % GEMM_STEP as i32 == 0 && weights.rows % 4 == 0;
+        self.settings.warpgroup_mma && is_built && weights.format() == Format::Q2_0 && is_even
     }
 
     /// `twins`, less the forms that none of these matrices reads in a chunk.
@@ -172,10 +182,9 @@ impl Product<'_> {
         }
         own.sort_by_key(|part| (route(part), -part.1.rows));
         own.chunk_by(|a, b| route(a) == route(b)).try_for_each(|parts| {
-            let largest = &parts[0].1;
-            let listed = tuned.choose(Operand::of(largest, self.vectors.is_routed()), self.vectors.tokens());
-            let listed = listed.filter(|&tile| tuned.count(self.kernel(tile, largest).is_some()));
-            self.launch(listed.unwrap_or_else(|| self.default_tile(largest)), parts)
+            let listed = tuned.choose(Operand::of(&parts[0].1, self.vectors.is_routed()), self.vectors.tokens());
+            let listed = listed.filter(|&tile| tuned.count(self.runs(tile, parts)));
+            self.launch(listed.unwrap_or_else(|| self.default_tile(parts)), parts)
         })
     }
 
@@ -193,32 +202,39 @@ impl Product<'_> {
             weights.columns % tile.columns == 0
                 && tile.shared_bytes() <= self.context.gpu.device().shared_bytes as usize
         };
+        let in_warpgroups = self.context.settings.warpgroup_mma;
         let scaling = match (tile.form, self.route(weights)) {
             (Form::Bytes(_), Route::Bytes(scaling)) => scaling,
             (Form::Halves, Route::Halves) => Scaling::Plain,
             (Form::Halves, Route::Expanded) if !is_precise(weights) => Scaling::Plain,
             (Form::Expanded(tile), Route::Expanded) if fits(tile) => Scaling::Plain,
-            (Form::Warpgroup(tile), Route::Expanded) if fits(tile) && self.context.settings.warpgroup_mma => {
-                Scaling::Plain
-            }
+            (Form::Warpgroup(tile), Route::Expanded) if in_warpgroups && fits(tile) => Scaling::Plain,
+            (Form::WarpgroupQ2(_), Route::Halves) if self.context.warpgroups_unpack(weights) => Scaling::Plain,
             _ => return None,
         };
         self.context.multipliers.kernels.get(&(tile.name, scaling))
     }
 
+    fn runs(&self, tile: Tile, parts: &[Part]) -> bool {
+        parts.iter().all(|(_, weights)| self.kernel(tile, weights).is_some())
+    }
+
     /// For expanded weights, the largest tile that runs here and still gives every multiprocessor enough blocks.
-    fn default_tile(&self, weights: &Weights) -> Tile {
+    fn default_tile(&self, parts: &[Part]) -> Tile {
+        let weights = &parts[0].1;
         let is_suited = |&(tile, least): &(Tile, f32)| {
             let (Form::Expanded(shape) | Form::Warpgroup(shape)) = tile.form else { return false };
             let across = self.vectors.tokens().div_ceil(shape.vectors as usize);
             let blocks = (weights.rows as usize).div_ceil(shape.rows as usize) * across;
             let fills_the_gpu = blocks as f32 >= least * self.context.gpu.device().multiprocessors as f32;
-            fills_the_gpu && self.kernel(tile, weights).is_some()
+            fills_the_gpu && self.runs(tile, parts)
         };
         match self.route(weights) {
             Route::Bytes(_) if self.vectors.are_few() => Tile::NARROW,
             Route::Bytes(_) => Tile::BYTES,
-            Route::Halves => Tile::HALVES,
+            Route::Halves if !self.runs(Tile::Q2_0, parts) => Tile::HALVES,
+            Route::Halves if self.vectors.are_few() => Tile::Q2_0_NARROW,
+            Route::Halves => Tile::Q2_0,
             Route::Expanded => Tile::PREFERRED.into_iter().find(is_suited).map_or(Tile::EXPANDED, |(tile, _)| tile),
         }
     }
@@ -231,6 +247,9 @@ impl Product<'_> {
                 self.launch_packed(kernel, vectors, 4 * codebook_words.unwrap_or(0), parts)
             }
             Form::Halves => self.launch_packed(kernel, GEMM_VECTORS, HALVES_SHARED_BYTES, parts),
+            Form::WarpgroupQ2(vectors) => {
+                self.launch_packed(kernel, vectors, Q2_0_STAGES * vectors * 2 * GEMM_STEP + PATTERN_BYTES, parts)
+            }
             Form::Expanded(tile) | Form::Warpgroup(tile) => self.launch_expanded(kernel, tile, parts),
         }
     }

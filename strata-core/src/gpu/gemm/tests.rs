@@ -31,7 +31,10 @@ fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
         let mut judge = Judge::new(&context.gpu, 1.0).unwrap();
         let dense = [(BF16, 260, 384), (F16, 21, 64), (Q8_0, 130, 96)].map(|matrix| (matrix, None));
         let routed = [(Q2_0, 130, 64), (Q5_1, 16, 160), (IQ2_XS, 16, 256)].map(|matrix| (matrix, Some((4, 3))));
-        for ((format, rows, columns), routing) in dense.into_iter().chain(routed) {
+        // Whole steps and whole fours of rows, as the warpgroup tiles for Q2_0 need.
+        let even = [3, 9, 16].map(|experts| ((Q2_0, 132, 384), Some((experts, 3))));
+        let even = even.into_iter().filter(|_| !is_simulated);
+        for ((format, rows, columns), routing) in dense.into_iter().chain(routed).chain(even) {
             let source = stored(format, columns, &random_blocks(format, rows * columns, 1));
             let specimen = Specimen { source, routing };
             let mut trial = TileTrial::new(&context, &specimen, 133).unwrap();
@@ -43,7 +46,7 @@ fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
         }
     }
     // Two are always defaults, and the simulator has no warpgroup instructions.
-    assert!(!is_simulated || tried.len() >= Tile::ALL.len() - 4, "{tried:?}");
+    assert!(!is_simulated || tried.len() >= Tile::ALL.len() - 7, "{tried:?}");
 }
 
 #[test]

@@ -51,6 +51,8 @@ pub enum Form {
     Expanded(ExpandedTile),
     /// The same on Hopper's own instructions.
     Warpgroup(ExpandedTile),
+    /// `Halves` on those instructions, for Q2_0, with the vectors of a block.
+    WarpgroupQ2(usize),
 }
 
 /// Its kernel is `gemm_` and its name. A build has those that suit its architecture.
@@ -69,11 +71,15 @@ impl Tile {
     const LARGE: Self = Self::expanded("expanded_large", EXPANDED_LARGE);
     const SMALL: Self = Self::expanded("expanded_small", EXPANDED_SMALL);
     const WARPGROUP: Self = Self { name: "warpgroup", form: Form::Warpgroup(WARPGROUP) };
+    const WARPGROUP_DEEP: Self = Self { name: "warpgroup_deep", form: Form::Warpgroup(WARPGROUP_DEEP) };
     const WARPGROUP_NARROW: Self = Self { name: "warpgroup_narrow", form: Form::Warpgroup(WARPGROUP_NARROW) };
+    pub const Q2_0: Self = Self { name: "warpgroup_q2_0", form: Form::WarpgroupQ2(2 * GEMM_VECTORS) };
+    pub const Q2_0_NARROW: Self = Self { name: "warpgroup_q2_0_narrow", form: Form::WarpgroupQ2(GEMM_VECTORS / 2) };
 
     /// For expanded weights, the best first, each with the blocks that it needs for every multiprocessor.
-    pub const PREFERRED: [(Self, f32); 6] = [
-        (Self::WARPGROUP, 0.7),
+    pub const PREFERRED: [(Self, f32); 7] = [
+        (Self::WARPGROUP, 1.2),
+        (Self::WARPGROUP_DEEP, 0.7),
         (Self::WARPGROUP_NARROW, 0.0),
         (Self::LARGE, 2.0),
         (Self::DEEP, 1.0),
@@ -81,7 +87,7 @@ impl Tile {
         (Self::SMALL, 0.0),
     ];
 
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 16] = [
         Self::BYTES,
         Self::NARROW,
         Self { name: "bytes_wide", form: Form::Bytes(2 * GEMM_VECTORS) },
@@ -94,7 +100,10 @@ impl Tile {
         Self::expanded("expanded_short", EXPANDED_SHORT),
         Self::SMALL,
         Self::WARPGROUP,
+        Self::WARPGROUP_DEEP,
         Self::WARPGROUP_NARROW,
+        Self::Q2_0,
+        Self::Q2_0_NARROW,
     ];
 
     const fn expanded(name: &'static str, tile: ExpandedTile) -> Self {

@@ -2,7 +2,7 @@
 
 use super::tile::{Operand, Tile};
 use super::trial::{CANARY, GUARD, Trial};
-use super::{Product, Room, Vectors};
+use super::{Part, Product, Room, Vectors};
 use crate::Result;
 use crate::cpu::packed_size;
 use crate::gguf::Rows;
@@ -142,6 +142,10 @@ impl<'a> TileTrial<'a> {
         kernels.quantise.launch(stream, Grid::over(inputs, 1), &args).map(|()| trial)
     }
 
+    fn parts(&self) -> [Part; 1] {
+        [(self.arrays.guarded_out.skip(GUARD), self.weights)]
+    }
+
     fn product(&self) -> Product<'_> {
         let Arrays { room, x, .. } = self.arrays;
         Product { context: self.context, room, x, vectors: &self.vectors, gathers: true }
@@ -186,15 +190,15 @@ impl Trial for TileTrial<'_> {
     }
 
     fn candidates(&mut self) -> Result<Vec<Tile>> {
-        let product = self.product();
-        let default = product.default_tile(&self.weights);
-        let is_candidate = |&tile: &Tile| tile.name != default.name && product.kernel(tile, &self.weights).is_some();
+        let (product, parts) = (self.product(), self.parts());
+        let default = product.default_tile(&parts);
+        let is_candidate = |&tile: &Tile| tile.name != default.name && product.runs(tile, &parts);
         Ok(Tile::ALL.into_iter().filter(is_candidate).collect())
     }
 
     fn queue(&mut self, tile: Option<Tile>) -> Result<bool> {
-        let (product, part) = (self.product(), (self.arrays.guarded_out.skip(GUARD), self.weights));
-        product.launch(tile.unwrap_or_else(|| product.default_tile(&self.weights)), &[part]).map(|()| true)
+        let (product, parts) = (self.product(), self.parts());
+        product.launch(tile.unwrap_or_else(|| product.default_tile(&parts)), &parts).map(|()| true)
     }
 
     fn compute(&mut self, tile: Option<Tile>, outputs: &mut Vec<f32>) -> Result<bool> {
