@@ -121,11 +121,14 @@ impl Backend for GpuBackend {
         let _turn = TURNS[self.context.settings.gpu[0] % TURNS.len()].lock().unwrap_or_else(PoisonError::into_inner);
         let (loaded, context, cpu) = self.parts();
         let failure = match loaded.run(context, cpu, pass, program) {
-            Err(error) if error.kind() != ErrorKind::Cancelled => error,
-            Err(cancelled) => match loaded.tier.drain(context) {
-                Ok(()) => return Err(cancelled),
-                Err(error) => error,
-            },
+            // These end a pass between two operations, where no kernel waits for the host.
+            Err(cause) if cause.kind() == ErrorKind::Cancelled || loaded.rooms.take_failure() => {
+                match loaded.tier.drain(context) {
+                    Ok(()) => return Err(cause),
+                    Err(error) => error,
+                }
+            }
+            Err(error) => error,
             Ok(()) => return Ok(()),
         };
         loaded.tier.abandon();

@@ -34,7 +34,7 @@ pub struct Loaded {
     sequence: u32,
     mapped: Mapped,
     header: Ptr<PassHeader>,
-    rooms: Rooms,
+    pub rooms: Rooms,
     logits: Vec<f32>,
     _fixed: DeviceMemory,
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use strata_sim::{Knob, Simulator};
 
 use super::rig::{FIXTURES, Rig};
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Input, Request, Result};
 
 type Answer = Vec<(u32, f32)>;
 
@@ -72,4 +72,21 @@ fn any_kernel_may_hang() {
         }
     }
     assert_eq!(work(&rig, &[]).unwrap(), expected);
+}
+
+#[test]
+fn embeddings_that_cannot_be_read_fail_only_their_request() {
+    let (rig, folder) = (Rig::new(Simulator::default(), FIXTURES[0]), tempfile::tempdir().unwrap());
+    let bytes = std::fs::read(strata_sim::repository().join("fixtures").join(FIXTURES[0]).join("model.gguf")).unwrap();
+    let path = folder.path().join("model.gguf");
+    std::fs::write(&path, &bytes).unwrap();
+    let engine = rig.open(&[("model", path.to_str().unwrap())]).unwrap();
+    let expected = rig.answer(&engine, 2).unwrap();
+    for prompt in [rig.prompt(), rig.prompt()[..3].to_vec()] {
+        std::fs::write(&path, []).unwrap();
+        let outcome: Result<_> = engine.submit(&Request::new(Input::Tokens(prompt))).unwrap().read_all(|_| Ok(()));
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::File);
+        std::fs::write(&path, &bytes).unwrap();
+        assert_eq!(rig.answer(&engine, 2).unwrap(), expected);
+    }
 }
