@@ -64,3 +64,7 @@ TILE_KERNEL(gemm_expanded_tall, 1, EXPANDED_TALL, multiply)
 TILE_KERNEL(gemm_expanded_deep, 2, EXPANDED_DEEP, multiply)
 TILE_KERNEL(gemm_expanded_large, 1, EXPANDED_LARGE, multiply)
 #endif
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#include "hopper/expanded.h"
+#endif

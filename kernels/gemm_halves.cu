@@ -43,3 +43,7 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
     }
     job.store(sums);
 }
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#include "hopper/q2_0.h"
+#endif

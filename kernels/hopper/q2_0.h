@@ -3,12 +3,11 @@
 //
 // A block is one warpgroup, which multiplies its rows as two sets of 64. They are dealt out so that a lane's four rows,
 // two from each set, are neighbours in the matrix.
-#include "common/gemm.h"
+#pragma once
+#include "../common/gemm.h"
+#include "warpgroup.h"
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#include "common/warpgroup.h"
-
-namespace {
+namespace hopper {
 // A vector's step is two lines, one in each of two panels. A line is as long as a block of Q2_0.
 enum { PIECES = STEP / 8, BLOCK_BYTES = 18 };
 
@@ -126,8 +125,7 @@ template <int Vectors> DEVICE void multiply(const GemmArgs& args) {
     job.vectors = shuffle(job.vectors, 0);
     if (job.vectors > 0) multiply<Vectors>(args, job);
 }
-}  // namespace
+}  // namespace hopper
 
-KERNEL(gemm_warpgroup_q2_0, GEMM_ROWS, 2, GemmArgs) { multiply<2 * GEMM_VECTORS>(args); }
-KERNEL(gemm_warpgroup_q2_0_narrow, GEMM_ROWS, 4, GemmArgs) { multiply<GEMM_VECTORS / 2>(args); }
-#endif
+KERNEL(gemm_warpgroup_q2_0, GEMM_ROWS, 2, GemmArgs) { hopper::multiply<2 * GEMM_VECTORS>(args); }
+KERNEL(gemm_warpgroup_q2_0_narrow, GEMM_ROWS, 4, GemmArgs) { hopper::multiply<GEMM_VECTORS / 2>(args); }

@@ -1,11 +1,10 @@
 // A chunk's halves times expanded weights, on Hopper's warpgroup instructions. Each warpgroup multiplies 64 vectors by
 // 128 rows, and meanwhile goes on to start copies.
-#include "common/expanded.h"
+#pragma once
+#include "../common/expanded.h"
+#include "warpgroup.h"
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#include "common/warpgroup.h"
-
-namespace {
+namespace hopper {
 template <int Rows, int Vectors, int Columns, int Stages, int WarpRows, int WarpVectors>
 DEVICE void multiply(const GemmArgs& args) {
     static_assert(Rows == 128 && 2 * Columns == LINE_BYTES && WarpRows == Rows && WarpVectors == 16);
@@ -54,9 +53,8 @@ DEVICE void multiply(const GemmArgs& args) {
         }
     }
 }
-}  // namespace
+}  // namespace hopper
 
-TILE_KERNEL(gemm_warpgroup, 2, WARPGROUP, multiply)
-TILE_KERNEL(gemm_warpgroup_deep, 1, WARPGROUP_DEEP, multiply)
-TILE_KERNEL(gemm_warpgroup_narrow, 2, WARPGROUP_NARROW, multiply)
-#endif
+TILE_KERNEL(gemm_warpgroup, 2, WARPGROUP, hopper::multiply)
+TILE_KERNEL(gemm_warpgroup_deep, 1, WARPGROUP_DEEP, hopper::multiply)
+TILE_KERNEL(gemm_warpgroup_narrow, 2, WARPGROUP_NARROW, hopper::multiply)

@@ -1,7 +1,7 @@
 // Hopper's warpgroup instructions: four warps together multiply lines of halves straight from shared memory, and
 // meanwhile go on with other work.
 #pragma once
-#include "hardware.h"
+#include "../common/hardware.h"
 
 // The layout that NVIDIA calls the 128-byte swizzle: piece p of line l lies in place p ^ l % 8.
 enum { LINE_BYTES = 128, PATTERN_BYTES = 8 * LINE_BYTES };
