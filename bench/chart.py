@@ -15,9 +15,11 @@ from matplotlib.figure import Figure
 # Each panel's title and figure, and the free VRAM and prompt length of its bars.
 PANELS = [
     ("Decoding after a 4K prompt", "decode_tok_s", [("12", 4096), ("24", 4096), ("all", 4096)]),
-    ("Reading a 4K prompt", "prompt_tok_s", [("24", 4096), ("all", 4096)]),
+    ("Reading a 4K prompt", "prompt_tok_s", [("12", 4096), ("24", 4096), ("all", 4096)]),
 ]
 BAR = 0.38
+# Keys that mark a result as not comparable with the others.
+DEPARTURES = {"context", "streams", "ple_rows_per_head"}
 
 Result = dict[str, Any]
 
@@ -49,7 +51,8 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="lines of JSON, each with the stand-in's pack added")
     parser.add_argument("out", type=Path, help="an SVG file")
     args = parser.parse_args()
-    results = [row for row in map(json.loads, args.results.read_text().splitlines()) if row["pack"] == "q2_0"]
+    rows = map(json.loads, args.results.read_text().splitlines())
+    results = [row for row in rows if row["pack"] == "q2_0" and DEPARTURES.isdisjoint(row)]
 
     # Text stays text, and the same results give the same bytes.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "strata"})
