@@ -8,7 +8,8 @@ find_program(CLANG NAMES clang-19 clang REQUIRED)
 
 set(common -shared -fPIC -march=x86-64-v3 -fvisibility=hidden -Wall -Wno-pass-failed -fno-crash-diagnostics)
 if(SANITIZE)
-    list(APPEND common -gline-tables-only -fsanitize=address -fsanitize-address-use-after-return=never -shared-libasan)
+    list(APPEND common -gline-tables-only -fsanitize=address -fsanitize-address-use-after-return=never
+        -fno-sanitize-link-runtime)
 endif()
 set(simulator_flags ${common} PARENT_SCOPE)
 

@@ -102,11 +102,11 @@ pub fn under_address_sanitizer(body: impl FnOnce()) {
     if env::var_os("TEST_SANITIZE").is_some() {
         return body();
     }
-    let runtime = Command::new("clang-19").arg("-print-file-name=libclang_rt.asan-x86_64.so").output();
-    let runtime = String::from_utf8(runtime.expect("clang-19 is installed").stdout).expect("its path is text");
+    let Some(runtimes) = provided("TEST_CLANG_RT") else { return };
     let output = Command::new(env::current_exe().expect("the test has a path"))
         .args(["--exact", std::thread::current().name().expect("a test's thread has its name")])
-        .envs([("TEST_SANITIZE", "1"), ("LD_PRELOAD", runtime.trim_end()), ("ASAN_OPTIONS", "detect_leaks=0")])
+        .envs([("TEST_SANITIZE", "1"), ("ASAN_OPTIONS", "detect_leaks=0")])
+        .env("LD_PRELOAD", runtimes.join("libclang_rt.asan-x86_64.so"))
         .output()
         .expect("the test can run again");
     let (out, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
