@@ -26,6 +26,9 @@ DEVICE void multiply(const GemmArgs& args) {
                  *own_vectors = shared + (stage * LINES + Rows + own_vector) * STRIDE;
 #pragma unroll
         for (int share = 0; share < SHARES; share++) {
+            auto copy_ahead = [&] { copy(step + Stages - 1, stage ? stage - 1 : Stages - 1, share); };
+            // Copies that pass through registers go first: beside the tiles, they would spill on gfx11.
+            if (PTX_ARCH < 800) copy_ahead();
             RowTile a[DOWN];
             VectorTile b[ACROSS];
 #pragma unroll
@@ -33,7 +36,7 @@ DEVICE void multiply(const GemmArgs& args) {
                 if (i < DOWN) a[i] = load_rows(own_rows + 16 * i * STRIDE + 32 * share, STRIDE);
                 if (i < ACROSS) b[i] = load_vectors(own_vectors + 16 * i * STRIDE + 32 * share, STRIDE);
             }
-            copy(step + Stages - 1, stage ? stage - 1 : Stages - 1, share);
+            if (PTX_ARCH >= 800) copy_ahead();
 #pragma unroll
             for (int i = 0; i < DOWN * ACROSS; i++)
                 add_halves(sums[i / ACROSS][i % ACROSS], a[i / ACROSS], b[i % ACROSS]);
