@@ -1,13 +1,11 @@
-//! The [`Driver`] for NVIDIA's GPUs, on cudarc's bindings to a `libcuda` that is opened at run time.
+//! NVIDIA's GPUs, on cudarc's bindings to a `libcuda` that is opened at run time.
 
-use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use cudarc::driver::DriverError;
-use cudarc::driver::sys::{self, CUdevice_attribute::*, CUevent_flags::*, CUfunction_attribute::*};
+use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*};
 
-use super::{Address, Device, Driver, Handle, Kind, Launch, Outcome, Transfer, choose, is_wddm, text};
+use super::{Device, Handle, Launch, Outcome, choose, is_wddm, text};
 use crate::Result;
 use crate::error::{ensure, error};
 
@@ -19,15 +17,16 @@ macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
         // SAFETY: `start` found a driver that has the function. Handles are live (see `Handle`), and each pointer is
         // to a local of the size that the function expects or is vouched for by the caller of an unsafe method.
-        outcome(stringify!($name), unsafe { sys::$name($($argument),*) })
+        $crate::gpu::driver::cuda::outcome(stringify!($name), unsafe { cudarc::driver::sys::$name($($argument),*) })
     };
     ($cuda:expr, $($call:tt)+) => {{
         let _current = $cuda.enter()?;
-        call!($($call)+)
+        $crate::gpu::driver::cuda::call!($($call)+)
     }};
 }
+pub(super) use call;
 
-fn outcome(call: &'static str, status: sys::CUresult) -> Outcome {
+pub(super) fn outcome(call: &'static str, status: sys::CUresult) -> Outcome {
     let message = match status {
         sys::CUresult::CUDA_SUCCESS | sys::CUresult::CUDA_ERROR_NOT_READY => String::new(),
         _ => DriverError(status).error_string().unwrap_or(c"unknown error").to_string_lossy().into_owned(),
@@ -35,14 +34,14 @@ fn outcome(call: &'static str, status: sys::CUresult) -> Outcome {
     Outcome { call, code: status as u32, message }
 }
 
-pub fn open(index: usize) -> Result<Arc<dyn Driver>> {
+pub(super) fn open(index: usize) -> Result<(Cuda, Device)> {
     let devices = start().map_err(|cause| error!(Config, "no NVIDIA GPU: {cause}"))?;
     let device = choose("NVIDIA", devices, index)?;
     let mut ordinal = 0;
-    let mut context = null_mut();
+    let mut context = Handle(0);
     call!(cuDeviceGet(&mut ordinal, index as i32)).check()?;
-    call!(cuDevicePrimaryCtxRetain(&mut context, ordinal)).check()?;
-    Ok(Arc::new(Cuda { device, ordinal, context: Handle::new(context) }))
+    call!(cuDevicePrimaryCtxRetain(context.place(), ordinal)).check()?;
+    Ok((Cuda { ordinal, context }, device))
 }
 
 /// Starts the driver and lists its GPUs.
@@ -86,144 +85,31 @@ fn describe(index: i32) -> Result<Device> {
 }
 
 /// A GPU's primary context, which other CUDA users in the process share.
-struct Cuda {
-    device: Device,
+pub(super) struct Cuda {
     ordinal: sys::CUdevice,
     context: Handle,
 }
 
 /// Gives the thread its earlier context back on drop.
-struct Current;
+pub(super) struct Current;
 
 impl Cuda {
-    fn enter(&self) -> Result<Current> {
+    pub fn enter(&self) -> Result<Current> {
         call!(cuCtxPushCurrent_v2(self.context.pointer())).check().map(|()| Current)
     }
-}
 
-impl Drop for Current {
-    fn drop(&mut self) {
-        call!(cuCtxPopCurrent_v2(&mut null_mut()));
-    }
-}
-
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        call!(cuDevicePrimaryCtxRelease_v2(self.ordinal));
-    }
-}
-
-impl Driver for Cuda {
-    fn device(&self) -> &Device {
-        &self.device
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
-        let mut free = 0;
-        call!(self, cuMemGetInfo_v2(&mut free, &mut 0)).check().map(|()| free)
-    }
-
-    fn release(&self, kind: Kind, handle: Handle) -> Result<()> {
-        let _current = self.enter()?;
-        match kind {
-            Kind::Memory => call!(cuMemFree_v2(handle.0 as Address)),
-            Kind::Pinned => call!(cuMemFreeHost(handle.pointer())),
-            Kind::Registration => call!(cuMemHostUnregister(handle.pointer())),
-            Kind::Stream => call!(cuStreamDestroy_v2(handle.pointer())),
-            Kind::Event => call!(cuEventDestroy_v2(handle.pointer())),
-            Kind::Module => call!(cuModuleUnload(handle.pointer())),
-            Kind::Graph => call!(cuGraphExecDestroy(handle.pointer())),
-        }
-        .check()
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Handle> {
-        let mut address = 0;
-        call!(self, cuMemAlloc_v2(&mut address, bytes)).check().map(|()| Handle(address as usize))
-    }
-
-    fn allocate_pinned(&self, bytes: usize) -> Result<Handle> {
-        let mut host = null_mut();
-        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        call!(self, cuMemHostAlloc(&mut host, bytes, flags)).check().map(|()| Handle::new(host))
-    }
-
-    fn register(&self, host: Handle, bytes: usize) -> Result<()> {
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        call!(self, cuMemHostRegister_v2(host.pointer(), bytes, flags)).check()
-    }
-
-    fn mapped_address(&self, host: Handle) -> Result<Address> {
-        let mut address = 0;
-        call!(self, cuMemHostGetDevicePointer_v2(&mut address, host.pointer(), 0)).check().map(|()| address)
-    }
-
-    unsafe fn copy(&self, stream: Handle, transfer: Transfer, bytes: usize) -> Result<()> {
-        let _current = self.enter()?;
-        let stream = stream.pointer();
-        match transfer {
-            Transfer::ToDevice(to, from) => call!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, stream)),
-            Transfer::ToHost(to, from) => call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream)),
-        }
-        .check()
-    }
-
-    fn fill(&self, stream: Handle, to: Address, value: u8, bytes: usize) -> Result<()> {
-        call!(self, cuMemsetD8Async(to, value, bytes, stream.pointer())).check()
-    }
-
-    fn create_stream(&self) -> Result<Handle> {
-        let mut stream = null_mut();
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        call!(self, cuStreamCreate(&mut stream, flags)).check().map(|()| Handle::new(stream))
-    }
-
-    fn stream_is_idle(&self, stream: Handle) -> Result<bool> {
-        call!(self, cuStreamQuery(stream.pointer())).unless(Outcome::NOT_READY)
-    }
-
-    fn create_event(&self, timed: bool) -> Result<Handle> {
-        let mut event = null_mut();
-        let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
-        call!(self, cuEventCreate(&mut event, flags as u32)).check().map(|()| Handle::new(event))
-    }
-
-    fn record(&self, stream: Handle, event: Handle) -> Result<()> {
-        call!(self, cuEventRecord(event.pointer(), stream.pointer())).check()
-    }
-
-    fn wait(&self, stream: Handle, event: Handle) -> Result<()> {
-        call!(self, cuStreamWaitEvent(stream.pointer(), event.pointer(), 0)).check()
-    }
-
-    fn event_is_done(&self, event: Handle) -> Result<bool> {
-        call!(self, cuEventQuery(event.pointer())).unless(Outcome::NOT_READY)
-    }
-
-    fn elapsed_milliseconds(&self, start: Handle, end: Handle) -> Result<f32> {
-        let mut elapsed = 0.0;
-        call!(self, cuEventElapsedTime_v2(&mut elapsed, start.pointer(), end.pointer())).check().map(|()| elapsed)
-    }
-
-    fn load_module(&self, image: &[u8]) -> Result<Handle> {
-        let mut module = null_mut();
-        call!(self, cuModuleLoadData(&mut module, image.as_ptr().cast())).check().map(|()| Handle::new(module))
-    }
-
-    fn function(&self, module: Handle, name: &CStr) -> Result<Option<Handle>> {
-        let _current = self.enter()?;
-        let mut function = null_mut();
+    /// Lets a function have what its fixed shared memory leaves of `bytes`.
+    pub fn allow_shared_memory(&self, function: Handle, bytes: u32) -> Result<()> {
+        let function = function.pointer();
         let mut fixed = 0;
-        if !call!(cuModuleGetFunction(&mut function, module.pointer(), name.as_ptr())).unless(Outcome::NOT_FOUND)? {
-            return Ok(None);
-        }
-        call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)).check()?;
-        let dynamic = self.device.shared_bytes as i32 - fixed;
-        call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)).check()?;
-        Ok(Some(Handle::new(function)))
+        call!(self, cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)).check()?;
+        let dynamic = bytes as i32 - fixed;
+        call!(self, cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)).check()
     }
 
-    unsafe fn launch(&self, stream: Handle, function: Handle, launch: Launch, arguments: &[u8]) -> Result<()> {
+    /// # Safety
+    /// See [`Stream::launch`](super::Stream::launch).
+    pub unsafe fn launch(&self, stream: Handle, function: Handle, launch: Launch, arguments: &[u8]) -> Result<()> {
         let Launch { grid: [x, y, z], threads, shared_bytes, starts_early } = launch;
         let mut early = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -245,23 +131,16 @@ impl Driver for Cuda {
         let parameters = &mut arguments.as_ptr().cast_mut().cast();
         call!(self, cuLaunchKernelEx(&config, function.pointer(), parameters, null_mut())).check()
     }
+}
 
-    fn begin_capture(&self, stream: Handle) -> Result<()> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        call!(self, cuStreamBeginCapture_v2(stream.pointer(), mode)).check()
+impl Drop for Current {
+    fn drop(&mut self) {
+        call!(cuCtxPopCurrent_v2(&mut null_mut()));
     }
+}
 
-    fn end_capture(&self, stream: Handle) -> Result<Handle> {
-        let _current = self.enter()?;
-        let mut graph = null_mut();
-        let mut executable = null_mut();
-        call!(cuStreamEndCapture(stream.pointer(), &mut graph)).check()?;
-        let instantiated = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-        call!(cuGraphDestroy(graph));
-        instantiated.check().map(|()| Handle::new(executable))
-    }
-
-    fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()> {
-        call!(self, cuGraphLaunch(graph.pointer(), stream.pointer())).check()
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        call!(cuDevicePrimaryCtxRelease_v2(self.ordinal));
     }
 }

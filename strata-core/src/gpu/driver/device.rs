@@ -1,11 +1,12 @@
 //! An open GPU, shared by everything made on it, and the rule that no wait on it is endless.
 
 use std::collections::BTreeMap;
+use std::mem::{ManuallyDrop, take};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use super::release::{Resource, are_idle, release_when_idle};
 use super::{Address, Device, Driver, Handle, Kind};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -15,13 +16,15 @@ const EAGER: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(100);
 /// A longer gap between two polls means that this process was stopped, which says nothing about the GPU.
 const LONGEST_GAP: Duration = Duration::from_millis(100);
+/// Between two polls of a GPU that has hung.
+const HUNG_NAP: Duration = Duration::from_millis(50);
 
 /// An open GPU. It closes when the last clone, and the last object made on it, is gone.
 #[derive(Clone)]
 pub struct Gpu(Arc<Shared>);
 
 struct Shared {
-    driver: Arc<dyn Driver>,
+    driver: Arc<Driver>,
     timeout: Duration,
     hung: AtomicBool,
     /// Every stream that has not been released.
@@ -37,9 +40,9 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Gpu {
-    pub(super) fn new(driver: Arc<dyn Driver>, timeout: Duration) -> Self {
+    pub(super) fn new(driver: Driver, timeout: Duration) -> Self {
         Self(Arc::new(Shared {
-            driver,
+            driver: Arc::new(driver),
             timeout,
             hung: AtomicBool::new(false),
             streams: Mutex::default(),
@@ -49,7 +52,7 @@ impl Gpu {
     }
 
     pub fn device(&self) -> &Device {
-        self.0.driver.device()
+        &self.0.driver.device
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -61,8 +64,8 @@ impl Gpu {
         self.0.hung.load(Ordering::Relaxed)
     }
 
-    pub(super) fn driver(&self) -> &dyn Driver {
-        &*self.0.driver
+    pub(super) fn driver(&self) -> &Driver {
+        &self.0.driver
     }
 
     pub(super) fn own(&self, kind: Kind, handle: Handle) -> Owned {
@@ -78,16 +81,9 @@ impl Gpu {
 
     /// Refuses a range that is not within one allocation of VRAM. The host's memory shares its address space.
     pub(super) fn check_vram(&self, start: Address, bytes: usize) -> Result<()> {
-        let capacity = self
-            .allocations()
-            .range(..=start)
-            .next_back()
-            .map_or(0, |(&first, &size)| (first + size as Address).saturating_sub(start));
-        ensure!(
-            bytes as Address <= capacity,
-            Internal,
-            "{bytes} bytes at {start:#x} are not in one allocation of VRAM"
-        );
+        let end = self.allocations().range(..=start).next_back().map_or(0, |(&first, &size)| first + size as Address);
+        let is_within = bytes as Address <= end.saturating_sub(start);
+        ensure!(is_within, Internal, "{bytes} bytes at {start:#x} are not in one allocation of VRAM");
         Ok(())
     }
 
@@ -102,9 +98,9 @@ impl Gpu {
                 return Err(error!(Device, "the GPU did not finish within {limit} ms (gpu_timeout_ms)"));
             }
             if waited < EAGER {
-                std::thread::yield_now()
+                thread::yield_now()
             } else {
-                std::thread::sleep(NAP)
+                thread::sleep(NAP)
             }
             let now = Instant::now();
             waited += (now - last_poll).min(LONGEST_GAP);
@@ -115,7 +111,8 @@ impl Gpu {
 
     /// Releases a resource once no queued work can use it: after a bounded wait, or else after the GPU has closed.
     pub(super) fn release(&self, resource: Resource) {
-        if resource.must_outlive_work() && !self.is_hung() {
+        // The runtimes keep an event themselves for as long as a stream refers to it.
+        if !matches!(resource, Resource::Object(Kind::Event, _)) && !self.is_hung() {
             // A timeout shows in `is_hung`.
             let _ = self.wait_until(|| Ok(are_idle(self.driver(), &lock(&self.0.streams))));
         }
@@ -130,10 +127,43 @@ impl Gpu {
 }
 
 impl Drop for Shared {
+    /// Work that has timed out has not ended: it may run on at any time. So a hung GPU's resources go to a thread,
+    /// which releases them in order when that work ends or the GPU is reset.
     fn drop(&mut self) {
-        let deferred = std::mem::take(&mut *lock(&self.deferred));
-        if !deferred.is_empty() {
-            release_when_idle(Arc::clone(&self.driver), std::mem::take(&mut *lock(&self.streams)), deferred);
+        let deferred = take(&mut *lock(&self.deferred));
+        if deferred.is_empty() {
+            return;
+        }
+        let driver = Arc::clone(&self.driver);
+        let streams = take(&mut *lock(&self.streams));
+        // Without a thread they leak, which is better than a caller that never returns.
+        let _ = thread::Builder::new().name("strata-release".into()).spawn(move || {
+            while !are_idle(&driver, &streams) {
+                thread::sleep(HUNG_NAP);
+            }
+            deferred.into_iter().for_each(|resource| resource.release(&driver));
+        });
+    }
+}
+
+/// Whether none of the streams will run anything more. One that reports a fault will not.
+fn are_idle(driver: &Driver, streams: &[Handle]) -> bool {
+    streams.iter().all(|&stream| driver.stream_is_idle(stream).unwrap_or(true))
+}
+
+/// Something that queued work may use. One that is dropped and not released leaks, which is always sound.
+pub(super) enum Resource {
+    Object(Kind, Handle),
+    /// The owner of some host memory.
+    Host(ManuallyDrop<Box<dyn Send>>),
+}
+
+impl Resource {
+    fn release(self, driver: &Driver) {
+        match self {
+            // This fails only after a fault that an earlier call has reported.
+            Self::Object(kind, handle) => drop(driver.release(kind, handle)),
+            Self::Host(owner) => drop(ManuallyDrop::into_inner(owner)),
         }
     }
 }
@@ -146,7 +176,7 @@ pub(super) struct Owned {
 }
 
 impl Owned {
-    pub fn driver(&self) -> &dyn Driver {
+    pub fn driver(&self) -> &Driver {
         self.gpu.driver()
     }
 }

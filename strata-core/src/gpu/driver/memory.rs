@@ -4,8 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 
-use super::device::Owned;
-use super::release::Resource;
+use super::device::{Owned, Resource};
 use super::{Address, Gpu, Handle, Kind};
 use crate::Result;
 

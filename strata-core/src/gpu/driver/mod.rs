@@ -1,11 +1,12 @@
-//! The seam between the GPU backend and a vendor's runtime: [`Driver`], and owned handles on top of it.
+//! The seam between the GPU backend and a vendor's runtime: its calls, and owned handles on top of them.
 
+mod calls;
 mod cuda;
 mod device;
 mod hip;
 mod kernels;
 mod memory;
-mod release;
+mod rocblas;
 mod staging;
 mod stamp;
 mod stream;
@@ -18,12 +19,13 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 pub use device::Gpu;
-pub use hip::rocblas::{Matmul, Rocblas, Shape, Solution};
 pub use kernels::{Function, Kernels};
 pub use memory::{DeviceMemory, HostMemory, PinnedMemory, Registration};
+pub use rocblas::{Matmul, Rocblas, Shape, Solution};
 pub use stamp::Stamp;
 pub use stream::{Event, Graph, Stream};
 
+use self::calls::{Driver, Runtime};
 use crate::config::{BackendChoice, Settings};
 use crate::error::error;
 use crate::{Error, ErrorKind, Result};
@@ -62,15 +64,16 @@ pub struct Launch {
 
 /// Opens the GPU that `backend` and `gpu` name. With `auto`, an error gives each vendor's reason.
 pub fn open(settings: &Settings) -> Result<Gpu> {
-    let cuda = || cuda::open(settings.gpu[0]);
-    let hip = || hip::open(settings.gpu[0], &settings.library_dirs);
-    let driver = match settings.backend {
+    let cuda = || cuda::open(settings.gpu[0]).map(|(cuda, device)| (Runtime::Cuda(cuda), device));
+    let hip =
+        || hip::open(settings.gpu[0], &settings.library_dirs).map(|(hip, device)| (Runtime::Hip(hip.into()), device));
+    let (runtime, device) = match settings.backend {
         BackendChoice::Cuda => cuda(),
         BackendChoice::Hip => hip(),
         BackendChoice::Auto => cuda().or_else(|cuda| hip().map_err(|hip| error!(Config, "{cuda}; {hip}"))),
         BackendChoice::Cpu => Err(error!(Config, "backend is cpu")),
     }?;
-    Ok(Gpu::new(driver, Duration::from_millis(settings.gpu_timeout_ms as u64)))
+    Ok(Gpu::new(Driver { device, runtime }, Duration::from_millis(settings.gpu_timeout_ms as u64)))
 }
 
 /// One vendor's GPUs, without opening any.
@@ -107,6 +110,12 @@ impl Handle {
     fn pointer<T>(self) -> *mut T {
         std::ptr::with_exposed_provenance_mut(self.0)
     }
+
+    /// Where a runtime writes a new one, as a pointer or an [`Address`].
+    fn place<T>(&mut self) -> *mut T {
+        const { assert!(size_of::<T>() == size_of::<usize>()) };
+        (&raw mut self.0).cast()
+    }
 }
 
 /// The kinds of object that must be released.
@@ -126,49 +135,6 @@ enum Kind {
 enum Transfer {
     ToDevice(Address, *const u8),
     ToHost(*mut u8, Address),
-}
-
-/// One open GPU. Any thread may call it, and finds its own current device unchanged afterwards.
-trait Driver: Send + Sync {
-    /// For rocBLAS, which has no counterpart here.
-    fn as_hip(&self) -> Option<&hip::Hip> {
-        None
-    }
-
-    fn device(&self) -> &Device;
-    fn free_bytes(&self) -> Result<usize>;
-    fn release(&self, kind: Kind, handle: Handle) -> Result<()>;
-
-    fn allocate(&self, bytes: usize) -> Result<Handle>;
-    /// Host memory that is mapped, and coherent with a running kernel.
-    fn allocate_pinned(&self, bytes: usize) -> Result<Handle>;
-    fn register(&self, host: Handle, bytes: usize) -> Result<()>;
-    fn mapped_address(&self, host: Handle) -> Result<Address>;
-    /// # Safety
-    /// Both ranges stay valid until the stream has passed the copy.
-    unsafe fn copy(&self, stream: Handle, transfer: Transfer, bytes: usize) -> Result<()>;
-    fn fill(&self, stream: Handle, to: Address, value: u8, bytes: usize) -> Result<()>;
-
-    fn create_stream(&self) -> Result<Handle>;
-    fn stream_is_idle(&self, stream: Handle) -> Result<bool>;
-    fn create_event(&self, timed: bool) -> Result<Handle>;
-    fn record(&self, stream: Handle, event: Handle) -> Result<()>;
-    fn wait(&self, stream: Handle, event: Handle) -> Result<()>;
-    fn event_is_done(&self, event: Handle) -> Result<bool>;
-    fn elapsed_milliseconds(&self, start: Handle, end: Handle) -> Result<f32>;
-
-    fn load_module(&self, image: &[u8]) -> Result<Handle>;
-    /// The function is allowed all the dynamic shared memory that the device has room for.
-    fn function(&self, module: Handle, name: &CStr) -> Result<Option<Handle>>;
-    /// # Safety
-    /// See [`Stream::launch`].
-    unsafe fn launch(&self, stream: Handle, function: Handle, launch: Launch, arguments: &[u8]) -> Result<()>;
-
-    /// The capture is local to this thread.
-    fn begin_capture(&self, stream: Handle) -> Result<()>;
-    /// Returns a graph that is ready to launch.
-    fn end_capture(&self, stream: Handle) -> Result<Handle>;
-    fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()>;
 }
 
 /// What a runtime's function returned. CUDA and HIP agree on the codes that are told apart here.

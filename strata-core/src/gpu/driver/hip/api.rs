@@ -12,9 +12,6 @@ use crate::Result;
 
 pub type Object = *mut c_void;
 
-pub const STREAM_NON_BLOCKING: c_uint = 1;
-pub const EVENT_DISABLE_TIMING: c_uint = 2;
-pub const HOST_PORTABLE_MAPPED: c_uint = 1 | 2;
 pub const HOST_COHERENT: c_uint = 0x4000_0000;
 pub const COPY_TO_DEVICE: c_uint = 1;
 pub const COPY_TO_HOST: c_uint = 2;

@@ -7,12 +7,13 @@ use std::ffi::{c_int, c_uint};
 use std::path::PathBuf;
 use std::ptr::null_mut;
 
-use super::api::Object;
-use super::library::Library;
-use super::on_device;
+use super::calls::Runtime;
+use super::hip::api::Object;
+use super::hip::library::Library;
+use super::hip::{Hip, on_device};
+use super::{Address, Gpu, Handle, Stream, text};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::gpu::driver::{Address, Gpu, Handle, Stream, text};
 
 const AS_IS: c_uint = 111;
 const TRANSPOSED: c_uint = 112;
@@ -75,13 +76,13 @@ pub struct Rocblas {
 
 impl Rocblas {
     pub fn open(gpu: &Gpu, folders: &[PathBuf]) -> Result<Self> {
-        let hip = gpu.driver().as_hip().ok_or_else(|| error!(Config, "rocBLAS needs an AMD GPU"))?;
+        let hip = hip(gpu)?;
         // The rocBLAS of another ROCm would bring its own runtime along, which knows nothing of our memory.
         let library =
             Library::open(&[if hip.major_version()? < 7 { "librocblas.so.4" } else { "librocblas.so.5" }], folders)?;
         let _current = hip.enter()?;
         let mut version = [0; 256];
-        let mut handle = null_mut();
+        let mut handle = Handle(0);
         // SAFETY: each type is the function's published signature, and each pointer is to a local of the right size.
         unsafe {
             let get_version: unsafe extern "C" fn(*mut u8, usize) -> c_uint =
@@ -92,10 +93,8 @@ impl Rocblas {
             let set_stream = library.function("rocblas_set_stream")?;
             let gemm = library.function("rocblas_gemm_ex")?;
             check("rocblas_get_version_string", get_version(version.as_mut_ptr(), version.len()))?;
-            check("rocblas_create_handle", create_handle(&mut handle))?;
-            let handle = Handle::new(handle);
-            let version = text(&version);
-            Ok(Self { gpu: gpu.clone(), handle, version, destroy_handle, set_stream, gemm, library })
+            check("rocblas_create_handle", create_handle(handle.place()))?;
+            Ok(Self { gpu: gpu.clone(), handle, version: text(&version), destroy_handle, set_stream, gemm, library })
         }
     }
 
@@ -109,7 +108,7 @@ impl Rocblas {
     /// # Safety
     /// The matmul's three ranges are VRAM that lives until the stream has passed it.
     pub unsafe fn multiply(&mut self, stream: &Stream, matmul: Matmul, solution: Option<Solution>) -> Result<()> {
-        let _current = self.gpu.driver().as_hip().map(|hip| hip.enter()).transpose()?;
+        let _current = hip(&self.gpu)?.enter()?;
         let algorithm = if solution.is_some() { ALGORITHM_BY_INDEX } else { ALGORITHM_STANDARD };
         // SAFETY: the handles are live, the scalars are read during the call, and the rest is the caller's promise.
         unsafe {
@@ -121,7 +120,7 @@ impl Rocblas {
     /// The kernels that offer to compute a matmul.
     pub fn solutions(&mut self, matmul: Matmul) -> Result<Vec<Solution>> {
         const NAME: &str = "rocblas_gemm_ex_get_solutions";
-        let _current = self.gpu.driver().as_hip().map(|hip| hip.enter()).transpose()?;
+        let _current = hip(&self.gpu)?.enter()?;
         let mut count = 0;
         // SAFETY: this is the published signature. It touches no VRAM, and writes at most `count` solutions.
         unsafe {
@@ -142,6 +141,11 @@ impl Drop for Rocblas {
             unsafe { (self.destroy_handle)(self.handle.pointer()) };
         }
     }
+}
+
+fn hip(gpu: &Gpu) -> Result<&Hip> {
+    let Runtime::Hip(hip) = &gpu.driver().runtime else { return Err(error!(Config, "rocBLAS needs an AMD GPU")) };
+    Ok(hip)
 }
 
 fn check(call: &str, status: c_uint) -> Result<()> {
