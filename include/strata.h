@@ -470,7 +470,10 @@ strata_status strata_request_set_penalties(strata_request *request,
                                            strata_error **error);
 
 /// Adds to a token's logit. -INFINITY bans the token.
-strata_status strata_request_add_logit_bias(strata_request *request, uint32_t token, float bias, strata_error **error);
+strata_status strata_request_add_logit_bias(strata_request *request,
+                                            uint32_t token,
+                                            float bias,
+                                            strata_error **error);
 
 /// The same seed gives the same answer.
 strata_status strata_request_set_seed(strata_request *request, uint64_t seed, strata_error **error);

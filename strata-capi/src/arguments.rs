@@ -19,12 +19,6 @@ pub fn given<T>(name: &str, argument: Option<T>) -> Result<T> {
     argument.ok_or_else(|| invalid(format_args!("the argument `{name}` is null")))
 }
 
-/// Checks the place of an output before making its value.
-pub fn put<T>(name: &str, place: Option<&mut MaybeUninit<T>>, make: impl FnOnce() -> Result<T>) -> Result<()> {
-    given(name, place)?.write(make()?);
-    Ok(())
-}
-
 /// Writes an output that the caller may decline.
 pub fn offer<T>(place: Option<&mut MaybeUninit<T>>, value: T) {
     if let Some(place) = place {
@@ -50,6 +44,10 @@ impl Text {
             _ => Err(invalid(format_args!("the argument `{name}` is longer than the limit of {MAX_TEXT_BYTES} bytes"))),
         };
         self.bytes().map(check).transpose()
+    }
+
+    pub fn owned(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.optional(name)?.map(String::from))
     }
 
     pub fn required(&self, name: &str) -> Result<&str> {

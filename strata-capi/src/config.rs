@@ -7,8 +7,8 @@ use std::path::Path;
 
 use strata_core::{Config, Level, Log};
 
-use crate::arguments::{Text, UserData, given, put};
-use crate::error::{ErrorOut, call, quietly, strata_status};
+use crate::arguments::{Text, UserData, given};
+use crate::error::{ErrorOut, call, make, quietly, strata_status};
 use crate::results::{Arena, with_nul};
 
 /// What an engine opens with. The engine keeps a copy, so a config may be changed or freed afterwards.
@@ -73,7 +73,7 @@ pub extern "C" fn strata_config_new(
     config: Option<&mut MaybeUninit<Box<strata_config>>>,
     error: ErrorOut,
 ) -> strata_status {
-    call(error, || put("config", config, || Ok(strata_config::new(Config::new()))))
+    make("config", config, error, || Ok(strata_config::new(Config::new())))
 }
 
 /// The same with a run config, such as strata-setup writes. A null `path` stands for the file in STRATA_CONFIG, else
@@ -85,7 +85,7 @@ pub extern "C" fn strata_config_load(
     error: ErrorOut,
 ) -> strata_status {
     let path = path.bytes().map(|bytes| Path::new(OsStr::from_bytes(bytes)));
-    call(error, || put("config", config, || Config::load(path).map(strata_config::new)))
+    make("config", config, error, || Config::load(path).map(strata_config::new))
 }
 
 /// Sets one value, such as "model", "backend" or "max_context", above every other source.
@@ -148,7 +148,7 @@ pub extern "C" fn strata_config_settings(
     settings: Option<&mut MaybeUninit<*mut *const strata_setting>>,
     error: ErrorOut,
 ) -> strata_status {
-    let list = || {
+    make("settings", settings, error, || {
         let settings = given("config", config)?.settings.settings()?;
         Ok(Arena::release_list(&settings, |setting, arena| strata_setting {
             key: arena.text(setting.key),
@@ -158,8 +158,7 @@ pub extern "C" fn strata_config_settings(
             effect: arena.text(setting.output.name()),
             help: arena.text(setting.help),
         }))
-    };
-    call(error, || put("settings", settings, list))
+    })
 }
 
 /// Lists the run config's [env] table. The GPU's runtime reads these variables from the process, so they must be
@@ -170,14 +169,13 @@ pub extern "C" fn strata_config_environment(
     variables: Option<&mut MaybeUninit<*mut *const strata_variable>>,
     error: ErrorOut,
 ) -> strata_status {
-    let list = || {
+    make("variables", variables, error, || {
         let variables = given("config", config)?.settings.environment();
         Ok(Arena::release_list(variables, |(name, value), arena| strata_variable {
             name: arena.text(name),
             value: arena.text(value),
         }))
-    };
-    call(error, || put("variables", variables, list))
+    })
 }
 
 /// Sets those of them that the process lacks, but for the STRATA_ ones, which count already.

@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use strata_core::protocol::Submission;
 use strata_core::{Engine, Request};
 
-use crate::arguments::{Text, given, put};
+use crate::arguments::{Text, given};
 use crate::config::strata_config;
-use crate::error::{ErrorOut, call, quietly, strata_status};
+use crate::error::{ErrorOut, call, make, quietly, strata_status};
 use crate::plan::{release_plan, strata_plan};
 use crate::request::strata_request;
 use crate::results::Arena;
@@ -47,12 +47,11 @@ pub extern "C" fn strata_engine_open(
     engine: Option<&mut MaybeUninit<Box<strata_engine>>>,
     error: ErrorOut,
 ) -> strata_status {
-    let open = || {
+    make("engine", engine, error, || {
         let config = given("config", config)?;
         let engine = Engine::open_with(&config.settings, config.log.clone(), |loaded, all| config.report(loaded, all));
         Ok(Box::new(strata_engine(engine?)))
-    };
-    call(error, || put("engine", engine, open))
+    })
 }
 
 /// Another handle to the same model, for one user or tenant. What is submitted or scored through it shares cached
@@ -65,8 +64,9 @@ pub extern "C" fn strata_engine_scoped(
     scoped: Option<&mut MaybeUninit<Box<strata_engine>>>,
     error: ErrorOut,
 ) -> strata_status {
-    let make = || Ok(Box::new(strata_engine(given("engine", engine)?.0.scoped(name.required("name")?))));
-    call(error, || put("scoped", scoped, make))
+    make("scoped", scoped, error, || {
+        Ok(Box::new(strata_engine(given("engine", engine)?.0.scoped(name.required("name")?))))
+    })
 }
 
 /// Checks a request and queues it. Whatever its prompt shares with an earlier one of its scope needs no prefill.
@@ -77,11 +77,10 @@ pub extern "C" fn strata_engine_submit(
     stream: Option<&mut MaybeUninit<Box<strata_stream>>>,
     error: ErrorOut,
 ) -> strata_status {
-    let start = || {
+    make("stream", stream, error, || {
         let engine = &given("engine", engine)?.0;
         strata_stream::start(engine, &mut Submission::new(engine), &given("request", request)?.finished()?)
-    };
-    call(error, || put("stream", stream, start))
+    })
 }
 
 /// strata_request_from_json and strata_engine_submit in one.
@@ -92,13 +91,12 @@ pub extern "C" fn strata_engine_submit_json(
     stream: Option<&mut MaybeUninit<Box<strata_stream>>>,
     error: ErrorOut,
 ) -> strata_status {
-    let start = || {
+    make("stream", stream, error, || {
         let engine = &given("engine", engine)?.0;
         let mut submission = Submission::new(engine);
         let request = Request::from_value(submission.parse(json.required("json")?)?)?;
         strata_stream::start(engine, &mut submission, &request)
-    };
-    call(error, || put("stream", stream, start))
+    })
 }
 
 /// The model's facts, the device in use and the memory taken, as of the load.
@@ -108,7 +106,7 @@ pub extern "C" fn strata_engine_plan(
     plan: Option<&mut MaybeUninit<*mut strata_plan>>,
     error: ErrorOut,
 ) -> strata_status {
-    call(error, || put("plan", plan, || Ok(release_plan(given("engine", engine)?.0.plan()))))
+    make("plan", plan, error, || Ok(release_plan(given("engine", engine)?.0.plan())))
 }
 
 #[unsafe(no_mangle)]
@@ -117,7 +115,7 @@ pub extern "C" fn strata_engine_statistics(
     statistics: Option<&mut MaybeUninit<*mut strata_statistics>>,
     error: ErrorOut,
 ) -> strata_status {
-    let read = || {
+    make("statistics", statistics, error, || {
         let totals = given("engine", engine)?.0.statistics();
         Ok(Arena::release_one(|_| strata_statistics {
             active: totals.active,
@@ -136,8 +134,7 @@ pub extern "C" fn strata_engine_statistics(
             experts_from_cpu: totals.experts_from_cpu,
             expert_swaps: totals.expert_swaps,
         }))
-    };
-    call(error, || put("statistics", statistics, read))
+    })
 }
 
 /// STRATA_OK, or the fault that has stopped the engine for good, such as a failed GPU or a changed model file.

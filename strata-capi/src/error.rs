@@ -7,6 +7,7 @@ use std::sync::Once;
 
 use strata_core::{Error, ErrorKind, Result};
 
+use crate::arguments::given;
 use crate::results::with_nul;
 
 /// How a call went.
@@ -82,6 +83,19 @@ pub fn call(error: ErrorOut, body: impl FnOnce() -> Result<()>) -> strata_status
         place.write(Box::new(failure));
     }
     status
+}
+
+/// Runs the body of an export that makes an output. The place with this name is checked first.
+pub fn make<T>(
+    name: &str,
+    place: Option<&mut MaybeUninit<T>>,
+    error: ErrorOut,
+    body: impl FnOnce() -> Result<T>,
+) -> strata_status {
+    call(error, || {
+        given(name, place)?.write(body()?);
+        Ok(())
+    })
 }
 
 /// The status that the failed call returned; STRATA_OK for null.

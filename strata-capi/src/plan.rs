@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 
 use strata_core::{Device, Plan, self_check};
 
-use crate::arguments::{given, put};
+use crate::arguments::given;
 use crate::config::strata_config;
-use crate::error::{ErrorOut, call, strata_status};
+use crate::error::{ErrorOut, call, make, strata_status};
 use crate::results::Arena;
 
 /// A GPU of this machine.
@@ -92,7 +92,7 @@ pub extern "C" fn strata_config_devices(
     devices: Option<&mut MaybeUninit<*mut *const strata_device>>,
     error: ErrorOut,
 ) -> strata_status {
-    let list = || {
+    make("devices", devices, error, || {
         let devices = Device::list(&given("config", config)?.settings)?;
         Ok(Arena::release_list(&devices, |device, arena| strata_device {
             backend: arena.text(device.backend),
@@ -103,8 +103,7 @@ pub extern "C" fn strata_config_devices(
             integrated: device.integrated,
             selected: device.selected,
         }))
-    };
-    call(error, || put("devices", devices, list))
+    })
 }
 
 /// What strata_engine_open would take and whether that fits, or why the model cannot be placed at all. It runs the
@@ -115,11 +114,10 @@ pub extern "C" fn strata_config_plan(
     plan: Option<&mut MaybeUninit<*mut strata_plan>>,
     error: ErrorOut,
 ) -> strata_status {
-    let make = || {
+    make("plan", plan, error, || {
         let config = given("config", config)?;
         Ok(release_plan(&Plan::new(&config.settings, &config.log)?))
-    };
-    call(error, || put("plan", plan, make))
+    })
 }
 
 /// Checks that the config's device and kernels compute what the portable CPU code does, on small made-up models.

@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 
 use strata_core::{Constraint, Conversation, Error, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
 
-use crate::arguments::{Text, given, invalid, put, token_list};
-use crate::error::{ErrorOut, call, quietly, strata_status};
+use crate::arguments::{Text, given, invalid, token_list};
+use crate::error::{ErrorOut, call, make, quietly, strata_status};
 
 /// A prompt and how to answer it. It belongs to no engine, and can be changed and submitted again and again.
 /// Sampling options that are not set are those that the model's file suggests. Ranges are checked on submission.
@@ -70,24 +70,20 @@ pub enum strata_tool_choice {
     StrataToolsRequired = 2,
 }
 
-fn edit(
-    request: Option<&mut strata_request>,
-    error: ErrorOut,
-    change: impl FnOnce(&mut Request) -> Result<()>,
-) -> strata_status {
-    edit_prompt(request, error, |handle| change(&mut handle.request))
-}
+/// The request that an export changes.
+pub type Edited<'a> = Option<&'a mut strata_request>;
 
-fn edit_prompt(
-    request: Option<&mut strata_request>,
-    error: ErrorOut,
-    change: impl FnOnce(&mut strata_request) -> Result<()>,
-) -> strata_status {
+fn edit(request: Edited, error: ErrorOut, change: impl FnOnce(&mut strata_request) -> Result<()>) -> strata_status {
     call(error, || change(given("request", request)?))
 }
 
-/// An edit that cannot fail.
-fn set(request: Option<&mut strata_request>, error: ErrorOut, change: impl FnOnce(&mut Request)) -> strata_status {
+/// An edit of the options.
+fn try_set(request: Edited, error: ErrorOut, change: impl FnOnce(&mut Request) -> Result<()>) -> strata_status {
+    edit(request, error, |handle| change(&mut handle.request))
+}
+
+/// One that cannot fail.
+fn set(request: Edited, error: ErrorOut, change: impl FnOnce(&mut Request)) -> strata_status {
     call(error, || given("request", request).map(|handle| change(&mut handle.request)))
 }
 
@@ -97,7 +93,7 @@ pub extern "C" fn strata_request_new(
     request: Option<&mut MaybeUninit<Box<strata_request>>>,
     error: ErrorOut,
 ) -> strata_status {
-    call(error, || put("request", request, || Ok(strata_request::new(Request::default()))))
+    make("request", request, error, || Ok(strata_request::new(Request::default())))
 }
 
 /// Reads an OpenAI-style request: a chat if it has "messages", a completion if it has "prompt".
@@ -107,19 +103,18 @@ pub extern "C" fn strata_request_from_json(
     request: Option<&mut MaybeUninit<Box<strata_request>>>,
     error: ErrorOut,
 ) -> strata_status {
-    let read = || Request::from_json(json.required("json")?).map(strata_request::new);
-    call(error, || put("request", request, read))
+    make("request", request, error, || Request::from_json(json.required("json")?).map(strata_request::new))
 }
 
 /// Appends a message from "system", "user" or "assistant". Control strings such as <|im_end|> in it stay text.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_add_message(
-    request: Option<&mut strata_request>,
+    request: Edited,
     role: Text,
     content: Text,
     error: ErrorOut,
 ) -> strata_status {
-    edit_prompt(request, error, |request| {
+    edit(request, error, |request| {
         let role = role.required("role")?.parse();
         let content = content.required("content")?;
         let messages = request.messages();
@@ -136,12 +131,8 @@ pub extern "C" fn strata_request_add_message(
 
 /// Records the reasoning behind the last message, or starts a message if that is not the assistant's.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_add_reasoning(
-    request: Option<&mut strata_request>,
-    reasoning: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit_prompt(request, error, |request| {
+pub extern "C" fn strata_request_add_reasoning(request: Edited, reasoning: Text, error: ErrorOut) -> strata_status {
+    edit(request, error, |request| {
         let reasoning = reasoning.required("reasoning")?;
         request.assistant_turn().reasoning.get_or_insert_default().push_str(reasoning);
         Ok(())
@@ -151,13 +142,13 @@ pub extern "C" fn strata_request_add_reasoning(
 /// Records a call that the model made, in the same way. `arguments` is a JSON object.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_add_tool_call(
-    request: Option<&mut strata_request>,
+    request: Edited,
     id: Text,
     name: Text,
     arguments: Text,
     error: ErrorOut,
 ) -> strata_status {
-    edit_prompt(request, error, |request| {
+    edit(request, error, |request| {
         let name = name.required("name")?;
         let arguments = match given("arguments", arguments.json("arguments")?)? {
             serde_json::Value::String(quoted) => quoted,
@@ -172,12 +163,12 @@ pub extern "C" fn strata_request_add_tool_call(
 /// Appends the result of the call with this id.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_add_tool_result(
-    request: Option<&mut strata_request>,
+    request: Edited,
     id: Text,
     content: Text,
     error: ErrorOut,
 ) -> strata_status {
-    edit_prompt(request, error, |request| {
+    edit(request, error, |request| {
         let result = Message::tool_result(id.required("id")?, content.required("content")?);
         request.messages().push(result);
         Ok(())
@@ -186,86 +177,56 @@ pub extern "C" fn strata_request_add_tool_result(
 
 /// Replaces the messages by raw text to continue. No chat template applies, and control strings count.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_text(
-    request: Option<&mut strata_request>,
-    text: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit_prompt(request, error, |request| {
-        text.required("text").map(|text| request.set_raw_prompt(Input::Text(text.into())))
-    })
+pub extern "C" fn strata_request_set_text(request: Edited, text: Text, error: ErrorOut) -> strata_status {
+    edit(request, error, |request| text.required("text").map(|text| request.set_raw_prompt(Input::Text(text.into()))))
 }
 
 /// Replaces the messages by token ids to continue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn strata_request_set_tokens(
-    request: Option<&mut strata_request>,
+    request: Edited,
     tokens: *const u32,
     count: usize,
     error: ErrorOut,
 ) -> strata_status {
     // SAFETY: the header's contract.
     let tokens = unsafe { token_list(tokens, count) };
-    edit_prompt(request, error, |request| tokens.map(|tokens| request.set_raw_prompt(Input::Tokens(tokens.into()))))
+    edit(request, error, |request| tokens.map(|tokens| request.set_raw_prompt(Input::Tokens(tokens.into()))))
 }
 
 /// Limits the answer, reasoning included. The end of the context limits it too.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_max_tokens(
-    request: Option<&mut strata_request>,
-    count: usize,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_max_tokens(request: Edited, count: usize, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.max_tokens = Some(count))
 }
 
 /// Ends the answer before this text.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_add_stop(
-    request: Option<&mut strata_request>,
-    text: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit(request, error, |request| text.required("text").map(|text| request.stop.push(text.into())))
+pub extern "C" fn strata_request_add_stop(request: Edited, text: Text, error: ErrorOut) -> strata_status {
+    try_set(request, error, |request| text.required("text").map(|text| request.stop.push(text.into())))
 }
 
 /// From 0, which always picks the likeliest token, to 100.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_temperature(
-    request: Option<&mut strata_request>,
-    temperature: f32,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_temperature(request: Edited, temperature: f32, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.temperature = Some(temperature))
 }
 
 /// Keeps this many of the likeliest tokens; 0 keeps all.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_top_k(
-    request: Option<&mut strata_request>,
-    count: usize,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_top_k(request: Edited, count: usize, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.top_k = Some(count))
 }
 
 /// Keeps the likeliest tokens until their probabilities add up to this; 1 keeps all.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_top_p(
-    request: Option<&mut strata_request>,
-    share: f32,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_top_p(request: Edited, share: f32, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.top_p = Some(share))
 }
 
 /// Keeps the tokens that are at least this share as likely as the best; 0 keeps all.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_min_p(
-    request: Option<&mut strata_request>,
-    share: f32,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_min_p(request: Edited, share: f32, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.min_p = Some(share))
 }
 
@@ -273,7 +234,7 @@ pub extern "C" fn strata_request_set_min_p(
 /// too. `presence` is subtracted once, and `frequency` for each occurrence in the answer.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_set_penalties(
-    request: Option<&mut strata_request>,
+    request: Edited,
     repetition: f32,
     presence: f32,
     frequency: f32,
@@ -289,7 +250,7 @@ pub extern "C" fn strata_request_set_penalties(
 /// Adds to a token's logit. -INFINITY bans the token.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_add_logit_bias(
-    request: Option<&mut strata_request>,
+    request: Edited,
     token: u32,
     bias: f32,
     error: ErrorOut,
@@ -299,37 +260,29 @@ pub extern "C" fn strata_request_add_logit_bias(
 
 /// The same seed gives the same answer.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_seed(
-    request: Option<&mut strata_request>,
-    seed: u64,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_seed(request: Edited, seed: u64, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.seed = Some(seed))
 }
 
 /// Asks for a STRATA_EVENT_TOKEN for each token, with the `top_count` likeliest, from 0 to 256, beside it.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_logprobs(
-    request: Option<&mut strata_request>,
-    top_count: usize,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_logprobs(request: Edited, top_count: usize, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.logprobs = Some(top_count))
 }
 
 /// Offers a tool. `parameters` is the JSON Schema of its arguments. That and `description` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_add_tool(
-    request: Option<&mut strata_request>,
+    request: Edited,
     name: Text,
     description: Text,
     parameters: Text,
     error: ErrorOut,
 ) -> strata_status {
-    edit_prompt(request, error, |request| {
+    edit(request, error, |request| {
         let name = name.required("name")?;
-        let description = description.optional("description")?.map(Into::into);
-        request.conversation.tools.push(Tool::new(name, description, parameters.json("parameters")?));
+        let tool = Tool::new(name, description.owned("description")?, parameters.json("parameters")?);
+        request.conversation.tools.push(tool);
         Ok(())
     })
 }
@@ -337,7 +290,7 @@ pub extern "C" fn strata_request_add_tool(
 /// `choice` is a strata_tool_choice. `name` is null, or with STRATA_TOOLS_REQUIRED the one tool to call, once.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_set_tool_choice(
-    request: Option<&mut strata_request>,
+    request: Edited,
     choice: c_int,
     name: Text,
     error: ErrorOut,
@@ -345,7 +298,7 @@ pub extern "C" fn strata_request_set_tool_choice(
     const AUTO: c_int = strata_tool_choice::StrataToolsAuto as c_int;
     const NONE: c_int = strata_tool_choice::StrataToolsNone as c_int;
     const REQUIRED: c_int = strata_tool_choice::StrataToolsRequired as c_int;
-    edit(request, error, |request| {
+    try_set(request, error, |request| {
         request.tool_choice = match (choice, name.optional("name")?) {
             (AUTO, None) => ToolChoice::Auto,
             (NONE, None) => ToolChoice::None,
@@ -362,75 +315,43 @@ pub extern "C" fn strata_request_set_tool_choice(
 
 /// Holds the answer to a JSON Schema, in place of any regex. Null frees it again.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_json_schema(
-    request: Option<&mut strata_request>,
-    schema: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit(request, error, |request| {
-        request.constraint = schema.json("schema")?.map(Constraint::JsonSchema);
-        Ok(())
+pub extern "C" fn strata_request_set_json_schema(request: Edited, schema: Text, error: ErrorOut) -> strata_status {
+    try_set(request, error, |request| {
+        schema.json("schema").map(|schema| request.constraint = schema.map(Constraint::JsonSchema))
     })
 }
 
 /// Holds the whole answer to a regular expression, in place of any schema. Null frees it again.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_regex(
-    request: Option<&mut strata_request>,
-    regex: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit(request, error, |request| {
-        request.constraint = regex.optional("regex")?.map(|regex| Constraint::Regex(regex.into()));
-        Ok(())
+pub extern "C" fn strata_request_set_regex(request: Edited, regex: Text, error: ErrorOut) -> strata_status {
+    try_set(request, error, |request| {
+        regex.owned("regex").map(|regex| request.constraint = regex.map(Constraint::Regex))
     })
 }
 
 /// Turns reasoning on or off, where the model's chat template can.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_thinking(
-    request: Option<&mut strata_request>,
-    on: bool,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_thinking(request: Edited, on: bool, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.thinking = Some(on))
 }
 
 /// How hard to reason: "low", "medium", "high", another word that the template knows, or null for its default.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_reasoning_effort(
-    request: Option<&mut strata_request>,
-    effort: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit(request, error, |request| {
-        request.reasoning_effort = effort.optional("effort")?.map(Into::into);
-        Ok(())
-    })
+pub extern "C" fn strata_request_set_reasoning_effort(request: Edited, effort: Text, error: ErrorOut) -> strata_status {
+    try_set(request, error, |request| effort.owned("effort").map(|effort| request.reasoning_effort = effort))
 }
 
 /// After this many tokens of reasoning, the model is made to answer.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_reasoning_budget(
-    request: Option<&mut strata_request>,
-    count: usize,
-    error: ErrorOut,
-) -> strata_status {
+pub extern "C" fn strata_request_set_reasoning_budget(request: Edited, count: usize, error: ErrorOut) -> strata_status {
     set(request, error, |request| request.reasoning_budget = Some(count))
 }
 
 /// The prompt then shares cached prefixes only with those of the same salt, within the scope of the engine's handle.
 /// Null takes the salt away.
 #[unsafe(no_mangle)]
-pub extern "C" fn strata_request_set_cache_salt(
-    request: Option<&mut strata_request>,
-    salt: Text,
-    error: ErrorOut,
-) -> strata_status {
-    edit(request, error, |request| {
-        request.cache_salt = salt.optional("salt")?.map(Into::into);
-        Ok(())
-    })
+pub extern "C" fn strata_request_set_cache_salt(request: Edited, salt: Text, error: ErrorOut) -> strata_status {
+    try_set(request, error, |request| salt.owned("salt").map(|salt| request.cache_salt = salt))
 }
 
 #[unsafe(no_mangle)]

@@ -13,8 +13,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use strata_core::protocol::Submission;
 use strata_core::{Engine, Error, ErrorKind, Event, Request, Response, Result, Stream};
 
-use crate::arguments::{given, put};
-use crate::error::{ErrorOut, call, quietly, strata_status};
+use crate::arguments::given;
+use crate::error::{ErrorOut, call, make, quietly, strata_status};
 use crate::event::strata_event;
 use crate::results::release_display;
 
@@ -96,7 +96,7 @@ pub unsafe extern "C" fn strata_stream_collect_json(
     json: Option<&mut MaybeUninit<*mut c_char>>,
     error: ErrorOut,
 ) -> strata_status {
-    let collect = || {
+    make("json", json, error, || {
         // SAFETY: the header's contract.
         let stream = given("stream", unsafe { stream.as_ref() })?;
         let mut reader = stream.reader();
@@ -105,8 +105,7 @@ pub unsafe extern "C" fn strata_stream_collect_json(
                 return release_display(response);
             }
         }
-    };
-    call(error, || put("json", json, collect))
+    })
 }
 
 /// A descriptor for poll, epoll or any event loop. It is readable whenever an event may be waiting, until
@@ -117,7 +116,7 @@ pub unsafe extern "C" fn strata_stream_descriptor(
     descriptor: Option<&mut MaybeUninit<c_int>>,
     error: ErrorOut,
 ) -> strata_status {
-    let open = || {
+    make("descriptor", descriptor, error, || {
         // SAFETY: the header's contract.
         let stream = given("stream", unsafe { stream.as_ref() })?;
         let mut reader = stream.reader();
@@ -130,8 +129,7 @@ pub unsafe extern "C" fn strata_stream_descriptor(
         let shared = signal.clone();
         stream.events.set_waker(move || raise(&shared));
         Ok(signal.as_raw_fd())
-    };
-    call(error, || put("descriptor", descriptor, open))
+    })
 }
 
 /// Ends the answer, even while another thread waits on the stream. After the events that are already there comes

@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 
 use strata_core::ScoreOptions;
 
-use crate::arguments::{Text, given, invalid, offer, put, token_list};
+use crate::arguments::{Text, given, invalid, offer, token_list};
 use crate::engine::strata_engine;
-use crate::error::{ErrorOut, call, strata_status};
+use crate::error::{ErrorOut, make, strata_status};
 use crate::request::strata_request;
 use crate::results::{Arena, release_text};
 
@@ -42,13 +42,12 @@ pub extern "C" fn strata_engine_tokenize(
     count: Option<&mut MaybeUninit<usize>>,
     error: ErrorOut,
 ) -> strata_status {
-    let encode = || {
+    make("tokens", tokens, error, || {
         let count = given("count", count)?;
         let tokens = given("engine", engine)?.0.tokenizer().encode(text.required("text")?, special);
         count.write(tokens.len());
         Ok(Arena::default().release(&tokens))
-    };
-    call(error, || put("tokens", tokens, encode))
+    })
 }
 
 /// The text of some tokens, with U+FFFD for a cut character. Control tokens are spelled out only with `special`.
@@ -63,13 +62,12 @@ pub unsafe extern "C" fn strata_engine_detokenize(
     length: Option<&mut MaybeUninit<usize>>,
     error: ErrorOut,
 ) -> strata_status {
-    let decode = || {
+    make("text", text, error, || {
         // SAFETY: the header's contract.
         let text = given("engine", engine)?.0.tokenizer().decode(unsafe { token_list(tokens, count) }?, special)?;
         offer(length, text.len());
         Ok(release_text(&text))
-    };
-    call(error, || put("text", text, decode))
+    })
 }
 
 /// One token's own bytes, which may begin or end inside a character and have no NUL after them.
@@ -81,7 +79,7 @@ pub extern "C" fn strata_engine_token_bytes(
     count: Option<&mut MaybeUninit<usize>>,
     error: ErrorOut,
 ) -> strata_status {
-    let find = || {
+    make("bytes", bytes, error, || {
         let engine = &given("engine", engine)?.0;
         let count = given("count", count)?;
         let vocabulary = engine.plan().vocabulary;
@@ -91,8 +89,7 @@ pub extern "C" fn strata_engine_token_bytes(
         let bytes = engine.tokenizer().bytes(token);
         count.write(bytes.len());
         Ok(bytes.as_ptr())
-    };
-    call(error, || put("bytes", bytes, find))
+    })
 }
 
 /// The tokens with which the model ends a reply.
@@ -103,12 +100,11 @@ pub extern "C" fn strata_engine_end_tokens(
     count: Option<&mut MaybeUninit<usize>>,
     error: ErrorOut,
 ) -> strata_status {
-    let find = || {
+    make("tokens", tokens, error, || {
         let ends = given("engine", engine)?.0.tokenizer().end_tokens();
         given("count", count)?.write(ends.len());
         Ok(ends.as_ptr())
-    };
-    call(error, || put("tokens", tokens, find))
+    })
 }
 
 /// The prompt that the model would read for a request.
@@ -119,15 +115,14 @@ pub extern "C" fn strata_engine_render(
     prompt: Option<&mut MaybeUninit<*mut strata_prompt>>,
     error: ErrorOut,
 ) -> strata_status {
-    let render = || {
+    make("prompt", prompt, error, || {
         let prompt = given("engine", engine)?.0.render(&given("request", request)?.finished()?)?;
         Ok(Arena::release_one(|arena| strata_prompt {
             text: arena.text(&prompt.text),
             token_count: prompt.tokens.len(),
             tokens: arena.list(prompt.tokens),
         }))
-    };
-    call(error, || put("prompt", prompt, render))
+    })
 }
 
 /// Scores the tokens from index `first` on, each given all before it. `first` is from 1 to `count` - 1.
@@ -141,7 +136,7 @@ pub unsafe extern "C" fn strata_engine_score(
     scores: Option<&mut MaybeUninit<*mut strata_scores>>,
     error: ErrorOut,
 ) -> strata_status {
-    let score = || {
+    make("scores", scores, error, || {
         let engine = given("engine", engine)?;
         // SAFETY: the header's contract.
         let tokens = unsafe { token_list(tokens, count) }?;
@@ -159,8 +154,7 @@ pub unsafe extern "C" fn strata_engine_score(
             logprobs: arena.list(scores.logprobs),
             likeliest: arena.list(scores.top),
         }))
-    };
-    call(error, || put("scores", scores, score))
+    })
 }
 
 /// The logits after the last token, one for each token of the vocabulary. Only the tokens beyond those of an earlier
@@ -173,7 +167,8 @@ pub unsafe extern "C" fn strata_engine_logits(
     logits: Option<&mut MaybeUninit<*mut f32>>,
     error: ErrorOut,
 ) -> strata_status {
-    // SAFETY: the header's contract.
-    let compute = || given("engine", engine)?.0.logits(unsafe { token_list(tokens, count) }?);
-    call(error, || put("logits", logits, || Ok(Arena::default().release(&compute()?))))
+    make("logits", logits, error, || {
+        // SAFETY: the header's contract.
+        Ok(Arena::default().release(&given("engine", engine)?.0.logits(unsafe { token_list(tokens, count) }?)?))
+    })
 }
