@@ -1,21 +1,21 @@
 //! What requests and the prefix cache take from the heap at their peaks, as a counting allocator sees it.
 
+#[allow(dead_code, unused_macros)]
+#[path = "engine/support.rs"]
+mod support;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Value, json};
 use strata_core::protocol::{Api, Submission};
-use strata_core::{Config, Engine, Error, ErrorKind, Log, Request, Response};
+use strata_core::{Engine, Error, ErrorKind, Request, Response};
+use support::{Machine, QWEN4};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
 static TOTAL: AtomicUsize = AtomicUsize::new(0);
-
-/// It has every kind of state.
-const QWEN4: &str = "fixtures/qwen4exp-tiny/model.gguf";
-/// It computes almost nothing.
-const GRANITE: &str = "fixtures/released/granite.gguf";
 
 struct Counting;
 
@@ -52,18 +52,9 @@ fn peak_of(work: impl FnOnce()) -> usize {
     PEAK.load(Relaxed) - before
 }
 
-fn config(model: &str, settings: &str) -> Config {
-    let mut config = Config::new();
-    config.set("model", strata_sim::repository().join(model).to_str().unwrap()).unwrap();
-    for setting in format!("backend=cpu threads=1 {settings}").split_whitespace() {
-        let (key, value) = setting.split_once('=').unwrap();
-        config.set(key, value).unwrap();
-    }
-    config
-}
-
-fn open(model: &str, settings: &str) -> Engine {
-    Engine::open(&config(model, settings)).unwrap()
+/// It computes almost nothing.
+fn granite() -> Engine {
+    Machine::cpu().open_file(&strata_sim::released("granite.gguf"), "max_context=4096")
 }
 
 /// The length of the response's text.
@@ -86,7 +77,7 @@ fn chat(content: &str) -> Value {
 #[test]
 fn top_logprobs_take_far_less_than_their_text() {
     let _alone = alone();
-    let engine = open(GRANITE, "max_context=4096");
+    let engine = granite();
     let request = json!({"messages": chat("a"), "top_logprobs": 256, "max_tokens": 2000, "ignore_eos": true});
     let mut length = 0;
     let peak = peak_of(|| length = answer(&engine, request));
@@ -96,7 +87,7 @@ fn top_logprobs_take_far_less_than_their_text() {
 #[test]
 fn an_answer_allocates_in_proportion_to_its_length() {
     let _alone = alone();
-    let engine = open(GRANITE, "max_context=4096");
+    let engine = granite();
     let [_, short, long] = [10, 300, 3000].map(|tokens| {
         let before = TOTAL.load(Relaxed);
         let request = json!({"messages": chat("a"), "max_tokens": tokens, "ignore_eos": true, "seed": 1,
@@ -111,14 +102,12 @@ fn an_answer_allocates_in_proportion_to_its_length() {
 fn a_request_of_any_shape_is_refused_before_it_outgrows_the_budget() {
     let _alone = alone();
     // The engine stands still in the log line of one answer, so that the others are prepared and never read.
-    let gate = Arc::new(Mutex::new(()));
-    let passing = gate.clone();
-    let config = config(QWEN4, "request_memory_mib=32 max_context=1000000 prefill_timing=on");
-    let engine = Engine::open_with(&config, Log::new(move |_, _| drop(passing.lock())), |_, _| true).unwrap();
+    let (engine, gate) = Machine::cpu().open_gated("request_memory_mib=32 max_context=1000000");
     let first = Request::from_value(json!({"prompt": [1], "max_tokens": 1})).unwrap();
     let _closed = gate.lock();
     let _first = engine.submit(&first).unwrap();
     let repeat = |value: Value, count| Value::Array(vec![value; count]);
+    let nested = |count| repeat(json!([[{"": 0}]]), count);
     let properties = |count| Value::from_iter((0..count).map(|index| (format!("p{index}"), json!({"type": "string"}))));
     let tool = |index| json!({"function": {"name": format!("f{index}"), "parameters": {"properties": properties(4)}}});
     let call = |arguments: Value| json!([{"function": {"name": "f", "arguments": arguments.to_string()}}]);
@@ -129,10 +118,7 @@ fn a_request_of_any_shape_is_refused_before_it_outgrows_the_budget() {
         ("messages", &|count| json!({"messages": repeat(json!({"role": "user", "content": "a"}), count)})),
         ("tools", &|count| json!({"messages": chat("a"), "tools": Value::from_iter((0..count).map(tool))})),
         ("a schema", &|count| json!({"prompt": "a", "json_schema": {"properties": properties(count)}})),
-        (
-            "nesting",
-            &|count| json!({"messages": chat("a"), "chat_template_kwargs": {"a": repeat(json!([[{"": 0}]]), count)}}),
-        ),
+        ("nesting", &|count| json!({"messages": chat("a"), "chat_template_kwargs": {"a": nested(count)}})),
         ("an unknown field", &|count| json!({"prompt": "a", "unknown": repeat(json!({"": [0]}), count)})),
         ("blocks", &|count| {
             let block = json!({"type": "tool_result", "content": [{"type": "text", "text": "a"}]});
@@ -172,7 +158,7 @@ fn parking_keeps_to_its_budget_at_its_peak() {
         }
     };
     let [plain, caching] =
-        [0, 1].map(|count| open(QWEN4, &format!("prompt_cache={count} parked_mib=2 max_context=512")));
+        [0, 1].map(|count| Machine::cpu().open(QWEN4, &format!("prompt_cache={count} parked_mib=2")));
     let cached = peak_of(|| take_turns(&caching)) - peak_of(|| take_turns(&plain));
     let planned = caching.plan().cache_ram_bytes as usize;
     assert_eq!(caching.statistics().cached_tokens, 260);

@@ -1,6 +1,10 @@
 //! The plan against the process's real peak. It is a program of its own, so that no other test adds to that.
 
-use strata_core::{Config, Engine, Error, Input, Request};
+#[allow(dead_code, unused_macros)]
+#[path = "engine/support.rs"]
+mod support;
+
+use support::{Machine, QWEN4, ask, greedy, tokens};
 
 /// A figure of `/proc/self/status`, in bytes.
 fn status(key: &str) -> u64 {
@@ -11,28 +15,15 @@ fn status(key: &str) -> u64 {
 #[test]
 fn the_plan_is_an_upper_bound_with_every_cache_full() {
     const CONTEXT: usize = 1024;
-    let model = strata_sim::repository().join("fixtures/qwen4exp-tiny/model.gguf");
-    let mut config = Config::new();
-    config.ignore_environment();
-    let context = CONTEXT.to_string();
-    for (key, value) in
-        [("model", model.to_str().unwrap()), ("backend", "cpu"), ("threads", "1"), ("max_context", &context)]
-    {
-        config.set(key, value).unwrap();
-    }
-    let engine = Engine::open(&config).unwrap();
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut converse = || {
-        let prompt = Vec::from_iter((0..CONTEXT - 2).map(|_| random.u32(100..290)));
+    let engine = Machine::cpu().open(QWEN4, &format!("max_context={CONTEXT}"));
+    let converse = |seed| {
         for end in [CONTEXT / 2, CONTEXT - 2] {
-            let mut request = Request::new(Input::Tokens(prompt[..end].to_vec()));
-            request.max_tokens = Some(1);
-            engine.submit(&request).unwrap().read_all(|_| Ok::<_, Error>(())).unwrap();
+            ask(&engine, &greedy(&tokens(seed, end), 1));
         }
     };
-    converse();
+    converse(0);
     let with_one = status("VmHWM:");
-    (0..18).for_each(|_| converse());
+    (1..=18).for_each(converse);
     let peak = status("VmHWM:");
     let plan = engine.plan();
     assert!(plan.fits && peak <= plan.ram_bytes - plan.request_ram_bytes, "{peak} of {plan:?}");

@@ -81,17 +81,40 @@ pub fn is_real_gpu() -> bool {
     env::var_os("TEST_KERNEL_DIR").is_some()
 }
 
+/// Whether the simulator can run here. If not, a test says so and ends, but in CI it fails.
+pub fn can_simulate() -> bool {
+    static HAS_CLANG: LazyLock<bool> =
+        LazyLock::new(|| ["clang-19", "clang"].iter().any(|name| Command::new(name).arg("--version").output().is_ok()));
+    let obstacle = match *HAS_CLANG {
+        // An engine would take AMD's real runtime, once that is loaded, for the simulator's.
+        _ if is_real_gpu() => "a real GPU takes its place",
+        false => "clang is not installed",
+        true => return true,
+    };
+    assert!(env::var_os("CI").is_none(), "the simulator cannot run, as {obstacle}");
+    eprintln!("skipped: the simulator cannot run, as {obstacle}");
+    false
+}
+
+/// Ends the calling test unless it [`can_simulate`].
+#[macro_export]
+macro_rules! needs_simulator {
+    () => {
+        let true = $crate::can_simulate() else { return };
+    };
+}
+
 /// Each GPU under test.
 pub fn gpus() -> Vec<GpuSettings> {
     match env::var("TEST_KERNEL_DIR") {
         Ok(folder) => vec![vec![("backend", "auto".into()), ("kernel_dir", text(&repository().join(folder)))]],
-        Err(_) => forms().iter().map(|form| Simulator::of_form(form).settings()).collect(),
+        Err(_) => forms().iter().filter(|_| can_simulate()).map(|form| Simulator::of_form(form).settings()).collect(),
     }
 }
 
 /// The simulator in all its [`FORMS`], and without WMMA too, or else the real GPU.
 pub fn gpus_in_every_form() -> Vec<GpuSettings> {
-    if is_real_gpu() {
+    if is_real_gpu() || !can_simulate() {
         return gpus();
     }
     let mut without_wmma = Simulator::of_form("gfx1201").settings();

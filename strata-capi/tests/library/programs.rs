@@ -66,6 +66,7 @@ fn it_answers_on_a_cpu_without_avx() {
 
 #[test]
 fn a_gpu_lends_its_memory_and_may_fail() {
+    strata_sim::needs_simulator!();
     let simulator = Simulator::default();
     let knobs = [("FAIL_IN", Knob::FailIn), ("VRAM_BYTES", Knob::VramBytes), ("OBJECTS", Knob::Objects)]
         .map(|(name, knob)| format!("-D{name}={}", knob as u32));

@@ -31,13 +31,11 @@ fn a_split_changes_no_bit() {
 
 #[test]
 fn layers_follow_the_vram_of_two_cards_and_both_give_it_back() {
-    if strata_sim::is_real_gpu() {
-        return eprintln!("skipped: the cards must be simulated");
-    }
+    strata_sim::needs_simulator!();
     let simulator = Simulator::default();
     simulator.set(Knob::SecondVramBytes, 12 << 30);
     let (machine, request) = (Machine::of(&simulator), greedy(&tokens(1, 5), 3));
-    let devices = Device::list(&machine.config(&fixture(QWEN4, "model.gguf"), "gpu=1")).unwrap();
+    let devices = Device::list(&machine.qwen4("gpu=1")).unwrap();
     let cards: Vec<_> = devices.iter().map(|device| (device.vram_bytes >> 30, device.selected)).collect();
     assert_eq!(cards, [(4, false), (12, true)]);
 
@@ -58,7 +56,7 @@ fn the_experts_of_all_cards_share_one_budget_of_ram() {
             let ram = |budget: u64| {
                 let gibibytes = budget as f64 / f64::from(1 << 30);
                 let settings = format!("{cards} expert_cache=2 resident_budget_gib={gibibytes}");
-                let config = machine.config(&fixture(QWEN4, "model.gguf"), &settings);
+                let config = machine.qwen4(&settings);
                 let planned = Plan::new(&config, &Log::default()).unwrap().expert_ram_bytes;
                 assert_eq!(Engine::open(&config).unwrap().plan().expert_ram_bytes, planned, "{settings}");
                 planned
@@ -74,7 +72,7 @@ fn the_experts_of_all_cards_share_one_budget_of_ram() {
 fn a_split_that_cannot_be_is_an_error_on_any_machine() {
     for settings in ["gpu=0,0,0,0,0,0", "gpu=0,1 layer_split=5", "gpu=0,1 layer_split=1,2", "gpu=0,1,2 layer_split=2,2"]
     {
-        let config = Machine::cpu().config(&fixture(QWEN4, "model.gguf"), &format!("backend=auto {settings}"));
+        let config = Machine::cpu().qwen4(&format!("backend=auto {settings}"));
         assert_eq!(Engine::open(&config).err().map(|error| error.kind()), Some(ErrorKind::Config), "{settings}");
     }
 }

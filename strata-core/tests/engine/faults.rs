@@ -1,9 +1,8 @@
 //! Planning, loading, and what is left after something goes wrong.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 
-use strata_core::{Device, Engine, ErrorKind, Log, Plan};
+use strata_core::{Config, Device, Engine, ErrorKind, Log, Plan};
 
 use crate::support::*;
 
@@ -46,7 +45,7 @@ fn a_nan_is_an_error_and_the_next_request_is_clean(machine: &Machine) {
 }
 
 fn the_plan_is_what_loads_and_a_load_can_be_cancelled(machine: &Machine) {
-    let config = machine.config(&fixture(QWEN4, "model.gguf"), "parallel=2");
+    let config = machine.qwen4("parallel=2");
     let cancelled = Engine::open_with(&config, Log::default(), |_, _| false);
     assert_eq!(cancelled.err().map(|error| error.kind()), Some(ErrorKind::Cancelled));
 
@@ -62,29 +61,30 @@ fn the_plan_is_what_loads_and_a_load_can_be_cancelled(machine: &Machine) {
     assert_eq!(selected.is_some_and(|device| plan.device.contains(&device.name)), plan.on_gpu);
 }
 
+/// An engine, and what it logged as it opened.
+fn open_logged(config: &Config) -> (Engine, Vec<String>) {
+    let (tell, lines) = std::sync::mpsc::channel();
+    let engine = Engine::open_with(config, Log::new(move |_, line| _ = tell.send(line.to_owned())), |_, _| true);
+    (engine.unwrap(), lines.try_iter().collect())
+}
+
 #[test]
 fn auto_falls_back_to_the_cpu_with_a_reason_and_a_demanded_gpu_does_not() {
-    let config = |settings| Machine::cpu().config(&fixture(QWEN4, "model.gguf"), settings);
-    let lines = Arc::new(Mutex::new(String::new()));
-    let sink = lines.clone();
-    let log = Log::new(move |_, line| *sink.lock().unwrap() += line);
-    let engine = Engine::open_with(&config("backend=auto gpu=200"), log, |_, _| true).unwrap();
+    let (engine, lines) = open_logged(&Machine::cpu().qwen4("backend=auto gpu=200"));
     let reason = engine.plan().fallback.clone().unwrap();
-    assert!(!engine.plan().on_gpu && lines.lock().unwrap().contains(&reason), "{reason}");
-    let demanded = Engine::open(&config("backend=cuda gpu=200"));
+    assert!(!engine.plan().on_gpu && lines.concat().contains(&reason), "{reason}");
+    let demanded = Engine::open(&Machine::cpu().qwen4("backend=cuda gpu=200"));
     assert_eq!(demanded.err().map(|error| error.kind()), Some(ErrorKind::Config));
 }
 
 #[test]
 fn a_download_that_has_its_length_but_not_its_end_draws_a_warning() {
-    let (file, mut bytes) =
-        (tempfile::NamedTempFile::new().unwrap(), std::fs::read(fixture(QWEN4, "model.gguf")).unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut bytes = std::fs::read(fixture(QWEN4, "model.gguf")).unwrap();
     let warnings = |bytes: &[u8]| {
         std::fs::write(&file, bytes).unwrap();
-        let (tell, lines) = std::sync::mpsc::channel();
-        let log = Log::new(move |_, line| tell.send(line.to_owned()).unwrap());
-        Engine::open_with(&Machine::cpu().config(file.path(), ""), log, |_, _| true).unwrap();
-        lines.try_iter().filter(|line| line.contains("has not finished")).count()
+        let (_, lines) = open_logged(&Machine::cpu().config(file.path(), ""));
+        lines.iter().filter(|line| line.contains("has not finished")).count()
     };
     assert_eq!(warnings(&bytes), 0);
     let received = bytes.len() * 3 / 4;

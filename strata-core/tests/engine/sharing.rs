@@ -1,10 +1,9 @@
 //! Several requests at once: shared windows, the queue, and cancelling.
 
 use std::sync::mpsc::channel;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use strata_core::{Constraint, Engine, ErrorKind, Event, FinishReason, Log};
+use strata_core::{Constraint, ErrorKind, Event, FinishReason};
 
 use crate::support::*;
 
@@ -16,11 +15,8 @@ on_every_backend!(
 
 fn requests_share_windows_and_keep_their_bits(machine: &Machine) {
     let requests = [dictated(&tokens(1, 4), "012012012012"), greedy(&tokens(2, 9), 10), greedy(&tokens(3, 2), 8)];
-    let gate = Arc::new(Mutex::new(()));
-    let (passing, config) =
-        (gate.clone(), machine.config(&fixture(QWEN4, "model.gguf"), "parallel=3 prefill_timing=on"));
-    let engine = Engine::open_with(&config, Log::new(move |_, _| drop(passing.lock())), |_, _| true).unwrap();
-    // The engine stands still in the log line of this answer until all the requests wait.
+    let (engine, gate) = machine.open_gated("parallel=3");
+    // It is held in the first answer until all the requests wait.
     let closed = gate.lock();
     let _first = engine.submit(&greedy(&[9], 1)).unwrap();
     let streams = requests.each_ref().map(|request| engine.submit(request).unwrap());

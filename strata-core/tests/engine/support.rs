@@ -1,8 +1,9 @@
 //! Engines on the small fixtures, and answers in a form that can be compared bit for bit.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use strata_core::{Config, Constraint, Done, Engine, Error, Event, Input, Request, Stream, Token};
+use strata_core::{Config, Constraint, Done, Engine, Error, Event, Input, Log, Request, Stream, Token};
 use strata_sim::{Knob, Simulator};
 
 pub const FIXTURES: [&str; 2] = ["qwen4exp-tiny", "qwen35moe-tiny"];
@@ -42,7 +43,7 @@ impl Machine {
 
     /// Machines with the settings that name two cards, and three. A real GPU stands in for them with contexts.
     pub fn several_gpus() -> Vec<(Self, [&'static str; 2])> {
-        if strata_sim::is_real_gpu() {
+        if strata_sim::is_real_gpu() || !strata_sim::can_simulate() {
             return Self::gpus().into_iter().map(|machine| (machine, ["gpu=0,0", "gpu=0,0,0"])).collect();
         }
         let simulator = Simulator::default();
@@ -64,6 +65,19 @@ impl Machine {
             config.set(key, value).unwrap();
         }
         config
+    }
+
+    /// The same for [`QWEN4`].
+    pub fn qwen4(&self, settings: &str) -> Config {
+        self.config(&fixture(QWEN4, "model.gguf"), settings)
+    }
+
+    /// An engine that stands still in the log line of a prompt for as long as the gate is locked.
+    pub fn open_gated(&self, settings: &str) -> (Engine, Arc<Mutex<()>>) {
+        let gate = Arc::new(Mutex::new(()));
+        let passing = gate.clone();
+        let log = Log::new(move |_, _| drop(passing.lock()));
+        (Engine::open_with(&self.qwen4(&format!("prefill_timing=on {settings}")), log, |_, _| true).unwrap(), gate)
     }
 
     pub fn open_file(&self, model: &Path, settings: &str) -> Engine {

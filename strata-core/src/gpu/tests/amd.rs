@@ -20,6 +20,7 @@ fn assert_follows_the_oracle(rig: &Rig, engine: &Engine, what: impl std::fmt::De
 
 #[test]
 fn both_models_run_in_every_form_with_each_switch_on_and_off() {
+    strata_sim::needs_simulator!();
     let switches = ["head_mix_multi", "one_token_commit", "sh_stream", "mtp_shared_branch", "hip_adapt_kernel_copy"];
     for (form, fixture) in FORMS.iter().flat_map(|form| FIXTURES.map(|fixture| (form, fixture))) {
         let rig = Rig::new(Simulator::of_form(form), fixture);
@@ -41,6 +42,7 @@ fn both_models_run_in_every_form_with_each_switch_on_and_off() {
 
 #[test]
 fn no_kernel_reaches_past_an_allocation() {
+    strata_sim::needs_simulator!();
     strata_sim::under_address_sanitizer(|| {
         let rig = Rig::new(Simulator::of_form("gfx1201"), FIXTURES[0]);
         rig.answer(&rig.open(&[]).unwrap(), ANSWER_TOKENS).unwrap();
@@ -49,6 +51,7 @@ fn no_kernel_reaches_past_an_allocation() {
 
 #[test]
 fn a_slow_stream_changes_nothing() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let answer = |settings| rig.answer(&rig.open(settings).unwrap(), ANSWER_TOKENS).unwrap();
     let expected = answer(&[]);
@@ -62,6 +65,7 @@ fn a_slow_stream_changes_nothing() {
 
 #[test]
 fn without_pinning_the_engine_says_so_and_gives_the_same_answer() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let answer = || rig.answer(&rig.open(&[("hip_adapt_kernel_copy", "true")]).unwrap(), ANSWER_TOKENS).unwrap();
     let pinned = answer();
@@ -73,6 +77,7 @@ fn without_pinning_the_engine_says_so_and_gives_the_same_answer() {
 
 #[test]
 fn an_apu_holds_each_expert_once() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let expected = rig.answer(&rig.open(&[]).unwrap(), ANSWER_TOKENS).unwrap();
     rig.simulator.set(Knob::Integrated, 1);
@@ -103,6 +108,7 @@ fn products_in_every_form_are_close_to_the_decoded_ones() {
 
 #[test]
 fn rocblas_multiplies_every_format() {
+    strata_sim::needs_simulator!();
     let (simulator, settings) = with_rocblas();
     simulator.set(Knob::BlasSolution, 1);
     assert_chunks_are_close(&settings, (288, 160), 35, 1e-3);
@@ -111,6 +117,7 @@ fn rocblas_multiplies_every_format() {
 
 #[test]
 fn an_engine_uses_rocblas_and_its_table_and_can_do_without() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(with_rocblas().0, FIXTURES[0]);
     let folder = tempfile::tempdir().unwrap();
     let sizes = || (1..=16).map(|size| 32 * size);

@@ -46,16 +46,19 @@ fn fail_in_turn(counter: Knob, countdown: Knob, usual: i64) {
 
 #[test]
 fn every_allocation_may_fail() {
+    strata_sim::needs_simulator!();
     fail_in_turn(Knob::Allocations, Knob::RefuseIn, i64::MAX);
 }
 
 #[test]
 fn any_launch_or_copy_may_fail() {
+    strata_sim::needs_simulator!();
     fail_in_turn(Knob::Calls, Knob::FailIn, 60);
 }
 
 #[test]
 fn an_open_engine_answers_again_after_a_failed_call_or_says_that_it_is_dead() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     for (counter, countdown) in [(Knob::Allocations, Knob::RefuseIn), (Knob::Calls, Knob::FailIn)] {
         let engine = rig.open(&[]).unwrap();
@@ -79,6 +82,7 @@ fn an_open_engine_answers_again_after_a_failed_call_or_says_that_it_is_dead() {
 
 #[test]
 fn any_kernel_may_hang() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let expected = work(&rig, &[]).unwrap();
     for point in points(rig.simulator.get(Knob::Kernels), 4) {

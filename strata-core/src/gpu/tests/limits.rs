@@ -46,9 +46,7 @@ fn card_with_64_kib() -> Settings {
 
 #[test]
 fn a_matrix_that_is_too_wide_for_its_role_is_refused_by_name() {
-    if strata_sim::is_real_gpu() {
-        return eprintln!("skipped: the sizes are for a simulated card");
-    }
+    strata_sim::needs_simulator!();
     type Declare = fn(&mut dyn Loader);
     let cases: [(Declare, Option<&str>); 8] = [
         (|loader| _ = loader.declare_matrix(named("output", Format::F32, 16, 10_912)), None),
@@ -77,9 +75,7 @@ fn a_matrix_that_is_too_wide_for_its_role_is_refused_by_name() {
 
 #[test]
 fn the_widest_network_that_is_accepted_runs() {
-    if strata_sim::is_real_gpu() {
-        return eprintln!("skipped: the sizes are for a simulated card");
-    }
+    strata_sim::needs_simulator!();
     const WIDTH: usize = 5440;
     let files = [0, 1, 2].map(|seed| random_blocks(Format::F32, 32 * WIDTH, seed));
     let mut bench = Setup::new(&card_with_64_kib(), WIDTH, 32);

@@ -7,6 +7,7 @@ use super::*;
 
 #[test]
 fn every_mode_is_logged_and_gives_the_same_answer_while_copies_lag() {
+    strata_sim::needs_simulator!();
     let run = |settings: &[(&str, &str)]| {
         let rig = Rig::new(Simulator::default(), FIXTURES[0]);
         rig.simulator.set(Knob::DelayedStream, 2);

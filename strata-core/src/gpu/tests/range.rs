@@ -15,7 +15,7 @@ const TOLERANCE: f32 = 5e-3;
 /// Every way to multiply halves: Strata's own kernels, and rocBLAS.
 fn fp16_routes() -> Vec<Settings> {
     let mut routes: Vec<_> = gpus().into_iter().map(|gpu| Settings { prefill_mmq: false, ..gpu }).collect();
-    if !strata_sim::is_real_gpu() {
+    if strata_sim::can_simulate() {
         let simulator = Simulator::of_form("gfx1030");
         simulator.install_rocblas();
         routes.push(Settings { prefill_mmq: false, hip_prompt_f16: true, ..testing::settings(&simulator.settings()) });

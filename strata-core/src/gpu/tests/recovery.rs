@@ -161,6 +161,7 @@ fn a_backend_that_fails_every_pass_says_that_it_is_dead() {
 
 #[test]
 fn a_fault_in_any_call_of_any_card_is_the_answer_to_all_later_calls() {
+    strata_sim::needs_simulator!();
     let simulator = Simulator::default();
     let settings = testing::settings(&simulator.settings());
     let Bench { mut backend, x, .. } = Setup::new(&settings, OneExpert::COLUMNS, 32).load();

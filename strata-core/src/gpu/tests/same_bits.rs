@@ -133,6 +133,7 @@ fn an_answer_ignores_the_cache_the_cuts_and_other_requests() {
 
 #[test]
 fn the_smallest_card_that_takes_a_model_gives_the_same_answer() {
+    strata_sim::needs_simulator!();
     let folder = tempfile::tempdir().unwrap();
     let model = &folder.path().join("model.gguf");
     write_model(model);

@@ -33,6 +33,7 @@ fn count_steps(rig: &Rig, engine: &Engine) -> (Vec<(u32, f32)>, i64) {
 
 #[test]
 fn a_stopped_host_trips_no_watchdog_and_changes_no_bit() {
+    strata_sim::needs_simulator!();
     const STOPS: i64 = 5;
     let linux = Rig::new(Simulator::default(), FIXTURES[0]);
     let expected = answer(&linux, &linux.open(&[IN_WINDOWS]).unwrap()).unwrap();
@@ -52,6 +53,7 @@ fn a_stopped_host_trips_no_watchdog_and_changes_no_bit() {
 
 #[test]
 fn without_a_watchdog_a_host_that_is_stopped_past_the_timeout_loses_at_most_a_request() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let engine = rig.open(&[IN_WINDOWS, ("spec", "1"), ("gpu_timeout_ms", "3000")]).unwrap();
     let (expected, steps) = count_steps(&rig, &engine);
@@ -64,6 +66,7 @@ fn without_a_watchdog_a_host_that_is_stopped_past_the_timeout_loses_at_most_a_re
 
 #[test]
 fn experts_get_only_the_pinned_memory_that_nothing_else_needs() {
+    strata_sim::needs_simulator!();
     for settings in [&[][..], &[("resident_experts", "true")], &[("gpu", "0,1"), ("kv_resident", "32")]] {
         let rig = Rig::new(Simulator::under_wddm(), FIXTURES[0]);
         let simulator = &rig.simulator;
