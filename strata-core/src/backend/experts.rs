@@ -25,6 +25,7 @@ impl ExpertRows {
 }
 
 /// One layer's experts, of which a row is routed to `used`.
+#[derive(Clone)]
 pub struct ExpertLayer {
     pub sources: Vec<ExpertRows>,
     pub used: usize,

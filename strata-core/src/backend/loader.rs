@@ -6,6 +6,7 @@ use super::{Backend, Buffer, Experts, Footprint, Matrix, Memory, Vector};
 use crate::Result;
 use crate::gguf::Rows;
 use crate::quant::arithmetic::Activation;
+use crate::quant::decode;
 
 /// How much a backend must hold. It is fixed when the loader is made.
 #[derive(Debug, Clone, Copy)]
@@ -14,13 +15,22 @@ pub struct Capacity {
     pub slots: usize,
     /// Positions in each of them.
     pub context: usize,
+    /// The bytes of RAM that were available when the load began.
+    pub ram: u64,
+}
+
+impl Capacity {
+    /// With no limit on RAM.
+    pub const fn new(slots: usize, context: usize) -> Self {
+        Self { slots, context, ram: u64::MAX }
+    }
 }
 
 /// Told the bytes loaded so far and in all. An error, such as a cancellation, ends the load.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
 
 /// All that a model needs of one device. Everything is listed in the order of its handle's id.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Declared {
     pub matrices: Vec<Rows>,
     pub vectors: Vec<Vec<f32>>,
@@ -68,15 +78,19 @@ impl Declared {
 /// An open device that takes a model's declarations, and is consumed to give the [`Backend`] that runs them.
 ///
 /// Declaring only takes notes, so that [`Loader::footprint`] can answer before anything is read.
-pub trait Loader: Send {
+pub trait Loader: Declare + Send {
     /// The device, for people: "CPU (AVX2, 8 threads)".
     fn describe(&self) -> String;
-    /// Where the next declaration is noted.
-    fn declared(&mut self) -> &mut Declared;
     /// What [`Loader::load`] would take, or why the declarations do not fit. `vocabulary` sizes the logits.
     fn footprint(&self, vocabulary: usize) -> Result<Footprint>;
     /// Allocates and reads everything declared.
     fn load(self: Box<Self>, vocabulary: usize, progress: Progress) -> Result<Box<dyn Backend>>;
+}
+
+/// Takes notes of what a model needs, and gives handles for it.
+pub trait Declare {
+    /// Where the next declaration is noted.
+    fn declared(&mut self) -> &mut Declared;
 
     /// Says which layer the next declarations belong to, if any.
     fn declare_layer(&mut self, _layer: Option<usize>) {}
@@ -120,6 +134,21 @@ pub trait Loader: Send {
     fn declare_inputs(&mut self, embeddings: usize, ngrams: usize, _residual: Buffer) {
         self.declared().input_width = embeddings + ngrams;
     }
+}
+
+impl Declare for Declared {
+    fn declared(&mut self) -> &mut Declared {
+        self
+    }
+}
+
+/// Reads and decodes all of `source`.
+pub fn read_values(source: &Rows) -> Result<Vec<f32>> {
+    let mut bytes = vec![0; source.bytes()];
+    source.read(0, &mut bytes)?;
+    let mut values = vec![0.0; source.count * source.columns];
+    decode(source.format, &bytes, &mut values);
+    Ok(values)
 }
 
 /// Adds an item to a list, and gives its id.

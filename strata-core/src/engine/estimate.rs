@@ -2,7 +2,7 @@
 //! whose driver or kernels are missing. The RAM is counted by the code that fits an engine.
 
 use super::memory::{Fitter, Need};
-use super::plan::AUTO_CONTEXT;
+use super::plan::context;
 use crate::backend::Footprint;
 use crate::config::KvChoice;
 use crate::convert::Survey;
@@ -62,8 +62,7 @@ impl Estimate {
     pub fn new(model: &Survey, config: &Config, hardware: Hardware) -> Result<Self> {
         let settings = config.resolve()?;
         let on_gpu = hardware.vram_bytes.is_some();
-        let trained = Some(model.trained_context as usize).filter(|&positions| positions > 0);
-        let context = settings.max_context.unwrap_or(trained.map_or(AUTO_CONTEXT, |own| own.min(AUTO_CONTEXT)));
+        let context = context(&settings, model.trained_context as usize);
 
         let value_bytes = match settings.kv {
             KvChoice::Int8 => 1,
@@ -78,10 +77,10 @@ impl Estimate {
 
         // The engine shrinks its caches before it gives up on a model.
         let ram = if on_gpu { WORKING_RAM } else { model.dense_bytes };
-        let need =
-            Need { footprint: Footprint { ram, ..Footprint::default() }, context, vocabulary: 0, key_bytes: 0, on_gpu };
-        let free_ram =
-            hardware.ram_bytes.checked_sub(need.total(&Fitter::new(&settings, 0).fit_caches(&need, &settings)));
+        let footprint = Footprint { ram, ..Footprint::default() };
+        let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, on_gpu };
+        let least = Fitter { wishes: settings.clone(), available: 0 }.fit_caches(&need, &settings);
+        let free_ram = hardware.ram_bytes.checked_sub(need.total(&least));
         let fixed_vram = model.dense_bytes + WORKING_VRAM + ((settings.vram_reserve_mib as u64) << 20);
         let free_vram = hardware.vram_bytes.and_then(|bytes| bytes.checked_sub(fixed_vram));
 

@@ -71,15 +71,11 @@ impl Need {
 
 /// Fits an engine into the RAM that is available. It changes no setting that the user chose.
 pub struct Fitter {
-    wishes: Settings,
-    available: u64,
+    pub wishes: Settings,
+    pub available: u64,
 }
 
 impl Fitter {
-    pub fn new(wishes: &Settings, available: u64) -> Self {
-        Self { wishes: wishes.clone(), available }
-    }
-
     fn budget(&self) -> u64 {
         self.available - HEADROOM.min(self.available / 16)
     }
@@ -144,15 +140,14 @@ impl Fitter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Config;
+    use crate::gpu::driver::testing::config;
 
     /// Fits a model on the CPU with this many MiB of experts, and a KV cache of 48 KiB a position.
-    fn fit(settings: &[(&str, &str)], expert_mib: u64, checkpoint: usize, available_mib: u64) -> (Settings, u64) {
-        let mut config = Config::new();
+    fn fit(words: &str, expert_mib: u64, checkpoint: usize, available_mib: u64) -> (Settings, u64) {
+        let mut config = config(&[], &format!("threads=1 {words}"));
         config.ignore_environment();
-        [("threads", "1")].iter().chain(settings).for_each(|(key, value)| config.set(key, value).unwrap());
         let mut settings = config.resolve().unwrap();
-        let fitter = Fitter::new(&settings, available_mib * MIB);
+        let fitter = Fitter { wishes: settings.clone(), available: available_mib * MIB };
         loop {
             let context = settings.max_context.unwrap_or(32_768);
             let budget = settings.resident_budget_gib.map_or(u64::MAX, |gib| (f64::from(gib) * GIB) as u64);
@@ -160,42 +155,34 @@ mod tests {
             let ram = 200 * MIB + expert_ram + context as u64 * (48 << 10);
             let footprint = Footprint { ram, expert_ram, checkpoint, page: PAGE * (48 << 10), ..Footprint::default() };
             let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, on_gpu: false };
-            match fitter.shrink_model(&need, &settings) {
-                Some(smaller) => settings = smaller,
-                None => {
-                    let fitted = fitter.fit_caches(&need, &settings);
-                    let missing = fitter.missing(&need, &fitted);
-                    return (fitted, missing);
-                }
-            }
+            let Some(smaller) = fitter.shrink_model(&need, &settings) else {
+                let fitted = fitter.fit_caches(&need, &settings);
+                return (fitted.clone(), fitter.missing(&need, &fitted));
+            };
+            settings = smaller;
         }
     }
 
     #[test]
     fn budgets_give_way_first_and_then_the_larger_of_experts_and_context() {
-        let (roomy, missing) = fit(&[], 700, 0, 16_000);
+        let (roomy, missing) = fit("", 700, 0, 16_000);
         assert_eq!((roomy.parked_mib, roomy.max_context, roomy.resident_budget_gib, missing), (2048, None, None, 0));
-        let (tight, missing) = fit(&[], 700, 0, 4500);
+        let (tight, missing) = fit("", 700, 0, 4500);
         assert!((1..2048).contains(&tight.parked_mib) && (128..1024).contains(&tight.request_memory_mib));
         assert_eq!((tight.max_context, tight.resident_budget_gib, missing), (None, None, 0));
-        let (small, missing) = fit(&[], 700, 0, 2400);
+        let (small, missing) = fit("", 700, 0, 2400);
         assert_eq!((small.max_context, small.resident_budget_gib, missing), (Some(16_384), None, 0));
-        let (large, missing) = fit(&[], 40_000, 113_000_000, 42_000);
+        let (large, missing) = fit("", 40_000, 113_000_000, 42_000);
         assert_eq!((large.max_context, large.prompt_cache, missing), (None, Some(4), 0));
         assert!(large.resident_budget_gib.is_some_and(|gib| (37.0..39.0).contains(&gib)));
     }
 
     #[test]
     fn what_the_user_set_stays_and_does_not_fit() {
-        for setting in [
-            ("max_context", "1000000"),
-            ("parked_mib", "8000"),
-            ("request_memory_mib", "8000"),
-            ("resident_budget_gib", "20"),
-        ] {
-            let (fitted, missing) = fit(&[setting], 20_000, 0, 3000);
-            let value = fitted.list().into_iter().find(|listed| listed.key == setting.0).unwrap().value;
-            assert!(missing > 0 && value == setting.1, "{setting:?}: {missing}");
+        for word in ["max_context=1000000", "parked_mib=8000", "request_memory_mib=8000", "resident_budget_gib=20"] {
+            let (fitted, missing) = fit(word, 20_000, 0, 3000);
+            let stays = fitted.list().iter().any(|setting| format!("{}={}", setting.key, setting.value) == word);
+            assert!(missing > 0 && stays, "{word}: {missing}");
         }
     }
 }

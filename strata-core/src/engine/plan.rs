@@ -13,7 +13,7 @@ use crate::model::Model;
 use crate::{ErrorKind, Log, Result, os};
 
 /// The most positions that `max_context = auto` gives.
-pub const AUTO_CONTEXT: usize = 32_768;
+const AUTO_CONTEXT: usize = 32_768;
 
 /// A model on this machine: what it is, what computes it and how much memory it takes.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
@@ -97,100 +97,74 @@ pub fn model_path(settings: &Settings) -> Result<&Path> {
     })
 }
 
+/// The positions in a conversation, for a model that was `trained` for so many, or 0 if it does not say.
+pub fn context(settings: &Settings, trained: usize) -> usize {
+    settings.max_context.unwrap_or(if trained > 0 { trained.min(AUTO_CONTEXT) } else { AUTO_CONTEXT })
+}
+
 /// Plans the model on the best backend that takes it. Settings that the user left alone are lowered until it fits.
 pub fn plan(files: &Files, settings: &mut Settings, log: &Log) -> Result<Plan> {
-    place(files, settings, log, None).map(|(_, plan)| plan)
+    Ok(Planner::new(files, settings, log, None)?.on_best_backend(settings)?.1)
 }
 
 /// [`plan`], and then the load.
 pub fn load(files: &Files, settings: &mut Settings, log: &Log, progress: Progress) -> Result<(Model, Plan)> {
-    let (model, plan) = place(files, settings, log, Some(progress))?;
+    let (model, plan) = Planner::new(files, settings, log, Some(progress))?.on_best_backend(settings)?;
     plan.check()?;
     Ok((model.expect("a model that fits is loaded"), plan))
 }
 
-fn place(
-    files: &Files,
-    settings: &mut Settings,
-    log: &Log,
-    progress: Option<Progress>,
-) -> Result<(Option<Model>, Plan)> {
-    let architecture: String = files.model.require("general.architecture")?;
-    let count = |key| Ok::<usize, crate::Error>(files.model.get(&format!("{architecture}.{key}"))?.unwrap_or(0));
-    let trained_context = Some(count("context_length")?).filter(|&length| length > 0);
-    if let (Some(context), Some(trained)) = (settings.max_context, trained_context)
-        && context > trained
-    {
-        log.warn(format_args!("max_context is {context}, but the model was trained for {trained} positions"));
-    }
-    let placer = Placer {
-        files,
-        architecture: &architecture,
-        trained_context,
-        // A file without layers gets its error as it is declared.
-        layers: count("block_count")?.saturating_sub(count("nextn_predict_layers")?).max(1),
-        fitter: Fitter::new(settings, os::available_memory().unwrap_or(u64::MAX)),
-        log,
-        progress,
-    };
-    let Placed { model, plan, fitted } = placer.on_best_backend(settings)?;
-    let changes = placer.fitter.changes(&fitted);
-    if plan.fits && !changes.is_empty() {
-        log.info(format_args!("to fit the available RAM, {}", changes.join(", ")));
-    }
-    *settings = fitted;
-    Ok((model, plan))
-}
-
-struct Placer<'a> {
+struct Planner<'a> {
     files: &'a Files,
-    architecture: &'a str,
-    trained_context: Option<usize>,
+    architecture: String,
+    trained_context: usize,
     layers: usize,
     fitter: Fitter,
     log: &'a Log,
+    /// With this, a model is also loaded if its plan fits.
     progress: Option<Progress<'a>>,
 }
 
-struct Placed {
-    /// It is loaded only if its plan fits.
-    model: Option<Model>,
-    plan: Plan,
-    fitted: Settings,
-}
-
-impl Placer<'_> {
-    fn on_best_backend(&self, settings: &Settings) -> Result<Placed> {
-        let on_cpu = || self.on(self.open(settings, false)?, settings, false);
-        if settings.backend == BackendChoice::Cpu {
-            return on_cpu();
+impl<'a> Planner<'a> {
+    fn new(files: &'a Files, settings: &Settings, log: &'a Log, progress: Option<Progress<'a>>) -> Result<Self> {
+        let architecture: String = files.model.require("general.architecture")?;
+        let count = |key| files.model.get::<usize>(&format!("{architecture}.{key}")).map(Option::unwrap_or_default);
+        let trained_context = count("context_length")?;
+        if let Some(context) = settings.max_context.filter(|&context| (1..context).contains(&trained_context)) {
+            log.warn(format_args!(
+                "max_context is {context}, but the model was trained for {trained_context} positions"
+            ));
         }
-        cards::check(settings, self.layers)?;
-        let reason = match self.open(settings, true).map(|loader| self.on(loader, settings, true)) {
-            // A fault of the model's files would be the same on the CPU.
-            Ok(Err(error))
-                if matches!(error.kind(), ErrorKind::Config | ErrorKind::Device | ErrorKind::OutOfMemory) =>
-            {
-                error
-            }
-            Ok(placed) => return placed,
-            Err(error) => error,
-        };
-        if settings.backend != BackendChoice::Auto {
-            return Err(reason);
-        }
-        self.log.info(format_args!("running on the CPU: {reason}"));
-        let mut placed = on_cpu()?;
-        placed.plan.fallback = Some(reason.to_string());
-        Ok(placed)
+        // A file without layers gets its error as it is declared.
+        let layers = count("block_count")?.saturating_sub(count("nextn_predict_layers")?).max(1);
+        let fitter = Fitter { wishes: settings.clone(), available: os::available_memory().unwrap_or(u64::MAX) };
+        Ok(Self { files, architecture, trained_context, layers, fitter, log, progress })
     }
 
-    fn context(&self, settings: &Settings) -> usize {
-        settings.max_context.unwrap_or(self.trained_context.map_or(AUTO_CONTEXT, |own| own.min(AUTO_CONTEXT)))
+    fn on_best_backend(&self, settings: &mut Settings) -> Result<(Option<Model>, Plan)> {
+        use ErrorKind::{Config, Device, OutOfMemory};
+        let mut fallback = None;
+        if settings.backend != BackendChoice::Cpu {
+            cards::check(settings, self.layers)?;
+            let reason = match self.open(settings, true).map(|loader| self.on(loader, settings, true)) {
+                // A fault of the model's files would be the same on the CPU.
+                Ok(Err(error)) if matches!(error.kind(), Config | Device | OutOfMemory) => error,
+                Ok(outcome) => return outcome,
+                Err(error) => error,
+            };
+            if settings.backend != BackendChoice::Auto {
+                return Err(reason);
+            }
+            self.log.info(format_args!("running on the CPU: {reason}"));
+            fallback = Some(reason.to_string());
+        }
+        let (model, plan) = self.on(self.open(settings, false)?, settings, false)?;
+        Ok((model, Plan { fallback, ..plan }))
     }
 
     fn open(&self, settings: &Settings, on_gpu: bool) -> Result<Box<dyn Loader>> {
-        let capacity = Capacity { slots: settings.parallel, context: self.context(settings) };
+        let context = context(settings, self.trained_context);
+        let capacity = Capacity { slots: settings.parallel, context, ram: self.fitter.available };
         if on_gpu {
             cards::open(settings, self.layers, capacity, self.log)
         } else {
@@ -198,56 +172,58 @@ impl Placer<'_> {
         }
     }
 
-    fn on(&self, loader: Box<dyn Loader>, settings: &Settings, on_gpu: bool) -> Result<Placed> {
-        let Files { model: gguf, draft } = self.files;
+    /// Only if it succeeds does it set the settings that are `fitted`.
+    fn on(&self, mut loader: Box<dyn Loader>, fitted: &mut Settings, on_gpu: bool) -> Result<(Option<Model>, Plan)> {
+        let Self { files: Files { model: gguf, draft }, fitter, .. } = self;
         let key_bytes = [gguf].into_iter().chain(draft).map(Gguf::key_bytes).sum::<usize>() as u64;
-        let need_of = |model: &Model<Box<dyn Loader>>, settings: &Settings| {
-            let context = self.context(settings);
-            let vocabulary = model.vocabulary();
-            model.footprint().map(|footprint| Need { footprint, context, vocabulary, key_bytes, on_gpu })
-        };
-        let mut settings = settings.clone();
-        let mut model = Model::declare(gguf, draft.as_ref(), settings.spec > 1, loader, self.log)?;
-        let mut need = need_of(&model, &settings)?;
-        while let Some(smaller) = self.fitter.shrink_model(&need, &settings) {
+        let mut settings = fitter.wishes.clone();
+        let mut log = self.log.clone();
+        let (model, mut need) = loop {
+            // What there is to say about the files is said only the first time.
+            let model = Model::declare(gguf, draft.as_ref(), settings.spec > 1, loader, &std::mem::take(&mut log))?;
+            let context = context(&settings, self.trained_context);
+            let need =
+                Need { footprint: model.footprint()?, context, vocabulary: model.vocabulary(), key_bytes, on_gpu };
+            let Some(smaller) = fitter.shrink_model(&need, &settings) else { break (model, need) };
             drop(model);
             settings = smaller;
-            // What there is to say about the files has been said.
-            let silent = Log::default();
-            model = Model::declare(gguf, draft.as_ref(), settings.spec > 1, self.open(&settings, on_gpu)?, &silent)?;
-            need = need_of(&model, &settings)?;
-        }
-        let mut fitted = self.fitter.fit_caches(&need, &settings);
-        let missing_ram_bytes = self.fitter.missing(&need, &fitted);
+            loader = self.open(&settings, on_gpu)?;
+        };
+        let missing_ram_bytes = fitter.missing(&need, &fitter.fit_caches(&need, &settings));
         let device = model.describe();
         let draft_head = model.has_draft();
         let mut loaded = None;
         if let Some(progress) = self.progress.filter(|_| missing_ram_bytes == 0) {
-            // The load has divided the memory that was free by then.
+            // The load has divided the VRAM that was free by then.
             need.footprint = loaded.insert(model.load(progress)?).backend().footprint();
-            fitted = self.fitter.fit_caches(&need, &settings);
+        }
+        let name = gguf.name()?;
+        *fitted = fitter.fit_caches(&need, &settings);
+        let changes = fitter.changes(fitted);
+        if missing_ram_bytes == 0 && !changes.is_empty() {
+            self.log.info(format_args!("to fit the available RAM, {}", changes.join(", ")));
         }
         let plan = Plan {
-            model: gguf.name()?,
-            architecture: self.architecture.to_owned(),
+            model: name,
+            architecture: self.architecture.clone(),
             vocabulary: need.vocabulary,
             context: need.context,
-            trained_context: self.trained_context.unwrap_or(need.context),
+            trained_context: if self.trained_context > 0 { self.trained_context } else { need.context },
             parallel: settings.parallel,
             draft_head,
             device,
             on_gpu,
             fallback: None,
-            ram_bytes: need.total(&fitted),
+            ram_bytes: need.total(fitted),
             expert_ram_bytes: need.footprint.expert_ram,
-            cache_ram_bytes: need.cache_bytes(&fitted),
-            request_ram_bytes: need.request_bytes(&fitted),
+            cache_ram_bytes: need.cache_bytes(fitted),
+            request_ram_bytes: need.request_bytes(fitted),
             missing_ram_bytes,
             fits: missing_ram_bytes == 0,
             vram_bytes: need.footprint.vram,
             experts: need.footprint.experts,
             experts_in_vram: need.footprint.experts_in_vram,
         };
-        Ok(Placed { model: loaded, plan, fitted })
+        Ok((loaded, plan))
     }
 }

@@ -13,7 +13,7 @@ use crate::backend::*;
 use crate::config::Settings;
 use crate::error::{ensure, error};
 use crate::experts::{Demand, ExpertCompute, RamDemand};
-use crate::{ErrorKind, Log, Result};
+use crate::{ErrorKind, Log, Result, os};
 
 const _: () =
     assert!(WINDOW == MAX_WINDOW && TENTATIVE == MAX_TENTATIVE && PAGE_POSITIONS == PAGE && BEST_LOGITS == CANDIDATES);
@@ -63,14 +63,16 @@ impl GpuLoader {
     }
 }
 
+impl Declare for GpuLoader {
+    fn declared(&mut self) -> &mut Declared {
+        &mut self.context.declared
+    }
+}
+
 impl Loader for GpuLoader {
     fn describe(&self) -> String {
         let device = self.context.gpu.device();
         format!("{} ({}) with the CPU ({})", device.name, device.arch, self.cpu)
-    }
-
-    fn declared(&mut self) -> &mut Declared {
-        &mut self.context.declared
     }
 
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
@@ -252,7 +254,12 @@ impl Backend for GpuBackend {
     }
 
     fn reclaim_vram(&mut self) -> Result<()> {
-        if self.loaded.is_some() { self.fault.check() } else { self.fill_vram(&|_, _| Ok(())) }
+        if self.loaded.is_some() {
+            return self.fault.check();
+        }
+        // Other programs may have taken RAM since the first load.
+        self.context.capacity.ram = os::available_memory().unwrap_or(u64::MAX);
+        self.fill_vram(&|_, _| Ok(()))
     }
 
     fn counters(&self) -> Counters {

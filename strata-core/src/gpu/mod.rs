@@ -18,7 +18,7 @@ mod record;
 mod recurrent;
 mod split;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod weights;
 mod workspace;
 
@@ -34,7 +34,7 @@ use crate::backend::{Capacity, Declared};
 use crate::config::{KvChoice, Settings};
 use crate::error::ensure;
 use crate::experts::{RamBudget, VramTier};
-use crate::{Log, Result, os};
+use crate::{Log, Result};
 
 /// What every part of the backend reads, and none changes once the model is loaded.
 struct Context {
@@ -83,11 +83,11 @@ impl Context {
         })
     }
 
-    /// How many of each layer's experts RAM would hold now.
+    /// How many of each layer's experts RAM holds.
     fn ram_budget(&self, vram: &VramTier) -> RamBudget {
         match self.expert_ram.get() {
             Some(&share) => RamBudget::within(&self.settings, &vram.ram_demands(), share),
-            None => RamBudget::new(&self.settings, &vram.ram_demands(), os::available_memory().unwrap_or(u64::MAX)),
+            None => RamBudget::new(&self.settings, &vram.ram_demands(), self.capacity.ram),
         }
     }
 }

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::backend::{GpuBackend, GpuLoader};
+use crate::Result;
 use crate::backend::*;
 use crate::error::error;
 use crate::experts::divide_ram;
-use crate::{Result, os};
 
 const LENGTH_BYTES: usize = size_of::<usize>();
 
@@ -34,7 +34,7 @@ impl SplitLoader {
         let first = &self.cards[0].0.context;
         if first.expert_ram.get().is_none() {
             let demands = self.loaders().map(|loader| loader.ram_demand(vocabulary)).collect::<Result<Vec<_>>>()?;
-            let shares = divide_ram(&first.settings, &demands, os::available_memory().unwrap_or(u64::MAX));
+            let shares = divide_ram(&first.settings, &demands, first.capacity.ram);
             for (loader, bytes) in self.loaders().zip(shares) {
                 loader.context.expert_ram.get_or_init(|| bytes);
             }
@@ -43,14 +43,7 @@ impl SplitLoader {
     }
 }
 
-impl Loader for SplitLoader {
-    fn describe(&self) -> String {
-        let describe = |(loader, layers): &(GpuLoader, Range<usize>)| {
-            format!("{} for layers {} to {}", loader.describe(), layers.start, layers.end - 1)
-        };
-        self.cards.iter().map(describe).collect::<Vec<_>>().join(", and ")
-    }
-
+impl Declare for SplitLoader {
     fn declared(&mut self) -> &mut Declared {
         self.cards[self.declaring].0.declared()
     }
@@ -69,6 +62,15 @@ impl Loader for SplitLoader {
         for (loader, layers) in &mut self.cards {
             loader.declare_inputs(if layers.start == 0 { embeddings } else { residual.width }, ngrams, residual);
         }
+    }
+}
+
+impl Loader for SplitLoader {
+    fn describe(&self) -> String {
+        let describe = |(loader, layers): &(GpuLoader, Range<usize>)| {
+            format!("{} for layers {} to {}", loader.describe(), layers.start, layers.end - 1)
+        };
+        self.cards.iter().map(describe).collect::<Vec<_>>().join(", and ")
     }
 
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {

@@ -6,7 +6,7 @@ mod limits;
 mod ram;
 mod range;
 mod recovery;
-pub(super) mod rig;
+pub mod rig;
 mod routing;
 mod same_bits;
 mod sliding;
@@ -27,7 +27,7 @@ use crate::quant::{
     Format, decode, random_blocks, random_values, reference_expert, reference_expert_by, reference_matmul,
 };
 
-pub(super) fn stored(format: Format, columns: usize, bytes: &[u8]) -> Rows {
+pub fn stored(format: Format, columns: usize, bytes: &[u8]) -> Rows {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).unwrap();
     let count = bytes.len() / format.bytes(columns);
@@ -51,7 +51,7 @@ struct Setup {
     identity: Matrix,
 }
 
-const CAPACITY: Capacity = Capacity { slots: 1, context: 2048 };
+const CAPACITY: Capacity = Capacity::new(1, 2048);
 
 fn open(settings: &Settings, log: &Log) -> GpuLoader {
     GpuLoader::open(settings, CAPACITY, log, Compute::new).unwrap()

@@ -6,17 +6,17 @@ use std::fmt::Display;
 
 use super::lookup::Table;
 use super::unbound::{block_of, check_keys, check_tensors};
-use crate::backend::{Buffer, Loader, Matrix, Norm, Vector};
+use crate::backend::{Buffer, Declare, Matrix, Norm, Vector, read_values};
 use crate::error::error;
 use crate::gguf::{FromValue, Gguf, Rows};
-use crate::{Error, Log, Result, quant};
+use crate::{Error, Log, Result};
 
 /// No width or count of a real model comes near this, and products of three such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 20;
 const MAX_LAYERS: usize = 1024;
 
 pub struct Binder<'a> {
-    pub loader: &'a mut dyn Loader,
+    pub loader: &'a mut dyn Declare,
     gguf: &'a Gguf,
     architecture: String,
     /// What tensor names start with: nothing, or `blk.<layer>.`.
@@ -28,7 +28,7 @@ pub struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(gguf: &'a Gguf, loader: &'a mut dyn Loader) -> Result<Self> {
+    pub fn new(gguf: &'a Gguf, loader: &'a mut dyn Declare) -> Result<Self> {
         let architecture = gguf.require("general.architecture")?;
         Ok(Self {
             loader,
@@ -244,12 +244,7 @@ impl<'a> Binder<'a> {
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         // Converters squeeze a convolution of one tap down to a vector.
         let is_flat = self.gguf.tensor(&self.full_name(name))?.is_some_and(|tensor| tensor.shape.len() == 1);
-        let rows = self.rows(name, if is_flat && matches!(shape, [1, _]) { &shape[1..] } else { shape })?;
-        let mut bytes = vec![0; rows.bytes()];
-        rows.read(0, &mut bytes)?;
-        let mut values = vec![0.0; shape.iter().product()];
-        quant::decode(rows.format, &bytes, &mut values);
-        Ok(values)
+        read_values(&self.rows(name, if is_flat && matches!(shape, [1, _]) { &shape[1..] } else { shape })?)
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {

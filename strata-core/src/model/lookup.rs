@@ -67,58 +67,50 @@ impl Embeddings for Table {
     }
 
     fn write(&self, out: &mut [f32]) -> Result<()> {
-        let was_slow = Reader { rows: &self.rows, scale: self.scale }.share_out(&self.selected, out)?;
+        let was_slow = share_out(&self.rows, self.scale, &self.selected, out)?;
         self.cold_for.set(if was_slow { COLD_LOOK_UPS } else { self.cold_for.get().saturating_sub(1) });
         Ok(())
     }
 }
 
-/// What the threads of a look-up share.
-struct Reader<'a> {
-    rows: &'a Rows,
-    scale: f32,
+/// [`read`] on as many threads as pay.
+fn share_out(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Result<bool> {
+    let useful_threads = out.len() / VALUES_PER_THREAD;
+    if useful_threads < 2 {
+        return read(rows, scale, indices, out);
+    }
+    let share = indices.len().div_ceil(useful_threads.min(thread::available_parallelism().map_or(1, NonZero::get)));
+    thread::scope(|scope| {
+        let parts = indices.chunks(share).zip(out.chunks_mut(share * rows.columns));
+        let read = |indices, out| read(&rows.for_own_thread(), scale, indices, out);
+        let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(move || read(indices, out))).collect();
+        readers.into_iter().try_fold(false, |any, reader| {
+            Ok(any | reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+        })
+    })
 }
 
-impl Reader<'_> {
-    /// [`Reader::read`] on as many threads as pay.
-    fn share_out(&self, indices: &[usize], out: &mut [f32]) -> Result<bool> {
-        let useful_threads = out.len() / VALUES_PER_THREAD;
-        if useful_threads < 2 {
-            return self.read(indices, out);
-        }
-        let share = indices.len().div_ceil(useful_threads.min(thread::available_parallelism().map_or(1, NonZero::get)));
-        thread::scope(|scope| {
-            let parts = indices.chunks(share).zip(out.chunks_mut(share * self.rows.columns));
-            let read = |indices, out| Reader { rows: &self.rows.for_own_thread(), ..*self }.read(indices, out);
-            let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(move || read(indices, out))).collect();
-            readers.into_iter().try_fold(false, |any, reader| {
-                Ok(any | reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
-            })
-        })
-    }
-
-    /// Tells whether any row came from the disk. After the first that does, the disk gets the next ones all at once.
-    fn read(&self, indices: &[usize], out: &mut [f32]) -> Result<bool> {
-        thread_local!(static BYTES: std::cell::RefCell<Vec<u8>> = const { std::cell::RefCell::new(Vec::new()) });
-        BYTES.with_borrow_mut(|bytes| {
-            bytes.resize(self.rows.row_bytes(), 0);
-            let mut hinted = 0;
-            let mut was_slow = false;
-            for (turn, row) in out.chunks_exact_mut(self.rows.columns).enumerate() {
-                let start = Instant::now();
-                self.rows.read(indices[turn], bytes)?;
-                if start.elapsed() >= DISK {
-                    let end = indices.len().min(turn + IN_FLIGHT);
-                    let next = &indices[hinted.max(turn + 1)..end];
-                    next.iter().for_each(|&index| self.rows.slice(index..index + 1).will_read());
-                    (hinted, was_slow) = (end, true);
-                }
-                quant::decode(self.rows.format, bytes, row);
-                row.iter_mut().for_each(|value| *value *= self.scale);
+/// Tells whether any row came from the disk. After the first that does, the disk gets the next ones all at once.
+fn read(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Result<bool> {
+    thread_local!(static BYTES: std::cell::RefCell<Vec<u8>> = const { std::cell::RefCell::new(Vec::new()) });
+    BYTES.with_borrow_mut(|bytes| {
+        bytes.resize(rows.row_bytes(), 0);
+        let mut hinted = 0;
+        let mut was_slow = false;
+        for (turn, row) in out.chunks_exact_mut(rows.columns).enumerate() {
+            let start = Instant::now();
+            rows.read(indices[turn], bytes)?;
+            if start.elapsed() >= DISK {
+                let end = indices.len().min(turn + IN_FLIGHT);
+                let next = &indices[hinted.max(turn + 1)..end];
+                next.iter().for_each(|&index| rows.slice(index..index + 1).will_read());
+                (hinted, was_slow) = (end, true);
             }
-            Ok(was_slow)
-        })
-    }
+            quant::decode(rows.format, bytes, row);
+            row.iter_mut().for_each(|value| *value *= scale);
+        }
+        Ok(was_slow)
+    })
 }
 
 #[cfg(test)]

@@ -7,8 +7,9 @@ mod delta_net;
 mod feed_forward;
 mod lookup;
 mod ngram;
+mod outline;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod transformer;
 mod unbound;
 
@@ -20,6 +21,7 @@ use self::architectures::Architecture;
 use self::binder::Binder;
 use self::lookup::Table;
 use self::ngram::NgramTable;
+pub use self::outline::Outline;
 use self::transformer::{Mtp, Stack};
 use crate::backend::{
     Backend, Embeddings, Footprint, Head, Loader, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage, Target,
@@ -121,13 +123,6 @@ impl Model<Box<dyn Loader>> {
             is_chunk: false,
             is_short_prompt: false,
         })
-    }
-
-    /// Declares the target to a backend that will not run it, and gives the size of the vocabulary.
-    pub fn outline(gguf: &Gguf, backend: &mut dyn Loader) -> Result<usize> {
-        let mut binder = Binder::new(gguf, backend)?;
-        let architecture = Architecture::of(&binder)?;
-        Ok(Bound::new(&mut binder, architecture, None, &Log::default())?.embeddings.len())
     }
 
     pub fn footprint(&self) -> Result<Footprint> {

@@ -1,7 +1,7 @@
 //! The models against the oracle, and against themselves, on every backend.
 
 mod gpu;
-mod repack;
+pub mod repack;
 mod unbound;
 
 use std::path::{Path, PathBuf};
@@ -13,13 +13,13 @@ use crate::cpu::{Compute, CpuLoader};
 use crate::gpu::GpuLoader;
 use crate::gpu::driver::testing::gpus;
 
-const FIXTURES: [&str; 5] = ["qwen4exp-tiny", "qwen35moe-tiny", "qwen35-tiny", "qwen3moe-tiny", "qwen3-tiny"];
+pub const FIXTURES: [&str; 5] = ["qwen4exp-tiny", "qwen35moe-tiny", "qwen35-tiny", "qwen3moe-tiny", "qwen3-tiny"];
 const WITH_MTP: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[2]];
 const WITH_EXPERTS: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[3]];
 /// The oracle's last MTP rows read the MTP head's own output.
 const CHAINED: usize = 3;
 
-fn cpu() -> Settings {
+pub fn cpu() -> Settings {
     Settings { backend: BackendChoice::Cpu, threads: Some(2), ..Settings::default() }
 }
 
@@ -34,9 +34,8 @@ fn tolerance(settings: &Settings) -> f32 {
     if settings.backend == BackendChoice::Cpu { 5e-4 } else { 2e-2 }
 }
 
-fn fixture(name: &str, file: &str) -> PathBuf {
-    let root = ["fixtures", "../fixtures"].map(Path::new).into_iter().find(|root| root.is_dir());
-    root.expect("tests run in the repository").join(name).join(file)
+pub fn fixture(name: &str, file: &str) -> PathBuf {
+    strata_sim::repository().join("fixtures").join(name).join(file)
 }
 
 fn tokens(name: &str) -> Vec<u32> {
@@ -47,8 +46,10 @@ fn expected(name: &str, file: &str) -> Vec<f32> {
     bytemuck::pod_collect_to_vec(&std::fs::read(fixture(name, file)).unwrap())
 }
 
-fn declare_files(settings: &Settings, model: &Path, draft: Option<&Path>) -> Result<Model<Box<dyn Loader>>> {
-    let capacity = Capacity { slots: 2, context: 2 * PAGE };
+type Unloaded = Model<Box<dyn Loader>>;
+
+pub fn declare_within(settings: &Settings, context: usize, model: &Path, draft: Option<&Path>) -> Result<Unloaded> {
+    let capacity = Capacity::new(2, context);
     let log = Log::default();
     let backend: Box<dyn Loader> = match settings.backend {
         BackendChoice::Cpu => Box::new(CpuLoader::new(settings, capacity, &log)?),
@@ -58,11 +59,11 @@ fn declare_files(settings: &Settings, model: &Path, draft: Option<&Path>) -> Res
     Model::declare(&Gguf::open(model)?, draft.as_ref(), true, backend, &log)
 }
 
-fn open_files(settings: &Settings, model: &Path, draft: Option<&Path>) -> Result<Model> {
-    declare_files(settings, model, draft)?.load(&|_, _| Ok(()))
+pub fn open_files(settings: &Settings, model: &Path, draft: Option<&Path>) -> Result<Model> {
+    declare_within(settings, 2 * PAGE, model, draft)?.load(&|_, _| Ok(()))
 }
 
-fn open(settings: &Settings, name: &str) -> Model {
+pub fn open(settings: &Settings, name: &str) -> Model {
     open_files(settings, &fixture(name, "model.gguf"), None).unwrap()
 }
 
@@ -71,7 +72,7 @@ fn append_logits(model: &mut Model, outputs: usize, logits: &mut Vec<f32>) {
 }
 
 /// The logits of `tokens[start..]`, read in passes of `step` rows.
-fn read(model: &mut Model, slot: usize, tokens: &[u32], start: usize, step: usize) -> Vec<f32> {
+pub fn read(model: &mut Model, slot: usize, tokens: &[u32], start: usize, step: usize) -> Vec<f32> {
     let mut logits = Vec::new();
     for start in (start..tokens.len()).step_by(step) {
         let rows = step.min(tokens.len() - start);
@@ -108,7 +109,7 @@ fn read_drafts(model: &mut Model, tokens: &[u32], step: usize) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: impl std::fmt::Debug) {
+pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: impl std::fmt::Debug) {
     assert_eq!(found.len(), expected.len(), "{what:?}");
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert!((found - expected).abs() <= tolerance, "{what:?}: value {index} is {found}, not {expected}");
@@ -284,7 +285,7 @@ fn another_models_draft_head_is_refused_by_name() {
 fn a_norm_after_a_branch_applies_before_the_branchs_scale() {
     let name = "qwen3-tiny";
     for settings in backends() {
-        let mut model = declare_files(&settings, &fixture(name, "model.gguf"), None).unwrap();
+        let mut model = declare_within(&settings, 2 * PAGE, &fixture(name, "model.gguf"), None).unwrap();
         let target = &mut model.bound.target;
         let width = target.residual.width;
         // Beside so large an epsilon, a norm only divides by its root. This one then halves, and the scale doubles.

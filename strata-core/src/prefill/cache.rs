@@ -122,7 +122,7 @@ impl Cache {
         busy: &[&Conversation],
     ) -> Result<Prefill> {
         let reusable = &prompt[..if self.most_checkpoints == 0 { 0 } else { reusable }];
-        let places = (0..self.parked.len()).map(Place::Parked).chain((0..busy.len()).map(Place::Busy));
+        let places = (0..self.parked.list.len()).map(Place::Parked).chain((0..busy.len()).map(Place::Busy));
         let mut cached = 0;
         let mut source = Place::Idle(0);
         let mut branch = 0;
@@ -150,10 +150,10 @@ impl Cache {
             ..Conversation::default()
         };
         let origin = match source {
-            Place::Parked(index) => Origin::Parked { stays: !continues(from), parked: self.parked.remove(index) },
+            Place::Parked(index) => Origin::Parked { stays: !continues(from), parked: self.parked.list.remove(index) },
             Place::Busy(_) | Place::Idle(_) => Origin::Slot { slot: from.slot, held: from.held },
         };
-        self.parked.retain(|parked| !continues(parked));
+        self.parked.list.retain(|parked| !continues(&parked.conversation));
         let evicted = Some(self.idle.remove(target)).filter(|old| !continues(old) && self.most_checkpoints > 0);
         if let Err(error) = self.swap(backend, evicted, origin, &conversation) {
             conversation.clear();
@@ -200,12 +200,12 @@ impl Cache {
     /// Drops all state that is not in use.
     pub fn clear(&mut self) {
         self.idle.iter_mut().for_each(Conversation::clear);
-        self.parked.clear();
+        self.parked.list.clear();
     }
 
     fn at<'a>(&'a self, place: Place, busy: &[&'a Conversation]) -> &'a Conversation {
         match place {
-            Place::Parked(index) => &self.parked[index].conversation,
+            Place::Parked(index) => &self.parked.list[index].conversation,
             Place::Busy(index) => busy[index],
             Place::Idle(index) => &self.idle[index],
         }
@@ -220,7 +220,7 @@ impl Cache {
             shared
         };
         match place {
-            Place::Parked(index) if self.parked[index].pages.is_empty() => 0,
+            Place::Parked(index) if self.parked.list[index].pages.is_empty() => 0,
             Place::Busy(_) | Place::Idle(_) if limit == conversation.held => limit,
             _ if self.recurrent => {
                 let positions = conversation.checkpoints.iter().map(|checkpoint| checkpoint.position);
@@ -274,9 +274,9 @@ impl Cache {
         }
 
         if let Origin::Parked { parked, stays: true } = origin {
-            self.parked.push(parked);
+            self.parked.list.push(parked);
         }
-        evicted.into_iter().for_each(|parked| self.parked.push(parked));
+        self.parked.list.extend(evicted);
         Ok(())
     }
 
@@ -334,11 +334,7 @@ impl Cache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Log;
-    use crate::backend::Capacity;
-    use crate::cpu::CpuLoader;
-    use crate::gguf::Gguf;
-    use crate::model::Model;
+    use crate::model::tests::{FIXTURES, cpu, declare_within, fixture};
 
     const END_OF_TURN: u32 = 297;
     /// The recurrent state of Qwen3.8-Flash-Next, whose checkpoints are far dearer than a fixture's.
@@ -346,11 +342,8 @@ mod tests {
 
     #[test]
     fn with_the_real_models_spacing_an_agent_rereads_at_most_512_old_tokens() {
-        let settings = Settings { threads: Some(1), ..Settings::default() };
-        let log = Log::default();
-        let gguf = Gguf::open(&strata_sim::repository().join("fixtures/qwen4exp-tiny/model.gguf")).unwrap();
-        let backend = CpuLoader::new(&settings, Capacity { slots: 1, context: 8192 }, &log).unwrap();
-        let model = Model::declare(&gguf, None, false, Box::new(backend), &log).unwrap();
+        let settings = Settings { threads: Some(1), ..cpu() };
+        let model = declare_within(&settings, 8192, &fixture(FIXTURES[0], "model.gguf"), None).unwrap();
         let mut model = model.load(&|_, _| Ok(())).unwrap();
         let chunking = Chunking::new(&settings, model.backend().max_rows());
         let mut cache = Cache::new(&settings, chunking, model.backend(), true).unwrap();

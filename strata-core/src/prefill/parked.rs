@@ -1,7 +1,5 @@
 //! Conversations that gave up their slots and wait in RAM, within a budget.
 
-use std::ops::Deref;
-
 use super::Conversation;
 
 pub const MOST_PARKED: usize = 16;
@@ -12,9 +10,9 @@ pub struct Parked {
     pub pages: Vec<Vec<u8>>,
 }
 
-/// The least recent is first.
 pub struct ParkedList {
-    list: Vec<Parked>,
+    /// The least recent is first. One is added only after [`ParkedList::make_room`] was told of it.
+    pub list: Vec<Parked>,
     budget: usize,
     page_bytes: usize,
 }
@@ -42,30 +40,5 @@ impl ParkedList {
         {
             self.list.remove(0);
         }
-    }
-
-    /// Adds one that [`ParkedList::make_room`] was told of.
-    pub fn push(&mut self, parked: Parked) {
-        self.list.push(parked);
-    }
-
-    pub fn remove(&mut self, index: usize) -> Parked {
-        self.list.remove(index)
-    }
-
-    pub fn retain(&mut self, keeps: impl Fn(&Conversation) -> bool) {
-        self.list.retain(|parked| keeps(&parked.conversation));
-    }
-
-    pub fn clear(&mut self) {
-        self.list.clear();
-    }
-}
-
-impl Deref for ParkedList {
-    type Target = [Parked];
-
-    fn deref(&self) -> &[Parked] {
-        &self.list
     }
 }

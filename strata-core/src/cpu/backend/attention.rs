@@ -3,9 +3,10 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::indexer;
 use super::kv_cache::KvCache;
 use super::memories::RING_ROWS;
-use super::ops::Runner;
+use super::ops::{Runner, Task, Workspace};
 use super::rope::place_head;
 use super::rows::row_of;
 use crate::Result;
@@ -55,46 +56,8 @@ impl Softmax<'_> {
     }
 }
 
-/// How the queries of some rows are cut into tasks. Those of a task share a conversation and a key head.
-struct Tasks<'a> {
-    runs: &'a [Range<usize>],
-    span: Range<usize>,
-    /// Query heads for each key head.
-    group: usize,
-    /// In a task.
-    rows: usize,
-    heads: usize,
-}
-
-impl<'a> Tasks<'a> {
-    fn new(runs: &'a [Range<usize>], span: Range<usize>, shape: &AttentionShape, sparse: bool, threads: usize) -> Self {
-        let group = shape.heads / shape.kv_heads;
-        let queries = (span.len() * shape.heads).div_ceil(threads).min(QUERIES);
-        Self { runs, span, group, rows: if sparse { 1 } else { (queries / group).max(1) }, heads: queries.min(group) }
-    }
-
-    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
-        self.runs.iter().map(|run| run.start.max(self.span.start)..run.end.min(self.span.end))
-    }
-
-    fn row_blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        self.runs()
-            .flat_map(move |run| run.clone().step_by(self.rows).map(move |row| row..run.end.min(row + self.rows)))
-    }
-
-    fn tasks_per_key_head(&self) -> usize {
-        self.runs().map(|run| run.len().div_ceil(self.rows)).sum::<usize>() * self.group.div_ceil(self.heads)
-    }
-
-    /// A task's key head, rows and query heads.
-    fn task(&self, task: usize) -> (usize, Range<usize>, Range<usize>) {
-        let kv_head = task / self.tasks_per_key_head();
-        let task = task % self.tasks_per_key_head();
-        let parts = self.group.div_ceil(self.heads);
-        let first = kv_head * self.group + task % parts * self.heads;
-        let rows = self.row_blocks().nth(task / parts).expect("the tasks were counted");
-        (kv_head, rows, first..(first + self.heads).min((kv_head + 1) * self.group))
-    }
+fn cut(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    whole.clone().step_by(size).map(move |first| first..whole.end.min(first + size))
 }
 
 impl Runner<'_> {
@@ -111,10 +74,11 @@ impl Runner<'_> {
         }
         let rows = self.pass.rows.len();
         let step = if layer.shape.window.is_some() { RING_ROWS } else { rows };
-        for span in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
+        for span in cut(0..rows, step) {
             self.store_kv(span.clone(), inputs, layer)?;
             if let Some(out) = out {
-                self.attend(span, out, inputs.query, layer)?;
+                self.plan_tasks(span, &layer.shape);
+                self.attend(out, inputs.query, layer)?;
             }
         }
         Ok(())
@@ -142,7 +106,23 @@ impl Runner<'_> {
         })
     }
 
-    fn attend(&mut self, span: Range<usize>, out: Buffer, query: Buffer, layer: &Attention) -> Result<()> {
+    /// Cuts the queries of these rows into the workspace's tasks.
+    fn plan_tasks(&mut self, span: Range<usize>, shape: &AttentionShape) {
+        let group = shape.heads / shape.kv_heads;
+        let queries = (span.len() * shape.heads).div_ceil(self.compute.pool.threads()).min(QUERIES);
+        let is_sparse = |row| shape.indexer.is_some_and(|indexer| indexer::is_sparse(&indexer, row));
+        let together = if self.pass.rows[span.clone()].iter().any(is_sparse) { 1 } else { (queries / group).max(1) };
+        let Workspace { runs, tasks, .. } = self.workspace;
+        tasks.clear();
+        for kv_head in 0..shape.kv_heads {
+            let heads = cut(kv_head * group..(kv_head + 1) * group, queries.min(group));
+            for rows in runs.iter().flat_map(|run| cut(run.start.max(span.start)..run.end.min(span.end), together)) {
+                tasks.extend(heads.clone().map(|heads| Task { kv_head, rows: rows.clone(), heads }));
+            }
+        }
+    }
+
+    fn attend(&mut self, out: Buffer, query: Buffer, layer: &Attention) -> Result<()> {
         let Attention { shape, soft_cap, .. } = *layer;
         let AttentionShape { key_width, value_width, .. } = shape;
         let simd = self.simd;
@@ -157,14 +137,10 @@ impl Runner<'_> {
         let mut out = self.write(out);
         let out = Disjoint::new(&mut out);
         let (pages, page_start) = self.memories.kv_pages(layer);
-        let indexer = |row: usize| shape.indexer.filter(|indexer| super::indexer::is_sparse(indexer, &rows[row]));
-        let sparse = span.clone().any(|row| indexer(row).is_some());
-        let tasks = Tasks::new(&workspace.runs, span, &shape, sparse, self.compute.pool.threads());
 
         let scratch = [QUERIES * key_width, QUERIES * PAGE, QUERIES * sum_width, cache.page_len()];
-        let count = shape.kv_heads * tasks.tasks_per_key_head();
-        self.compute.for_each_with(count, scratch, |task, [queries, scores, sums, gathered]| {
-            let (kv_head, own_rows, heads) = tasks.task(task);
+        self.compute.for_each_with(workspace.tasks.len(), scratch, |task, [queries, scores, sums, gathered]| {
+            let Task { kv_head, rows: ref own_rows, ref heads } = workspace.tasks[task];
             let own = own_rows.clone().flat_map(|row| heads.clone().map(move |head| (row, row * shape.heads + head)));
             let count = own_rows.len() * heads.len();
             let queries = &mut queries[..count * key_width];
@@ -186,9 +162,9 @@ impl Runner<'_> {
             }
             let first = rows[own_rows.start];
             let page = |page| &pages[page_start(first.slot, page, kv_head)..][..cache.page_len()];
-            if let Some(indexer) = indexer(own_rows.start) {
+            if let Some(indexer) = shape.indexer.filter(|indexer| indexer::is_sparse(indexer, &first)) {
                 let blocks = row_of(&workspace.chosen_blocks, own_rows.start, indexer.chosen_blocks);
-                let mut positions = super::indexer::seen(&indexer, blocks, first.position).peekable();
+                let mut positions = indexer::seen(&indexer, blocks, first.position).peekable();
                 while positions.peek().is_some() {
                     let mut count = 0;
                     for position in positions.by_ref().take(PAGE) {
@@ -205,8 +181,8 @@ impl Runner<'_> {
                 let end = seen(count - 1).end;
                 for index in seen(0).start / PAGE..end.div_ceil(PAGE) {
                     let in_page = |position: usize| position.saturating_sub(index * PAGE).min(PAGE);
-                    softmax
-                        .meet(page(index), in_page(end), |query| in_page(seen(query).start)..in_page(seen(query).end));
+                    let seen_here = |query| in_page(seen(query).start)..in_page(seen(query).end);
+                    softmax.meet(page(index), in_page(end), seen_here);
                 }
             }
 

@@ -7,7 +7,7 @@ use super::memories::Memories;
 use super::ops::Runner;
 use super::rows::row_of;
 use crate::Result;
-use crate::backend::{Buffer, DeltaInputs, DeltaNet, DeltaShape, Gate, MAX_TENTATIVE, MemoryShape};
+use crate::backend::{Buffer, DeltaInputs, DeltaNet, DeltaShape, Gate, MAX_TENTATIVE, Memory, MemoryShape};
 use crate::cpu::Compute;
 use crate::cpu::lanes::{Simd, with_lanes};
 use crate::cpu::vector::update;
@@ -105,16 +105,11 @@ impl Runner<'_> {
         let (gates, alphas, betas) = (&*self.read(inputs.gate), &*self.read(inputs.alpha), &*self.read(inputs.beta));
         let (rates, biases) = (self.weights.vector(layer.decay), self.weights.vector(layer.decay_bias));
         let place = self.memories.place(layer.memory);
-        let geometry = self.memories.geometry;
 
         let convolved = self.workspace.temporaries[0].scratch(qkv.len())?;
-        Convolution { weights: self.weights.vector(layer.convolution), taps, dilation: 1 }.apply(
-            self.compute,
-            (convolved, &qkv),
-            rows,
-            &mut self.memories.states,
-            |slot| geometry.state(place, slot) + matrices_len(shape),
-        )?;
+        let convolution = Convolution { weights: self.weights.vector(layer.convolution), taps, dilation: 1 };
+        let ring = |slot| place.state(slot) + matrices_len(shape);
+        convolution.apply(self.compute, (convolved, &qkv), rows, &mut self.memories.states, ring)?;
 
         let runs = &self.workspace.runs;
         for row in runs.iter().map(|run| rows[run.start]) {
@@ -131,8 +126,8 @@ impl Runner<'_> {
             let first = rows[run.start];
             // SAFETY: each task has its own head of its own slot.
             let (mut matrix, log) = unsafe {
-                let matrix = states.write(geometry.state(place, first.slot) + head * matrix_len, matrix_len);
-                (matrix, logs.write(geometry.log(place, first.slot) + head * log_len, log_len))
+                let matrix = states.write(place.state(first.slot) + head * matrix_len, matrix_len);
+                (matrix, logs.write(place.log(first.slot) + head * log_len, log_len))
             };
             if first.position == 0 {
                 matrix.fill(0.0);
@@ -176,15 +171,15 @@ pub fn commit(compute: &mut Compute, memories: &mut Memories, slot: usize, rows:
         return;
     }
     let simd = compute.simd;
-    let geometry = memories.geometry;
-    let logs = Disjoint::new(&mut memories.logs);
-    for (shape, place) in &memories.layers {
-        let MemoryShape::DeltaNet(shape) = shape else { continue };
-        let matrices = &mut memories.states[geometry.state(*place, slot)..][..matrices_len(shape)];
+    for id in 0..memories.layers.len() {
+        let MemoryShape::DeltaNet(shape) = &memories.layers[id].0 else { continue };
+        let place = memories.place(Memory { id });
+        let logs = Disjoint::new(&mut memories.logs);
+        let matrices = &mut memories.states[place.state(slot)..][..matrices_len(shape)];
         let log_len = MAX_TENTATIVE * Update::len(shape);
         compute.pool.for_each_chunk(matrices, matrix_len(shape), |head, matrix| {
             // SAFETY: each task has its own head.
-            let log = unsafe { logs.write(geometry.log(*place, slot) + head * log_len, log_len) };
+            let log = unsafe { logs.write(place.log(slot) + head * log_len, log_len) };
             for entry in log.chunks_exact_mut(Update::len(shape)).take(rows) {
                 Update::new(shape, entry).apply(simd, matrix);
             }

@@ -32,10 +32,8 @@ pub fn is_sparse(shape: &IndexerShape, row: &Row) -> bool {
 pub fn seen(shape: &IndexerShape, chosen: &[u32], position: usize) -> impl Iterator<Item = usize> {
     let size = shape.block;
     let end = position + 1;
-    chosen
-        .iter()
-        .flat_map(move |&block| block as usize * size..(block as usize + 1) * size)
-        .chain(end - end % size..end)
+    let blocks = chosen.iter().flat_map(move |&block| block as usize * size..(block as usize + 1) * size);
+    blocks.chain(end - end % size..end)
 }
 
 fn parts(inputs: &AttentionInputs, layer: &Attention) -> Option<(IndexerShape, IndexInputs, HeadNorms)> {
@@ -43,24 +41,18 @@ fn parts(inputs: &AttentionInputs, layer: &Attention) -> Option<(IndexerShape, I
 }
 
 impl Runner<'_> {
-    /// Where the block keys start in a layer's part of a page.
-    fn keys_offset(&self, layer: &Attention) -> usize {
-        kv_page_len(&layer.shape, self.memories.format)
-    }
-
     pub(super) fn store_block_keys(&mut self, inputs: &AttentionInputs, layer: &Attention) -> Result<()> {
         let Some((shape, inputs, norms)) = parts(inputs, layer) else { return Ok(()) };
         let IndexerShape { head_width: width, block, .. } = shape;
         let raw_keys = self.read(inputs.key);
         let norm = self.normaliser(&norms.key);
-        let offset = self.keys_offset(layer);
+        let offset = kv_page_len(&layer.shape, self.memories.format);
         let place = self.memories.place(layer.memory);
-        let geometry = self.memories.geometry;
         let [mean, key, turns] = &mut self.workspace.temporaries;
         let (mean, key) = (mean.scratch(width)?, key.scratch(width)?);
         let turns = turns.scratch(2 * layer.rope.pairs())?.as_chunks_mut().0;
         for (row, raw) in self.pass.rows.iter().zip(raw_keys.chunks_exact(width)) {
-            let ring = &mut self.memories.states[geometry.state(place, row.slot)..];
+            let ring = &mut self.memories.states[place.state(row.slot)..];
             ring[ring_offset(width, block, row.position)..][..width].copy_from_slice(raw);
             if (row.position + 1).is_multiple_of(block) {
                 let first = row.position + 1 - block;
@@ -71,12 +63,10 @@ impl Runner<'_> {
                 turns.iter_mut().zip(rotation(&layer.rope, first)).for_each(|(place, turn)| *place = turn);
                 place_head(key, mean, Some(norm), &layer.rope, turns);
                 let index = row.position % PAGE / block;
-                let start = geometry.page_of(place, row) + offset + index / TILE * TILE * width + index % TILE;
-                self.memories.pages[start..]
-                    .iter_mut()
-                    .step_by(TILE)
-                    .zip(&*key)
-                    .for_each(|(place, value)| *place = *value);
+                let start =
+                    place.page(row.slot, row.position / PAGE) + offset + index / TILE * TILE * width + index % TILE;
+                let places = self.memories.pages[start..].iter_mut().step_by(TILE);
+                places.zip(&*key).for_each(|(place, value)| *place = *value);
             }
         }
         Ok(())
@@ -93,11 +83,10 @@ impl Runner<'_> {
         let simd = self.simd;
         let inputs = &*self.read(inputs.query);
         let norm = self.normaliser(&norms.query);
-        let offset = self.keys_offset(layer);
+        let offset = kv_page_len(&layer.shape, self.memories.format);
         let stride = blocks_per_page(shape);
         let rotations = &self.workspace.rotations;
         let place = self.memories.place(layer.memory);
-        let geometry = self.memories.geometry;
         let pages = &self.memories.pages;
         let chosen = Disjoint::new(self.workspace.chosen_blocks.scratch(rows.len() * chosen_blocks)?);
 
@@ -114,7 +103,7 @@ impl Runner<'_> {
             let ranking = &mut cast_slice_mut::<f32, u64>(ranking)[..(row.position + 1) / block];
             for page in 0..=row.position / PAGE {
                 let blocks = page * PAGE / block..ranking.len().min((page + 1) * PAGE / block);
-                let words = &pages[geometry.page(place, row.slot, page) + offset..];
+                let words = &pages[place.page(row.slot, page) + offset..];
                 let keys = Tiles { format: KvFormat::F32, words, count: blocks.len().div_ceil(TILE), lines: width };
                 scores.fill(0.0);
                 keys.accumulate(simd, (scores, stride), queries, width);

@@ -1,21 +1,19 @@
 //! Plans the RAM that a model takes on the CPU, and loads it.
 
+use super::convolution::ring_len;
 use super::head::Logits;
 use super::kv_cache::KvFormat;
-use super::memories::{Memories, Place, kv_page_len, ring_pages};
-use super::ops::{Buffers, Workspace};
+use super::memories::{Memories, Sizes, kv_page_len, ring_pages};
+use super::ops::{Buffers, Offload, Workspace};
 use super::watch::Watch;
 use super::weights::Weights;
-use super::{CpuBackend, convolution, delta_net, indexer};
-use crate::backend::{
-    AttentionShape, Backend, Capacity, Counters, Declared, ExpertLayer, ExpertRows, Footprint, Loader, MAX_WINDOW,
-    MemoryShape, Progress,
-};
+use super::{CpuBackend, delta_net, indexer};
+use crate::backend::*;
 use crate::config::{KvChoice, Prefill, Settings};
 use crate::cpu::Compute;
 use crate::error::ensure;
 use crate::experts::{Demand, FileTier, RamBudget, RamMode, STAGED_EXPERTS};
-use crate::{Log, Result, os};
+use crate::{Log, Result};
 
 /// The rows of a pass unless `prefill` names a number. More would take memory and gain little.
 const AUTO_ROWS: usize = 512;
@@ -47,11 +45,11 @@ impl CpuLoader {
         })
     }
 
-    /// What a load would take now, and the experts that it would hold.
+    /// What a load would take, and the experts that it would hold.
     fn plan(&self, vocabulary: usize) -> Result<(Footprint, RamBudget)> {
         let Declared { matrices, vectors, expert_layers, .. } = &self.declared;
         let fixed = (Weights::bytes(matrices, vectors) + self.working_bytes(vocabulary)) as u64;
-        let available = os::available_memory().unwrap_or(u64::MAX);
+        let available = self.capacity.ram;
         let demand = |layer: &ExpertLayer| Demand {
             experts: layer.sources.len(),
             lacking: layer.sources.len(),
@@ -108,7 +106,7 @@ impl CpuLoader {
             KvChoice::Fp16 => KvFormat::F16,
             KvChoice::Int8 => KvFormat::Int8,
         };
-        Memories::plan(memories, self.capacity, format, sizes)
+        Memories::plan(memories.iter().map(|shape| (*shape, sizes(shape, format))), self.capacity, format)
     }
 
     pub(super) fn finish(mut self, vocabulary: usize, progress: Progress) -> Result<CpuBackend> {
@@ -129,45 +127,43 @@ impl CpuLoader {
             capacity: self.capacity,
             max_rows: self.max_rows,
             footprint,
-            ram,
-            files: FileTier::default(),
+            offload: Offload { ram, files: FileTier::default(), routed: 0 },
             memories,
             workspace: Workspace::default(),
             watch: Watch::new(&self.settings, &self.log),
-            counters: Counters::default(),
         })
     }
 }
 
 /// What a layer keeps for a conversation.
-fn sizes(shape: &MemoryShape, format: KvFormat) -> Place {
+fn sizes(shape: &MemoryShape, format: KvFormat) -> Sizes {
     match *shape {
-        MemoryShape::DeltaNet(shape) => Place {
-            state: delta_net::matrices_len(&shape) + convolution::ring_len(shape.channels(), shape.taps - 1),
+        MemoryShape::DeltaNet(shape) => Sizes {
+            state: delta_net::matrices_len(&shape) + ring_len(shape.channels(), shape.taps - 1),
             log: delta_net::log_len(&shape),
             page: 0,
         },
         MemoryShape::Attention(shape @ AttentionShape { window: Some(window), .. }) => {
-            Place { state: ring_pages(window) * kv_page_len(&shape, format), log: 0, page: 0 }
+            Sizes { state: ring_pages(window) * kv_page_len(&shape, format), log: 0, page: 0 }
         }
-        MemoryShape::Attention(shape) => Place {
-            state: shape.indexer.map_or(0, |indexer| convolution::ring_len(indexer.head_width, indexer.block)),
+        MemoryShape::Attention(shape) => Sizes {
+            state: shape.indexer.map_or(0, |indexer| ring_len(indexer.head_width, indexer.block)),
             log: 0,
             page: kv_page_len(&shape, format) + shape.indexer.map_or(0, indexer::page_len),
         },
-        MemoryShape::Ngram { width, history } => {
-            Place { state: convolution::ring_len(width, history), log: 0, page: 0 }
-        }
+        MemoryShape::Ngram { width, history } => Sizes { state: ring_len(width, history), log: 0, page: 0 },
+    }
+}
+
+impl Declare for CpuLoader {
+    fn declared(&mut self) -> &mut Declared {
+        &mut self.declared
     }
 }
 
 impl Loader for CpuLoader {
     fn describe(&self) -> String {
         format!("CPU ({})", self.compute)
-    }
-
-    fn declared(&mut self) -> &mut Declared {
-        &mut self.declared
     }
 
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {

@@ -2,13 +2,13 @@
 
 use super::kv_cache::{KvCache, KvFormat};
 use crate::Result;
-use crate::backend::{Attention, AttentionShape, Capacity, Memory, MemoryShape, PAGE, Row};
+use crate::backend::{Attention, AttentionShape, Capacity, Memory, MemoryShape, PAGE};
 use crate::os::Pages;
 use crate::pool::CACHE_LINE;
 
-/// One layer's offsets in f32 words: in a slot's state, in its log of tentative rows, and in a page.
+/// In f32 words: of a slot's state, of its log of tentative rows, and of a page.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Place {
+pub struct Sizes {
     pub state: usize,
     pub log: usize,
     pub page: usize,
@@ -17,8 +17,10 @@ pub struct Place {
 #[derive(Default)]
 pub struct Memories {
     pub format: KvFormat,
-    pub layers: Vec<(MemoryShape, Place)>,
-    pub geometry: Geometry,
+    /// Each with the sizes of those before it.
+    pub layers: Vec<(MemoryShape, Sizes)>,
+    total: Sizes,
+    pages_per_slot: usize,
     /// What a checkpoint copies.
     pub states: Pages<f32>,
     pub logs: Pages<f32>,
@@ -28,27 +30,24 @@ pub struct Memories {
 }
 
 /// Finds a layer's part of a conversation.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Geometry {
-    sizes: Place,
+#[derive(Debug, Clone, Copy)]
+pub struct Place {
+    before: Sizes,
+    total: Sizes,
     pages_per_slot: usize,
 }
 
-impl Geometry {
-    pub fn state(self, place: Place, slot: usize) -> usize {
-        slot * self.sizes.state + place.state
+impl Place {
+    pub fn state(self, slot: usize) -> usize {
+        slot * self.total.state + self.before.state
     }
 
-    pub fn log(self, place: Place, slot: usize) -> usize {
-        slot * self.sizes.log + place.log
+    pub fn log(self, slot: usize) -> usize {
+        slot * self.total.log + self.before.log
     }
 
-    pub fn page(self, place: Place, slot: usize, page: usize) -> usize {
-        (slot * self.pages_per_slot + page) * self.sizes.page + place.page
-    }
-
-    pub fn page_of(self, place: Place, row: &Row) -> usize {
-        self.page(place, row.slot, row.position / PAGE)
+    pub fn page(self, slot: usize, page: usize) -> usize {
+        (slot * self.pages_per_slot + page) * self.total.page + self.before.page
     }
 }
 
@@ -66,32 +65,25 @@ pub fn kv_page_len(shape: &AttentionShape, format: KvFormat) -> usize {
 }
 
 impl Memories {
-    pub fn plan(
-        shapes: &[MemoryShape],
-        capacity: Capacity,
-        format: KvFormat,
-        sizes: fn(&MemoryShape, KvFormat) -> Place,
-    ) -> Self {
+    pub fn plan(layers: impl Iterator<Item = (MemoryShape, Sizes)>, capacity: Capacity, format: KvFormat) -> Self {
         let line = CACHE_LINE / size_of::<f32>();
-        let mut next = Place::default();
-        let place = |shape: &MemoryShape| {
-            let place = next;
-            let sizes = sizes(shape, format);
-            next.state += sizes.state.next_multiple_of(line);
-            next.log += sizes.log.next_multiple_of(line);
-            next.page += sizes.page.next_multiple_of(line);
-            (*shape, place)
+        let mut total = Sizes::default();
+        let place = |(shape, sizes): (_, Sizes)| {
+            let before = total;
+            total.state += sizes.state.next_multiple_of(line);
+            total.log += sizes.log.next_multiple_of(line);
+            total.page += sizes.page.next_multiple_of(line);
+            (shape, before)
         };
-        let layers = shapes.iter().map(place).collect();
-        let geometry = Geometry { sizes: next, pages_per_slot: capacity.context.div_ceil(PAGE) };
-        Self { format, layers, geometry, logged: vec![false; capacity.slots], ..Self::default() }
+        let layers = layers.map(place).collect();
+        let pages_per_slot = capacity.context.div_ceil(PAGE);
+        Self { format, layers, total, pages_per_slot, logged: vec![false; capacity.slots], ..Self::default() }
     }
 
     /// Of the states, the logs and the pages.
     fn lengths(&self) -> [usize; 3] {
-        let Geometry { sizes, pages_per_slot } = self.geometry;
-        [sizes.state, sizes.log, sizes.page.saturating_mul(pages_per_slot)]
-            .map(|len| len.saturating_mul(self.logged.len()))
+        let Sizes { state, log, page } = self.total;
+        [state, log, page.saturating_mul(self.pages_per_slot)].map(|len| len.saturating_mul(self.logged.len()))
     }
 
     pub fn bytes(&self) -> usize {
@@ -105,7 +97,7 @@ impl Memories {
     }
 
     pub fn place(&self, memory: Memory) -> Place {
-        self.layers[memory.id].1
+        Place { before: self.layers[memory.id].1, total: self.total, pages_per_slot: self.pages_per_slot }
     }
 
     /// The memory with a layer's KV cache, and where a head's page starts in it, given the slot, page and head.
@@ -113,34 +105,30 @@ impl Memories {
     pub fn kv_pages(&mut self, layer: &Attention) -> (&mut [f32], impl Fn(usize, usize, usize) -> usize + use<>) {
         let Attention { shape, memory, .. } = *layer;
         let place = self.place(memory);
-        let geometry = self.geometry;
         let head_len = KvCache::new(self.format, &shape).page_len();
         let start = move |slot, page, head| match shape.window {
-            Some(window) => {
-                geometry.state(place, slot) + (page % ring_pages(window) * shape.kv_heads + head) * head_len
-            }
-            None => geometry.page(place, slot, page) + head * head_len,
+            Some(window) => place.state(slot) + (page % ring_pages(window) * shape.kv_heads + head) * head_len,
+            None => place.page(slot, page) + head * head_len,
         };
         (if shape.window.is_some() { &mut self.states } else { &mut self.pages }, start)
     }
 
     pub fn state(&mut self, slot: usize) -> &mut [u8] {
-        let len = self.geometry.sizes.state;
+        let len = self.total.state;
         bytemuck::cast_slice_mut(&mut self.states[slot * len..][..len])
     }
 
     pub fn state_bytes(&self) -> usize {
-        self.geometry.sizes.state * size_of::<f32>()
+        self.total.state * size_of::<f32>()
     }
 
     pub fn page_bytes(&self) -> usize {
-        self.geometry.sizes.page * size_of::<f32>()
+        self.total.page * size_of::<f32>()
     }
 
     /// A slot's pages from `first` to the end of its context.
     pub fn pages_from(&mut self, slot: usize, first: usize) -> &mut [u8] {
-        let start = |slot, page| self.geometry.page(Place::default(), slot, page);
-        let pages = start(slot, first)..start(slot + 1, 0);
-        bytemuck::cast_slice_mut(&mut self.pages[pages])
+        let [start, end] = [slot, slot + 1].map(|slot| slot * self.pages_per_slot * self.total.page);
+        bytemuck::cast_slice_mut(&mut self.pages[start + first * self.total.page..end])
     }
 }

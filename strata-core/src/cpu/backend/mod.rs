@@ -24,14 +24,13 @@ use std::ops::Range;
 use self::head::Logits;
 pub use self::loader::CpuLoader;
 use self::memories::Memories;
-use self::ops::{Buffers, Runner, Workspace};
+use self::ops::{Buffers, Offload, Runner, Workspace};
 use self::watch::Watch;
 use self::weights::Weights;
 use super::Compute;
 use crate::Result;
 use crate::backend::{Backend, Buffer, Capacity, Counters, Footprint, Pass, Program, Summary};
 use crate::error::ensure;
-use crate::experts::{FileTier, RamTier};
 
 struct CpuBackend {
     compute: Compute,
@@ -39,14 +38,12 @@ struct CpuBackend {
     max_rows: usize,
     footprint: Footprint,
     weights: Weights,
-    ram: Vec<RamTier>,
-    files: FileTier,
+    offload: Offload,
     buffers: Buffers,
     memories: Memories,
     workspace: Workspace,
     logits: Logits,
     watch: Watch,
-    counters: Counters,
 }
 
 impl Backend for CpuBackend {
@@ -59,27 +56,14 @@ impl Backend for CpuBackend {
     }
 
     fn run(&mut self, pass: &Pass, program: Program) -> Result<()> {
-        let Capacity { slots, context } = self.capacity;
+        let Capacity { slots, context, .. } = self.capacity;
         let fits = pass.rows.iter().all(|row| row.slot < slots && row.position < context);
         ensure!(fits, Internal, "a row lies outside the {slots} conversations of {context} positions");
         self.workspace.begin(pass);
         self.watch.begin(pass);
-        let Self { compute, weights, ram, files, buffers, memories, workspace, logits, watch, counters, .. } = self;
+        let Self { compute, weights, offload, buffers, memories, workspace, logits, watch, .. } = self;
         let simd = compute.simd;
-        program(&mut Runner {
-            pass,
-            simd,
-            compute,
-            weights,
-            ram,
-            files,
-            buffers,
-            memories,
-            workspace,
-            logits,
-            watch,
-            counters,
-        })
+        program(&mut Runner { pass, simd, compute, weights, offload, buffers, memories, workspace, logits, watch })
     }
 
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {
@@ -129,6 +113,7 @@ impl Backend for CpuBackend {
     }
 
     fn counters(&self) -> Counters {
-        Counters { bytes_from_files: self.files.bytes_read, ..self.counters }
+        let Offload { files, routed, .. } = &self.offload;
+        Counters { bytes_from_files: files.bytes_read, routed_to_cpu: *routed, ..Counters::default() }
     }
 }

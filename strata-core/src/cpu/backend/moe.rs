@@ -1,6 +1,6 @@
 //! Feed-forward networks, and routing among experts.
 
-use super::ops::{Runner, Workspace};
+use super::ops::{Offload, Runner, Workspace};
 use super::rows::{add_bias, row_of};
 use crate::Result;
 use crate::backend::{Buffer, Candidate, Ffn, Moe};
@@ -27,10 +27,11 @@ impl Runner<'_> {
         let weights = self.weights;
         let rows = self.pass.rows.len();
         let width = y.width;
+        let used = moe.router.used;
         let (mut y, x) = (self.write(y), self.read(x));
         let Workspace { temporaries: [logits, shared_logits, outputs], choices, routes, .. } = self.workspace;
         let (logits, shared_logits) = (logits.scratch(rows * moe.experts.count)?, shared_logits.scratch(rows)?);
-        let outputs = outputs.scratch(rows * moe.router.used * width)?;
+        let outputs = outputs.scratch(rows * used * width)?;
         let shared_gate = moe.shared.and_then(|shared| shared.gate);
         let shared = shared_gate.map(|gate| (&mut *shared_logits, weights.matrix(gate)));
         self.compute
@@ -39,17 +40,14 @@ impl Runner<'_> {
 
         let choice_bias = moe.router.choice_bias.map(|bias| weights.vector(bias));
         let choices = choices.choose(self.compute, logits, &moe.router, choice_bias)?;
-        let route = |(output, choice): (usize, &Candidate)| Route {
-            expert: choice.token as usize,
-            input: output / moe.router.used,
-            output,
-        };
+        let route = |output: usize| Route { expert: choices[output].token as usize, input: output / used, output };
         routes.clear();
-        routes.extend(choices.iter().enumerate().map(route));
+        routes.extend((0..choices.len()).map(route));
         routes.sort_unstable_by_key(|route| route.expert);
         let mut job = Job { out: outputs, x: &x, activation: moe.activation, summation: Summation::BySpan };
-        self.ram[moe.experts.id].compute(self.compute, self.files, &mut job, routes, Some(&|_| false))?;
-        self.counters.routed_to_cpu += routes.len() as u64;
+        let Offload { ram, files, routed } = self.offload;
+        ram[moe.experts.id].compute(self.compute, files, &mut job, routes, Some(&|_| false))?;
+        *routed += routes.len() as u64;
 
         self.compute.pool.for_each_chunk(&mut y, width, |row, y| {
             if shared_gate.is_some() {
@@ -57,9 +55,8 @@ impl Runner<'_> {
             } else if moe.shared.is_none() {
                 y.fill(0.0);
             }
-            let outputs = row_of(outputs, row, moe.router.used * width).chunks(width);
-            for (&Candidate { logit: weight, .. }, output) in row_of(choices, row, moe.router.used).iter().zip(outputs)
-            {
+            let outputs = row_of(outputs, row, used * width).chunks(width);
+            for (&Candidate { logit: weight, .. }, output) in row_of(choices, row, used).iter().zip(outputs) {
                 simd.add_scaled(y, output, weight);
             }
         });

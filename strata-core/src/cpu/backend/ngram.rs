@@ -35,15 +35,10 @@ impl Runner<'_> {
         pool.for_each_chunk(normed, wide, |row, out| convolution_norm.apply(out, row_of(gated, row, wide)));
 
         let place = self.memories.place(layer.memory);
-        let geometry = self.memories.geometry;
         let weights = self.weights.vector(layer.convolution);
-        Convolution { weights, taps: layer.taps, dilation: layer.dilation }.apply(
-            self.compute,
-            (convolved, normed),
-            self.pass.rows,
-            &mut self.memories.states,
-            |slot| geometry.state(place, slot),
-        )?;
+        let convolution = Convolution { weights, taps: layer.taps, dilation: layer.dilation };
+        let ring = |slot| place.state(slot);
+        convolution.apply(self.compute, (convolved, normed), self.pass.rows, &mut self.memories.states, ring)?;
         self.compute.pool.for_each_chunk(residual, wide, |row, out| {
             update!(simd, sum in out, a in row_of(gated, row, wide), b in row_of(convolved, row, wide) => sum + (a + b));
         });

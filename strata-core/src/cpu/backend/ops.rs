@@ -10,10 +10,7 @@ use super::rows::{add_bias, row_of};
 use super::watch::Watch;
 use super::weights::Weights;
 use crate::Result;
-use crate::backend::{
-    Attention, AttentionInputs, Buffer, Counters, DeltaInputs, DeltaNet, Ffn, Head, Linear, Mixer, Moe, Ngram, Norm,
-    NormKind, Ops, Pass, Rope, Scale,
-};
+use crate::backend::*;
 use crate::cpu::Compute;
 use crate::cpu::compute::TOGETHER;
 use crate::cpu::lanes::Simd;
@@ -23,24 +20,35 @@ use crate::os::Pages;
 use crate::quant::arithmetic::{sigmoid, silu};
 
 /// The activations that a model declared.
-pub struct Buffers {
-    values: Vec<RefCell<Pages<f32>>>,
-}
+pub struct Buffers(Vec<RefCell<Pages<f32>>>);
 
 impl Buffers {
     pub fn new(widths: &[usize], rows: usize) -> Result<Self> {
-        let values = widths.iter().map(|width| Pages::new(rows * width).map(RefCell::new));
-        Ok(Self { values: values.collect::<Result<_>>()? })
+        widths.iter().map(|width| Pages::new(rows * width).map(RefCell::new)).collect::<Result<_>>().map(Self)
     }
 
     pub fn rows_mut(&self, buffer: Buffer, rows: Range<usize>) -> RefMut<'_, [f32]> {
-        let values = self.values[buffer.id].borrow_mut();
+        let values = self.0[buffer.id].borrow_mut();
         RefMut::map(values, |values| &mut values[rows.start * buffer.width..rows.end * buffer.width])
     }
 
     pub fn rows(&self, buffer: Buffer, rows: Range<usize>) -> Ref<'_, [f32]> {
-        Ref::map(self.values[buffer.id].borrow(), |values| &values[rows.start * buffer.width..rows.end * buffer.width])
+        Ref::map(self.0[buffer.id].borrow(), |values| &values[rows.start * buffer.width..rows.end * buffer.width])
     }
+}
+
+/// Where the routed experts lie, and how many (row, expert) pairs they have computed.
+pub struct Offload {
+    pub ram: Vec<RamTier>,
+    pub files: FileTier,
+    pub routed: u64,
+}
+
+/// Attention for some query heads of some rows, which share a conversation and a key head.
+pub struct Task {
+    pub kv_head: usize,
+    pub rows: Range<usize>,
+    pub heads: Range<usize>,
 }
 
 /// What operations need while they run. It grows to the largest pass so far.
@@ -53,6 +61,7 @@ pub struct Workspace {
     pub rotations: Vec<[f32; 2]>,
     /// For each row, the blocks that the indexer chose.
     pub chosen_blocks: Pages<u32>,
+    pub tasks: Vec<Task>,
     pub choices: Choices,
     pub routes: Vec<Route>,
     pub temporaries: [Pages<f32>; 3],
@@ -73,24 +82,28 @@ impl Workspace {
 #[derive(Clone, Copy)]
 pub struct Normaliser<'a> {
     simd: Simd,
-    kind: NormKind,
+    norm: Norm,
     weight: Option<&'a [f32]>,
     bias: Option<&'a [f32]>,
-    group: usize,
-    epsilon: f32,
 }
 
 impl Normaliser<'_> {
     pub fn apply(&self, out: &mut [f32], x: &[f32]) {
-        let Self { simd, group, .. } = *self;
+        let Self { simd, norm: Norm { kind, group, epsilon, .. }, .. } = *self;
+        let inverse_rms = |x: &[f32]| (simd.dot(x, x) / group as f32 + epsilon).sqrt().recip();
         for (index, (out, x)) in out.chunks_exact_mut(group).zip(x.chunks_exact(group)).enumerate() {
-            let mean = if self.kind == NormKind::Layer { simd.sum(x) / group as f32 } else { 0.0 };
+            let weights = self.weight.map(|weights| row_of(weights, index, group));
+            // The usual norm writes its row in one pass.
+            if let (NormKind::Rms, Some(weights)) = (kind, weights) {
+                let factor = inverse_rms(x);
+                update!(simd, _ in out, value in x, weight in weights => value * factor * weight);
+                continue;
+            }
+            let mean = if kind == NormKind::Layer { simd.sum(x) / group as f32 } else { 0.0 };
             update!(simd, _ in out, value in x => value - mean);
-            let factor = (simd.dot(out, out) / group as f32 + self.epsilon).sqrt().recip();
-            match self.weight {
-                Some(weights) => {
-                    update!(simd, value in out, weight in row_of(weights, index, group) => value * factor * weight);
-                }
+            let factor = inverse_rms(out);
+            match weights {
+                Some(weights) => update!(simd, value in out, weight in weights => value * factor * weight),
                 None => simd.scale(out, factor),
             }
         }
@@ -103,14 +116,12 @@ pub struct Runner<'a> {
     pub simd: Simd,
     pub compute: &'a mut Compute,
     pub weights: &'a Weights,
-    pub ram: &'a mut [RamTier],
-    pub files: &'a mut FileTier,
+    pub offload: &'a mut Offload,
     pub buffers: &'a Buffers,
     pub memories: &'a mut Memories,
     pub workspace: &'a mut Workspace,
     pub logits: &'a mut Logits,
     pub watch: &'a mut Watch,
-    pub counters: &'a mut Counters,
 }
 
 impl<'a> Runner<'a> {
@@ -123,14 +134,8 @@ impl<'a> Runner<'a> {
     }
 
     pub fn normaliser(&self, norm: &Norm) -> Normaliser<'a> {
-        Normaliser {
-            simd: self.simd,
-            kind: norm.kind,
-            weight: norm.weight.map(|weight| self.weights.vector(weight)),
-            bias: norm.bias.map(|bias| self.weights.vector(bias)),
-            group: norm.group,
-            epsilon: norm.epsilon,
-        }
+        let [weight, bias] = [norm.weight, norm.bias].map(|vector| Some(self.weights.vector(vector?)));
+        Normaliser { simd: self.simd, norm: *norm, weight, bias }
     }
 
     /// Calls `work(row, values)` for each row of `out`, on all threads.

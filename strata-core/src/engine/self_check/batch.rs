@@ -1,14 +1,15 @@
 //! Operations that share one backend, since opening a GPU takes longer than most of them do, and their passes.
 
+use std::collections::HashSet;
 use std::mem::discriminant;
 use std::ops::Range;
 
 use super::compare::{Reading, SINGLE};
 use super::inputs::conversation;
-use super::operation::{AttentionCase, KvLayout, MoeShape, Operation};
-use super::workload::{self, Output, Workload};
+use super::operation::{KvLayout, Operation};
+use super::workload::{Output, Workload};
 use crate::Result;
-use crate::backend::{Backend, Capacity, Loader, Ops, PAGE, Pass, Row, Stage};
+use crate::backend::*;
 use crate::config::{KvChoice, Prefill, Settings};
 use crate::error::ensure;
 
@@ -33,43 +34,24 @@ pub enum Extent {
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Window,
-    /// A window whose rows wait for a commit.
-    Drafts {
-        accepted: usize,
-    },
+    /// A window whose rows wait for a commit, which accepts this many.
+    Drafts(usize),
     /// A chunk of a short prompt, with whose experts the CPU helps.
     ShortPrompt,
     LongPrompt,
 }
 
-/// A pass.
-struct Step {
-    kind: Kind,
-    /// The new positions of the first conversation and of the second. Both have the same inputs.
-    positions: [Range<usize>; 2],
-}
-
-impl Step {
-    fn new(kind: Kind, positions: Range<usize>) -> Self {
-        Self { kind, positions: [positions, 0..0] }
-    }
-
-    fn rows(&self) -> Vec<Row> {
-        let tentative = matches!(self.kind, Kind::Drafts { .. });
-        let run = |slot: usize| self.positions[slot].clone().map(move |position| (slot, position));
-        // A draft pass gathers the target's rows in reverse.
-        let sources = (0..self.positions.iter().map(Range::len).sum()).rev();
-        let places = run(0).chain(run(1)).zip(sources);
-        places.map(|((slot, position), source)| Row { slot, position, tentative, source }).collect()
-    }
-}
+/// A pass, with the new positions of the first conversation and of the second. Both have the same inputs.
+type Step = (Kind, [Range<usize>; 2]);
 
 pub struct Batch(pub Vec<Operation>);
 
 impl Batch {
+    /// Leaves out those that repeat an earlier one.
     pub fn gather(operations: Vec<Operation>) -> Vec<Self> {
+        let mut seen = HashSet::new();
         let mut batches = Vec::<Self>::new();
-        for operation in operations {
+        for operation in operations.into_iter().filter(|operation| seen.insert(format!("{operation:?}"))) {
             match batches.iter_mut().find(|batch| batch.takes(&operation)) {
                 Some(batch) => batch.0.push(operation),
                 None => batches.push(Self(vec![operation])),
@@ -82,8 +64,8 @@ impl Batch {
         let first = &self.0[0];
         let is_alike = match (first, operation) {
             // A backend has one vocabulary, and one layout of the KV cache.
-            (Operation::Head { .. } | Operation::Attention(_), _) => false,
-            (Operation::Tiles { .. }, Operation::Tiles { .. }) => true,
+            (Operation::Head(_) | Operation::Attention(..), _) => false,
+            (Operation::Tiles(..), Operation::Tiles(..)) => true,
             (Operation::Moe(first), Operation::Moe(other)) if first.all_in_vram != other.all_in_vram => false,
             _ => discriminant(first) == discriminant(operation) && first.input_width() == operation.input_width(),
         };
@@ -92,16 +74,13 @@ impl Batch {
 
     /// The user's settings, but for those that are lossy or about the user's model.
     pub fn settings(&self, settings: &Settings) -> Settings {
-        let tiered = |operation: &Operation| match *operation {
-            Operation::Moe(MoeShape { experts, all_in_vram: false, .. }) => Some(experts),
+        let offloaded = |operation: &Operation| match operation {
+            Operation::Moe(mixture) if !mixture.all_in_vram => Some(mixture.experts()),
             _ => None,
         };
-        let kv = match self.0[0] {
-            Operation::Attention(AttentionCase { kv, .. }) => kv,
-            _ => KvLayout { int8: false, paged: false },
-        };
+        let kv = if let Operation::Attention(_, kv) = self.0[0] { kv } else { KvLayout::default() };
         Settings {
-            expert_cache: self.0.iter().map(tiered).sum::<Option<usize>>().map(|experts| experts / 3),
+            expert_cache: self.0.iter().map(offloaded).sum::<Option<usize>>().map(|experts| experts / 3),
             expert_profile: None,
             pcie_frac: Some(0.5),
             prefill_cpu_share: Some(0.5),
@@ -114,114 +93,99 @@ impl Batch {
         }
     }
 
-    fn is_sparse(&self) -> bool {
-        matches!(self.0[0], Operation::Attention(AttentionCase { shape, .. }) if shape.indexer.is_some())
-    }
-
-    fn is_windowed(&self) -> bool {
-        matches!(self.0[0], Operation::Attention(AttentionCase { shape, .. }) if shape.window.is_some())
-    }
-
     pub fn capacity(&self) -> Capacity {
-        Capacity { slots: 2, context: if self.is_sparse() { SPARSE_CONTEXT } else { 2 * PAGE } }
+        let is_sparse = matches!(&self.0[0], Operation::Attention(layer, _) if layer.shape.indexer.is_some());
+        Capacity::new(2, if is_sparse { SPARSE_CONTEXT } else { 2 * PAGE })
     }
 
     fn steps(&self, extent: Extent) -> Vec<Step> {
         use Kind::*;
-        if !self.0[0].has_state() {
-            // One row, more than a kernel takes at once, a graph's second launch, and a chunk of a few rows.
+        if !matches!(self.0[0], Operation::DeltaNet(..) | Operation::Attention(..) | Operation::Ngram(..)) {
+            // Without state: one row, more than a kernel takes at once, a graph's second launch, and a short chunk.
             let brief = [(Window, 0..1), (Window, 1..10), (Window, 10..11), (ShortPrompt, 11..18)];
             let long = (extent == Extent::Full).then_some((LongPrompt, 18..88));
-            return brief.into_iter().chain(long).map(|(kind, positions)| Step::new(kind, positions)).collect();
+            return brief.into_iter().chain(long).map(|(kind, positions)| (kind, [positions, 0..0])).collect();
         }
-        let end = match extent {
-            Extent::Brief => 50,
+        let end = match &self.0[0] {
+            _ if extent == Extent::Brief => 50,
             // Sparse attention is cheap enough to go on into the second page of the KV cache.
-            Extent::Full if self.is_sparse() => PAGE - 2,
+            Operation::Attention(layer, _) if layer.shape.indexer.is_some() => PAGE - 2,
             // A sliding window goes on until its oldest entries have been replaced.
-            Extent::Full if self.is_windowed() => PAGE + 34,
-            Extent::Full => 82,
+            Operation::Attention(layer, _) if layer.shape.window.is_some() => PAGE + 34,
+            _ => 82,
         };
         vec![
-            Step::new(Window, 0..1),
-            Step::new(ShortPrompt, 1..41),
-            Step::new(Drafts { accepted: 3 }, 41..46),
-            Step { kind: Window, positions: [44..46, 0..3] },
-            Step::new(Drafts { accepted: 1 }, 46..48),
-            Step::new(LongPrompt, 47..end),
-            Step::new(Drafts { accepted: 1 }, end..end + 1),
-            Step { kind: Window, positions: [end + 1..end + 7, 3..5] },
+            (Window, [0..1, 0..0]),
+            (ShortPrompt, [1..41, 0..0]),
+            (Drafts(3), [41..46, 0..0]),
+            (Window, [44..46, 0..3]),
+            (Drafts(1), [46..48, 0..0]),
+            (LongPrompt, [47..end, 0..0]),
+            (Drafts(1), [end..end + 1, 0..0]),
+            (Window, [end + 1..end + 7, 3..5]),
         ]
     }
 
-    /// Every output after every pass. Any backend gets the same weights and inputs.
-    pub fn run(&self, mut loader: Box<dyn Loader>, extent: Extent) -> Result<Vec<Reading>> {
-        let Workload { target, draft, outputs, mut selections, vocabulary, .. } =
-            Workload::declare(loader.as_mut(), &self.0)?;
-        let backend = loader.load(vocabulary.unwrap_or(1), &|_, _| Ok(()))?;
-        let mut workload = Loaded { backend, target, draft, outputs, vocabulary };
+    /// Makes up the weights and the inputs. The result runs them on a backend, and reads every output after every pass.
+    pub fn prepare(&self, extent: Extent) -> Result<impl Fn(Box<dyn Loader>) -> Result<Vec<Reading>>> {
         let steps = self.steps(extent);
+        let positions = steps.iter().map(|(_, [first, _])| first.end).max().unwrap_or(0);
         let width = self.0[0].input_width();
-        let positions = steps.iter().map(|step| step.positions[0].end).max().unwrap_or(0);
-        let inputs = conversation(positions, width, &mut selections)?;
-
-        let mut readings = Vec::new();
-        for step in steps {
-            let rows = step.rows();
-            ensure!(
-                rows.len() <= workload.backend.max_rows(),
-                OutOfMemory,
-                "too little VRAM is free for the self-check"
-            );
-            let x: Vec<f32> = rows.iter().flat_map(|row| &inputs[row.position * width..][..width]).copied().collect();
-            run_pass(&mut workload, step.kind, &rows, &x, &mut readings)?;
-            if let Kind::Drafts { accepted } = step.kind {
-                workload.backend.commit(0, accepted);
+        let vocabulary = if let Operation::Head(head) = self.0[0] { head.matrix.rows } else { 0 };
+        let mut workload = Workload::new(&self.0)?;
+        let inputs = conversation(positions, width, &mut workload.choices)?;
+        Ok(move |mut loader: Box<dyn Loader>| {
+            *loader.declared() = workload.declared.clone();
+            let mut backend = loader.load(vocabulary.max(1), &|_, _| Ok(()))?;
+            let mut readings = Vec::new();
+            for step @ &(kind, _) in &steps {
+                let rows = &rows(step);
+                ensure!(rows.len() <= backend.max_rows(), OutOfMemory, "too little VRAM is free for the self-check");
+                let x = Vec::from_iter(rows.iter().flat_map(|row| &inputs[row.position * width..][..width]).copied());
+                let pass = Pass {
+                    stage: Stage::Target,
+                    rows,
+                    is_chunk: matches!(kind, Kind::ShortPrompt | Kind::LongPrompt),
+                    is_short_prompt: kind == Kind::ShortPrompt,
+                    outputs: if vocabulary > 0 { rows.len().saturating_sub(MOST_OUTPUTS)..rows.len() } else { 0..0 },
+                    embeddings: &x,
+                    ngrams: &[],
+                    cancelled: None,
+                };
+                run_pass(backend.as_mut(), &workload, pass, &mut readings)?;
+                if let Kind::Drafts(accepted) = kind {
+                    backend.commit(0, accepted);
+                }
             }
-        }
-        Ok(readings)
+            Ok(readings)
+        })
     }
 }
 
-/// A [`Workload`] on its backend.
-struct Loaded {
-    backend: Box<dyn Backend>,
-    target: Vec<workload::Step>,
-    draft: Vec<workload::Step>,
-    outputs: Vec<Output>,
-    vocabulary: Option<usize>,
+fn rows((kind, positions): &Step) -> Vec<Row> {
+    let tentative = matches!(kind, Kind::Drafts(_));
+    let run = |slot: usize| positions[slot].clone().map(move |position| (slot, position));
+    // A draft pass gathers the target's rows in reverse.
+    let sources = (0..positions.iter().map(Range::len).sum()).rev();
+    let places = run(0).chain(run(1)).zip(sources);
+    places.map(|((slot, position), source)| Row { slot, position, tentative, source }).collect()
 }
 
-fn run_pass(workload: &mut Loaded, kind: Kind, rows: &[Row], x: &[f32], readings: &mut Vec<Reading>) -> Result<()> {
-    let Loaded { backend, target, draft, outputs, vocabulary } = workload;
-    let is_chunk = matches!(kind, Kind::ShortPrompt | Kind::LongPrompt);
-    let predicted = vocabulary.map_or(0..0, |_| rows.len().saturating_sub(MOST_OUTPUTS)..rows.len());
-    for (stage, steps) in [(Stage::Target, target), (Stage::Draft, draft)] {
-        let pass = Pass {
-            stage,
-            rows,
-            is_chunk,
-            is_short_prompt: kind == Kind::ShortPrompt,
-            outputs: predicted.clone(),
-            embeddings: &x,
-            ngrams: &[],
-            cancelled: None,
-        };
+fn run_pass(backend: &mut dyn Backend, workload: &Workload, pass: Pass, readings: &mut Vec<Reading>) -> Result<()> {
+    let is_chunk = pass.is_chunk;
+    for (stage, steps) in [(Stage::Target, &workload.target), (Stage::Draft, &workload.draft)] {
         if !steps.is_empty() {
-            backend.run(&pass, &|ops: &mut dyn Ops| steps.iter().try_for_each(|step| step(ops)))?;
+            backend.run(&Pass { stage, ..pass.clone() }, &|ops| steps.iter().try_for_each(|step| step(ops)))?;
         }
     }
-
-    for output in outputs {
-        let operation = output.operation;
-        let width = output.buffer.width;
-        let mut values = vec![0.0; rows.len() * width];
-        backend.read_buffer(output.buffer, &mut values)?;
-        let tolerance = output.tolerances[usize::from(is_chunk)];
-        readings.push(Reading { operation, name: output.name, is_chunk, tolerance, width, values });
+    for &Output { operation, name, buffer, tolerances } in &workload.outputs {
+        let mut values = vec![0.0; pass.rows.len() * buffer.width];
+        backend.read_buffer(buffer, &mut values)?;
+        let tolerance = tolerances[usize::from(is_chunk)];
+        readings.push(Reading { operation, name, is_chunk, tolerance, width: buffer.width, values });
     }
     // Logits have the same bits everywhere, so even their ties are broken alike.
-    for output in 0..predicted.len() {
+    for output in 0..pass.outputs.len() {
         let mut add = |name, tolerance, values: Vec<f32>| {
             readings.push(Reading { operation: 0, name, is_chunk, tolerance, width: values.len().max(1), values });
         };

@@ -1,7 +1,5 @@
 //! How far two right backends may be apart, and how far they are.
 
-use super::weights::rms;
-
 /// A single value may be off by this many times as much as its row.
 const OUTLIER: f32 = 5.0;
 
@@ -18,6 +16,7 @@ pub const SAME_BYTES: f32 = 1e-2;
 pub const BYTES: f32 = 3e-2;
 
 /// The rows of one output after one pass.
+#[derive(Default)]
 pub struct Reading {
     /// The number of its operation.
     pub operation: usize,
@@ -46,20 +45,27 @@ impl Reading {
     }
 }
 
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+pub fn rms(values: &[f32]) -> f32 {
+    (dot(values, values) / values.len() as f32).sqrt()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn one_wrong_value_in_one_row_counts() {
-        let reading =
-            |values| Reading { operation: 0, name: "", is_chunk: false, tolerance: BYTES, width: 2560, values };
+        let reading = |values| Reading { width: 2560, values, ..Reading::default() };
         let expected = reading(vec![1.0; 100 * 2560]);
         assert_eq!(expected.error(&expected), 0.0);
         for wrong in [0.8, f32::NAN, f32::INFINITY] {
             let mut found = reading(expected.values.clone());
             found.values[77 * 2560 + 5] = wrong;
-            assert!(found.error(&expected) > found.tolerance, "{wrong}");
+            assert!(found.error(&expected) > BYTES, "{wrong}");
         }
     }
 }

@@ -38,7 +38,7 @@ pub fn self_check(config: &Config, log: &Log) -> Result<()> {
     for &card in &settings.gpu {
         let settings = Settings { gpu: vec![card], ..settings.clone() };
         // While this is open, the driver keeps its context from one batch to the next.
-        match gpu::GpuLoader::open(&settings, Capacity { slots: 1, context: 1 }, log, Compute::new) {
+        match gpu::GpuLoader::open(&settings, Capacity::new(1, 1), log, Compute::new) {
             Ok(gpu) => {
                 log.info(format_args!("checking {}", gpu.describe()));
                 check_gpu(&settings, log)?;
@@ -55,13 +55,14 @@ pub fn self_check(config: &Config, log: &Log) -> Result<()> {
 
 fn check_cpu(settings: &Settings, log: &Log) -> Result<()> {
     let mut operations = builtin::operations();
-    operations.retain(|operation| !matches!(operation, Operation::Tiles { .. }));
+    operations.retain(|operation| !matches!(operation, Operation::Tiles(..)));
     let portable = Settings { simd: SimdChoice::Portable, ..settings.clone() };
     Batch::gather(operations).iter().try_for_each(|batch| {
-        let mut found = run_on_cpu(batch, settings, Extent::Brief)?;
+        let run = batch.prepare(Extent::Brief)?;
+        let mut found = run(cpu(batch, settings)?)?;
         // Both round alike at every step.
         found.iter_mut().for_each(|reading| reading.tolerance = reading.tolerance.min(SINGLE));
-        judge(batch, &found, &run_on_cpu(batch, &portable, Extent::Brief)?, log)
+        judge(batch, &found, &run(cpu(batch, &portable)?)?, log)
     })
 }
 
@@ -84,27 +85,28 @@ fn check_operations(operations: Vec<Operation>, settings: &Settings, extent: Ext
 }
 
 fn check_batch(batch: &Batch, settings: &Settings, extent: Extent, log: &Log) -> Result<()> {
-    if matches!(batch.0[0], Operation::Tiles { .. }) {
+    if matches!(batch.0[0], Operation::Tiles(..)) {
         return check_tiles(batch, settings, log);
     }
+    let run = batch.prepare(extent)?;
     let gpu = gpu::GpuLoader::open(&batch.settings(settings), batch.capacity(), &Log::default(), Compute::new)?;
     // The host trusts the counts and indices that kernels send it, and a faulty card may send any.
-    let found = catch_unwind(AssertUnwindSafe(|| batch.run(Box::new(gpu), extent)))
+    let found = catch_unwind(AssertUnwindSafe(|| run(Box::new(gpu))))
         .unwrap_or_else(|_| Err(error!(Device, "the GPU's results for {} are out of range", batch.0[0])))?;
-    judge(batch, &found, &run_on_cpu(batch, settings, extent)?, log)
+    judge(batch, &found, &run(cpu(batch, settings)?)?, log)
 }
 
-fn run_on_cpu(batch: &Batch, settings: &Settings, extent: Extent) -> Result<Vec<Reading>> {
-    batch.run(Box::new(CpuLoader::new(&batch.settings(settings), batch.capacity(), &Log::default())?), extent)
+fn cpu(batch: &Batch, settings: &Settings) -> Result<Box<dyn Loader>> {
+    Ok(Box::new(CpuLoader::new(&batch.settings(settings), batch.capacity(), &Log::default())?))
 }
 
 /// Other operations compare one tile of each route with the CPU. All tiles of a route must give the same bits.
 fn check_tiles(batch: &Batch, settings: &Settings, log: &Log) -> Result<()> {
     let tiles = gpu::TileCheck::open(&batch.settings(settings))?;
     for operation in &batch.0 {
-        let Operation::Tiles { matrix, routed } = *operation else { continue };
-        let count =
-            tiles.compare(WeightFile::new()?.random(matrix)?, routed).map_err(|error| error.about(operation))?;
+        let Operation::Tiles(matrix, is_routed) = *operation else { continue };
+        let source = WeightFile::new()?.random(matrix)?;
+        let count = tiles.compare(source, is_routed).map_err(|error| error.about(operation))?;
         log.info(format_args!("{operation}: {count} give the same bits"));
     }
     Ok(())

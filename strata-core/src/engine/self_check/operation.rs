@@ -1,237 +1,140 @@
-//! What the self-check runs: one operation of a model, described by its shapes and formats alone.
+//! What the self-check runs: one operation of a model, in the description that every backend reads.
+//!
+//! Its handles are blanks, which the workload replaces with made-up weights. A blank matrix has its shape, and the
+//! number of its format for an id. Any other blank only says that the part is there.
 
 use std::fmt;
 
-use crate::backend::{
-    Activation, AttentionShape, DeltaShape, ExpertGroups, Gate, Norm, NormKind, Rope, Router, Scoring,
-};
+use crate::backend::*;
 use crate::quant::Format;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct MatrixShape {
-    pub format: Format,
-    pub rows: usize,
-    pub columns: usize,
+pub const VECTOR: Vector = Vector { id: 0, len: 0 };
+pub const MEMORY: Memory = Memory { id: 0 };
+pub const EPSILON: f32 = 1e-6;
+/// The width of the input from which the operations that are no matmuls derive theirs.
+const SEED_WIDTH: usize = 32;
+
+pub fn matrix(format: Format, rows: usize, columns: usize) -> Matrix {
+    Matrix { id: Format::ALL.iter().position(|&other| other == format).expect("all are listed"), rows, columns }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct FfnShape {
-    pub width: usize,
-    pub hidden: usize,
-    /// Of the gate, up and down matrices.
-    pub formats: [Format; 3],
-    pub activation: Activation,
+pub fn format(blank: Matrix) -> Format {
+    Format::ALL[blank.id]
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct NormShape {
-    pub kind: NormKind,
-    pub has_weight: bool,
-    pub has_bias: bool,
+pub fn rms_norm(group: usize) -> Norm {
+    Norm::rms(VECTOR, group, EPSILON)
 }
 
-impl NormShape {
-    pub const RMS: Self = Self { kind: NormKind::Rms, has_weight: true, has_bias: false };
-
-    pub fn of(norm: Norm) -> Self {
-        Self { kind: norm.kind, has_weight: norm.weight.is_some(), has_bias: norm.bias.is_some() }
-    }
+pub fn ffn([gate, up, down]: [Format; 3], width: usize, hidden: usize) -> Ffn {
+    let [gate, up] = [gate, up].map(|format| matrix(format, hidden, width));
+    Ffn { gate, up, down: matrix(down, width, hidden), activation: Activation::Silu }
 }
 
-/// A [`Router`] without its weights.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Routing {
-    pub has_bias: bool,
-    pub scoring: Scoring,
-    pub has_choice_bias: bool,
-    pub groups: Option<ExpertGroups>,
-    pub renormalise: bool,
-    pub scale: f32,
+/// An expert for when only the routing matters.
+pub fn tiny_ffn() -> Ffn {
+    ffn([Format::Q8_0; 3], 32, 32)
 }
 
-impl Routing {
-    pub const TOP_K: Self = Self {
-        has_bias: false,
-        scoring: Scoring::Softmax,
-        has_choice_bias: false,
-        groups: None,
-        renormalise: true,
-        scale: 1.0,
-    };
-
-    pub fn of(Router { logits, scoring, choice_bias, groups, renormalise, scale, .. }: Router) -> Self {
-        let has_bias = logits.bias.is_some();
-        Self { has_bias, scoring, has_choice_bias: choice_bias.is_some(), groups, renormalise, scale }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct MoeShape {
-    pub expert: FfnShape,
-    pub experts: usize,
-    pub used: usize,
-    pub router: Format,
-    pub routing: Routing,
-    pub shared: Option<FfnShape>,
-    pub has_shared_gate: bool,
+/// A [`Moe`] with as many experts like `expert` as its router has rows.
+#[derive(Debug, Clone, Copy)]
+pub struct Mixture {
+    pub router: Router,
+    pub expert: Ffn,
+    pub shared: Option<SharedExpert>,
     /// Otherwise some experts are in VRAM, some are fetched over PCIe, and the CPU computes the rest.
     pub all_in_vram: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct MixerShape {
-    pub width: usize,
-    pub streams: usize,
-    pub rank: usize,
-    pub down: Format,
-    pub up: Format,
-    pub inject: Option<Format>,
+impl Mixture {
+    pub fn new(expert: Ffn, used: usize, experts: usize) -> Self {
+        let router = Router::top_k(matrix(Format::F32, experts, expert.gate.columns), used);
+        Self { router, expert, shared: None, all_in_vram: false }
+    }
+
+    pub fn experts(&self) -> usize {
+        self.router.logits.matrix.rows
+    }
 }
 
 /// How the KV cache is stored.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct KvLayout {
     pub int8: bool,
     /// Whether it lies in RAM, as with `kv_resident`.
     pub paged: bool,
 }
 
-/// An attention layer without its weights.
-#[derive(Debug, Clone, PartialEq)]
-pub struct AttentionCase {
-    pub shape: AttentionShape,
-    pub rope: Rope,
-    pub soft_cap: Option<f32>,
-    pub has_sinks: bool,
-    pub gated: bool,
-    /// Of queries, keys and values.
-    pub norms: [Option<NormShape>; 3],
-    pub kv: KvLayout,
-}
-
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone)]
 pub enum Operation {
     /// Matrices that take the same input, and so share launches.
-    Project {
-        matrices: Vec<MatrixShape>,
-        has_bias: bool,
-    },
+    Project(Vec<Linear>),
     /// The logits and their summaries.
-    Head {
-        matrix: MatrixShape,
-        soft_cap: Option<f32>,
-    },
-    Ffn(FfnShape),
-    Moe(MoeShape),
-    Mix(MixerShape),
-    Norm {
-        shape: NormShape,
-        group: usize,
-        groups: usize,
-    },
+    Head(Head),
+    Ffn(Ffn),
+    Moe(Mixture),
+    Mix(Mixer),
+    /// With the number of groups in a row.
+    Norm(Norm, usize),
     /// Gathers rows of the last target pass, and joins them to the embedding.
-    DraftInput {
-        width: usize,
-        streams: usize,
-    },
+    DraftInput(Streams),
     DeltaNet(DeltaShape, Gate),
-    Attention(AttentionCase),
-    Ngram {
-        width: usize,
-        streams: usize,
-        taps: usize,
-        dilation: usize,
-    },
-    /// A prompt's matmul on each tile that a tuning table or the default could choose for it.
-    Tiles {
-        matrix: MatrixShape,
-        routed: bool,
-    },
+    Attention(Attention, KvLayout),
+    /// With the taps of the convolution, and its dilation.
+    Ngram(Streams, usize, usize),
+    /// A prompt's matmul on each tile that a tuning table or the default could choose for it, and whether it is routed.
+    Tiles(Matrix, bool),
 }
 
-/// The width of the input from which the operations that are no matmuls derive theirs.
-const SEED_WIDTH: usize = 32;
-
-impl FfnShape {
-    pub fn matrices(self) -> [MatrixShape; 3] {
-        let [gate, up, down] = self.formats;
-        let inner = |format| MatrixShape { format, rows: self.hidden, columns: self.width };
-        [inner(gate), inner(up), MatrixShape { format: down, rows: self.width, columns: self.hidden }]
-    }
-}
-
-impl MixerShape {
-    /// `down`, `up` and perhaps `inject`.
-    pub fn matrices(self) -> Vec<MatrixShape> {
-        let wide = self.streams * self.width;
-        let down = MatrixShape { format: self.down, rows: self.rank, columns: wide };
-        let up = MatrixShape { format: self.up, rows: wide, columns: self.rank };
-        let inject = self.inject.map(|format| MatrixShape { format, rows: self.streams, columns: wide });
-        [down, up].into_iter().chain(inject).collect()
-    }
+/// The shape of a residual.
+#[derive(Debug, Clone, Copy)]
+pub struct Streams {
+    pub count: usize,
+    pub width: usize,
 }
 
 impl Operation {
-    /// The values in a row of the input that it is given.
-    pub fn input_width(&self) -> usize {
-        match self {
-            Self::Project { matrices, .. } => matrices[0].columns,
-            Self::Head { matrix, .. } | Self::Tiles { matrix, .. } => matrix.columns,
-            Self::Ffn(ffn) | Self::Moe(MoeShape { expert: ffn, .. }) => ffn.width,
-            _ => SEED_WIDTH,
+    /// The matrices that it is named by: of a mixture, those of one expert.
+    pub fn matrices(&self) -> Vec<Matrix> {
+        match *self {
+            Self::Project(ref parts) => parts.iter().map(|part| part.matrix).collect(),
+            Self::Head(Head { matrix, .. }) | Self::Tiles(matrix, _) => vec![matrix],
+            Self::Ffn(ffn) | Self::Moe(Mixture { expert: ffn, .. }) => vec![ffn.gate, ffn.up, ffn.down],
+            Self::Mix(mixer) => [mixer.down, mixer.up].into_iter().chain(mixer.inject).collect(),
+            _ => Vec::new(),
         }
     }
 
-    /// Whether a row's result depends on earlier rows.
-    pub fn has_state(&self) -> bool {
-        matches!(self, Self::DeltaNet(..) | Self::Attention(_) | Self::Ngram { .. })
-    }
-
-    /// Its matrices that a prompt multiplies alike for every row.
-    pub fn dense_matrices(&self) -> Vec<MatrixShape> {
-        match self {
-            Self::Project { matrices, .. } => matrices.clone(),
-            Self::Ffn(ffn) | Self::Moe(MoeShape { shared: Some(ffn), .. }) => ffn.matrices().into(),
-            Self::Mix(mixer) => mixer.matrices(),
-            _ => Vec::new(),
+    /// The values in a row of the input that it is given.
+    pub fn input_width(&self) -> usize {
+        match (self, self.matrices().first()) {
+            (Self::Mix(_), _) | (_, None) => SEED_WIDTH,
+            (_, Some(first)) => first.columns,
         }
     }
 
     /// About how many weights it takes.
     pub fn weights(&self) -> usize {
-        let dense: usize = self.dense_matrices().iter().map(|matrix| matrix.rows * matrix.columns).sum();
-        match self {
-            Self::Moe(MoeShape { expert, experts, .. }) => dense + 3 * experts * expert.width * expert.hidden,
-            Self::Head { matrix, .. } | Self::Tiles { matrix, .. } => matrix.rows * matrix.columns,
-            _ => dense,
-        }
+        let own = self.matrices().iter().map(|matrix| matrix.rows * matrix.columns).sum();
+        let Self::Moe(mixture) = self else { return own };
+        mixture.experts() * own + mixture.shared.map_or(0, |shared| Self::Ffn(shared.ffn).weights())
     }
-}
-
-impl fmt::Display for MatrixShape {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{:?} {}x{}", self.format, self.rows, self.columns)
-    }
-}
-
-fn list(matrices: &[MatrixShape]) -> String {
-    matrices.iter().map(MatrixShape::to_string).collect::<Vec<_>>().join(", ")
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let show = |&matrix: &Matrix| format!("{:?} {}x{}", format(matrix), matrix.rows, matrix.columns);
+        let matrices = Vec::from_iter(self.matrices().iter().map(show)).join(", ");
         match self {
-            Self::Project { matrices, .. } => write!(out, "a projection ({})", list(matrices)),
-            Self::Head { matrix, .. } => write!(out, "the output head ({matrix})"),
-            Self::Ffn(ffn) => write!(out, "a feed-forward network ({})", list(&ffn.matrices())),
-            Self::Moe(MoeShape { expert, experts, used, .. }) => {
-                write!(out, "{used} of {experts} experts ({})", list(&expert.matrices()))
-            }
-            Self::Mix(mixer) => write!(out, "a mixer ({})", list(&mixer.matrices())),
-            Self::Norm { group, groups, .. } => write!(out, "a norm ({groups}x{group})"),
-            Self::DraftInput { width, streams } => write!(out, "the MTP head's input ({streams}x{width})"),
+            Self::Project(_) => write!(out, "a projection ({matrices})"),
+            Self::Head(_) => write!(out, "the output head ({matrices})"),
+            Self::Ffn(_) => write!(out, "a feed-forward network ({matrices})"),
+            Self::Moe(mixture) => write!(out, "{} of {} experts ({matrices})", mixture.router.used, mixture.experts()),
+            Self::Mix(_) => write!(out, "a mixer ({matrices})"),
+            Self::Norm(norm, groups) => write!(out, "a norm ({groups}x{})", norm.group),
+            Self::DraftInput(Streams { count, width }) => write!(out, "the MTP head's input ({count}x{width})"),
             Self::DeltaNet(shape, _) => write!(out, "a DeltaNet ({} heads of {})", shape.value_heads, shape.head_width),
-            Self::Attention(AttentionCase { shape, kv, .. }) => {
+            Self::Attention(Attention { shape, .. }, kv) => {
                 let kind = match shape {
                     AttentionShape { indexer: Some(_), .. } => "sparse",
                     AttentionShape { window: Some(_), .. } => "sliding-window",
@@ -241,10 +144,9 @@ impl fmt::Display for Operation {
                 let place = if kv.paged { " in RAM" } else { "" };
                 write!(out, "{kind} attention ({} heads of {}, {format} KV{place})", shape.heads, shape.key_width)
             }
-            Self::Ngram { width, streams, .. } => write!(out, "the n-gram layer ({streams}x{width})"),
-            Self::Tiles { matrix, routed } => {
-                write!(out, "the prompt tiles for {} ({matrix})", if *routed { "experts" } else { "a dense matrix" })
-            }
+            Self::Ngram(Streams { count, width }, ..) => write!(out, "the n-gram layer ({count}x{width})"),
+            Self::Tiles(_, true) => write!(out, "the prompt tiles for experts ({matrices})"),
+            Self::Tiles(_, false) => write!(out, "the prompt tiles for a dense matrix ({matrices})"),
         }
     }
 }

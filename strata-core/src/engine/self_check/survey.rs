@@ -1,18 +1,13 @@
-//! Lists the operations of a model, with its own shapes and formats, by running it on a backend that only takes notes.
+//! Lists the operations of a model, with its own shapes and formats, by running it on blanks.
 
-use std::ops::Range;
-use std::sync::mpsc::{Sender, channel};
-
-use super::operation::{
-    AttentionCase, FfnShape, KvLayout, MatrixShape, MixerShape, MoeShape, NormShape, Operation, Routing,
-};
+use super::operation::*;
+use crate::Result;
 use crate::backend::*;
 use crate::config::{KvChoice, Settings};
 use crate::engine::plan::model_path;
-use crate::gguf::Gguf;
-use crate::model::{Model, Run};
+use crate::gguf::{Gguf, Rows};
+use crate::model::Outline;
 use crate::quant::Format;
-use crate::{Log, Result};
 
 // Four sizes would only cost time. They are cut down, or checked apart from the others.
 const MOST_LOGITS: usize = 16_384;
@@ -20,55 +15,55 @@ const MOST_EXPERTS: usize = 8;
 const MOST_USED: usize = 4;
 const MOST_CHOSEN_BLOCKS: usize = 6;
 
-/// Each distinct operation of the model that the settings name, and of its MTP head. No matrix is read.
+/// Each operation of the model that the settings name, and of its MTP head. No matrix is read.
 pub fn operations(settings: &Settings) -> Result<Vec<Operation>> {
     let gguf = Gguf::open(model_path(settings)?)?;
     let draft = settings.mtp.as_deref().map(Gguf::open).transpose()?;
-    let (found, noted) = channel();
     let kv = KvLayout { int8: settings.kv == KvChoice::Int8, paged: settings.kv_resident > 0 };
-    let survey = Survey { declared: Declared::default(), kv, found };
-
-    let mut model =
-        Model::declare(&gguf, draft.as_ref(), true, Box::new(survey), &Log::default())?.load(&|_, _| Ok(()))?;
-    model.forward(&[Run { slot: 0, tokens: &[0], start: 0, tentative: false }], 0..1)?;
-    if model.has_draft() {
-        model.draft(Stage::Draft, &[(Row::default(), 0)], 0..1)?;
-    }
-    let mut distinct = Vec::new();
-    for operation in noted.try_iter() {
-        if !distinct.contains(&operation) {
-            distinct.push(operation);
-        }
-    }
-    Ok(distinct)
+    let mut survey = Survey { kv, ..Survey::default() };
+    Outline::new(&gguf, draft.as_ref(), true, &mut survey)?.run(&mut survey)?;
+    Ok(survey.found)
 }
 
+#[derive(Default)]
 struct Survey {
     declared: Declared,
     kv: KvLayout,
-    found: Sender<Operation>,
+    found: Vec<Operation>,
 }
 
 impl Survey {
-    fn note(&self, operation: Operation) -> Result<()> {
-        let tiles = operation.dense_matrices().into_iter().map(|matrix| Operation::Tiles { matrix, routed: false });
-        for operation in tiles.chain([operation]) {
-            self.found.send(operation).expect("the receiver outlives the model");
-        }
+    fn note(&mut self, operation: Operation) -> Result<()> {
+        self.found.push(operation);
         Ok(())
     }
 
-    fn format(&self, matrix: Matrix) -> Format {
-        self.declared.matrices[matrix.id].format
+    fn note_tiles(&mut self, operation: &Operation, is_routed: bool) {
+        self.found.extend(operation.matrices().into_iter().map(|matrix| Operation::Tiles(matrix, is_routed)));
     }
 
-    fn shape(&self, matrix: Matrix) -> MatrixShape {
-        MatrixShape { format: self.format(matrix), rows: matrix.rows, columns: matrix.columns }
+    /// For an operation whose matrices a prompt multiplies alike for every row.
+    fn note_dense(&mut self, operation: Operation) -> Result<()> {
+        self.note_tiles(&operation, false);
+        self.note(operation)
+    }
+}
+
+impl Declare for Survey {
+    fn declared(&mut self) -> &mut Declared {
+        &mut self.declared
     }
 
-    fn ffn_shape(&self, ffn: &Ffn) -> FfnShape {
-        let formats = [ffn.gate, ffn.up, ffn.down].map(|matrix| self.format(matrix));
-        FfnShape { width: ffn.gate.columns, hidden: ffn.gate.rows, formats, activation: ffn.activation }
+    fn declare_matrix(&mut self, source: Rows) -> Matrix {
+        matrix(source.format, source.count, source.columns)
+    }
+
+    fn declare_vector(&mut self, _: Vec<f32>) -> Vector {
+        VECTOR
+    }
+
+    fn declare_memory(&mut self, _: MemoryShape) -> Memory {
+        MEMORY
     }
 }
 
@@ -90,28 +85,20 @@ impl Ops for Survey {
         Ok(())
     }
 
-    fn concatenate(&mut self, _: Buffer, shared: Buffer, streams: Buffer) -> Result<()> {
-        self.note(Operation::DraftInput { width: shared.width, streams: streams.width / shared.width })
+    fn concatenate(&mut self, _: Buffer, Buffer { width, .. }: Buffer, streams: Buffer) -> Result<()> {
+        self.note(Operation::DraftInput(Streams { count: streams.width / width, width }))
     }
 
     fn norm(&mut self, _: Buffer, x: Buffer, norm: &Norm) -> Result<()> {
-        self.note(Operation::Norm { shape: NormShape::of(*norm), group: norm.group, groups: x.width / norm.group })
+        self.note(Operation::Norm(*norm, x.width / norm.group))
     }
 
-    fn mix(&mut self, x: Buffer, _: Option<Buffer>, residual: Buffer, mixer: &Mixer) -> Result<()> {
-        self.note(Operation::Mix(MixerShape {
-            width: x.width,
-            streams: residual.width / x.width,
-            rank: mixer.down.rows,
-            down: self.format(mixer.down),
-            up: self.format(mixer.up),
-            inject: mixer.inject.map(|inject| self.format(inject)),
-        }))
+    fn mix(&mut self, _: Buffer, _: Option<Buffer>, _: Buffer, mixer: &Mixer) -> Result<()> {
+        self.note_dense(Operation::Mix(*mixer))
     }
 
     fn project(&mut self, outputs: &[(Buffer, Linear)], _: Buffer) -> Result<()> {
-        let matrices = outputs.iter().map(|(_, linear)| self.shape(linear.matrix)).collect();
-        self.note(Operation::Project { matrices, has_bias: outputs.iter().any(|(_, linear)| linear.bias.is_some()) })
+        self.note_dense(Operation::Project(outputs.iter().map(|&(_, linear)| linear).collect()))
     }
 
     fn delta_net(&mut self, _: Buffer, _: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
@@ -119,131 +106,44 @@ impl Ops for Survey {
     }
 
     fn attention(&mut self, _: Option<Buffer>, _: &AttentionInputs, layer: &Attention) -> Result<()> {
-        let mut shape = layer.shape;
-        if let Some(IndexerShape { chosen_blocks, .. }) = &mut shape.indexer {
+        let mut layer = layer.clone();
+        if let Some(IndexerShape { chosen_blocks, .. }) = &mut layer.shape.indexer {
             *chosen_blocks = MOST_CHOSEN_BLOCKS.min(*chosen_blocks);
         }
-        self.note(Operation::Attention(AttentionCase {
-            shape,
-            rope: layer.rope.clone(),
-            soft_cap: layer.soft_cap,
-            has_sinks: layer.sinks.is_some(),
-            gated: layer.gated,
-            norms: [layer.query_norm, layer.key_norm, layer.value_norm].map(|norm| norm.map(NormShape::of)),
-            kv: self.kv,
-        }))
+        self.note(Operation::Attention(layer, self.kv))
     }
 
-    fn ngram(&mut self, residual: Buffer, _: Buffer, value: Buffer, layer: &Ngram) -> Result<()> {
-        let Ngram { taps, dilation, .. } = *layer;
-        self.note(Operation::Ngram { width: value.width, streams: residual.width / value.width, taps, dilation })
+    fn ngram(&mut self, residual: Buffer, _: Buffer, Buffer { width, .. }: Buffer, layer: &Ngram) -> Result<()> {
+        self.note(Operation::Ngram(Streams { count: residual.width / width, width }, layer.taps, layer.dilation))
     }
 
     fn ffn(&mut self, _: Buffer, _: Buffer, ffn: &Ffn) -> Result<()> {
-        self.note(Operation::Ffn(self.ffn_shape(ffn)))
+        self.note_dense(Operation::Ffn(*ffn))
     }
 
-    fn moe(&mut self, _: Buffer, _: Buffer, moe: &Moe) -> Result<()> {
-        let routers = [moe.router.logits.matrix].into_iter().chain(moe.shared.and_then(|shared| shared.gate));
-        let matrices = routers.map(|matrix| self.shape(matrix)).collect();
-        self.note(Operation::Project { matrices, has_bias: false })?;
+    /// The router's matrices, its choice among tiny experts, and a few experts of the real size.
+    fn moe(&mut self, _: Buffer, _: Buffer, &Moe { router, experts, activation, shared }: &Moe) -> Result<()> {
+        let routers = [router.logits.matrix].into_iter().chain(shared.and_then(|shared| shared.gate));
+        self.note_dense(Operation::Project(routers.map(Linear::from).collect()))?;
 
-        let ExpertLayout { columns, width, formats, .. } = self.declared.expert_layers[moe.experts.id].layout();
-        let expert = FfnShape { width: columns, hidden: width, formats, activation: moe.activation };
-        let tiny = FfnShape { width: 32, hidden: 32, formats: [Format::Q8_0; 3], ..expert };
-        let routing = MoeShape {
-            expert: tiny,
-            experts: moe.experts.count,
-            used: moe.router.used,
-            router: Format::F32,
-            routing: Routing::of(moe.router),
-            shared: None,
-            has_shared_gate: false,
-            all_in_vram: false,
-        };
-        self.note(Operation::Moe(routing))?;
-        self.note(Operation::Moe(MoeShape {
-            expert,
-            experts: MOST_EXPERTS.min(moe.experts.count),
-            used: MOST_USED.min(moe.router.used),
-            shared: moe.shared.map(|shared| self.ffn_shape(&shared.ffn)),
-            has_shared_gate: moe.shared.is_some_and(|shared| shared.gate.is_some()),
-            routing: Routing::TOP_K,
-            ..routing
-        }))?;
-        expert.matrices().into_iter().try_for_each(|matrix| self.note(Operation::Tiles { matrix, routed: true }))
+        let tiny = Mixture::new(Ffn { activation, ..tiny_ffn() }, router.used, experts.count);
+        let logits = Linear { bias: router.logits.bias, ..tiny.router.logits };
+        self.note(Operation::Moe(Mixture { router: Router { logits, ..router }, ..tiny }))?;
+
+        let ExpertLayout { columns, width, formats, .. } = self.declared.expert_layers[experts.id].layout();
+        let expert = Ffn { activation, ..ffn(formats, columns, width) };
+        let mut few = Mixture::new(expert, MOST_USED.min(router.used), MOST_EXPERTS.min(experts.count));
+        if let Some(SharedExpert { ffn, gate }) = shared {
+            self.note_tiles(&Operation::Ffn(ffn), false);
+            few.shared = Some(SharedExpert { ffn, gate: gate.map(|_| matrix(Format::F32, 1, columns)) });
+        }
+        self.note_tiles(&Operation::Moe(few), true);
+        self.note(Operation::Moe(few))
     }
 
-    fn head(&mut self, _: Buffer, &Head { matrix, soft_cap, .. }: &Head) -> Result<()> {
-        let whole = self.shape(matrix);
-        self.note(Operation::Head { matrix: MatrixShape { rows: whole.rows.min(MOST_LOGITS), ..whole }, soft_cap })?;
-        self.note(Operation::Head { matrix: MatrixShape { format: Format::Q8_0, columns: 32, ..whole }, soft_cap })
-    }
-}
-
-impl Loader for Survey {
-    fn describe(&self) -> String {
-        "the self-check's survey".into()
-    }
-
-    fn declared(&mut self) -> &mut Declared {
-        &mut self.declared
-    }
-
-    fn footprint(&self, _: usize) -> Result<Footprint> {
-        Ok(Footprint::default())
-    }
-
-    fn load(self: Box<Self>, _: usize, _: Progress) -> Result<Box<dyn Backend>> {
-        Ok(self)
-    }
-}
-
-impl Backend for Survey {
-    fn max_rows(&self) -> usize {
-        MAX_WINDOW
-    }
-
-    fn run(&mut self, _: &Pass, program: Program) -> Result<()> {
-        program(self)
-    }
-
-    // It holds nothing, so the rest is empty.
-    fn footprint(&self) -> Footprint {
-        Footprint::default()
-    }
-
-    fn read_buffer(&mut self, _: Buffer, _: &mut [f32]) -> Result<()> {
-        Ok(())
-    }
-
-    fn commit(&mut self, _: usize, _: usize) {}
-
-    fn summary(&self, _: usize) -> Summary<'_> {
-        Summary { best: &[], log_sum_exp: f32::NAN }
-    }
-
-    fn logits(&mut self, _: usize) -> Result<&[f32]> {
-        Ok(&[])
-    }
-
-    fn checkpoint(&mut self, _: usize) -> Result<Vec<u8>> {
-        Ok(Vec::new())
-    }
-
-    fn restore(&mut self, _: usize, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn read_pages(&mut self, _: usize, _: Range<usize>) -> Result<Vec<u8>> {
-        Ok(Vec::new())
-    }
-
-    fn write_pages(&mut self, _: usize, _: usize, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn counters(&self) -> Counters {
-        Counters::default()
+    fn head(&mut self, _: Buffer, head: &Head) -> Result<()> {
+        let whole = head.matrix;
+        let parts = [Matrix { rows: whole.rows.min(MOST_LOGITS), ..whole }, matrix(Format::Q8_0, whole.rows, 32)];
+        parts.into_iter().try_for_each(|matrix| self.note(Operation::Head(Head { matrix, ..*head })))
     }
 }

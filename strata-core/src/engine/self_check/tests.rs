@@ -4,43 +4,33 @@ mod faults;
 mod packs;
 mod sample;
 
-use std::sync::{Arc, Mutex};
+use std::path::Path;
 
-use super::operation::MixerShape;
 use super::*;
-use crate::gpu::driver::testing;
+use crate::gpu::driver::testing::{self, config};
+use crate::gpu::tests::rig::Messages;
+use crate::model::tests::fixture;
 
-fn config(settings: &[(&str, String)]) -> Config {
-    let mut config = Config::new();
-    settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
-    config
-}
-
-fn printing() -> Log {
-    Log::new(|_, finding| println!("{finding}"))
+fn survey(model: &Path) -> Vec<Operation> {
+    survey::operations(&Settings { model: Some(model.into()), ..Settings::default() }).unwrap()
 }
 
 /// What a self-check that passes has logged.
-fn findings(settings: &[(&str, String)]) -> String {
-    let text = Arc::new(Mutex::new(String::new()));
-    let sink = Arc::clone(&text);
-    let log = Log::new(move |_, finding| {
-        println!("{finding}");
-        *sink.lock().unwrap() += &format!("{finding}\n");
-    });
-    self_check(&config(settings), &log).unwrap();
-    text.lock().unwrap().clone()
+fn findings(config: &Config) -> String {
+    let messages = Messages::default();
+    let outcome = self_check(config, &messages.log());
+    println!("{}", messages.text());
+    outcome.map(|()| messages.text()).unwrap()
 }
 
 #[test]
 fn every_gpu_passes_and_is_checked_with_the_shapes_of_the_configs_model() {
-    let model = strata_sim::repository().join("fixtures/qwen4exp-tiny/model.gguf");
-    let operations = survey::operations(&Settings { model: Some(model.clone()), ..Settings::default() }).unwrap();
+    let model = fixture("qwen4exp-tiny", "model.gguf");
     for mut settings in strata_sim::gpus() {
         settings.push(("model", model.display().to_string()));
-        let findings = findings(&settings);
+        let findings = findings(&config(&settings, ""));
         assert!(!findings.contains("portable"), "{findings}");
-        for operation in builtin::operations().iter().chain(&operations) {
+        for operation in [builtin::operations(), survey(&model)].concat() {
             assert!(findings.contains(&format!("{operation}: ")), "{operation}");
         }
     }
@@ -48,33 +38,32 @@ fn every_gpu_passes_and_is_checked_with_the_shapes_of_the_configs_model() {
 
 #[test]
 fn every_gpu_passes_on_the_fp16_route_and_before_the_model_is_downloaded() {
-    for mut settings in strata_sim::gpus() {
-        settings.extend([("prefill_mmq", "false".into()), ("model", "/nowhere/model.gguf".into())]);
-        assert!(findings(&settings).contains("the shapes of /nowhere/model.gguf were not checked"));
+    for gpu in strata_sim::gpus() {
+        let findings = findings(&config(&gpu, "prefill_mmq=false model=/nowhere/model.gguf"));
+        assert!(findings.contains("the shapes of /nowhere/model.gguf were not checked"));
     }
 }
 
 #[test]
 fn the_cpu_passes() {
-    assert!(findings(&[("backend", "cpu".into())]).contains("portable"));
+    assert!(findings(&config(&[], "backend=cpu")).contains("portable"));
 }
 
 #[test]
 fn a_survey_finds_the_operations_of_each_architecture() {
-    let fixture = |name| strata_sim::repository().join("fixtures").join(name);
+    let tiny = |name| Some(fixture(name, "model.gguf"));
     let qwen = ["a DeltaNet", "experts", "the MTP head's input", "the output head", "the prompt tiles for experts"];
     for (model, expected) in [
-        (Some(fixture("qwen4exp-tiny/model.gguf")), [&qwen[..], &["a mixer", "n-gram", "sparse attention"]].concat()),
-        (Some(fixture("qwen35moe-tiny/model.gguf")), [&qwen[..], &["a norm", "dense attention"]].concat()),
-        (Some(fixture("qwen35-tiny/model.gguf")), vec!["a DeltaNet", "a feed-forward network", "MTP head's input"]),
-        (Some(fixture("qwen3-tiny/model.gguf")), vec!["dense attention (4 heads of 32", "a feed-forward network"]),
-        (Some(fixture("qwen3moe-tiny/model.gguf")), vec!["dense attention (4 heads of 32", "3 of 8 experts"]),
+        (tiny("qwen4exp-tiny"), [&qwen[..], &["a mixer", "n-gram", "sparse attention"]].concat()),
+        (tiny("qwen35moe-tiny"), [&qwen[..], &["a norm", "dense attention"]].concat()),
+        (tiny("qwen35-tiny"), vec!["a DeltaNet", "a feed-forward network", "MTP head's input"]),
+        (tiny("qwen3-tiny"), vec!["dense attention (4 heads of 32", "a feed-forward network"]),
+        (tiny("qwen3moe-tiny"), vec!["dense attention (4 heads of 32", "3 of 8 experts"]),
         (strata_sim::real_model("granite-q4_k"), vec!["8 of 32 experts", "Q4_K 512x1024", "16 heads of 64"]),
         (strata_sim::real_model("smollm2-q8_0"), vec!["a feed-forward network (Q8_0 1536x576", "49152x32"]),
     ] {
         let Some(model) = model else { continue };
-        let operations = survey::operations(&Settings { model: Some(model), ..Settings::default() }).unwrap();
-        let listed: Vec<_> = operations.iter().map(Operation::to_string).collect();
+        let listed: Vec<_> = survey(&model).iter().map(Operation::to_string).collect();
         for part in expected {
             assert!(listed.iter().any(|operation| operation.contains(part)), "{part} is not in {listed:#?}");
         }

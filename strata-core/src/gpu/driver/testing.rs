@@ -16,11 +16,16 @@ pub fn gpus_in_every_form() -> Vec<Settings> {
 
 /// The defaults, on one GPU such as [`strata_sim::Simulator::settings`] gives.
 pub fn settings(gpu: &GpuSettings) -> Settings {
-    let mut config = Config::new();
     // Chosen, so that a real GPU's architecture does not take MMQ away from its tests.
-    config.set("dense_mmq", "true").expect("it is a flag");
-    for (key, value) in gpu {
-        config.set(key, value).expect("a GPU's settings are valid");
+    config(gpu, "dense_mmq=true").resolve().expect("the environment's settings are valid")
+}
+
+/// A GPU's settings, and more as `key=value` words.
+pub fn config(gpu: &[(&str, String)], words: &str) -> Config {
+    let mut config = Config::new();
+    let more = words.split_whitespace().map(|word| word.split_once('=').expect("a word has a value"));
+    for (key, value) in gpu.iter().map(|(key, value)| (*key, value.as_str())).chain(more) {
+        config.set(key, value).expect("a test's settings are valid");
     }
-    config.resolve().expect("the environment's settings are valid")
+    config
 }

@@ -13,7 +13,6 @@ const MOST_ULPS: f32 = 4.0;
 pub struct BlasTrial<'a> {
     rocblas: &'a mut Rocblas,
     matmul: Matmul,
-    // The stream waits for its work when it is dropped, so it comes before the memory.
     stream: Stream,
     out: DeviceMemory,
     _operands: [DeviceMemory; 2],
@@ -38,11 +37,7 @@ impl<'a> BlasTrial<'a> {
 }
 
 impl Trial for BlasTrial<'_> {
-    type Subject = Shape;
-
-    fn subject(&self) -> Shape {
-        self.matmul.shape
-    }
+    type Choice = Solution;
 
     fn stream(&self) -> &Stream {
         &self.stream

@@ -291,11 +291,8 @@ impl Matmul<'_> {
                 blocks += (weights.rows as usize).div_ceil(GEMM_ROWS);
                 *part = ProjectPart { out, weights, end_block: blocks as i32, ..ProjectPart::default() };
             }
-            kernel.launch(
-                &self.arithmetic.context.stream,
-                Grid::new([blocks, tiles, 1], GEMM_ROWS).sharing(shared),
-                &args,
-            )
+            let grid = Grid::new([blocks, tiles, 1], GEMM_ROWS).sharing(shared);
+            kernel.launch(&self.arithmetic.context.stream, grid, &args)
         })
     }
 

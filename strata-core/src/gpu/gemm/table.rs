@@ -39,14 +39,6 @@ pub struct Target<'a> {
     pub version: &'a str,
 }
 
-pub fn header<S: Subject>(target: Target) -> String {
-    format!("{} {} {}", S::MAGIC, target.arch, target.version)
-}
-
-pub fn row<S: Subject>(subject: S, tokens: usize, choice: Option<S::Choice>) -> String {
-    format!("{} {tokens} {}", subject.show(), choice.map_or("default".into(), |choice| choice.to_string()))
-}
-
 pub fn parse_size(text: &str) -> Result<usize> {
     let size = text.parse::<i32>().ok().filter(|&size| size > 0);
     size.map(|size| size as usize).ok_or_else(|| error!(Config, "{text} is not a positive size"))

@@ -20,7 +20,7 @@ use crate::quant::random_blocks;
 #[test]
 fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
     use Format::*;
-    let roomy = (!strata_sim::is_real_gpu()).then(|| {
+    let roomy = strata_sim::can_simulate().then(|| {
         let simulator = Simulator::of_form("sm_89");
         simulator.set(Knob::SharedBytes, 227 << 10);
         testing::settings(&simulator.settings())
@@ -30,7 +30,7 @@ fn every_tile_gives_the_defaults_bits_and_stays_within_its_outputs() {
     for settings in testing::gpus_in_every_form().into_iter().chain(roomy) {
         // Only so do the warpgroup tiles for Q2_0 take a short prompt.
         let settings = Settings { reproducible: true, ..settings };
-        let context = Context::open(&settings, Capacity { slots: 1, context: 1 }, &Log::default()).unwrap();
+        let context = Context::open(&settings, Capacity::new(1, 1), &Log::default()).unwrap();
         let mut judge = Judge::new(&context.gpu, 1.0).unwrap();
         let dense = [(BF16, 260, 384), (F16, 21, 64), (Q8_0, 130, 96)].map(|matrix| (matrix, None));
         let routed = [(Q2_0, 130, 64), (Q5_1, 16, 160), (IQ2_XS, 16, 256)].map(|matrix| (matrix, Some((4, 3))));
@@ -72,6 +72,7 @@ fn a_row_names_weights_and_a_tile() {
 
 #[test]
 fn an_engine_follows_the_tuners_table_without_a_change_in_its_answer() {
+    strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
     let folder = tempfile::tempdir().unwrap();
     let tuning = GemmTuning { tokens: vec![3], min_gain: 1e9, ..GemmTuning::default() };

@@ -20,7 +20,7 @@ impl TileCheck {
     pub fn open(settings: &Settings) -> Result<Self> {
         // Only so do the warpgroup tiles for Q2_0 take a short prompt.
         let settings = &Settings { reproducible: true, ..settings.clone() };
-        Context::open(settings, Capacity { slots: 1, context: 1 }, &Log::default()).map(Self)
+        Context::open(settings, Capacity::new(1, 1), &Log::default()).map(Self)
     }
 
     /// Demands the default tile's bits from each of the others, and returns the number of tiles.

@@ -117,7 +117,7 @@ impl<'a> TileTrial<'a> {
         let arrays = Arrays::new(&mut Cursor::at(memory.address()), specimen, tokens);
         arrays.codebooks.upload_codebooks(stream)?;
 
-        let (mut bytes, mut packed) = (vec![0; source.bytes()], vec![0; packed_size(source)]);
+        let [mut bytes, mut packed] = [source.bytes(), packed_size(source)].map(|length| vec![0; length]);
         source.read(0, &mut bytes)?;
         pack(source.format, &bytes, source.columns, &mut packed);
         arrays.matrices.iter().try_for_each(|matrix| stream.upload(matrix.address(), &packed))?;
@@ -142,30 +142,16 @@ impl<'a> TileTrial<'a> {
         kernels.quantise_vectors.launch(stream, Grid::per_vector(source.columns, tokens), &args).map(|()| trial)
     }
 
-    fn parts(&self) -> [Part; 1] {
-        [(self.arrays.guarded_out.skip(GUARD), self.weights)]
-    }
-
-    fn matmul(&self) -> Matmul<'_> {
-        let Arrays { scratch, x, .. } = self.arrays;
+    fn matmul(&self) -> (Matmul<'_>, [Part; 1]) {
+        let Arrays { scratch, x, guarded_out, .. } = self.arrays;
         let arithmetic = Arithmetic { context: self.context, is_short_prompt: self.is_short_prompt };
-        Matmul { arithmetic, scratch, x, vectors: &self.vectors, gathers: true }
-    }
-}
-
-impl Drop for TileTrial<'_> {
-    fn drop(&mut self) {
-        // A stream that has failed touches the memory no more.
-        let _ = self.context.gpu.is_hung() || self.context.stream.synchronize().is_ok();
+        let matmul = Matmul { arithmetic, scratch, x, vectors: &self.vectors, gathers: true };
+        (matmul, [(guarded_out.skip(GUARD), self.weights)])
     }
 }
 
 impl Trial for TileTrial<'_> {
-    type Subject = Operand;
-
-    fn subject(&self) -> Operand {
-        self.specimen.operand()
-    }
+    type Choice = Tile;
 
     fn stream(&self) -> &Stream {
         &self.context.stream
@@ -192,14 +178,14 @@ impl Trial for TileTrial<'_> {
     }
 
     fn candidates(&mut self) -> Result<Vec<Tile>> {
-        let (matmul, parts) = (self.matmul(), self.parts());
+        let (matmul, parts) = self.matmul();
         let default = matmul.default_tile(&parts);
         let is_candidate = |&tile: &Tile| tile.name != default.name && matmul.runs(tile, &parts);
         Ok(Tile::ALL.into_iter().filter(is_candidate).collect())
     }
 
     fn queue(&mut self, tile: Option<Tile>) -> Result<bool> {
-        let (matmul, parts) = (self.matmul(), self.parts());
+        let (matmul, parts) = self.matmul();
         matmul.launch(tile.unwrap_or_else(|| matmul.default_tile(&parts)), &parts).map(|()| true)
     }
 

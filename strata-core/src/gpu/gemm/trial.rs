@@ -1,6 +1,7 @@
 //! Finds the fastest kernel that computes one matmul rightly.
 
-use super::table::{self, Subject};
+use std::fmt::Display;
+
 use crate::Result;
 use crate::error::ensure;
 use crate::gpu::driver::{Event, Gpu, Stream};
@@ -15,22 +16,19 @@ const FINALISTS: usize = 8;
 const ROUNDS: usize = 3;
 const RUNS: u32 = 3;
 
-type Choice<T> = <<T as Trial>::Subject as Subject>::Choice;
-
 /// One matmul on made-up inputs. A choice of `None` is the default kernel.
 pub trait Trial {
-    type Subject: Subject;
+    type Choice: Copy + Display;
 
-    fn subject(&self) -> Self::Subject;
     fn stream(&self) -> &Stream;
     /// Later calls are about this many tokens, which are no more than the trial was made for.
     fn set_tokens(&mut self, tokens: usize) -> Result<()>;
     /// The kernels besides the default.
-    fn candidates(&mut self) -> Result<Vec<Choice<Self>>>;
+    fn candidates(&mut self) -> Result<Vec<Self::Choice>>;
     /// Whether the kernel accepts the matmul.
-    fn queue(&mut self, choice: Option<Choice<Self>>) -> Result<bool>;
+    fn queue(&mut self, choice: Option<Self::Choice>) -> Result<bool>;
     /// Computes the matmul into `outputs`. False if the kernel refuses, or writes anywhere else.
-    fn compute(&mut self, choice: Option<Choice<Self>>, outputs: &mut Vec<f32>) -> Result<bool>;
+    fn compute(&mut self, choice: Option<Self::Choice>, outputs: &mut Vec<f32>) -> Result<bool>;
     fn agree(outputs: &[f32], reference: &[f32]) -> bool;
 }
 
@@ -49,8 +47,8 @@ impl Judge {
         Ok(Self { min_gain, events, reference: Vec::new(), outputs: Vec::new() })
     }
 
-    /// The table's row for this many tokens, with the times as its comment.
-    pub fn row<T: Trial>(&mut self, trial: &mut T, tokens: usize) -> Result<String> {
+    /// The last field of a table's row for this many tokens, with the times as its comment.
+    pub fn choose<T: Trial>(&mut self, trial: &mut T, tokens: usize) -> Result<String> {
         trial.set_tokens(tokens)?;
         let mut ranked = Vec::new();
         for choice in trial.candidates()? {
@@ -69,19 +67,16 @@ impl Judge {
         }
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
 
-        let subject = trial.subject();
-        let min_gain = self.min_gain;
-        let row = |choice| format!("{}  # default {default:.3} ms", table::row(subject, tokens, choice));
-        for (milliseconds, choice) in ranked.into_iter().filter(|(time, _)| time * min_gain <= default) {
-            if self.is_right(trial, choice, tokens)? {
-                return Ok(format!("{}, tuned {milliseconds:.3} ms\n", row(Some(choice))));
+        for (milliseconds, choice) in ranked {
+            if milliseconds * self.min_gain <= default && self.is_right(trial, choice, tokens)? {
+                return Ok(format!("{choice}  # default {default:.3} ms, tuned {milliseconds:.3} ms"));
             }
         }
-        Ok(row(None) + "\n")
+        Ok(format!("default  # default {default:.3} ms"))
     }
 
     /// The mean milliseconds of `runs` after one more. A kernel that refuses takes for ever.
-    fn time<T: Trial>(&self, trial: &mut T, choice: Option<Choice<T>>, runs: u32) -> Result<f64> {
+    fn time<T: Trial>(&self, trial: &mut T, choice: Option<T::Choice>, runs: u32) -> Result<f64> {
         for run in 0..=runs {
             if !trial.queue(choice)? {
                 return Ok(f64::INFINITY);
@@ -96,7 +91,7 @@ impl Judge {
     }
 
     /// Whether a kernel agrees with the default, also for the ragged numbers of tokens that will be sent its way.
-    pub fn is_right<T: Trial>(&mut self, trial: &mut T, choice: Choice<T>, tokens: usize) -> Result<bool> {
+    pub fn is_right<T: Trial>(&mut self, trial: &mut T, choice: T::Choice, tokens: usize) -> Result<bool> {
         let counts = [0, 1, 37, 63].map(|fewer| tokens.saturating_sub(fewer)).into_iter().chain([tokens / 2 + 1]);
         for count in counts.filter(|&count| count > 0) {
             trial.set_tokens(count)?;

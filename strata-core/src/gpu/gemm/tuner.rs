@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::blas_trial::BlasTrial;
-use super::table::{self, Subject, Target};
+use super::table::{Subject, Target};
 use super::tile::Operand;
 use super::tile_trial::{Specimen, TileTrial};
 use super::trial::{Judge, Trial};
 use crate::backend::{Capacity, Declared};
 use crate::config::Settings;
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::gpu::Context;
 use crate::gpu::driver::{self, Rocblas, Shape};
 use crate::{Log, Result};
@@ -62,50 +62,51 @@ impl Default for GemmTuning {
 }
 
 impl GemmTuning {
-    /// `model` is what a model declares, and the size of its vocabulary.
+    /// `declared` is what a model with this `vocabulary` declares, or nothing.
     pub(crate) fn measure(
         &self,
         settings: &Settings,
-        model: Option<(Declared, usize)>,
-        progress: &mut dyn FnMut(usize, usize),
+        declared: &Declared,
+        vocabulary: usize,
+        mut progress: impl FnMut(usize, usize),
     ) -> Result<Vec<GemmTable>> {
         self.check()?;
-        let specimens =
-            model.as_ref().map_or(Vec::new(), |(declared, vocabulary)| Specimen::all(declared, *vocabulary));
-        let open = |(declared, _)| {
-            let context = Context::open(settings, Capacity { slots: 1, context: 1 }, &Log::default());
-            context.map(|context| Context { declared, ..context })
-        };
-        let context = model.map(open).transpose()?;
-        let context = context.as_ref();
-        let gpu = context.map_or_else(|| driver::open(settings), |context| Ok(context.gpu.clone()))?;
-
+        let specimens = Specimen::all(declared, vocabulary);
         let mut tiles: Vec<_> = specimens.iter().map(|specimen| (specimen, self.tokens_for(specimen))).collect();
         tiles.retain(|(_, tokens)| !tokens.is_empty());
+        let open = || Context::open(settings, Capacity::new(1, 1), &Log::default());
+        let context = (!tiles.is_empty()).then(open).transpose()?;
+        let gpu = context.as_ref().map_or_else(|| driver::open(settings), |context| Ok(context.gpu.clone()))?;
         let mut rocblas = Rocblas::open(&gpu, &settings.library_dirs);
-        if let (true, Err(cause)) = (tiles.is_empty(), &rocblas) {
-            return Err(error!(
-                Config,
-                "there is nothing to tune: no matrix of a model is among the cases, and {cause}"
-            ));
+        if let Err(cause) = &rocblas {
+            let lack = "no matrix of a model is among the cases";
+            ensure!(!tiles.is_empty(), Config, "there is nothing to tune: {lack}, and {cause}");
         }
         let shapes = if rocblas.is_ok() { self.blas_shapes(&specimens) } else { BTreeMap::new() };
 
         let total = tiles.iter().map(|(_, tokens)| tokens).chain(shapes.values()).map(BTreeSet::len).sum();
-        let mut search = Search { judge: Judge::new(&gpu, self.min_gain)?, done: 0, total, progress };
+        let mut done = 0;
+        let mut advance = || {
+            done += 1;
+            progress(done, total);
+        };
+        let judge = &mut Judge::new(&gpu, self.min_gain)?;
+        let most = |tokens: &BTreeSet<usize>| tokens.last().copied().unwrap_or(1);
         let arch = &gpu.device().arch;
         let mut tables = Vec::new();
-        if let Some(context) = context.filter(|_| !tiles.is_empty()) {
+        if let Some(context) = &context {
             let mut table = GemmTable::new::<Operand>(Target { arch, version: &context.multipliers.identity });
             for (specimen, tokens) in &tiles {
-                table.text += &search.rows(tokens, |most| TileTrial::new(context, specimen, most))?;
+                let trial = TileTrial::new(context, specimen, most(tokens))?;
+                table.add_rows(specimen.operand(), tokens, judge, trial, &mut advance)?;
             }
             tables.push(table);
         }
         if let Ok(rocblas) = &mut rocblas {
             let mut table = GemmTable::new::<Shape>(Target { arch, version: rocblas.version() });
             for (&shape, tokens) in &shapes {
-                table.text += &search.rows(tokens, |most| BlasTrial::new(&gpu, rocblas, shape, most))?;
+                let trial = BlasTrial::new(&gpu, rocblas, shape, most(tokens))?;
+                table.add_rows(shape, tokens, judge, trial, &mut advance)?;
             }
             tables.push(table);
         }
@@ -151,29 +152,25 @@ impl GemmTuning {
 
 impl GemmTable {
     fn new<S: Subject>(target: Target) -> Self {
-        let text = format!("{}\n# {}\n", table::header::<S>(target), S::ROW);
+        let text = format!("{} {} {}\n# {}\n", S::MAGIC, target.arch, target.version, S::ROW);
         Self { setting: S::SETTING, file_name: S::file_name(target), text }
     }
-}
 
-struct Search<'a> {
-    judge: Judge,
-    done: usize,
-    total: usize,
-    progress: &'a mut dyn FnMut(usize, usize),
-}
-
-impl Search<'_> {
-    /// One subject's rows. `trial` is told the most tokens that it must have room for.
-    fn rows<T: Trial>(&mut self, tokens: &BTreeSet<usize>, trial: impl FnOnce(usize) -> Result<T>) -> Result<String> {
-        let mut trial = trial(tokens.last().copied().unwrap_or(1))?;
-        let mut text = String::new();
+    fn add_rows(
+        &mut self,
+        subject: impl Subject,
+        tokens: &BTreeSet<usize>,
+        judge: &mut Judge,
+        mut trial: impl Trial,
+        mut advance: impl FnMut(),
+    ) -> Result<()> {
+        let subject = subject.show();
         for &tokens in tokens {
-            let row = self.judge.row(&mut trial, tokens);
-            text += &row.map_err(|error| error.about(format_args!("{} at {tokens} tokens", trial.subject().show())))?;
-            self.done += 1;
-            (self.progress)(self.done, self.total);
+            let choice = judge.choose(&mut trial, tokens);
+            let choice = choice.map_err(|error| error.about(format_args!("{subject} at {tokens} tokens")))?;
+            self.text += &format!("{subject} {tokens} {choice}\n");
+            advance();
         }
-        Ok(text)
+        Ok(())
     }
 }

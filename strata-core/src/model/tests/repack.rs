@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::gguf::{Gguf, Tensor, Value, Writer};
+use crate::gguf::{Gguf, Value, Writer};
 use crate::quant::Format;
 
 /// A stacked tensor and its parts, first part first.
@@ -15,64 +15,88 @@ const STACKS: [(&str, &[&str]); 6] = [
     ("ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"]),
 ];
 
+pub struct Tensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub format: Format,
+    pub bytes: Vec<u8>,
+}
+
+/// A model's architecture, its keys and its tensors.
+fn read(source: &Path) -> (String, Writer, Vec<Tensor>) {
+    let gguf = Gguf::open(source).unwrap();
+    let (keys, names) = gguf.contents();
+    let mut writer = Writer::default();
+    keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
+    let tensors = names.map(|name| {
+        let crate::gguf::Tensor { shape, rows } = gguf.tensor(name).unwrap().unwrap();
+        let mut bytes = vec![0; rows.bytes()];
+        rows.read(0, &mut bytes).unwrap();
+        Tensor { name: name.clone(), shape, format: rows.format, bytes }
+    });
+    (gguf.require("general.architecture").unwrap(), writer, tensors.collect())
+}
+
+/// Adds the tensors to a header, and gives their data.
+fn declare(writer: &mut Writer, tensors: &[Tensor]) -> Vec<u8> {
+    tensors.iter().for_each(|tensor| _ = writer.tensor(&tensor.name, &tensor.shape, tensor.format));
+    Vec::from_iter(tensors.iter().map(|tensor| &tensor.bytes[..])).concat()
+}
+
+pub fn write(path: &Path, mut keys: Writer, tensors: &[Tensor]) {
+    let data = declare(&mut keys, tensors);
+    let mut output = keys.create(path).unwrap();
+    output.write(&data).and_then(|()| output.finish()).unwrap();
+}
+
 /// Writes the target as three shards with stacked projections, and the MTP head as a side file.
 pub fn stack_and_split(source: &Path, folder: &Path) -> (Vec<PathBuf>, PathBuf) {
-    let gguf = Gguf::open(source).unwrap();
-    let architecture: String = gguf.require("general.architecture").unwrap();
-    let draft = format!("blk.{}.", gguf.require::<usize>(&format!("{architecture}.block_count")).unwrap() - 1);
-    let (keys, tensors) = gguf.contents();
-    let (side, target): (Vec<_>, Vec<_>) = tensors.partition(|name| name.starts_with(&draft));
-    let write = |stem: &str, names: &[&String], shards: usize| {
-        let mut writer = Writer::default();
-        let mut data = Vec::new();
-        let mut count = 0;
-        keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
-        for (name, parts) in names.iter().filter_map(|name| stacked(&gguf, name)) {
-            let mut shape = parts[0].shape.clone();
-            let matrices = shape.get(2).copied().unwrap_or(1);
-            if parts.len() > 1 {
-                shape[1] = parts.iter().map(|part| part.rows.count / matrices).sum();
-            }
-            writer.tensor(name, &shape, parts[0].rows.format);
-            count += 1;
-            for (matrix, Tensor { rows, .. }) in
-                (0..matrices).flat_map(|matrix| parts.iter().map(move |part| (matrix, part)))
-            {
-                let mut bytes = vec![0; rows.bytes() / matrices];
-                rows.read(matrix * rows.count / matrices, &mut bytes).unwrap();
-                data.extend(bytes);
-            }
-        }
-        let counts: Vec<_> = (0..shards).map(|shard| (count + shard) / shards).collect();
+    let (_, keys, tensors) = read(source);
+    let draft = tensors.iter().find_map(|tensor| tensor.name.strip_suffix("nextn.eh_proj.weight")).unwrap();
+    let stacks = tensors.iter().filter_map(|tensor| stacked(&tensors, tensor));
+    let (side, target): (Vec<_>, Vec<_>) = stacks.partition(|tensor| tensor.name.starts_with(draft));
+    let write = |stem: &str, tensors: &[Tensor], shards: usize| {
+        let mut writer = keys.clone();
+        let data = declare(&mut writer, tensors);
+        let counts: Vec<_> = (0..shards).map(|shard| (tensors.len() + shard) / shards).collect();
         writer.write_split(&folder.join(stem), &counts, &data).unwrap()
     };
     (write("target", &target, 3), write("draft", &side, 1).remove(0))
 }
 
+/// The stack that `first` starts, which may be of it alone; nothing if it is a later part of one.
+fn stacked(all: &[Tensor], first: &Tensor) -> Option<Tensor> {
+    let role = first.name.trim_end_matches(".weight").rsplit('.').next()?;
+    let alone = [role];
+    let (whole, roles) = STACKS.into_iter().find(|(_, parts)| parts.contains(&role)).unwrap_or((role, &alone));
+    let find = |part: &&str| all.iter().find(|tensor| tensor.name == first.name.replace(role, part));
+    let parts: Vec<_> = roles.iter().map(|part| find(part).unwrap()).collect();
+    let mut shape = first.shape.clone();
+    if parts.len() > 1 {
+        shape[1] = parts.iter().map(|part| part.shape[1]).sum();
+    }
+    // Each expert has its own stack.
+    let count = shape.get(2).copied().unwrap_or(1);
+    let pieces =
+        (0..count).flat_map(|n| parts.iter().flat_map(move |part| part.bytes.chunks(part.bytes.len() / count).nth(n)));
+    let bytes = Vec::from_iter(pieces).concat();
+    (role == roles[0]).then(|| Tensor { name: first.name.replace(role, whole), shape, format: first.format, bytes })
+}
+
 /// Copies a model with only the last tap of each convolution: alone, or with zeros for the others.
 pub fn keep_last_tap(source: &Path, copy: &Path, alone: bool) {
-    let gguf = Gguf::open(source).unwrap();
-    let mut writer = Writer::default();
-    let mut data = Vec::new();
-    let (keys, tensors) = gguf.contents();
-    for (name, value) in keys {
-        writer.key(name, if alone && name.ends_with(".conv_kernel") { 1_u32.into() } else { value.clone() });
+    let (architecture, mut keys, mut tensors) = read(source);
+    for Tensor { shape, format, bytes, .. } in tensors.iter_mut().filter(|tensor| tensor.name.contains("conv1d")) {
+        let earlier = format.bytes(shape[0] - 1);
+        let zeros = vec![0; if alone { 0 } else { earlier }];
+        *bytes = bytes.chunks(format.bytes(shape[0])).flat_map(|taps| [&zeros, &taps[earlier..]].concat()).collect();
+        shape.drain(..usize::from(alone));
     }
-    for name in tensors {
-        let Tensor { mut shape, rows } = gguf.tensor(name).unwrap().unwrap();
-        let mut bytes = vec![0; rows.bytes()];
-        rows.read(0, &mut bytes).unwrap();
-        if name.contains("conv1d") {
-            let earlier = rows.format.bytes(rows.columns - 1);
-            let zeros = vec![0; if alone { 0 } else { earlier }];
-            bytes = bytes.chunks(rows.row_bytes()).flat_map(|taps| [&zeros, &taps[earlier..]].concat()).collect();
-            shape.drain(..usize::from(alone));
-        }
-        writer.tensor(name, &shape, rows.format);
-        data.extend(bytes);
+    if alone {
+        keys.key(format!("{architecture}.ssm.conv_kernel"), 1_u32)
+            .key(format!("{architecture}.ple.conv_kernel"), 1_u32);
     }
-    let mut output = writer.create(copy).unwrap();
-    output.write(&data).and_then(|()| output.finish()).unwrap();
+    write(copy, keys, &tensors);
 }
 
 /// A tensor of f32 values: its name, its shape, and the one value that fills it.
@@ -80,38 +104,11 @@ pub type Filled<'a> = (&'a str, &'a [usize], f32);
 
 /// Copies a model with more tensors, and with keys under its architecture's prefix set.
 pub fn extend(source: &Path, copy: &Path, more_keys: &[(&str, Value)], more_tensors: &[Filled]) {
-    let gguf = Gguf::open(source).unwrap();
-    let architecture: String = gguf.require("general.architecture").unwrap();
-    let mut writer = Writer::default();
-    let mut data = Vec::new();
-    let (keys, tensors) = gguf.contents();
-    keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
-    more_keys.iter().for_each(|(name, value)| _ = writer.key(format!("{architecture}.{name}"), value.clone()));
-    for name in tensors {
-        let Tensor { shape, rows } = gguf.tensor(name).unwrap().unwrap();
-        let mut bytes = vec![0; rows.bytes()];
-        rows.read(0, &mut bytes).unwrap();
-        writer.tensor(name, &shape, rows.format);
-        data.extend(bytes);
-    }
+    let (architecture, mut keys, mut tensors) = read(source);
+    more_keys.iter().for_each(|(name, value)| _ = keys.key(format!("{architecture}.{name}"), value.clone()));
     for &(name, shape, value) in more_tensors {
-        writer.tensor(name, shape, Format::F32);
-        data.extend(value.to_le_bytes().repeat(shape.iter().product()));
+        let bytes = value.to_le_bytes().repeat(shape.iter().product());
+        tensors.push(Tensor { name: name.into(), shape: shape.into(), format: Format::F32, bytes });
     }
-    let mut output = writer.create(copy).unwrap();
-    output.write(&data).and_then(|()| output.finish()).unwrap();
-}
-
-/// The tensor that `name` starts, with its parts; nothing if `name` is a later part of one.
-fn stacked(gguf: &Gguf, name: &str) -> Option<(String, Vec<Tensor>)> {
-    let tensor = |name: &str| gguf.tensor(name).unwrap().unwrap();
-    for (whole, parts) in STACKS {
-        for (index, part) in parts.iter().enumerate() {
-            if let Some(block) = name.strip_suffix(&format!(".{part}.weight")) {
-                let parts = parts.iter().map(|part| tensor(&format!("{block}.{part}.weight")));
-                return (index == 0).then(|| (format!("{block}.{whole}.weight"), parts.collect()));
-            }
-        }
-    }
-    Some((name.into(), vec![tensor(name)]))
+    write(copy, keys, &tensors);
 }

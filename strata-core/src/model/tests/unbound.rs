@@ -1,10 +1,9 @@
 //! Files with keys and tensors beyond those that the architectures are known to need.
 
-use std::sync::{Arc, Mutex};
-
 use super::repack::{Filled, extend};
 use super::*;
 use crate::gguf::Value;
+use crate::gpu::tests::rig::Messages;
 
 fn granite() -> PathBuf {
     fixture("released", "granite.gguf")
@@ -28,12 +27,10 @@ fn in_draft(model: &Path, name: &str) -> String {
 fn declare(source: &Path, keys: &[(&str, Value)], tensors: &[Filled], want_draft: bool) -> Result<String> {
     let copy = tempfile::NamedTempFile::new().unwrap();
     extend(source, copy.path(), keys, tensors);
-    let messages = Arc::new(Mutex::new(String::new()));
-    let sink = messages.clone();
-    let log = Log::new(move |_, message| sink.lock().unwrap().push_str(message));
-    let backend = CpuLoader::new(&cpu(), Capacity { slots: 1, context: PAGE }, &log)?;
-    Model::declare(&Gguf::open(copy.path())?, None, want_draft, Box::new(backend), &log)?;
-    Ok(messages.lock().unwrap().clone())
+    let messages = Messages::default();
+    let backend = CpuLoader::new(&cpu(), Capacity::new(1, PAGE), &messages.log())?;
+    Model::declare(&Gguf::open(copy.path())?, None, want_draft, Box::new(backend), &messages.log())?;
+    Ok(messages.text())
 }
 
 #[test]

@@ -161,12 +161,12 @@ fn a_window_has_no_pages_and_survives_any_passes_rejected_rows_and_a_checkpoint(
             case.run(slot, cut[1]..cut[1] + MAX_TENTATIVE);
             case.inputs[1].1.reverse();
         }
-        let checkpoint = case.rig.backend.checkpoint(slot).unwrap();
+        let checkpoint = case.rig.0.checkpoint(slot).unwrap();
         assert_eq!(checkpoint.len(), PAGE * SHAPE.kv_heads * 2 * 32 * size_of::<half::f16>());
-        case.rig.backend.restore(1 - slot, &checkpoint).unwrap();
+        case.rig.0.restore(1 - slot, &checkpoint).unwrap();
     }
     assert!(pieces == whole);
-    assert!(case.rig.backend.read_pages(0, 0..2).unwrap().is_empty());
+    assert!(case.rig.0.read_pages(0, 0..2).unwrap().is_empty());
 }
 
 #[test]

@@ -1,10 +1,8 @@
 //! The operations that treat each row on its own, against their formulas.
 
-use std::io::Write;
-use std::sync::Arc;
-
 use super::*;
-use crate::gguf::{Rows, Shard};
+use crate::gguf::Rows;
+use crate::gpu::tests::stored;
 use crate::quant::Format;
 
 const WIDTH: usize = 32;
@@ -21,17 +19,11 @@ impl Weights {
     }
 
     fn source(&self) -> Rows {
-        let mut file = tempfile::tempfile().unwrap();
-        file.write_all(bytemuck::cast_slice(&self.0)).unwrap();
-        let shard = Arc::new(Shard { path: "weights".into(), file });
-        Rows {
-            shard,
-            name: "weights".into(),
-            offset: 0,
-            format: Format::F32,
-            count: self.0.len() / WIDTH,
-            columns: WIDTH,
-        }
+        stored(Format::F32, WIDTH, bytemuck::cast_slice(&self.0))
+    }
+
+    fn with_bias(&self, loader: &mut dyn Loader, bias: &[f32]) -> Linear {
+        Linear { matrix: loader.declare_matrix(self.source()), bias: Some(loader.declare_vector(bias.into())) }
     }
 
     fn times(&self, x: &[f32]) -> Vec<f32> {
@@ -89,10 +81,7 @@ fn a_projection_adds_its_bias() {
     let matrix = Weights::new(WIDTH, 0);
     let bias = random_values(WIDTH, 1);
     check(
-        |loader| Linear {
-            matrix: loader.declare_matrix(matrix.source()),
-            bias: Some(loader.declare_vector(bias.clone())),
-        },
+        |loader| matrix.with_bias(loader, &bias),
         |ops, y, x, &linear| ops.project(&[(y, linear)], x),
         |x| add(&matrix.times(x), &bias),
     );
@@ -107,7 +96,7 @@ fn logits_are_scaled_and_then_capped() {
     let inputs = [random_rows(x, 1)];
     rig.run(0, 0..1, &inputs, x, &|ops| ops.head(x, &Head { matrix, scale: 3.0, soft_cap: Some(2.0) }));
     let expected = Vec::from_iter(weights.times(&inputs[0].1).iter().map(|logit| 2.0 * (1.5 * logit).tanh()));
-    assert_close(rig.backend.logits(0).unwrap(), &expected, 1e-5, "logits");
+    assert_close(rig.0.logits(0).unwrap(), &expected, 1e-5, "logits");
 }
 
 /// The indices of the `count` highest scores.
@@ -155,23 +144,11 @@ fn experts_follow_their_router_and_their_activation() {
     for (scoring, has_choice_bias, groups, renormalise, activation) in cases {
         let declared = std::cell::OnceCell::new();
         let declare = |loader: &mut dyn Loader| {
-            let router = Router {
-                logits: Linear {
-                    matrix: loader.declare_matrix(logits.source()),
-                    bias: Some(loader.declare_vector(bias.clone())),
-                },
-                scoring,
-                choice_bias: has_choice_bias.then(|| loader.declare_vector(choice_bias.clone())),
-                groups,
-                used: USED,
-                renormalise,
-                scale: 2.5,
-            };
-            let sources = networks[..EXPERTS].iter().map(|[gate, up, down]| ExpertRows {
-                gate: gate.source(),
-                up: up.source(),
-                down: down.source(),
-            });
+            let logits = logits.with_bias(loader, &bias);
+            let choice_bias = has_choice_bias.then(|| loader.declare_vector(choice_bias.clone()));
+            let router = Router { logits, scoring, choice_bias, groups, used: USED, renormalise, scale: 2.5 };
+            let sources = networks[..EXPERTS].iter().map(|network| network.each_ref().map(Weights::source));
+            let sources = sources.map(|[gate, up, down]| ExpertRows { gate, up, down });
             let experts = loader.declare_experts(sources.collect(), USED, activation);
             let [gate, up, down] = networks[EXPERTS].each_ref().map(|matrix| loader.declare_matrix(matrix.source()));
             let shared = SharedExpert { ffn: Ffn { gate, up, down, activation }, gate: None };

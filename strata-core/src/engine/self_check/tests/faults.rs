@@ -14,8 +14,8 @@ fn card(form: Option<&str>, roomy: bool) -> (Simulator, Config) {
         simulator.install_rocblas();
     }
     // With nothing running beside the faulty kernel, no other's output can be taken for its own.
-    let alone = [("sh_stream", "false".into()), ("adapt_swaps", "0".into()), ("threads", "1".into())];
-    let config = config(&[&simulator.settings()[..], &alone, &[("hip_prompt_f16", roomy.to_string())]].concat());
+    let config =
+        config(&simulator.settings(), &format!("sh_stream=false adapt_swaps=0 threads=1 hip_prompt_f16={roomy}"));
     (simulator, config)
 }
 
@@ -47,9 +47,7 @@ fn assert_every_fault_is_found(form: Option<&str>, batches: &[Batch]) {
 
 #[test]
 fn a_fault_in_any_one_kernel_is_found() {
-    if strata_sim::is_real_gpu() {
-        return eprintln!("skipped: only the simulator has faulty kernels");
-    }
+    strata_sim::needs_simulator!();
     if std::env::var_os("TEST_EVERY_FAULT").is_some() {
         let batches = Batch::gather(builtin::operations());
         return FORMS.iter().for_each(|form| assert_every_fault_is_found(Some(form), &batches));
@@ -61,9 +59,7 @@ fn a_fault_in_any_one_kernel_is_found() {
 
 #[test]
 fn the_error_names_the_operation_and_the_path() {
-    if strata_sim::is_real_gpu() {
-        return eprintln!("skipped: only the simulator has faulty kernels");
-    }
+    strata_sim::needs_simulator!();
     let (simulator, config) = card(None, false);
     let error = simulator.with_faulty_kernel("project_Q6_K", || self_check(&config, &Log::default())).unwrap_err();
     let message = error.to_string();

@@ -1,12 +1,11 @@
 //! Every tensor role in every format that the published packs of Qwen3.8-Flash-Next and its draft files use for it.
 
-use std::path::Path;
-
+use super::builtin::mixer;
 use super::sample::{self, Sizes, VOCABULARY};
 use super::*;
-use crate::backend::{Loader, Row, Stage};
+use crate::backend::{Row, Stage};
 use crate::config::KvChoice;
-use crate::gguf::Gguf;
+use crate::model::tests::{cpu, open_files};
 use crate::model::{Model, Run};
 use crate::quant::Format::{self, *};
 
@@ -43,49 +42,45 @@ fn write_pack(path: &Path, sizes: Sizes, pack: usize) {
     });
 }
 
+fn check(operations: &[Operation], settings: &Settings, extent: Extent) {
+    check_operations(operations.into(), settings, extent, &Log::new(|_, finding| println!("{finding}"))).unwrap();
+}
+
 #[test]
 fn every_operation_of_every_pack_agrees_with_the_cpu() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("pack.gguf");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    // The simulator is slow, and other tests take it through the tiles and the FP16 route.
+    let is_real = strata_sim::is_real_gpu();
     let mut operations = Vec::new();
     for pack in 0..PACKS {
-        write_pack(&path, if strata_sim::is_real_gpu() { Sizes::REAL } else { Sizes::SMALL }, pack);
-        let mut found = survey::operations(&Settings { model: Some(path.clone()), ..Settings::default() }).unwrap();
-        found.retain(|operation| !operations.contains(operation));
-        operations.extend(found);
+        write_pack(file.path(), if is_real { Sizes::REAL } else { Sizes::SMALL }, pack);
+        operations.extend(survey(file.path()));
     }
-    // The simulator is slow, and other tests take it through the tiles and the FP16 route.
-    operations.retain(|operation| strata_sim::is_real_gpu() || !matches!(operation, Operation::Tiles { .. }));
-    let extent = if strata_sim::is_real_gpu() { Extent::Full } else { Extent::Brief };
-    let routes: &[bool] = if strata_sim::is_real_gpu() { &[true, false] } else { &[true] };
+    operations.retain(|operation| is_real || !matches!(operation, Operation::Tiles(..)));
     for gpu in testing::gpus() {
-        for &dense_mmq in routes {
-            check_operations(operations.clone(), &Settings { dense_mmq, ..gpu.clone() }, extent, &printing()).unwrap();
+        check(&operations, &gpu, if is_real { Extent::Full } else { Extent::Brief });
+        if is_real {
+            check(&operations, &Settings { dense_mmq: false, ..gpu }, Extent::Full);
         }
     }
 }
 
 #[test]
 fn mixers_of_the_real_size_agree_with_the_cpu_and_so_do_those_whose_streams_cut_blocks() {
-    let mixer = |(width, streams, rank), [down, up, inject]: [Format; 3]| {
-        Operation::Mix(MixerShape { width, streams, rank, down, up, inject: Some(inject) })
-    };
-    let real = [[Q8_0, Q8_0, F32], [Q4_K, Q5_0, Q6_K]].map(|formats| mixer((2560, 4, 320), formats));
-    // In the first, only some streams need a second slice. The second ends within 256 columns.
-    let ragged = [
-        mixer((1216, 4, 32), [Q6_K, Q8_0, BF16]),
-        mixer((96, 3, 32), [Q8_0, F16, Q4_0]),
-        mixer((160, 2, 64), [F32, Q2_0, Q2_0]),
+    let mixers = [
+        mixer(2560, 4, 320, [Q8_0, Q8_0], Some(F32)),
+        mixer(2560, 4, 320, [Q4_K, Q5_0], Some(Q6_K)),
+        // In the first of these, only some streams need a second slice. The second ends within 256 columns.
+        mixer(1216, 4, 32, [Q6_K, Q8_0], Some(BF16)),
+        mixer(96, 3, 32, [Q8_0, F16], Some(Q4_0)),
+        mixer(160, 2, 64, [F32, Q2_0], Some(Q2_0)),
     ];
-    for gpu in testing::gpus() {
-        check_operations([&real[..], &ragged].concat(), &gpu, Extent::Brief, &printing()).unwrap();
-    }
+    testing::gpus().iter().for_each(|gpu| check(&mixers, gpu, Extent::Brief));
 }
 
 /// The logits of the target and of the MTP head, in a prompt chunk and then in a decode window.
-fn logits(path: &Path, backend: Box<dyn Loader>) -> Vec<f32> {
-    let model = Model::declare(&Gguf::open(path).unwrap(), None, true, backend, &Log::default()).unwrap();
-    let mut model = model.load(&|_, _| Ok(())).unwrap();
+fn logits(path: &Path, settings: Settings) -> Reading {
+    let mut model = open_files(&Settings { kv: KvChoice::Fp16, ..settings }, path, None).unwrap();
     let tokens: Vec<_> = (0..38).map(|at| (31 * at * at + at + 5) % VOCABULARY as u32).collect();
     let mut logits = Vec::new();
     let mut keep = |model: &mut Model| (0..3).for_each(|row| logits.extend(model.backend().logits(row).unwrap()));
@@ -97,26 +92,17 @@ fn logits(path: &Path, backend: Box<dyn Loader>) -> Vec<f32> {
         model.draft(Stage::Draft, &(start..end).map(row).collect::<Vec<_>>(), outputs).unwrap();
         keep(&mut model);
     }
-    logits
+    Reading { width: VOCABULARY, values: logits, ..Reading::default() }
 }
 
 #[test]
 fn every_pack_gives_the_cpus_logits_from_its_target_and_its_draft_layer() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("pack.gguf");
-    let capacity = Capacity { slots: 1, context: 64 };
+    let file = tempfile::NamedTempFile::new().unwrap();
     for (gpu, pack) in testing::gpus().iter().flat_map(|gpu| (0..PACKS).map(move |pack| (gpu, pack))) {
-        write_pack(&path, Sizes::SMALL, pack);
-        let settings = Settings { kv: KvChoice::Fp16, expert_cache: Some(4), threads: Some(2), ..gpu.clone() };
-        let reading =
-            |values| Reading { operation: 0, name: "", is_chunk: false, tolerance: 0.0, width: VOCABULARY, values };
-        let found = reading(logits(
-            &path,
-            Box::new(gpu::GpuLoader::open(&settings, capacity, &Log::default(), Compute::new).unwrap()),
-        ));
-        let expected = reading(logits(&path, Box::new(CpuLoader::new(&settings, capacity, &Log::default()).unwrap())));
+        write_pack(file.path(), Sizes::SMALL, pack);
+        let found = logits(file.path(), Settings { expert_cache: Some(4), threads: Some(2), ..gpu.clone() });
         // After a few matmuls, the two backends' roundings to 8 bits no longer have anything in common.
-        let error = found.error(&expected);
+        let error = found.error(&logits(file.path(), cpu()));
         println!("pack {pack}: {error}");
         assert!(error < 0.04, "pack {pack}: {error}");
     }

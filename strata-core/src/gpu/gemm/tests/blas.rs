@@ -3,12 +3,12 @@
 use half::f16;
 use strata_sim::{Knob, ROCBLAS_VERSION, Simulator};
 
+use crate::ErrorKind;
 use crate::gpu::driver::{self, DeviceMemory, Matmul, Shape, Stream, testing};
 use crate::gpu::gemm::blas::Blas;
 use crate::gpu::gemm::table::{self, Subject, Target};
 use crate::gpu::tests::rig::Messages;
 use crate::gpu::{GemmCase, GemmTuning};
-use crate::{Config, ErrorKind};
 
 type Table = table::Table<Shape>;
 
@@ -16,7 +16,7 @@ const TARGET: Target = Target { arch: "gfx1030", version: ROCBLAS_VERSION };
 const SHAPE: Shape = Shape { rows: 3, columns: 2, stride: 4 };
 
 fn header(target: Target) -> String {
-    table::header::<Shape>(target)
+    format!("{} {} {}", Shape::MAGIC, target.arch, target.version)
 }
 
 fn table(rows: &str) -> String {
@@ -88,9 +88,8 @@ fn fuzz_a_tuning_table_is_refused_or_names_only_its_own_solutions() {
 fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize], reproducible: bool) -> (Vec<i64>, String) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(Shape::file_name(TARGET)), text).unwrap();
-    let mut settings = testing::settings(&simulator.settings());
-    (settings.hip_prompt_f16, settings.rocblas_tuning) = (true, Some(folder.path().into()));
-    settings.reproducible = reproducible;
+    let words = format!("hip_prompt_f16=on reproducible={reproducible} rocblas_tuning={}", folder.path().display());
+    let settings = testing::config(&simulator.settings(), &words).resolve().unwrap();
     let messages = Messages::default();
 
     let gpu = driver::open(&settings).unwrap();
@@ -119,28 +118,27 @@ fn run_with_table(simulator: &Simulator, text: &str, tokens: &[usize], reproduci
 
 #[test]
 fn products_take_the_tables_rows() {
+    strata_sim::needs_simulator!();
     let rows = table("f16o 3 2 4 8 -101\nf16o 3 2 4 16 default");
-    assert_eq!(
-        run_with_table(&simulator(), &rows, &[2, 12, 13], false),
-        (vec![-101, -101, 0], "rocblas_tuning: 2 tuned launches, 0 fallbacks\n".into())
-    );
+    let (used, log) = run_with_table(&simulator(), &rows, &[2, 12, 13], false);
+    assert_eq!((&used[..], log.as_str()), (&[-101, -101, 0][..], "rocblas_tuning: 2 tuned launches, 0 fallbacks\n"));
 }
 
 #[test]
 fn a_refused_solution_falls_back_and_is_dropped_the_third_time() {
+    strata_sim::needs_simulator!();
     // The stand-in's solution -104 refuses an odd number of tokens.
     let run = |reproducible| run_with_table(&simulator(), &table("f16o 3 2 4 8 -104"), &[3, 3, 4, 3, 4], reproducible);
     assert_eq!(run(true).0, [0, 0, -104, 0, -104]);
     let (used, log) = run(false);
     assert_eq!(used, [0, 0, -104, 0, 0]);
-    assert!(
-        log.contains("no longer applies to N = 3, K = 2") && log.contains("1 tuned launches, 4 fallbacks"),
-        "{log}"
-    );
+    assert!(log.contains("no longer applies to N = 3, K = 2"), "{log}");
+    assert!(log.contains("1 tuned launches, 4 fallbacks"), "{log}");
 }
 
 #[test]
 fn a_table_that_does_not_hold_is_ignored_with_its_reason() {
+    strata_sim::needs_simulator!();
     let rows = table("f16o 3 2 4 8 -101");
     for (text, cause) in [(rows.replace(ROCBLAS_VERSION, "4.0"), "rocBLAS 4.0"), (rows + "\nf16o 3", "line 3")] {
         let (used, log) = run_with_table(&simulator(), &text, &[8], false);
@@ -151,15 +149,16 @@ fn a_table_that_does_not_hold_is_ignored_with_its_reason() {
 
 #[test]
 fn without_rocblas_there_is_no_route() {
+    strata_sim::needs_simulator!();
     let (used, log) = run_with_table(&Simulator::of_form(TARGET.arch), "", &[8], false);
     assert!(used.is_empty() && log.contains("librocblas.so.5 is not installed"), "{log}");
 }
 
 #[test]
 fn the_tuner_passes_over_faster_solutions_that_are_wrong() {
+    strata_sim::needs_simulator!();
     let simulator = simulator();
-    let mut config = Config::new();
-    simulator.settings().iter().for_each(|(key, value)| config.set(key, value).unwrap());
+    let config = testing::config(&simulator.settings(), "");
     let case = GemmCase { rows: 24, columns: 32, stride: 24, tokens: 64 };
     let mut tuning = GemmTuning { cases: vec![case, case], ..GemmTuning::default() };
     let choice = |tuning: &GemmTuning| {
