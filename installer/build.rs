@@ -1,9 +1,11 @@
 //! Packs the project's source into the installer, so that it can build the engine and the kernels anywhere, and
 //! compiles its client of the C library.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{env, io};
+
+use walkdir::WalkDir;
 
 const CRATES: [&str; 4] = ["strata-core", "strata-capi", "strata-cli", "installer"];
 const CRATE_PARTS: [&str; 6] = ["Cargo.toml", "build.rs", "build", "src", "data", "templates"];
@@ -18,18 +20,13 @@ fn main() -> io::Result<()> {
     let in_crates = CRATES.iter().flat_map(|name| CRATE_PARTS.map(|part| Path::new(name).join(part)));
     for part in in_crates.chain(OTHER_PARTS.map(PathBuf::from)).filter(|part| Path::new("..").join(part).exists()) {
         println!("cargo::rerun-if-changed=../{}", part.display());
-        add(&mut archive, &part)?;
+        // In order, so that the same source always makes the same bytes.
+        for entry in WalkDir::new(Path::new("..").join(part)).follow_links(true).sort_by_file_name() {
+            let path = entry?.into_path();
+            if path.is_file() {
+                archive.append_path_with_name(&path, path.strip_prefix("..").expect("the walk starts there"))?;
+            }
+        }
     }
     archive.finish()
-}
-
-/// Adds files in order, so that the same source always makes the same bytes.
-fn add(archive: &mut tar::Builder<File>, name: &Path) -> io::Result<()> {
-    let path = Path::new("..").join(name);
-    if !path.is_dir() {
-        return archive.append_path_with_name(path, name);
-    }
-    let mut entries = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-    entries.sort();
-    entries.iter().try_for_each(|entry| add(archive, &name.join(entry)))
 }

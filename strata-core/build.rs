@@ -8,18 +8,18 @@ use std::path::Path;
 use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
+use walkdir::WalkDir;
 
 fn main() -> io::Result<()> {
     let root = Path::new("../kernels");
     let mut names = Vec::new();
-    for name in list(root)? {
-        if root.join(&name).is_dir() && !["sim", "tests"].contains(&name.as_str()) {
-            names.extend(list(&root.join(&name))?.iter().map(|inner| format!("{name}/{inner}")));
-        }
-        names.push(name);
+    for entry in WalkDir::new(root).max_depth(2) {
+        names.push(entry?.relative_path().display().to_string());
     }
+    names.retain(|name| !name.starts_with("sim/") && !name.starts_with("tests/"));
     names.retain(|name| [".cu", ".cuh", ".h"].iter().any(|extension| name.ends_with(extension)));
     names.sort();
+    let hash = |bytes: &[u8]| hex::encode(Sha256::digest(bytes));
     let mut listing = String::new();
     for name in names {
         listing += &format!("{} {name}\n", hash(&fs::read(root.join(&name))?));
@@ -28,12 +28,4 @@ fn main() -> io::Result<()> {
     println!("cargo::rustc-env=KERNEL_SOURCE_HASH={}", hash(listing.as_bytes()));
     let args = args::translate(&fs::read_to_string(root.join("common/args.h"))?).map_err(io::Error::other)?;
     fs::write(Path::new(&env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("args.rs"), args)
-}
-
-fn list(folder: &Path) -> io::Result<Vec<String>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string())).collect()
-}
-
-fn hash(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,14 +1,14 @@
 //! Backends, and what setup makes of an [`Architecture`].
 
-use std::fmt::{self, Display};
-
 use anyhow::Result;
 use clap::ValueEnum;
+use derive_more::Display;
 use serde::Serialize;
 use strata_core::Architecture;
 
 /// What computes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, Serialize, ValueEnum)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
     /// The best card that works, or else the CPU
@@ -20,30 +20,12 @@ pub enum Backend {
     Hip,
 }
 
-impl Display for Backend {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+/// The options of `kernels/CMakeLists.txt`, and whether each is on.
+pub type BuildOptions = [(&'static str, bool); 3];
 
-/// The options of `kernels/CMakeLists.txt`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub struct BuildOptions {
-    pub prefill_mmq: bool,
-    pub mmq_kquants: bool,
-    pub wmma: bool,
-}
-
-impl BuildOptions {
-    /// All that the architecture can use. Each can still be turned off at run time.
-    pub fn of(arch: &str) -> Self {
-        Self { prefill_mmq: true, mmq_kquants: true, wmma: Architecture(arch).has_wmma() }
-    }
-
-    pub fn named(self) -> [(&'static str, bool); 3] {
-        [("PREFILL_MMQ", self.prefill_mmq), ("MMQ_KQUANTS", self.mmq_kquants), ("WMMA", self.wmma)]
-    }
+/// All that the architecture can use. Each can still be turned off at run time.
+pub fn build_options(arch: &str) -> BuildOptions {
+    [("PREFILL_MMQ", true), ("MMQ_KQUANTS", true), ("WMMA", Architecture(arch).has_wmma())]
 }
 
 /// The backend of an architecture that the kernels support.

@@ -7,15 +7,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand, value_parser};
 use serde_json::json;
-use strata_core::Architecture;
+use strata_core::{Architecture, Precision};
 
-use crate::build::kernels::KernelSource;
-use crate::build::{Source, compiler, engine, package, rtc};
+use crate::build::{compiler, engine, package, rtc};
 use crate::detect::{Machine, System};
-use crate::error::{self, refusal};
+use crate::error::{self, require};
 use crate::files;
 use crate::install::{self, Request, Setup, doctor, import, uninstall};
-use crate::models::checkpoint::WeightType;
 use crate::models::{self, Model, catalogue};
 use crate::network::Network;
 use crate::progress::{Audience, size};
@@ -66,8 +64,9 @@ enum Command {
         source: String,
         /// The GGUF file to write
         output: PathBuf,
-        #[arg(long = "type", value_name = "TYPE", default_value = "q8_0", ignore_case = true)]
-        weights: WeightType,
+        /// f16, q8_0 (8.5 bits a weight, nearly lossless) or q4_k (about 5 bits, with Q6_K where it matters most)
+        #[arg(long = "type", value_name = "TYPE", default_value = "q8_0", value_parser = models::precision)]
+        precision: Precision,
     },
     /// Install from a JSON run config of the original Strata
     Import { file: PathBuf },
@@ -138,31 +137,27 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) -> Result<()> {
-    let audience = if matches!(command, Some(Command::Download { json: true, .. })) {
-        Audience::Program
-    } else {
-        Audience::Person
-    };
-    let network = Network::new(offline, audience);
-    let system = System::new(sysroot.map(fs_err::canonicalize).transpose()?);
+    let is_json = matches!(command, Some(Command::Download { json: true, .. }));
+    let mut network = Network::new(offline, if is_json { Audience::Program } else { Audience::Person });
+    network.trusts_cache = matches!(command, Some(Command::Plan { .. }));
+    let system = System { root: sysroot.map(fs_err::canonicalize).transpose()? };
     let prefix = || prefix.as_deref().map_or_else(install::default_prefix, files::typed_path);
     let install = |request: &Request| Setup::new(request, &prefix()?, &system, &network)?.install();
     let Some(command) = command else { return install(&request) };
     match command {
         Command::Plan { json } => {
-            let network = network.trusting_cache();
-            let plan = Setup::new(&request, &prefix()?, &system, &network)?.plan()?;
+            let prefix = prefix()?;
+            let setup = Setup::new(&request, &prefix, &system, &network)?;
+            let plan = setup.plan()?;
             print(&if json { format!("{:#}\n", plan.json()) } else { plan.to_string() })
         }
-        Command::Models => print(&String::from_iter(
-            catalogue::ENTRIES
-                .iter()
-                .map(|entry| format!("{:<18}{:>9}  {}\n", entry.name, size(entry.download_bytes), entry.source)),
-        )),
+        Command::Models => catalogue::ENTRIES.iter().try_for_each(|catalogue::Entry { summary, source, .. }| {
+            print(&format!("{:<18}{:>9}  {source}\n", summary.name, size(summary.download_bytes)))
+        }),
         Command::Download { name, .. } => {
             download(&name.or(request.model).unwrap_or_default(), request.mtp.as_deref(), &network)
         }
-        Command::Convert { source, output, weights } => models::convert(&source, &output, weights, &network),
+        Command::Convert { source, output, precision } => models::convert(&source, &output, precision, &network),
         Command::Import { file } => {
             let left_out = import::read(&files::typed_path(&file)?, &mut request)?;
             left_out.iter().for_each(|line| eprintln!("Not carried over: {line}"));
@@ -198,26 +193,21 @@ fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
         if network.audience == Audience::Program { print(&format!("{event}\n")) } else { Ok(()) }
     };
     let fetched = Model::find(name, draft, network).and_then(|model| {
-        event(json!({"event": "start", "total": model.download_bytes()}))?;
+        event(json!({"event": "start", "total": model.summary.download_bytes}))?;
         model.fetch(network.audience)
     });
     let files =
         fetched.or_else(|error| event(json!({"event": "error", "message": format!("{error:#}")})).and(Err(error)))?;
-    match network.audience {
-        Audience::Program => {
-            event(json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft}))
-        }
-        Audience::Person => {
-            [files.model].iter().chain(&files.draft).try_for_each(|file| print(&format!("{}\n", file.display())))
-        }
+    if network.audience == Audience::Program {
+        return event(json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft}));
     }
+    [files.model].iter().chain(&files.draft).try_for_each(|file| print(&format!("{}\n", file.display())))
 }
 
 /// Builds for the request's architectures, and returns the folder of each.
 fn build_kernels(request: &Request, system: &System, network: &Network) -> Result<Vec<PathBuf>> {
     let machine = Machine::detect(system, &[]);
-    let source = KernelSource::embedded()?;
-    let mut toolchains = Toolchains::new(&machine, &source, &request.toolchain);
+    let mut toolchains = Toolchains::new(&machine, &request.toolchain);
     let built = Vec::from_iter(engine::prebuilt().map(|root| root.join(KERNELS)));
     request.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built, false))?;
     toolchains.report.notes.iter().for_each(|note| eprintln!("note: {note}"));
@@ -227,11 +217,9 @@ fn build_kernels(request: &Request, system: &System, network: &Network) -> Resul
 }
 
 fn kernels(request: &Request, out: &Path, system: &System, network: &Network) -> Result<()> {
-    if request.archs.is_empty() {
-        return Err(refusal!("--arch is missing\nhint: name an architecture such as sm_89 or gfx1201"));
-    }
+    require!(!request.archs.is_empty(), "--arch is missing\nhint: name an architecture such as sm_89 or gfx1201");
     let folders = build_kernels(request, system, network)?;
-    let _lock = files::Lock::acquire(out)?;
+    let _lock = files::lock(out)?;
     for folder in folders {
         let mut tree = Tree::default();
         let destination = out.join(files::file_name(&folder));
@@ -242,25 +230,18 @@ fn kernels(request: &Request, out: &Path, system: &System, network: &Network) ->
     Ok(())
 }
 
-fn package(
-    mut request: Request,
-    out: &Path,
-    binaries: Option<&Path>,
-    system: &System,
-    network: &Network,
-) -> Result<()> {
+fn package(mut request: Request, out: &Path, built: Option<&Path>, system: &System, network: &Network) -> Result<()> {
     // A card newer than all of these compiles the PTX itself.
     let newest = request.archs.iter().filter_map(|arch| Architecture(arch).capability()).max();
     let ptx = newest.map(|capability| format!("compute_{capability}"));
     request.archs.extend(ptx.filter(|ptx| !request.archs.contains(ptx)));
 
-    let source = Source::open()?;
     let kernels = build_kernels(&request, system, network)?;
-    let mut tree = match binaries {
-        Some(folder) => engine::tree_of(&files::typed_path(folder)?, &source)?,
-        None => engine::tree(&source, network.is_offline())?,
+    let mut tree = match built {
+        Some(folder) => engine::tree_of(&files::typed_path(folder)?)?,
+        None => engine::tree(network.is_offline())?,
     };
     tree.add_kernels(&kernels);
-    package::write(tree, &request.archs, &source, network.is_offline(), out)?;
+    package::write(tree, &request.archs, network.is_offline(), out)?;
     print(&format!("{}\n", out.display()))
 }

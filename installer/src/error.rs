@@ -1,19 +1,11 @@
 //! Tells a problem with the user's input, files or machine (exit status 2) from any other failure (1).
 
-use std::fmt::{self, Display};
 use std::io::{self, ErrorKind};
 
 /// A problem that the user can mend.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Refusal(pub String);
-
-impl Display for Refusal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 /// `refusal!("...")` makes a [`Refusal`]. By convention a last line that starts with `hint:` gives the next step.
 macro_rules! refusal {
@@ -22,7 +14,14 @@ macro_rules! refusal {
     };
 }
 
-pub(crate) use refusal;
+/// `require!(condition, "...")` returns that refusal unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        anyhow::ensure!($condition, $crate::error::Refusal(format!($($message)+)))
+    };
+}
+
+pub(crate) use {refusal, require};
 
 pub fn exit_status(error: &anyhow::Error) -> u8 {
     use ErrorKind::*;

@@ -2,17 +2,17 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::{Permissions, TryLockError};
+use std::fs::Permissions;
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use etcetera::BaseStrategy;
 use fs_err as fs;
 use sha2::{Digest, Sha256};
-pub use strata_core::files::SCRATCH;
-use strata_core::files::{NewFile, expand_home};
+use strata_core::files::{NewFile, expand_home, scratch_path};
+use walkdir::WalkDir;
 
 use crate::error::refusal;
 use crate::progress::size;
@@ -62,15 +62,8 @@ pub fn typed_path(path: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(expand_home(path))?.components().collect())
 }
 
-/// Text as an editor saved it, less its byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
-        return Err(refusal!("{} is longer than the limit of {} MiB", path.display(), MAX_TEXT_BYTES >> 20));
-    }
-    let text = String::from_utf8(bytes).map_err(|_| refusal!("{} is not UTF-8 text", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    strata_core::files::read_text(path, MAX_TEXT_BYTES).map_err(|cause| refusal!("{}: {cause}", path.display()))
 }
 
 /// The entries of a folder in order, or none if it cannot be read.
@@ -82,24 +75,12 @@ pub fn entries(folder: &Path) -> Vec<PathBuf> {
 
 /// The files and links below `folder`, in order and relative to it.
 pub fn walk(folder: &Path) -> Vec<PathBuf> {
-    let below = |path: PathBuf| {
-        let name = PathBuf::from(path.file_name().unwrap_or_default());
-        match path.is_dir() && !path.is_symlink() {
-            true => walk(&path).into_iter().map(|file| name.join(file)).collect(),
-            false => vec![name],
-        }
-    };
-    entries(folder).into_iter().flat_map(below).collect()
+    let entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter().flatten();
+    entries.filter(|entry| !entry.file_type().is_dir()).map(|entry| entry.relative_path().to_owned()).collect()
 }
 
 pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
 }
 
 pub fn create_parent(path: &Path) -> Result<()> {
@@ -116,9 +97,9 @@ pub fn remove(path: &Path) -> Result<()> {
 }
 
 /// Has `make` create a file, link or folder under a scratch name, which then takes the place of `path`.
-/// The scratch name is fixed, so a rerun clears what a killed run left; two writers of one path need a [`Lock`].
+/// The scratch name is fixed, so a rerun clears what a killed run left; two writers of one path need a [`lock`].
 pub fn publish(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let scratch = with_suffix(path, SCRATCH);
+    let scratch = scratch_path(path);
     create_parent(path)?;
     remove(&scratch)?;
     let outcome = make(&scratch).and_then(|()| {
@@ -147,7 +128,7 @@ pub fn make_once(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<
     if path.exists() {
         return Ok(());
     }
-    let _lock = Lock::acquire(path.parent().unwrap_or(path))?;
+    let _lock = lock(path.parent().unwrap_or(path))?;
     if path.exists() {
         return Ok(());
     }
@@ -181,11 +162,8 @@ pub fn put(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     })
 }
 
-/// Makes `path` a symbolic link to `target`, and leaves it untouched if it is.
+/// Makes `path` a symbolic link to `target`.
 pub fn put_link(path: &Path, target: &Path) -> Result<()> {
-    if fs::read_link(path).is_ok_and(|present| present == target) {
-        return Ok(());
-    }
     publish(path, |scratch| Ok(fs::os::unix::fs::symlink(target, scratch)?))
 }
 
@@ -218,35 +196,18 @@ pub fn free_bytes(path: &Path) -> Option<u64> {
 }
 
 pub fn require_space(path: &Path, bytes: u64) -> Result<()> {
-    match free_bytes(path) {
-        Some(free) if free < bytes => Err(refusal!(
-            "{} needs {}, but its disk has {} free\nhint: make room and run this again; what is done so far is kept",
-            path.display(),
-            size(bytes),
-            size(free)
-        )),
-        _ => Ok(()),
-    }
+    let Some(free) = free_bytes(path).filter(|&free| free < bytes) else { return Ok(()) };
+    let hint = "make room and run this again; what is done so far is kept";
+    Err(refusal!("{} needs {}, but its disk has {} free\nhint: {hint}", path.display(), size(bytes), size(free)))
 }
 
-/// Keeps other setups away from a folder. The kernel releases it however the process ends.
-pub struct Lock {
-    _folder: std::fs::File,
-}
-
-impl Lock {
-    /// Creates `folder` and waits for whoever holds it.
-    pub fn acquire(folder: &Path) -> Result<Self> {
-        fs::create_dir_all(folder)?;
-        let file = fs::File::open(folder)?.into_parts().0;
-        let locked = file.try_lock().or_else(|obstacle| match obstacle {
-            TryLockError::Error(error) => Err(error),
-            TryLockError::WouldBlock => {
-                announce_wait(folder);
-                file.lock()
-            }
-        });
-        locked.with_context(|| format!("cannot lock {}", folder.display()))?;
-        Ok(Self { _folder: file })
+/// Creates `folder`, and keeps other setups away from it until the result is dropped or the process ends.
+pub fn lock(folder: &Path) -> Result<fs::File> {
+    fs::create_dir_all(folder)?;
+    let file = fs::File::open(folder)?;
+    if file.try_lock().is_err() {
+        announce_wait(folder);
+        file.lock()?;
     }
+    Ok(file)
 }

@@ -59,10 +59,7 @@ pub fn run_logged(mut command: Command, mut log: &fs::File, mut watch: impl FnMu
     let status = child.wait()?;
     // One write, so that commands that run side by side do not mix their lines.
     log.write_all((invocation + &printed).as_bytes())?;
-    ensure!(
-        status.success(),
-        "\n{}",
-        relevant_lines(if printed.is_empty() { status.to_string() } else { printed }.as_str())
-    );
+    let explanation = if printed.is_empty() { status.to_string() } else { printed };
+    ensure!(status.success(), "\n{}", relevant_lines(&explanation));
     Ok(())
 }

@@ -1,10 +1,10 @@
 //! Progress on stderr: a bar on a terminal, an occasional line in a log, or JSON lines for a frontend.
 
-use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use derive_more::Display;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 
@@ -24,22 +24,17 @@ pub fn gibibytes(bytes: u64) -> String {
 }
 
 /// A fact and its source, or a choice and its reason.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Display, Serialize)]
+#[display("  {topic:<10}{text} ({reason})")]
 pub struct Line {
-    pub topic: &'static str,
+    pub topic: String,
     pub text: String,
     pub reason: String,
 }
 
 impl Line {
-    pub fn new(topic: &'static str, text: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { topic, text: text.into(), reason: reason.into() }
-    }
-}
-
-impl fmt::Display for Line {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "  {:<10}{} ({})", self.topic, self.text, self.reason)
+    pub fn new(topic: &str, text: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { topic: topic.into(), text: text.into(), reason: reason.into() }
     }
 }
 
@@ -81,7 +76,8 @@ impl Progress {
             let bar = self.bar.get_or_insert_with(|| {
                 let style = ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {figures}"));
                 let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
-                ProgressBar::new(total).with_style(style).with_message(format!("{verb} {subject}"))
+                let bar = ProgressBar::new(total).with_finish(ProgressFinish::Abandon);
+                bar.with_style(style).with_message(format!("{verb} {subject}"))
             });
             bar.set_position(done);
             return;
@@ -98,14 +94,6 @@ impl Progress {
                 // The work goes on if its reader has gone.
                 writeln!(io::stdout(), "{event}").ok();
             }
-        }
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if let Some(bar) = &self.bar {
-            bar.abandon();
         }
     }
 }

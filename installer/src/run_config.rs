@@ -6,36 +6,44 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use derive_more::Display;
 use strata_core::Config;
 use toml_edit::{DocumentMut, Item, TableLike, Value};
 
-use crate::error::refusal;
+use crate::error::{refusal, require};
 use crate::files;
-use crate::plan::Entry;
 use crate::tree::KERNELS;
 
 pub const CONFIG: &str = "etc/strata.toml";
 const TEMPLATE: &str = include_str!("../templates/strata.toml");
-const ENV: &str = "env.";
+pub const ENV: &str = "env.";
 
-/// Which part of setup wrote a value. Each refreshes only its own.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Writer {
-    Plan,
-    Calibration,
+/// A value for the run config. Its reason becomes the comment after it.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub key: String,
+    pub value: Value,
+    pub reason: String,
 }
 
-impl Writer {
-    fn record_key(self) -> &'static str {
-        match self {
-            Self::Plan => "planned",
-            Self::Calibration => "calibrated",
-        }
+impl Entry {
+    pub fn new(key: &str, value: impl Into<Value>, reason: impl Into<String>) -> Self {
+        Self { key: key.into(), value: value.into(), reason: reason.into() }
     }
 }
 
+/// Which part of setup wrote a value, shown as the key of its record. Each refreshes only its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
+pub enum Writer {
+    #[display("planned")]
+    Plan,
+    #[display("calibrated")]
+    Calibration,
+}
+
 /// Keys under `[env]` are named `env.NAME` here.
-#[derive(Clone)]
+#[derive(Clone, Display)]
+#[display("{document}")]
 pub struct RunConfig {
     pub path: PathBuf,
     prefix: PathBuf,
@@ -55,6 +63,13 @@ fn plain_key(key: &str) -> String {
 
 fn fingerprint(value: &Value) -> String {
     files::cache_key([text_of(value)])[..6].into()
+}
+
+/// The engine's built-in settings, whatever the environment says.
+pub fn defaults() -> Config {
+    let mut config = Config::new();
+    config.ignore_environment();
+    config
 }
 
 /// A setting's text as the TOML value that a person would write.
@@ -79,9 +94,7 @@ impl RunConfig {
     /// The config of an existing install, and the same as the engine reads it.
     pub fn installed(prefix: &Path) -> Result<(Self, Config)> {
         let config = Self::open(prefix)?;
-        if config.saved.is_none() {
-            return Err(refusal!("{} is missing\nhint: run strata-setup", config.path.display()));
-        }
+        require!(config.saved.is_some(), "{} is missing\nhint: run strata-setup", config.path.display());
         let settings = Config::load(Some(&config.path))?;
         settings.settings()?;
         Ok((config, settings))
@@ -91,13 +104,9 @@ impl RunConfig {
         self.paths("kernel_dir").pop().unwrap_or(self.prefix.join(KERNELS))
     }
 
-    pub fn text(&self) -> String {
-        self.document.to_string()
-    }
-
     /// Writes the file if it has changed, and says whether it had.
     pub fn save(&mut self) -> Result<bool> {
-        let text = self.text();
+        let text = self.to_string();
         if self.saved.as_ref() == Some(&text) {
             return Ok(false);
         }
@@ -157,14 +166,14 @@ impl RunConfig {
     }
 
     fn record(&self, writer: Writer) -> BTreeMap<String, String> {
-        let pairs =
-            self.memo(writer.record_key()).unwrap_or_default().split(' ').filter_map(|pair| pair.split_once(':'));
+        let memo = self.memo(&writer.to_string()).unwrap_or_default();
+        let pairs = memo.split(' ').filter_map(|pair| pair.split_once(':'));
         pairs.map(|(key, fingerprint)| (key.into(), fingerprint.into())).collect()
     }
 
     fn set_record(&mut self, writer: Writer, record: &BTreeMap<String, String>) {
         let pairs: Vec<_> = record.iter().map(|(key, fingerprint)| format!("{key}:{fingerprint}")).collect();
-        self.set_memo(writer.record_key(), &pairs.join(" "));
+        self.set_memo(&writer.to_string(), &pairs.join(" "));
     }
 
     pub fn is_written_by(&self, writer: Writer, key: &str) -> bool {
@@ -245,7 +254,7 @@ impl RunConfig {
         let is_own = |key: &str| self.is_written_by(Writer::Plan, key);
         !self.users_settings().is_empty()
             || !self.variables().all(|(name, _)| is_own(&format!("{ENV}{name}")))
-            || self.text().lines().any(|line| line.starts_with('#') && !TEMPLATE.contains(line))
+            || self.to_string().lines().any(|line| line.starts_with('#') && !TEMPLATE.contains(line))
     }
 
     /// A setting that holds paths, with relative ones resolved as the engine does.
@@ -264,11 +273,6 @@ impl RunConfig {
         };
         texts.into_iter().map(str::trim).filter(|text| !text.is_empty()).filter_map(resolve).collect()
     }
-}
-
-/// `entries` as they are named under `[env]`.
-pub fn under_env(entries: &[Entry]) -> impl Iterator<Item = Entry> {
-    entries.iter().map(|entry| Entry { key: format!("{ENV}{}", entry.key), ..entry.clone() })
 }
 
 #[cfg(test)]

@@ -6,15 +6,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use derive_more::{Deref, DerefMut};
 use fs_err as fs;
 use strata_core::Stamp;
+use strata_core::files::scratch_path;
 
 use crate::files;
 
 pub const KERNELS: &str = "lib/strata/kernels";
 
 /// Each file's place below a prefix, and where it lies now.
-#[derive(Default)]
+#[derive(Default, Deref, DerefMut)]
 pub struct Tree(BTreeMap<String, PathBuf>);
 
 /// A file's hash, or a link's target. `None` if there is no such file.
@@ -23,13 +25,9 @@ pub fn identity(path: &Path) -> Option<String> {
 }
 
 impl Tree {
-    pub fn add(&mut self, name: &str, source: PathBuf) {
-        self.0.insert(name.into(), source);
-    }
-
     pub fn add_folder(&mut self, name: &str, folder: &Path) {
         for file in files::walk(folder) {
-            self.add(&Path::new(name).join(&file).to_string_lossy(), folder.join(file));
+            self.insert(Path::new(name).join(&file).display().to_string(), folder.join(file));
         }
     }
 
@@ -38,29 +36,20 @@ impl Tree {
         folders.iter().for_each(|folder| self.add_folder(&format!("{KERNELS}/{}", files::file_name(folder)), folder));
     }
 
-    pub fn source(&self, name: &str) -> Option<&PathBuf> {
-        self.0.get(name)
-    }
-
-    pub fn files(&self) -> impl Iterator<Item = (&String, &PathBuf)> {
-        self.0.iter()
-    }
-
     /// Copies the files that differ and says whether any did. All are written before the first is renamed into
     /// place, so a full disk leaves the old ones as they were.
     pub fn copy_to(&self, root: &Path) -> Result<bool> {
         let mode = |name: &str| if name.starts_with("bin/") || name.contains(".so") { 0o755 } else { 0o644 };
         let is_in_place = |name: &str, source: &Path| {
-            let runs = root
-                .join(name)
-                .metadata()
-                .is_ok_and(|file| file.permissions().mode() & mode(name) & 0o100 == mode(name) & 0o100);
+            let executable = mode(name) & 0o100;
+            let runs =
+                root.join(name).metadata().is_ok_and(|file| file.permissions().mode() & executable == executable);
             runs && identity(&root.join(name)) == identity(source)
         };
-        let mut changed: Vec<_> = self.files().filter(|(name, source)| !is_in_place(name, source)).collect();
+        let mut changed: Vec<_> = self.iter().filter(|(name, source)| !is_in_place(name, source)).collect();
         // A stamp vouches for the modules beside it, so it goes in after them.
         changed.sort_by_key(|(name, _)| name.ends_with(Stamp::FILE));
-        let scratch = |name: &str| files::with_suffix(&root.join(name), files::SCRATCH);
+        let scratch = |name: &str| scratch_path(&root.join(name));
         let stage = |name: &str, source: &Path| {
             files::create_parent(&scratch(name))?;
             files::remove(&scratch(name))?;
@@ -73,7 +62,7 @@ impl Tree {
         };
         let outcome = (changed.iter().try_for_each(|(name, source)| stage(name, source)))
             .and_then(|()| Ok(changed.iter().try_for_each(|(name, _)| fs::rename(scratch(name), root.join(name)))?));
-        self.0.keys().try_for_each(|name| files::remove(&scratch(name))).ok();
+        self.keys().try_for_each(|name| files::remove(&scratch(name))).ok();
         outcome.map(|()| !changed.is_empty())
     }
 }

@@ -1,7 +1,7 @@
 //! `strata score`: what the model thinks of given tokens.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -32,13 +32,14 @@ pub struct Arguments {
 
 pub fn score(context: &Context, arguments: &Arguments) -> Result<()> {
     let tokens = read_ids(&arguments.ids)?;
-    let [logits, draft_logits] = open_outputs(context, arguments)?;
+    let [logits, draft_logits] = output_paths(context, arguments)?;
+    let mut new_files = Vec::new();
     let mut options = ScoreOptions::default();
     options.first = arguments.first;
-    options.logits = logits.as_ref().map(Output::sink).transpose()?;
-    options.draft_logits = draft_logits.as_ref().map(Output::sink).transpose()?;
+    options.logits = logits.map(|path| open_output(&path, &mut new_files)).transpose()?;
+    options.draft_logits = draft_logits.map(|path| open_output(&path, &mut new_files)).transpose()?;
     let scores = context.open()?.score_with(&tokens, options)?;
-    [logits, draft_logits].into_iter().flatten().try_for_each(Output::finish)?;
+    new_files.into_iter().try_for_each(NewFile::publish)?;
     console::print_line(json!({"perplexity": scores.perplexity(), "logprobs": scores.logprobs, "top": scores.top}))
 }
 
@@ -56,7 +57,7 @@ fn read_ids(path: &Path) -> Result<Vec<u32>> {
 }
 
 /// The places for the logits and the draft logits, once it is certain that they overwrite nothing in use.
-fn open_outputs(context: &Context, arguments: &Arguments) -> Result<[Option<Output>; 2]> {
+fn output_paths(context: &Context, arguments: &Arguments) -> Result<[Option<PathBuf>; 2]> {
     let paths = [&arguments.logits, &arguments.draft_logits].map(|path| path.as_deref().map(expand_home));
     if let [Some(first), Some(second)] = &paths
         && is_same_file(first, second)
@@ -71,53 +72,19 @@ fn open_outputs(context: &Context, arguments: &Arguments) -> Result<[Option<Outp
             return Err(invalid(format!("{} is also the standard output, which takes the scores", path.display())));
         }
     }
-    let [logits, draft_logits] = paths.map(|path| path.map(Output::open).transpose());
-    Ok([logits?, draft_logits?])
+    Ok(paths)
 }
 
 /// A file appears only once it is whole, so a failure leaves an earlier result alone. A pipe is written as it comes.
-struct Output {
-    path: PathBuf,
-    new_file: Option<NewFile>,
-}
-
-impl Output {
-    fn open(path: PathBuf) -> Result<Self> {
-        let target = follow_links(&path);
-        // A descriptor such as /dev/fd/3 can lead to a file without a name.
-        if path.exists() && !target.is_file() {
-            return Ok(Self { path, new_file: None });
-        }
-        let on_wait = || console::note(format_args!("waiting for another program to finish {}", path.display()));
-        Ok(Self { new_file: Some(NewFile::create(&target, on_wait)?), path })
-    }
-
-    fn sink(&self) -> Result<Box<dyn Write + Send>> {
-        match File::create(self.new_file.as_ref().map_or(self.path.as_path(), NewFile::scratch)) {
-            Ok(file) => Ok(Box::new(NamedFile { path: self.path.clone(), file })),
-            Err(cause) => Err(Error::new(ErrorKind::File, format!("{}: {cause}", self.path.display()))),
-        }
-    }
-
-    fn finish(self) -> Result<()> {
-        self.new_file.map_or(Ok(()), NewFile::publish)
-    }
-}
-
-/// A file whose errors name it.
-struct NamedFile {
-    path: PathBuf,
-    file: File,
-}
-
-impl Write for NamedFile {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file
-            .write(bytes)
-            .map_err(|cause| io::Error::new(cause.kind(), format!("{}: {cause}", self.path.display())))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
+fn open_output(path: &Path, new_files: &mut Vec<NewFile>) -> Result<Box<dyn Write + Send>> {
+    let target = follow_links(path);
+    // A descriptor such as /dev/fd/3 can lead to a file without a name.
+    let is_file = target.is_file() || !path.exists();
+    let on_wait = || console::note(format_args!("waiting for another program to finish {}", path.display()));
+    let new_file = is_file.then(|| NewFile::create(&target, on_wait)).transpose()?;
+    let file = File::create(new_file.as_ref().map_or(path, NewFile::scratch));
+    let file = file.map_err(|cause| Error::new(ErrorKind::File, format!("{}: {cause}", path.display())))?;
+    new_files.extend(new_file);
+    // Its errors name the path.
+    Ok(Box::new(fs_err::File::from_parts(file, path)))
 }

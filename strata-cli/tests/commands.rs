@@ -12,10 +12,21 @@ use strata_sim::repository;
 const STRATA: &str = env!("CARGO_BIN_EXE_strata");
 const TINY: &str = "--model fixtures/qwen4exp-tiny/model.gguf --set backend=cpu --set threads=1";
 
-/// The command with these words, in the repository, blind to any config and settings of the user's.
-fn strata(words: &str) -> Command {
-    let mut command = Command::new(STRATA);
+/// A program with these words, in the repository, blind to any config and settings of the user's.
+fn command(program: &str, words: &str) -> Command {
+    let mut command = Command::new(program);
     command.args(words.split_whitespace()).current_dir(repository()).env_clear().env("HOME", "/nonexistent");
+    command
+}
+
+fn strata(words: &str) -> Command {
+    command(STRATA, words)
+}
+
+/// The same under a resource limit of so many MiB.
+fn limited(resource: &str, mebibytes: u64, words: &str) -> Command {
+    let mut command = command("prlimit", &format!("--{resource}={}", mebibytes << 20));
+    command.arg(STRATA).args(words.split_whitespace());
     command
 }
 
@@ -26,11 +37,19 @@ fn with_input(mut command: Command, input: &str) -> Command {
     command
 }
 
+/// Checks a command's exit status and what it says on stderr, and returns its stdout.
 #[track_caller]
-fn stdout(mut command: Command) -> String {
+fn assert_exit(mut command: Command, code: i32, causes: &[&str]) -> String {
     let Output { status, stdout, stderr } = command.output().unwrap();
-    assert!(status.success(), "{command:?}: {}", String::from_utf8_lossy(&stderr));
+    let message = String::from_utf8(stderr).unwrap();
+    assert_eq!(status.code(), Some(code), "{command:?}: {message}");
+    assert!(causes.iter().all(|cause| message.contains(cause)), "{command:?}: {message}");
     String::from_utf8(stdout).unwrap()
+}
+
+#[track_caller]
+fn stdout(command: Command) -> String {
+    assert_exit(command, 0, &[])
 }
 
 #[track_caller]
@@ -61,8 +80,8 @@ fn score_writes_the_oracles_files() {
         }
     }
     // Refused ids leave the last result alone.
-    let refused = with_input(strata(&format!("score {TINY} --ids - --logits {out}/logits.f32")), "1 999").output();
-    assert_eq!((refused.unwrap().status.code(), floats(&folder.path().join("logits.f32")).len()), (Some(2), 96 * 320));
+    assert_exit(with_input(strata(&format!("score {TINY} --ids - --logits {out}/logits.f32")), "1 999"), 2, &[]);
+    assert_eq!(floats(&folder.path().join("logits.f32")).len(), 96 * 320);
 }
 
 #[test]
@@ -90,9 +109,7 @@ fn score_overwrites_none_of_its_inputs() {
         ("--logits run.toml", "would overwrite the input"),
         ("--logits out --draft-logits to-out", "both name out"),
     ] {
-        let Output { status, stderr, .. } = score(outputs).output().unwrap();
-        let message = String::from_utf8(stderr).unwrap();
-        assert!(status.code() == Some(2) && message.contains(cause), "{outputs}: {message}");
+        assert_exit(score(outputs), 2, &[cause]);
     }
     assert!(inputs.iter().all(|(name, bytes)| fs::read(at(name)).unwrap() == *bytes));
     stdout(score("--logits to-out --draft-logits /dev/null"));
@@ -119,10 +136,8 @@ fn run_prints_the_answer_or_one_response() {
 
     let request = r#"{"prompt": [1, 2, 3], "max_tokens": 50, "ignore_eos": true}"#;
     let response = json(with_input(strata(&format!("run {TINY} --set max_context=8 --request - --json")), request));
-    assert_eq!(
-        (&response["choices"][0]["finish_reason"], &response["usage"]["total_tokens"]),
-        (&json!("length"), &json!(8))
-    );
+    assert_eq!(response["choices"][0]["finish_reason"], "length");
+    assert_eq!(response["usage"]["total_tokens"], 8);
 }
 
 #[test]
@@ -180,17 +195,11 @@ fn plan_and_bench_report_their_figures() {
     assert_eq!(bench("--compare parallel=1,2 --streams 2")["same_text"], true);
 }
 
-/// The command under a resource limit of so many MiB.
-fn limited(resource: &str, mebibytes: u64, words: &str) -> Output {
-    let mut command = Command::new("prlimit");
-    command.arg(format!("--{resource}={}", mebibytes << 20)).arg(STRATA).args(words.split_whitespace());
-    command.current_dir(repository()).env("STRATA_CONFIG", "/dev/null").output().unwrap()
-}
-
 #[test]
 fn every_start_under_a_limit_finds_the_same_memory() {
     for _ in 0..12 {
-        let output = limited("data", 300, &format!("run --max-tokens 1 hello {TINY} --set max_context=64"));
+        let output =
+            limited("data", 300, &format!("run --max-tokens 1 hello {TINY} --set max_context=64")).output().unwrap();
         let log = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.success() && log.contains("to fit the available RAM"), "{log}");
         assert!(!log.contains("resident_budget_gib"), "the experts fit: {log}");
@@ -204,18 +213,15 @@ fn a_plan_fits_itself_to_a_limit_or_says_that_it_does_not_fit() {
             limited(resource, mebibytes, &format!("{command} {TINY} --set max_context={context}"))
         };
         let unlimited = json(strata(&format!("plan --json {TINY} --set max_context=65536")));
-        let fitted: Value = serde_json::from_slice(&run("plan --json", 65_536).stdout).unwrap();
+        let fitted = json(run("plan --json", 65_536));
         assert!(fitted["fits"] == true && fitted["ram_bytes"].as_u64() < Some(mebibytes << 20), "{fitted}");
         assert!(fitted["cache_ram_bytes"].as_u64() < unlimited["cache_ram_bytes"].as_u64(), "{unlimited}");
-        assert!(run("run --max-tokens 2 hello", 65_536).status.success());
+        stdout(run("run --max-tokens 2 hello", 65_536));
 
-        let refused = run("plan --json", 4_000_000);
-        let plan: Value = serde_json::from_slice(&refused.stdout).unwrap();
+        let refused = |command| assert_exit(run(command, 4_000_000), 1, &["MiB of RAM, but"]);
+        let plan: Value = serde_json::from_str(&refused("plan --json")).unwrap();
         assert!(plan["fits"] == false && plan["missing_ram_bytes"].as_u64() > Some(0), "{plan}");
-        for Output { status, stderr, .. } in [refused, run("run hello", 4_000_000)] {
-            let message = String::from_utf8(stderr).unwrap();
-            assert!(status.code() == Some(1) && message.contains("MiB of RAM, but"), "{message}");
-        }
+        refused("run hello");
     }
 }
 
@@ -251,10 +257,7 @@ fn the_users_mistakes_exit_with_2_and_name_their_cause() {
         ("settings --set treads=2".into(), ["treads", "did you mean threads?"]),
         ("settings --set threads".into(), ["threads", "KEY=VALUE"]),
     ] {
-        let Output { status, stdout, stderr } = strata(&words).output().unwrap();
-        let message = String::from_utf8(stderr).unwrap();
-        assert_eq!((status.code(), stdout.len()), (Some(2), 0), "{words}: {message}");
-        assert!(causes.iter().all(|cause| message.contains(cause)), "{words}: {message}");
+        assert_eq!(assert_exit(strata(&words), 2, &causes), "", "{words}");
     }
 }
 
@@ -272,12 +275,8 @@ fn input_past_a_limit_is_refused_within_little_memory() {
         (chat(format!(r#""tools": {}"#, json!([{"name": "f", "parameters": {"properties": parameters}}]))), "4096"),
     ] {
         fs::write(&file, request).unwrap();
-        let strata = strata(&format!("run {TINY} --set max_context=64 --request {}", file.path().display()));
-        let mut capped = Command::new("prlimit");
-        capped.arg(format!("--data={}", 256 << 20)).arg(STRATA).args(strata.get_args()).current_dir(repository());
-        let Output { status, stderr, .. } = capped.env("STRATA_CONFIG", "/dev/null").output().unwrap();
-        let message = String::from_utf8_lossy(&stderr);
-        assert!(status.code() == Some(2) && message.contains(cause), "{cause}: {message}");
+        let words = format!("run {TINY} --set max_context=64 --request {}", file.path().display());
+        assert_exit(limited("data", 256, &words), 2, &[cause]);
     }
 }
 

@@ -6,19 +6,19 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::iter;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
-pub use crate::os::{default_prefix, expand_home};
+use crate::os::link_chain;
+pub use crate::os::{default_prefix, expand_home, read_text};
 use crate::{Config, Result};
 
-/// What a file's name ends with until it is whole.
-pub const SCRATCH: &str = ".strata-new";
-/// As many as Linux follows.
-const MAX_LINKS: usize = 40;
+/// What a file is called until it is whole.
+pub fn scratch_path(path: &Path) -> PathBuf {
+    path.with_added_extension("strata-new")
+}
 
 /// The files that an engine with this config reads.
 pub fn input_files(config: &Config) -> Result<Vec<PathBuf>> {
@@ -27,7 +27,7 @@ pub fn input_files(config: &Config) -> Result<Vec<PathBuf>> {
     for model in [settings.model, settings.mtp].into_iter().flatten() {
         // Whoever needs a model that does not open says why.
         if let Ok(gguf) = Gguf::open(&model) {
-            files.extend(gguf.snapshots().iter().map(|file| file.shard().path.clone()));
+            files.extend(gguf.snapshots().iter().map(|file| file.shard.path.clone()));
         }
         files.push(model);
     }
@@ -37,15 +37,9 @@ pub fn input_files(config: &Config) -> Result<Vec<PathBuf>> {
 
 /// Refuses an output that is one of `inputs`, under whatever name.
 pub fn check_output(output: &Path, inputs: &[PathBuf]) -> Result<()> {
-    match inputs.iter().find(|input| is_same_file(output, input)) {
-        Some(input) => Err(error!(
-            InvalidInput,
-            "the output {} would overwrite the input {}; choose another path",
-            output.display(),
-            input.display()
-        )),
-        None => Ok(()),
-    }
+    let Some(input) = inputs.iter().find(|input| is_same_file(output, input)) else { return Ok(()) };
+    let [output, input] = [output, input].map(Path::display);
+    Err(error!(InvalidInput, "the output {output} would overwrite the input {input}; choose another path"))
 }
 
 /// Whether two paths lead to one regular file, or would once it is made. Devices and pipes can be shared.
@@ -64,8 +58,7 @@ fn is_same_inode(first: &Metadata, second: &Metadata) -> bool {
 /// Where a path leads, even if nothing is there yet.
 pub fn follow_links(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-    let end = iter::successors(Some(path.clone()), follow).take(MAX_LINKS).last().unwrap_or(path);
+    let end = link_chain(&path).last().unwrap_or(path);
     let in_real_folder = || Some(end.parent()?.canonicalize().ok()?.join(end.file_name()?));
     in_real_folder().unwrap_or(end)
 }
@@ -85,20 +78,14 @@ impl NewFile {
         let name = path.display();
         let is_special = path.metadata().is_ok_and(|present| !present.is_file());
         ensure!(!is_special, File, "{name} is not a regular file; give the path of a file to write");
-        let mut scratch = path.as_os_str().to_owned();
-        scratch.push(SCRATCH);
-        let file = lock_empty(scratch.as_ref(), on_wait).map_err(|cause| error!(File, "{name}: {cause}"))?;
-        Ok(Self { path: path.to_owned(), scratch: scratch.into(), file })
+        let scratch = scratch_path(path);
+        let file = lock_empty(&scratch, on_wait).map_err(|cause| error!(File, "{name}: {cause}"))?;
+        Ok(Self { path: path.to_owned(), scratch, file })
     }
 
-    /// Where to write, for code that opens files itself.
+    /// Where to write.
     pub fn scratch(&self) -> &Path {
         &self.scratch
-    }
-
-    /// The open scratch file.
-    pub fn file(&self) -> &File {
-        &self.file
     }
 
     /// Puts the file in its place.
@@ -140,7 +127,6 @@ fn is_named(file: &File, path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
     use std::os::unix::fs::symlink;
     use std::sync::mpsc::channel;
     use std::thread;
@@ -174,7 +160,7 @@ mod tests {
         let path = folder.path().join("out");
         fs::write(folder.path().join("out.strata-new"), "what a killed writer left").unwrap();
         let first = NewFile::create(&path, || panic!("nobody holds it")).unwrap();
-        first.file().write_all(b"first").unwrap();
+        fs::write(first.scratch(), "first").unwrap();
         let (tell, waits) = channel();
         let second = thread::scope(|scope| {
             let second = scope.spawn(|| NewFile::create(&path, || tell.send(()).unwrap()).unwrap());
@@ -183,7 +169,7 @@ mod tests {
             first.publish().unwrap();
             second.join().unwrap()
         });
-        second.file().write_all(b"never finished").unwrap();
+        fs::write(second.scratch(), "never finished").unwrap();
         drop(second);
         assert_eq!(fs::read(&path).unwrap(), b"first");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);

@@ -45,6 +45,7 @@ pub use log::{Level, Log};
 mod model;
 
 mod os;
+pub use os::cgroup_memory_limit;
 
 mod pool;
 

@@ -1,18 +1,16 @@
 //! The ways to compile the kernels: a compiler under CMake or by itself, or a vendor's run-time compiler.
 
-use std::collections::VecDeque;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use fs_err as fs;
 use serde::Deserialize;
 use strata_core::Architecture;
 
-use crate::arch::BuildOptions;
-use crate::detect::toolkits::{Tool, Toolkits};
+use crate::arch::{BuildOptions, build_options};
+use crate::detect::toolkits::{Kind, Tool};
 use crate::{TARGET, files, process};
 
 /// nvcc refuses a GCC newer than it knows, so older ones that are installed beside the default are tried too.
@@ -28,17 +26,8 @@ struct Flags {
     clang: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Kind {
-    Nvcc,
-    Nvrtc,
-    Clang,
-    Hiprtc,
-}
-
 #[derive(Debug, Clone)]
 pub struct Compiler {
-    pub kind: Kind,
     pub tool: Tool,
     /// nvcc's host compiler, unless that is the default one.
     host: Option<PathBuf>,
@@ -48,7 +37,7 @@ pub struct Compiler {
 
 impl Display for Compiler {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} at {}", self.name(), self.tool.path.display())?;
+        write!(formatter, "{}", self.tool)?;
         self.host.iter().try_for_each(|host| write!(formatter, " with {}", files::file_name(host)))?;
         self.generator.iter().try_for_each(|_| write!(formatter, " under CMake"))
     }
@@ -62,39 +51,20 @@ fn generator() -> Option<&'static str> {
 
 impl Compiler {
     /// Everything that might build for `arch`, in the order to try.
-    pub fn candidates(arch: &str, toolkits: &[&Toolkits]) -> VecDeque<Self> {
+    pub fn candidates(arch: &str, tools: &[Tool]) -> Vec<Self> {
         let is_nvidia = Architecture(arch).capability().is_some();
+        let [program, library] = if is_nvidia { [Kind::Nvcc, Kind::Nvrtc] } else { [Kind::Clang, Kind::Hiprtc] };
+        let is_bad = |tool: &Tool| Architecture(arch).bad_compiler().is_some_and(|bad| tool.version.starts_with(bad));
+        let of_kind = |kind| tools.iter().filter(move |tool| tool.kind == kind && !is_bad(tool));
         let generators: Vec<_> = generator().map(Some).into_iter().chain([None]).collect();
         let older = HOST_COMPILERS.iter().filter(|_| is_nvidia).filter_map(|name| which::which(name).ok());
         let hosts: Vec<_> = [None].into_iter().chain(older.map(Some)).collect();
-        let mut programs = VecDeque::new();
-        let mut libraries = VecDeque::new();
-        for kits in toolkits {
-            let ((program, tools), (library, library_tools)) = match is_nvidia {
-                true => ((Kind::Nvcc, &kits.nvcc), (Kind::Nvrtc, &kits.nvrtc)),
-                false => ((Kind::Clang, &kits.clang), (Kind::Hiprtc, &kits.hiprtc)),
-            };
-            for (tool, host) in tools.iter().flat_map(|tool| hosts.iter().map(move |host| (tool, host))) {
-                let with = |&generator| Self { kind: program, tool: tool.clone(), host: host.clone(), generator };
-                programs.extend(generators.iter().map(with));
-            }
-            let alone = |tool: &Tool| Self { kind: library, tool: tool.clone(), host: None, generator: None };
-            libraries.extend(library_tools.iter().map(alone));
+        let mut all = Vec::new();
+        for (tool, host) in of_kind(program).flat_map(|tool| hosts.iter().map(move |host| (tool, host))) {
+            all.extend(generators.iter().map(|&generator| Self { tool: tool.clone(), host: host.clone(), generator }));
         }
-        programs.append(&mut libraries);
-        let bad = Architecture(arch).bad_compiler();
-        programs.retain(|compiler| bad.is_none_or(|version| !compiler.tool.version.starts_with(version)));
-        programs
-    }
-
-    pub fn name(&self) -> String {
-        let name = match self.kind {
-            Kind::Nvcc => "nvcc",
-            Kind::Nvrtc => "NVRTC",
-            Kind::Clang => "clang",
-            Kind::Hiprtc => "hiprtc",
-        };
-        format!("{name} {}", self.tool.version)
+        all.extend(of_kind(library).map(|tool| Self { tool: tool.clone(), host: None, generator: None }));
+        all
     }
 
     /// The same compiler at a plain path, through a link in `scratch` if need be. nvcc hands its own path to a shell.
@@ -113,16 +83,16 @@ impl Compiler {
         let target = Architecture(arch).compiler_target();
         let Flags { all, nvidia, nvcc, amd, clang } =
             serde_json::from_str(include_str!("../../../kernels/flags.json"))?;
-        let flags = match self.kind {
+        let flags = match self.tool.kind {
             Kind::Nvcc => {
                 command.args(self.host.iter().flat_map(|host| [Path::new("-ccbin"), host]));
                 format!("-{} -arch={target} {nvcc} {nvidia} {all}", extension(arch))
             }
             Kind::Clang => format!("--offload-arch={arch} {clang} {amd} {all}"),
             Kind::Nvrtc => format!("-arch={target} -default-device {nvidia} {all}"),
-            Kind::Hiprtc => format!("--offload-arch={arch} {amd} {all}"),
+            Kind::Hiprtc | Kind::Rocm => format!("--offload-arch={arch} {amd} {all}"),
         };
-        if matches!(self.kind, Kind::Nvrtc | Kind::Hiprtc) {
+        if matches!(self.tool.kind, Kind::Nvrtc | Kind::Hiprtc) {
             command = process::own_step("compile")?;
             // Each opens a sibling by its bare name.
             command.env("LD_LIBRARY_PATH", self.tool.path.parent().unwrap_or(source));
@@ -131,7 +101,7 @@ impl Compiler {
             command.arg(source).arg("-o").arg(output);
         }
         command.args(flags.split_whitespace());
-        command.args(options.named().map(|(name, on)| format!("-D{name}={}", u8::from(on))));
+        command.args(options.map(|(name, on)| format!("-D{name}={}", u8::from(on))));
         Ok(command)
     }
 
@@ -140,12 +110,11 @@ impl Compiler {
         let mut command = process::own_step("cmake")?;
         command.env("NUM_JOBS", super::kernels::jobs().to_string()).env_remove("CARGO_MAKEFLAGS");
         command.arg(generator).args([source, scratch]).arg(format!("ARCHS={arch}"));
-        let compiler = if self.kind == Kind::Nvcc { "NVCC" } else { "CLANG" };
+        let compiler = if self.tool.kind == Kind::Nvcc { "NVCC" } else { "CLANG" };
         let paths =
             [("KERNEL_DIR", Some(scratch)), (compiler, Some(&self.tool.path)), ("NVCC_HOST", self.host.as_deref())];
         command.args(paths.iter().filter_map(|(name, path)| Some(format!("{name}={}", (*path)?.display()))));
-        command
-            .args(BuildOptions::of(arch).named().map(|(name, on)| format!("{name}={}", if on { "ON" } else { "OFF" })));
+        command.args(build_options(arch).map(|(name, on)| format!("{name}={}", if on { "ON" } else { "OFF" })));
         Ok(command)
     }
 }

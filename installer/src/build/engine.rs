@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 
-use super::Source;
 use super::library::{self, lay_out_library};
+use super::{Workspace, workspace};
 use crate::error::refusal;
 use crate::files;
 use crate::progress::Line;
@@ -48,43 +48,43 @@ pub fn cargo() -> Result<Command> {
 }
 
 /// Every file of an install but the kernels and the run config.
-pub fn tree(source: &Source, offline: bool) -> Result<Tree> {
-    let Some(root) = prebuilt() else { return tree_of(&compile(source, offline)?, source) };
+pub fn tree(offline: bool) -> Result<Tree> {
+    let Some(root) = prebuilt() else { return tree_of(&compile(offline)?) };
     let mut tree = Tree::default();
     for file in library::files().chain(["bin/strata".into()]) {
-        tree.add(&file, root.join(&file));
+        tree.insert(file.clone(), root.join(file));
     }
-    tree.add("bin/strata-setup", std::env::current_exe()?);
+    tree.insert("bin/strata-setup".into(), std::env::current_exe()?);
     tree.add_folder(DOCUMENTS, &root.join(DOCUMENTS));
     Ok(tree)
 }
 
 /// The same from `binaries`, the folder where cargo has left `strata` and the raw archive.
-pub fn tree_of(binaries: &Path, source: &Source) -> Result<Tree> {
+pub fn tree_of(binaries: &Path) -> Result<Tree> {
     let raw_archive = binaries.join(RAW_ARCHIVE);
-    let include = source.root.join("include");
+    let include = workspace()?.root.join("include");
     let version = |file: &Path| anyhow::Ok(format!("{file:?} {:?}", fs::metadata(file)?.modified()?).into_bytes());
     let mut inputs = vec![version(&raw_archive)?, version(&std::env::current_exe()?)?];
-    inputs.extend(
-        files::walk(&include).iter().map(|header| fs::read(include.join(header))).collect::<Result<Vec<_>, _>>()?,
-    );
+    for header in files::walk(&include) {
+        inputs.push(fs::read(include.join(header))?);
+    }
     let linked = files::cache()?.join("library").join(files::cache_key(inputs));
     files::make_once(&linked, |folder| lay_out_library(&raw_archive, &include, folder))?;
 
     let mut tree = Tree::default();
     tree.add_folder("", &linked);
-    tree.add("bin/strata", binaries.join("strata"));
-    tree.add("bin/strata-setup", std::env::current_exe()?);
+    tree.insert("bin/strata".into(), binaries.join("strata"));
+    tree.insert("bin/strata-setup".into(), std::env::current_exe()?);
     Ok(tree)
 }
 
 /// Runs cargo, which shows its own progress, and returns the folder of its output.
-fn compile(source: &Source, offline: bool) -> Result<PathBuf> {
-    let (root, target) = source.workspace()?;
+fn compile(offline: bool) -> Result<PathBuf> {
+    let Workspace { root, target, is_own } = workspace()?;
     let mut command = cargo()?;
     command.current_dir(root).args(["build", "--release", "--locked", "-p", "strata-capi", "-p", "strata-cli"]);
     // Selecting this package too keeps the features that its own build chose, so that cargo can reuse that build.
-    command.args(source.target.iter().flat_map(|_| ["-p", env!("CARGO_PKG_NAME")])).args(["--lib", "--bin", "strata"]);
+    command.args(is_own.then_some(concat!("--package=", env!("CARGO_PKG_NAME")))).args(["--lib", "--bin", "strata"]);
     command.args(offline.then_some("--offline")).arg("--target-dir").arg(std::path::absolute(target)?);
     eprintln!("Building the engine");
     let output = command.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output();

@@ -1,15 +1,16 @@
 //! The release archive: an install without a run config, which needs no Rust and no compiler.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use fs_err as fs;
+use serde::Deserialize;
+use serde_json::from_str;
 use strata_core::files::check_output;
 
-use super::Source;
 use super::engine::{DOCUMENTS, cargo};
 use crate::detect::version_numbers;
 use crate::tree::Tree;
@@ -18,30 +19,30 @@ use crate::{TARGET, files, process};
 pub const ARCHIVE: &str = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz");
 
 /// Writes `tree` and its documents to a `.tar.gz` file, or else into a folder.
-pub fn write(mut tree: Tree, archs: &[String], source: &Source, offline: bool, output: &Path) -> Result<()> {
+pub fn write(mut tree: Tree, archs: &[String], offline: bool, output: &Path) -> Result<()> {
     let scratch = files::plain_scratch()?;
     let glibc = needed_glibc(&tree)?;
     let title = ARCHIVE.trim_end_matches(".tar.gz");
     let kernels = if archs.is_empty() { "none; strata-setup builds them".into() } else { archs.join(", ") };
     let about = include_str!("../../templates/README.txt").replace("@NAME@", title).replace("@KERNELS@", &kernels);
     fs::write(scratch.path().join("README.txt"), about.replace("@GLIBC@", &glibc))?;
-    if tree.source(&format!("{DOCUMENTS}/LICENSES.txt")).is_none() {
-        fs::write(scratch.path().join("LICENSES.txt"), licences(source, offline)?)?;
+    if !tree.contains_key(&format!("{DOCUMENTS}/LICENSES.txt")) {
+        fs::write(scratch.path().join("LICENSES.txt"), licences(offline)?)?;
     }
     tree.add_folder(DOCUMENTS, scratch.path());
 
     if [".tar.gz", ".tgz"].iter().any(|ending| files::file_name(output).ends_with(ending)) {
-        check_output(output, &Vec::from_iter(tree.files().map(|(_, source)| source.clone())))?;
+        check_output(output, &Vec::from_iter(tree.values().cloned()))?;
         files::publish_file(output, |path| {
             let mut archive = tar::Builder::new(GzEncoder::new(fs::File::create(path)?, Compression::default()));
             archive.mode(tar::HeaderMode::Deterministic);
             archive.follow_symlinks(false);
-            tree.files()
+            tree.iter()
                 .try_for_each(|(name, from)| archive.append_path_with_name(from, Path::new(title).join(name)))?;
             Ok(archive.into_inner()?.finish().map(drop)?)
         })?;
     } else {
-        let _lock = files::Lock::acquire(output)?;
+        let _lock = files::lock(output)?;
         tree.copy_to(output)?;
     }
     eprintln!("It needs glibc {glibc} or later");
@@ -51,7 +52,7 @@ pub fn write(mut tree: Tree, archs: &[String], source: &Source, offline: bool, o
 /// The newest of glibc's symbol versions that the commands and the library name.
 fn needed_glibc(tree: &Tree) -> Result<String> {
     let mut newest = Vec::new();
-    for (_, path) in tree.files().filter(|(name, _)| name.starts_with("bin/") || name.contains(".so.")) {
+    for (_, path) in tree.iter().filter(|(name, _)| name.starts_with("bin/") || name.contains(".so.")) {
         let bytes = fs::read(path)?;
         let names = bytes.split(|&byte| byte == 0).filter_map(|name| name.strip_prefix(b"GLIBC_"));
         newest = names.map(|version| version_numbers(&String::from_utf8_lossy(version))).fold(newest, Ord::max);
@@ -59,50 +60,49 @@ fn needed_glibc(tree: &Tree) -> Result<String> {
     Ok(newest.iter().map(u64::to_string).collect::<Vec<_>>().join("."))
 }
 
-/// The licence texts of Strata and of every crate that is linked into it, each text once.
-fn licences(source: &Source, offline: bool) -> Result<String> {
-    let mut command = cargo()?;
-    command.current_dir(source.workspace()?.0).args(offline.then_some("--offline"));
-    command.args(["metadata", "--locked", "--format-version=1", "--filter-platform", TARGET]);
-    let metadata: serde_json::Value = serde_json::from_str(&process::output(&mut command)?)?;
-    let list = |value: &serde_json::Value| value.as_array().cloned().unwrap_or_default();
-    let packages = list(&metadata["packages"]);
-    let nodes = list(&metadata["resolve"]["nodes"]);
+/// What `cargo metadata` says.
+#[derive(Deserialize)]
+struct Metadata {
+    packages: Vec<Package>,
+}
 
-    let shipped = |package: &&serde_json::Value| {
-        ["strata-capi", "strata-cli", "strata-setup"].iter().any(|name| package["name"] == *name)
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    version: String,
+    license: Option<String>,
+    /// `None` for Strata's own.
+    source: Option<String>,
+    manifest_path: PathBuf,
+}
+
+/// The licence texts of Strata and of every crate that is linked into it, each text once.
+fn licences(offline: bool) -> Result<String> {
+    let root = super::workspace()?.root;
+    let ask_cargo = |words: String| {
+        let words = words.split(' ').chain(["--locked"]).chain(offline.then_some("--offline"));
+        process::output(cargo()?.current_dir(&root).args(words))
     };
-    let mut waiting: Vec<_> = packages.iter().filter(shipped).map(|package| package["id"].clone()).collect();
-    let mut linked = BTreeSet::new();
-    while let Some(id) = waiting.pop() {
-        let node = nodes.iter().find(|node| node["id"] == id).filter(|_| linked.insert(id.to_string()));
-        let dependencies = node.into_iter().flat_map(|node| list(&node["deps"]));
-        let normal = dependencies.filter(|edge| list(&edge["dep_kinds"]).iter().any(|kind| kind["kind"].is_null()));
-        waiting.extend(normal.map(|edge| edge["pkg"].clone()));
-    }
+    let shipped = "-p strata-capi -p strata-cli -p strata-setup";
+    let linked = ask_cargo(format!("tree {shipped} --edges=normal --prefix=none --color=never --target={TARGET}"))?;
+    let metadata = ask_cargo(format!("metadata --format-version=1 --filter-platform={TARGET}"))?;
+    let is_licence = |path: &PathBuf| {
+        ["LICEN", "COPYING", "NOTICE"].iter().any(|start| files::file_name(path).to_uppercase().starts_with(start))
+    };
 
     let mut users = BTreeMap::<String, Vec<String>>::new();
-    for package in packages.iter().filter(|package| linked.contains(&package["id"].to_string())) {
-        let field = |name: &str| package[name].as_str().unwrap_or_default();
-        let folder =
-            if package["source"].is_null() { Some(&*source.root) } else { Path::new(field("manifest_path")).parent() };
-        let is_licence = |path: &&std::path::PathBuf| {
-            ["LICEN", "COPYING", "NOTICE"].iter().any(|start| files::file_name(path).to_uppercase().starts_with(start))
-        };
-        let entries = files::entries(folder.context("a crate has no folder")?);
-        let mut texts: Vec<_> =
-            entries.iter().filter(is_licence).filter_map(|path| files::read_text(path).ok()).collect();
-        texts.extend(
-            texts.is_empty().then(|| "Published under the licence named above, with no text of its own.".into()),
-        );
-        for text in texts {
-            users.entry(text).or_default().push(format!(
-                "{} {} ({})",
-                field("name"),
-                field("version"),
-                field("license")
-            ));
+    for Package { name, version, license, source, manifest_path } in from_str::<Metadata>(&metadata)?.packages {
+        if !linked.lines().any(|line| line.split(' ').take(2).eq([&name, &format!("v{version}")])) {
+            continue;
         }
+        let folder = source.and(manifest_path.parent()).unwrap_or(&root);
+        let paths = files::entries(folder).into_iter().filter(is_licence);
+        let mut texts = Vec::from_iter(paths.filter_map(|path| files::read_text(&path).ok()));
+        if texts.is_empty() {
+            texts.push("Published under the licence named above, with no text of its own.".into());
+        }
+        let user = format!("{name} {version} ({})", license.unwrap_or_default());
+        texts.into_iter().for_each(|text| users.entry(text).or_default().push(user.clone()));
     }
     Ok(users.iter().map(|(text, crates)| format!("==== {}\n\n{}\n\n", crates.join("\n==== "), text.trim())).collect())
 }

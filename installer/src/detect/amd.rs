@@ -36,6 +36,7 @@ pub fn cards(system: &System, host: &Host, notes: &mut Vec<String>) -> Vec<Card>
         let (Some(version), Some(_)) = (number("gfx_target_version"), number("simd_count")) else { continue };
         let render_node = format!("renderD{}", number("drm_render_minor").unwrap_or_default());
         let device = Path::new("/sys/class/drm").join(&render_node).join("device");
+        let name = system.text(device.join("product_name")).filter(|name| !name.is_empty());
         let arch = arch_name(version);
         let index = cards.len();
         let bank = || property(&system.text(node.join("mem_banks/0/properties"))?, "size_in_bytes");
@@ -48,10 +49,7 @@ pub fn cards(system: &System, host: &Host, notes: &mut Vec<String>) -> Vec<Card>
             backend: Backend::Hip,
             index,
             ordinal: index,
-            name: system
-                .text(device.join("product_name"))
-                .filter(|name| !name.is_empty())
-                .unwrap_or("AMD Radeon".into()),
+            name: name.unwrap_or("AMD Radeon".into()),
             arch,
             vram_bytes: own_memory + shared_memory.min(host.ram_bytes().saturating_sub(HOST_SHARE)),
             integrated,
@@ -93,9 +91,7 @@ fn access_problem(system: &System, file: &Path) -> Option<String> {
 mod tests {
     #[test]
     fn the_last_two_parts_of_a_version_are_hexadecimal() {
-        assert_eq!(
-            [100_300, 110_501, 120_001, 90_010].map(super::arch_name),
-            ["gfx1030", "gfx1151", "gfx1201", "gfx90a"]
-        );
+        let names = [100_300, 110_501, 120_001, 90_010].map(super::arch_name);
+        assert_eq!(names, ["gfx1030", "gfx1151", "gfx1201", "gfx90a"]);
     }
 }

@@ -1,21 +1,22 @@
 //! The CPU, memory, disk and distribution.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::Deserialize;
 
 use super::System;
 use crate::files;
 use crate::progress::{Line, gibibytes, size};
 
-/// Decides which commands a hint gives.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Distribution {
-    Debian,
-    Ubuntu,
-    Fedora,
-    Arch,
-    Suse,
-    Other,
+/// One distribution's table of `data/advice.toml`: how to install what setup cannot.
+#[derive(Clone, Deserialize)]
+pub struct Advice {
+    alias: Option<String>,
+    pub nvidia_driver: String,
+    pub cuda: String,
+    pub clang: String,
+    pub rocm: String,
 }
 
 pub struct Host {
@@ -26,7 +27,7 @@ pub struct Host {
     ram_limit: Option<(u64, PathBuf)>,
     /// The free bytes where models are downloaded to. A made-up machine has no disk.
     pub disk: Option<(u64, PathBuf)>,
-    pub distribution: Distribution,
+    pub advice: Advice,
     pub is_wsl: bool,
 }
 
@@ -53,15 +54,21 @@ impl Host {
         let total_ram = values(&memory, "MemTotal").find_map(|value| value.trim_end_matches(" kB").parse::<u64>().ok());
         let total_ram = total_ram.map(|kibibytes| kibibytes << 10);
         let kernel = system.text("/proc/sys/kernel/osrelease").or_else(|| system.text("/proc/version"));
+        let is_wsl = kernel.is_some_and(|kernel| kernel.to_lowercase().contains("microsoft"));
+        let mut advice = advice(&system.text("/etc/os-release").unwrap_or_default());
+        if is_wsl {
+            advice.nvidia_driver = "update the NVIDIA driver in Windows, and install none inside WSL".into();
+        }
+        let ram_limit = strata_core::cgroup_memory_limit(&system.path("/"));
         let downloads = files::download_folder().ok().filter(|_| system.root.is_none());
         Self {
             cores: if cores > 0 { cores } else { values(&cpus, "processor").count() },
             simd: simd.map_or("no AVX2", |(_, name)| name),
             total_ram,
-            ram_limit: cgroup_limit(system).filter(|(limit, _)| total_ram.is_none_or(|total| *limit < total)),
+            ram_limit: ram_limit.filter(|(limit, _)| total_ram.is_none_or(|total| *limit < total)),
             disk: downloads.and_then(|folder| Some((files::free_bytes(&folder)?, folder))),
-            distribution: distribution(&system.text("/etc/os-release").unwrap_or_default()),
-            is_wsl: kernel.is_some_and(|kernel| kernel.to_lowercase().contains("microsoft")),
+            advice,
+            is_wsl,
         }
     }
 
@@ -85,26 +92,9 @@ impl Host {
     }
 }
 
-/// `/proc/self/cgroup` has lines such as `0::/user.slice/a.scope` (version 2) and `4:memory:/box` (version 1).
-fn cgroup_limit(system: &System) -> Option<(u64, PathBuf)> {
-    let groups = system.text("/proc/self/cgroup").unwrap_or_default();
-    let files = [("", "memory.max"), ("memory", "memory.limit_in_bytes")].into_iter().flat_map(|(controller, file)| {
-        let own = groups.lines().find_map(|line| line.split_once(&format!(":{controller}:/")));
-        let mount = Path::new("/sys/fs/cgroup").join(controller);
-        Path::new(own.map_or("", |(_, group)| group)).ancestors().map(move |group| mount.join(group).join(file))
-    });
-    files.filter_map(|file| Some((system.number(&file)?, file))).min()
-}
-
-fn distribution(os_release: &str) -> Distribution {
-    let names = values(os_release, "ID").chain(values(os_release, "ID_LIKE")).flat_map(str::split_whitespace);
-    let mut known = names.filter_map(|name| match name {
-        "debian" => Some(Distribution::Debian),
-        "ubuntu" => Some(Distribution::Ubuntu),
-        "fedora" | "rhel" => Some(Distribution::Fedora),
-        "arch" => Some(Distribution::Arch),
-        "suse" | "opensuse" => Some(Distribution::Suse),
-        _ => None,
-    });
-    known.next().unwrap_or(Distribution::Other)
+fn advice(os_release: &str) -> Advice {
+    let all: BTreeMap<String, Advice> = toml::from_str(include_str!("../../data/advice.toml")).expect("valid advice");
+    let of = |id: &str| all.get(id).or(all.values().find(|advice| advice.alias.as_deref() == Some(id)));
+    let mut ids = values(os_release, "ID").chain(values(os_release, "ID_LIKE")).flat_map(str::split_whitespace);
+    ids.find_map(of).unwrap_or(&all["linux"]).clone()
 }

@@ -1,6 +1,5 @@
 //! Facts about the machine, each with its source. Nothing here fails: what cannot be read becomes a note.
 
-pub mod advice;
 mod amd;
 mod host;
 mod nvidia;
@@ -9,21 +8,17 @@ pub mod toolkits;
 use std::path::{Path, PathBuf};
 
 pub use self::host::Host;
-use self::toolkits::Toolkits;
+use self::toolkits::{Kind, Tool};
 use crate::arch::Backend;
 use crate::files;
 use crate::progress::{Line, gibibytes};
 
 /// The system's files, which a made-up root can stand in for.
 pub struct System {
-    root: Option<PathBuf>,
+    pub root: Option<PathBuf>,
 }
 
 impl System {
-    pub fn new(root: Option<PathBuf>) -> Self {
-        Self { root }
-    }
-
     fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
         match &self.root {
@@ -93,7 +88,7 @@ pub struct Machine {
     pub cards: Vec<Card>,
     /// The variables that hide some cards. The run config repeats them, since they change how cards are counted.
     pub visibility: Vec<(Backend, &'static str, String)>,
-    pub toolkits: Toolkits,
+    pub tools: Vec<Tool>,
     pub notes: Vec<String>,
 }
 
@@ -104,13 +99,8 @@ impl Machine {
         let host = Host::detect(system, &mut notes);
         let mut cards = nvidia::cards(system, &host, &mut notes);
         cards.extend(amd::cards(system, &host, &mut notes));
-        let mut machine = Self {
-            toolkits: Toolkits::detect(system, library_dirs, &mut notes),
-            visibility: Vec::new(),
-            host,
-            cards,
-            notes,
-        };
+        let tools = toolkits::detect(system, library_dirs, &mut notes);
+        let mut machine = Self { host, cards, visibility: Vec::new(), tools, notes };
         // The runtimes apply them in this order.
         machine.hide_cards(Backend::Cuda, "CUDA_VISIBLE_DEVICES");
         machine.hide_cards(Backend::Hip, "ROCR_VISIBLE_DEVICES");
@@ -133,7 +123,9 @@ impl Machine {
     }
 
     pub fn lines(&self) -> Vec<Line> {
-        self.cards.iter().map(Card::line).chain(self.host.lines()).chain(self.toolkits.lines()).collect()
+        // hiprtc is a part of its ROCm.
+        let tools = self.tools.iter().filter(|tool| tool.kind != Kind::Hiprtc).map(Tool::line);
+        self.cards.iter().map(Card::line).chain(self.host.lines()).chain(tools).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::{Card, Host, System, advice, version_numbers};
+use super::{Card, Host, System, version_numbers};
 use crate::arch::{self, Backend};
 use crate::process;
 
@@ -18,16 +18,15 @@ pub fn cards(system: &System, host: &Host, notes: &mut Vec<String>) -> Vec<Card>
     let in_wsl = || Some(system.path("/usr/lib/wsl/lib/nvidia-smi")).filter(|tool| tool.is_file());
     let Some(tool) = which::which("nvidia-smi").ok().or_else(in_wsl) else {
         if system.has_card_of("0x10de") {
-            notes.push(format!("An NVIDIA card has no driver: {}.", advice::nvidia_driver(host)));
+            notes.push(format!("An NVIDIA card has no driver: {}.", host.advice.nvidia_driver));
         }
         return Vec::new();
     };
     // Drivers before 510 do not know `compute_cap`.
     let listing = query(&tool, "index,name,memory.total,compute_cap,driver_version").or_else(|first| {
         let without = query(&tool, "index,name,memory.total,driver_version").map_err(|_| first)?;
-        anyhow::Ok(
-            without.lines().filter_map(|line| line.rsplit_once(',')).map(|(a, b)| format!("{a},,{b}\n")).collect(),
-        )
+        let halves = without.lines().filter_map(|line| line.rsplit_once(','));
+        anyhow::Ok(halves.map(|(card, driver)| format!("{card},,{driver}\n")).collect())
     });
     let listing = listing.unwrap_or_else(|error| {
         let cause = error.to_string().lines().last().unwrap_or_default().trim_start_matches([' ', '|']).to_owned();
@@ -35,15 +34,11 @@ pub fn cards(system: &System, host: &Host, notes: &mut Vec<String>) -> Vec<Card>
         String::new()
     });
     let displays = query(&tool, "display_active").unwrap_or_default();
-    let mut cards: Vec<_> = listing.lines().filter_map(|line| parse(line, host)).collect();
-    for card in &mut cards {
-        card.drives_display = displays.lines().nth(card.index).is_some_and(|state| state.trim() == "Enabled");
-    }
-    cards
+    listing.lines().filter_map(|line| parse(line, &displays, host)).collect()
 }
 
 /// Reads `0, NVIDIA GeForce RTX 3060, 12288, 8.6, 580.95.05`. A card with no memory of its own gives `[N/A]`.
-fn parse(line: &str, host: &Host) -> Option<Card> {
+fn parse(line: &str, displays: &str, host: &Host) -> Option<Card> {
     let fields: Vec<_> = line.split(',').map(str::trim).collect();
     let [index, name @ .., memory, capability, driver] = fields.as_slice() else { return None };
     let index = index.parse().ok()?;
@@ -53,7 +48,7 @@ fn parse(line: &str, host: &Host) -> Option<Card> {
         _ => "unknown".into(),
     };
     let is_old = version_numbers(driver).first().is_some_and(|&major| major < OLDEST_DRIVER);
-    let old_driver = || format!("driver {driver} is older than {OLDEST_DRIVER}; {}", advice::nvidia_driver(host));
+    let old_driver = || format!("driver {driver} is older than {OLDEST_DRIVER}; {}", host.advice.nvidia_driver);
     let unsupported = arch::check(&arch).err().filter(|_| !(is_old && arch == "unknown"));
     Some(Card {
         backend: Backend::Cuda,
@@ -62,7 +57,7 @@ fn parse(line: &str, host: &Host) -> Option<Card> {
         name: name.join(", "),
         vram_bytes: memory.unwrap_or(host.ram_bytes()),
         integrated: memory.is_none(),
-        drives_display: false,
+        drives_display: displays.lines().nth(index).is_some_and(|state| state.trim() == "Enabled"),
         driver: Some((*driver).to_owned()),
         obstacle: unsupported.map(|error| error.to_string()).or_else(|| is_old.then(old_driver)),
         arch,

@@ -1,8 +1,12 @@
 //! Every CUDA toolkit, ROCm and clang, the newest first. Whether one works is for a probe to say.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use clap::ValueEnum;
+use derive_more::Display;
 
 use super::{System, version_numbers};
 use crate::progress::Line;
@@ -12,87 +16,86 @@ use crate::{files, process};
 const SYSTEM_LIBRARIES: [&str; 3] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib"];
 const HIP_RUNTIMES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, ValueEnum)]
+#[display(rename_all = "lowercase")]
+pub enum Kind {
+    Nvcc,
+    #[display("NVRTC")]
+    Nvrtc,
+    // Its `libamdhip64`, which is no compiler.
+    #[display("ROCm")]
+    #[value(skip)]
+    Rocm,
+    Clang,
+    Hiprtc,
+}
+
 /// A compiler or a library.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Display)]
+#[display("{kind} {version} at {}", path.display())]
 pub struct Tool {
+    pub kind: Kind,
     pub path: PathBuf,
     pub version: String,
     /// What led to it.
     pub source: String,
 }
 
-#[derive(Default)]
-pub struct Toolkits {
-    pub nvcc: Vec<Tool>,
-    pub nvrtc: Vec<Tool>,
-    pub clang: Vec<Tool>,
-    pub hiprtc: Vec<Tool>,
-    /// Each ROCm's `libamdhip64`.
-    pub rocm: Vec<Tool>,
+impl Tool {
+    pub(super) fn line(&self) -> Line {
+        Line::new(&self.kind.to_string(), format!("{} at {}", self.version, self.path.display()), &self.source)
+    }
 }
 
 /// A folder that may hold a toolkit, and what led to it.
 type Root = (PathBuf, String);
 
-impl Toolkits {
-    pub fn detect(system: &System, library_dirs: &[PathBuf], notes: &mut Vec<String>) -> Self {
-        let mut found = Self::default();
-        found.add_cuda(system, notes);
-        let named = library_dirs.iter().filter_map(|folder| Some((folder.parent()?.to_owned(), "library_dirs".into())));
-        for (root, source) in named.chain(rocm_roots(system, notes)) {
-            found.add_rocm(&root, &root.join("lib"), &source);
-        }
-        for folder in SYSTEM_LIBRARIES.map(|folder| system.path(folder)) {
-            found.add_rocm(&folder, &folder, "the system's libraries");
-            found.nvrtc.extend(library(&folder, "libnvrtc.so.", "the system's libraries"));
-        }
-        let clangs = (17..=23).map(|version| format!("clang-{version}")).chain(["clang".into(), "amdclang".into()]);
-        found.clang.extend(clangs.filter_map(|name| clang(which::which(name).ok()?, "PATH")));
-        for tools in [&mut found.nvcc, &mut found.nvrtc, &mut found.clang, &mut found.hiprtc, &mut found.rocm] {
-            let mut seen = std::collections::HashSet::new();
-            tools.retain(|tool| seen.insert(tool.path.canonicalize().ok()));
-            let is_named = |tool: &Tool| ["STRATA_NVCC", "library_dirs", "ROCM_PATH"].contains(&tool.source.as_str());
-            tools.sort_by_cached_key(|tool| Reverse((is_named(tool), version_numbers(&tool.version))));
-        }
-        found
+pub fn detect(system: &System, library_dirs: &[PathBuf], notes: &mut Vec<String>) -> Vec<Tool> {
+    let mut tools = cuda(system, notes);
+    let named = library_dirs.iter().filter_map(|folder| Some((folder.parent()?.to_owned(), "library_dirs".into())));
+    for (root, source) in named.chain(rocm_roots(system, notes)) {
+        tools.extend(rocm(&root, &root.join("lib"), &source));
     }
+    for folder in SYSTEM_LIBRARIES.map(|folder| system.path(folder)) {
+        tools.extend(rocm(&folder, &folder, "the system's libraries"));
+        tools.extend(library(Kind::Nvrtc, &folder, "the system's libraries"));
+    }
+    let clangs = (17..=23).map(|version| format!("clang-{version}")).chain(["clang".into(), "amdclang".into()]);
+    tools.extend(clangs.filter_map(|name| compiler(Kind::Clang, which::which(name).ok()?, "PATH")));
+    let mut seen = HashSet::new();
+    tools.retain(|tool| seen.insert(tool.path.canonicalize().ok()));
+    let is_named = |tool: &Tool| ["STRATA_NVCC", "library_dirs", "ROCM_PATH"].contains(&tool.source.as_str());
+    tools.sort_by_cached_key(|tool| (tool.kind, Reverse((is_named(tool), version_numbers(&tool.version)))));
+    tools
+}
 
-    fn add_cuda(&mut self, system: &System, notes: &mut Vec<String>) {
-        let mut compilers = named_by(system, &["STRATA_NVCC"], notes);
-        compilers.extend(which::which_all("nvcc").into_iter().flatten().map(|path| (path, "PATH".into())));
-        let mut roots = named_by(system, &["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"], notes);
-        roots.extend(["/usr/local", "/opt"].into_iter().flat_map(|folder| usual(system, folder, "cuda")));
-        roots.extend(python_packages(system, "nvidia/cu13"));
-        compilers.extend(roots.iter().map(|(root, source)| (root.join("bin/nvcc"), source.clone())));
-        for (path, source) in compilers {
-            let path = path.canonicalize().unwrap_or(path);
-            let Some(root) = path.parent().and_then(Path::parent) else { continue };
-            self.nvrtc
-                .extend(["lib64", "lib"].iter().find_map(|lib| library(&root.join(lib), "libnvrtc.so.", &source)));
-            // Its fourth line is `Cuda compilation tools, release 13.0, V13.0.88`.
-            self.nvcc.extend(compiler(path, ", V", &source));
-        }
+fn cuda(system: &System, notes: &mut Vec<String>) -> Vec<Tool> {
+    let mut compilers = named_by(system, &["STRATA_NVCC"], notes);
+    compilers.extend(which::which_all("nvcc").into_iter().flatten().map(|path| (path, "PATH".into())));
+    let mut roots = named_by(system, &["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"], notes);
+    roots.extend(["/usr/local", "/opt"].into_iter().flat_map(|folder| usual(system, folder, "cuda")));
+    roots.extend(python_packages(system, "nvidia/cu13"));
+    compilers.extend(roots.into_iter().map(|(root, source)| (root.join("bin/nvcc"), source)));
+    let mut tools = Vec::new();
+    for (path, source) in compilers {
+        let path = path.canonicalize().unwrap_or(path);
+        let Some(root) = path.parent().and_then(Path::parent) else { continue };
+        tools.extend(["lib64", "lib"].iter().find_map(|lib| library(Kind::Nvrtc, &root.join(lib), &source)));
+        tools.extend(compiler(Kind::Nvcc, path, &source));
     }
+    tools
+}
 
-    /// Adds what one ROCm holds. TheRock keeps clang in `lib/llvm`, and classic ROCm in `llvm`.
-    pub fn add_rocm(&mut self, root: &Path, libraries: &Path, source: &str) {
-        let Some(runtime) = HIP_RUNTIMES.iter().map(|name| libraries.join(name)).find(|path| path.exists()) else {
-            return self.clang.extend(clang_in(root, source));
-        };
-        let soname = || files::file_name(&runtime).replace("libamdhip64.so.", "");
-        let version = rocm_version(root).unwrap_or_else(soname);
-        self.hiprtc
-            .extend(library(libraries, "libhiprtc.so.", source).map(|tool| Tool { version: version.clone(), ..tool }));
-        self.clang.extend(clang_in(root, source));
-        self.rocm.push(Tool { path: runtime, version, source: source.into() });
+/// What one ROCm holds. TheRock keeps clang in `lib/llvm`, and classic ROCm in `llvm`.
+pub fn rocm(root: &Path, libraries: &Path, source: &str) -> Vec<Tool> {
+    let clangs = ["lib/llvm/bin/clang", "llvm/bin/clang"].map(|path| root.join(path));
+    let mut tools = Vec::from_iter(clangs.into_iter().find_map(|path| compiler(Kind::Clang, path, source)));
+    if let Some(path) = HIP_RUNTIMES.iter().map(|name| libraries.join(name)).find(|path| path.exists()) {
+        let version = rocm_version(root).unwrap_or_else(|| files::file_name(&path).replace("libamdhip64.so.", ""));
+        tools.extend(library(Kind::Hiprtc, libraries, source).map(|tool| Tool { version: version.clone(), ..tool }));
+        tools.push(Tool { kind: Kind::Rocm, path, version, source: source.into() });
     }
-
-    pub(super) fn lines(&self) -> Vec<Line> {
-        let kinds = [("nvcc", &self.nvcc), ("NVRTC", &self.nvrtc), ("ROCm", &self.rocm), ("clang", &self.clang)];
-        let line =
-            |topic, tool: &Tool| Line::new(topic, format!("{} at {}", tool.version, tool.path.display()), &tool.source);
-        kinds.into_iter().flat_map(|(topic, tools)| tools.iter().map(move |tool| line(topic, tool))).collect()
-    }
+    tools
 }
 
 fn named_by(system: &System, variables: &[&str], notes: &mut Vec<String>) -> Vec<Root> {
@@ -139,23 +142,16 @@ fn rocm_version(root: &Path) -> Option<String> {
     files::entries(root.parent()?).iter().find_map(of_wheel).or_else(of_info)
 }
 
-/// The library in `folder` whose name is `start` and a version.
-pub fn library(folder: &Path, start: &str, source: &str) -> Option<Tool> {
-    let path = files::entries(folder).into_iter().rfind(|entry| files::file_name(entry).starts_with(start))?;
-    Some(Tool { version: files::file_name(&path)[start.len()..].to_owned(), path, source: source.into() })
+/// The NVRTC or hiprtc in `folder`, whose name ends in its version.
+pub fn library(kind: Kind, folder: &Path, source: &str) -> Option<Tool> {
+    let start = format!("lib{kind}.so.").to_lowercase();
+    let path = files::entries(folder).into_iter().rfind(|entry| files::file_name(entry).starts_with(&start))?;
+    Some(Tool { kind, version: files::file_name(&path)[start.len()..].to_owned(), path, source: source.into() })
 }
 
-/// A compiler whose `--version` gives its version after `mark`.
-fn compiler(path: PathBuf, mark: &str, source: &str) -> Option<Tool> {
+/// `--version` prints `Cuda compilation tools, release 13.0, V13.0.88` or `clang version 19.1.7`.
+fn compiler(kind: Kind, path: PathBuf, source: &str) -> Option<Tool> {
     let banner = process::output(Command::new(&path).arg("--version")).ok()?;
-    let version = banner.split_once(mark)?.1.split_whitespace().next()?.to_owned();
-    Some(Tool { path, version, source: source.into() })
-}
-
-fn clang(path: PathBuf, source: &str) -> Option<Tool> {
-    compiler(path, "clang version ", source)
-}
-
-fn clang_in(root: &Path, source: &str) -> Option<Tool> {
-    ["lib/llvm/bin/clang", "llvm/bin/clang"].iter().find_map(|path| clang(root.join(path), source))
+    let (_, rest) = banner.split_once(if kind == Kind::Nvcc { ", V" } else { "clang version " })?;
+    Some(Tool { kind, path, version: rest.split_whitespace().next()?.to_owned(), source: source.into() })
 }

@@ -13,49 +13,32 @@ use crate::build::library::SONAME;
 use crate::error::refusal;
 use crate::progress::{Audience, Progress};
 
-/// `listener` in answer.c.
-#[repr(C)]
-struct Listener<'a> {
-    state: &'a mut State,
-    loading: extern "C" fn(&mut State, u64, u64) -> bool,
-    loaded: extern "C" fn(&mut State),
-    write: unsafe extern "C" fn(&mut State, *const c_char, bool) -> bool,
-    fail: unsafe extern "C" fn(&mut State, *const c_char, bool),
-}
-
 #[expect(improper_ctypes, reason = "C only passes the state back")]
 unsafe extern "C" {
-    fn setup_ask(library: *mut c_void, config_path: *const c_char, request: *const c_char, to: &mut Listener);
+    fn setup_ask(
+        library: *mut c_void,
+        config_path: *const c_char,
+        request: *const c_char,
+        progress: extern "C" fn(&mut Loading, u64, u64) -> bool,
+        loaded: extern "C" fn(&mut Loading),
+        state: &mut Loading,
+        is_user_error: &mut bool,
+    ) -> *const c_char;
 }
 
-struct State {
+struct Loading {
     question: String,
     progress: Option<Progress>,
-    outcome: Result<()>,
 }
 
-extern "C" fn loading(state: &mut State, done: u64, total: u64) -> bool {
+extern "C" fn progress(state: &mut Loading, done: u64, total: u64) -> bool {
     state.progress.iter_mut().for_each(|progress| progress.bytes(done, total));
     true
 }
 
-extern "C" fn loaded(state: &mut State) {
+extern "C" fn loaded(state: &mut Loading) {
     state.progress = None;
     writeln!(io::stderr(), "\n> {}", state.question).ok();
-}
-
-unsafe extern "C" fn write(state: &mut State, text: *const c_char, is_reasoning: bool) -> bool {
-    // SAFETY: the library's strings end with a NUL, and live through this call.
-    let text = unsafe { CStr::from_ptr(text) }.to_bytes();
-    let out: &mut dyn Write = if is_reasoning { &mut io::stderr() } else { &mut io::stdout() };
-    state.outcome = out.write_all(text).and_then(|()| out.flush()).map_err(Into::into);
-    state.outcome.is_ok()
-}
-
-unsafe extern "C" fn fail(state: &mut State, message: *const c_char, is_user_error: bool) {
-    // SAFETY: as in `write`.
-    let message = unsafe { CStr::from_ptr(message) }.to_string_lossy();
-    state.outcome = Err(if is_user_error { refusal!("{message}") } else { anyhow!("{message}") });
 }
 
 /// Loads the library, which stays for the life of the process, and returns its handle.
@@ -77,12 +60,18 @@ pub fn stream(prefix: &Path, config_path: &Path, question: &str, chat: bool, max
     let request = CString::new(request.to_string())?;
     let path = CString::new(config_path.as_os_str().as_bytes())?;
     let library = open_library(prefix)?;
-    let progress = Some(Progress::new(Audience::Person, "Loading", "the model"));
-    let mut state = State { question: question.into(), progress, outcome: Ok(()) };
-    let mut listener = Listener { state: &mut state, loading, loaded, write, fail };
+    let bar = Progress::new(Audience::Person, "Loading", "the model");
+    let mut state = Loading { question: question.into(), progress: Some(bar) };
+    let mut is_users = false;
     // SAFETY: setup has just installed this library, so it has every function of the header. The strings outlive the
     // call, and this is the only thread of ours, so nothing else uses the environment.
-    unsafe { setup_ask(library, path.as_ptr(), request.as_ptr(), &mut listener) };
-    state.outcome?;
-    Ok(writeln!(io::stdout())?)
+    let error =
+        unsafe { setup_ask(library, path.as_ptr(), request.as_ptr(), progress, loaded, &mut state, &mut is_users) };
+    if error.is_null() {
+        // If the answer could not be written, neither can this.
+        return Ok(writeln!(io::stdout())?);
+    }
+    // SAFETY: it is a C string that nobody frees.
+    let message = unsafe { CStr::from_ptr(error) }.to_string_lossy();
+    Err(if is_users { refusal!("{message}") } else { anyhow!("{message}") })
 }

@@ -9,10 +9,10 @@ use serde_json::{Map, Value};
 use super::Request;
 use super::request::checked_setting;
 use crate::arch::Backend;
-use crate::error::refusal;
+use crate::error::{refusal, require};
 use crate::files;
 use crate::models::catalogue;
-use crate::plan::Entry;
+use crate::run_config::Entry;
 
 const REASON: &str = "imported";
 const PATH_KEYS: [&str; 2] = ["expert_profile", "rocblas_tuning"];
@@ -36,9 +36,8 @@ pub fn read(path: &Path, request: &mut Request) -> Result<Vec<String>> {
     for (key, value) in &original {
         import.add_field(key, value)?;
     }
-    if import.request.model.is_none() {
-        return Err(refusal!("{} names no GGUF model in its args\nhint: give one with --model", path.display()));
-    }
+    let has_model = import.request.model.is_some();
+    require!(has_model, "{} names no GGUF model in its args\nhint: give one with --model", path.display());
     import.request.settings.extend(own_settings);
     Ok(import.left_out)
 }
@@ -65,11 +64,7 @@ impl Import<'_> {
             _ if value.is_null() => {}
             "cwd" | "exe" => {}
             "args" => self.add_arguments(&items(value))?,
-            "env" => value
-                .as_object()
-                .into_iter()
-                .flatten()
-                .try_for_each(|(name, value)| self.add_variable(name, &text(value)))?,
+            "env" => self.add_variables(value)?,
             "lib_dirs" => self.add_library_dirs(&items(value))?,
             "backend" => match Backend::from_str(&text(value), true) {
                 Ok(backend) => self.request.backend = self.request.backend.or(Some(backend)),
@@ -92,11 +87,8 @@ impl Import<'_> {
             let mut next = || arguments.next_if(|next| !next.starts_with("--"));
             let (flag, value) =
                 argument.split_once('=').map_or_else(|| (argument, next()), |(flag, value)| (flag, Some(value)));
-            let shown = if flag.contains("key") {
-                flag.into()
-            } else {
-                [flag].into_iter().chain(value).collect::<Vec<_>>().join(" ")
-            };
+            // A key is a secret.
+            let shown = value.filter(|_| !flag.contains("key")).map_or(flag.into(), |value| format!("{flag} {value}"));
             let value = value.unwrap_or("true");
             match flag.trim_start_matches('-').replace('-', "_").as_str() {
                 "native" | "model" | "gguf" if self.request.model.is_none() => {
@@ -108,9 +100,8 @@ impl Import<'_> {
                 "gpu" => self.add_gpus(&Vec::from_iter(value.split(',').map(String::from))),
                 "pool_workers" => {
                     // The original's host thread works beside its pool, where ours is one of the threads.
-                    let threads =
-                        value.parse::<u32>().map_or(value.into(), |workers| workers.saturating_add(1).to_string());
-                    self.add_setting(&shown, "threads", &threads)?;
+                    let threads = value.parse::<u32>().map(|workers| workers.saturating_add(1).to_string());
+                    self.add_setting(&shown, "threads", threads.as_deref().unwrap_or(value))?;
                 }
                 key => self.add_setting(&shown, key, value)?,
             }
@@ -130,10 +121,8 @@ impl Import<'_> {
             Some(file) => self.request.mtp = self.request.mtp.take().or(Some(files::path_text(&file)?)),
             None => {
                 let draft = catalogue::large().find_map(|entry| entry.draft.as_deref()).unwrap_or_default();
-                self.leave_out(
-                    shown,
-                    format_args!("Strata needs the draft head as a GGUF file; `--mtp {draft}` fetches one"),
-                );
+                let why = format!("Strata needs the draft head as a GGUF file; `--mtp {draft}` fetches one");
+                self.leave_out(shown, why);
             }
         }
         Ok(())
@@ -159,13 +148,14 @@ impl Import<'_> {
         Ok(())
     }
 
-    fn add_variable(&mut self, name: &str, value: &str) -> Result<()> {
-        match name.strip_prefix("STRATA_") {
-            Some(key) => self.add_setting(name, &key.to_lowercase(), value)?,
-            None if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') => {
-                self.leave_out(name, "it is no variable")
+    fn add_variables(&mut self, table: &Value) -> Result<()> {
+        for (name, value) in table.as_object().into_iter().flatten().map(|(name, value)| (name, text(value))) {
+            let is_valid = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+            match name.strip_prefix("STRATA_") {
+                Some(key) => self.add_setting(name, &key.to_lowercase(), &value)?,
+                None if is_valid => self.request.settings.push(Entry::new(&format!("env.{name}"), value, REASON)),
+                None => self.leave_out(name, "it is no variable"),
             }
-            None => self.request.settings.push(Entry::new(&format!("env.{name}"), value, REASON)),
         }
         Ok(())
     }

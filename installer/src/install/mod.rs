@@ -21,16 +21,14 @@ use strata_core::Survey;
 use self::record::{RECORD, Record};
 pub use self::request::Request;
 use crate::arch::{self, Backend};
-use crate::build::kernels::KernelSource;
-use crate::build::{Source, engine};
+use crate::build::engine;
 use crate::detect::{Machine, System};
-use crate::error::refusal;
-use crate::files::{self, Lock};
-use crate::models::integrity::{self, Scope};
+use crate::error::{refusal, require};
+use crate::files;
 use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
-use crate::plan::{self, Device, Entry, ModelChoice, Plan, Tooling, Wishes};
-use crate::run_config::{self, CONFIG, RunConfig, Writer};
+use crate::plan::{self, Device, Plan, Tooling, Wishes};
+use crate::run_config::{CONFIG, Entry, RunConfig, Writer};
 use crate::toolchain::Toolchains;
 use crate::tree::KERNELS;
 use crate::tune::{calibrate, check};
@@ -80,8 +78,6 @@ pub struct Setup<'a> {
     /// With the request's own settings written in.
     config: RunConfig,
     wishes: Wishes,
-    source: Source,
-    kernel_source: KernelSource,
 }
 
 impl<'a> Setup<'a> {
@@ -89,20 +85,12 @@ impl<'a> Setup<'a> {
         let config = request.applied_to(RunConfig::open(prefix)?);
         let settings = config.users_settings();
         let backend = settings.get("backend").and_then(|name| Backend::from_str(name, true).ok());
-        let wishes = Wishes {
-            backend: backend.unwrap_or(Backend::Auto),
-            archs: config
-                .memo("archs")
-                .unwrap_or_default()
-                .split_whitespace()
-                .map(arch::parse)
-                .collect::<Result<_>>()?,
-            gpus: settings.get("gpu").map(|list| numbers_in(list)).unwrap_or_default(),
-            settings,
-        };
-        let source = Source::open()?;
+        let archs = config.memo("archs").unwrap_or_default().split_whitespace().map(arch::parse);
+        let archs = archs.collect::<Result<_>>()?;
+        let gpus = settings.get("gpu").map(|list| numbers_in(list)).unwrap_or_default();
+        let wishes = Wishes { backend: backend.unwrap_or(Backend::Auto), archs, gpus, settings };
         let machine = Machine::detect(system, &config.paths("library_dirs"));
-        Ok(Self { request, prefix, network, machine, config, wishes, kernel_source: KernelSource::embedded()?, source })
+        Ok(Self { request, prefix, network, machine, config, wishes })
     }
 
     /// The name of the installed model, and its files if they are all there.
@@ -124,11 +112,11 @@ impl<'a> Setup<'a> {
             (Some((name, files)), _) => (name, "it is installed", files.filter(|_| self.request.mtp.is_none())),
             (None, Some(name)) => (name, "you chose it", None),
             (None, None) => match plan::recommend(&self.machine, device) {
-                Some(entry) if !self.request.yes => {
-                    (entry.name.clone(), "the best that fits; `--model granite` is a quick trial", None)
+                Some(best) if !self.request.yes => {
+                    (best.name.clone(), "the best that fits; `--model granite` is a quick trial", None)
                 }
-                Some(_) => (catalogue::small_default().name.clone(), "--yes alone takes the small model", None),
-                None => (catalogue::small_default().name.clone(), "Qwen3.8-Flash-Next would not run well here", None),
+                Some(_) => (catalogue::small_default().into(), "--yes alone takes the small model", None),
+                None => (catalogue::small_default().into(), "Qwen3.8-Flash-Next would not run well here", None),
             },
         })
     }
@@ -139,7 +127,7 @@ impl<'a> Setup<'a> {
         let kept_draft = kept_draft.filter(|_| self.request.mtp.is_none()).map(|file| self.draft_source(&file));
         let kept_draft = kept_draft.transpose()?;
         if let Some(files) = files
-            && !self.is_damaged(&files.model)?
+            && models::modified_and_damaged(&files.model, self.network)?.is_none()
             && kept_draft.as_deref().map(Path::new) == files.draft.as_deref()
         {
             return Model::installed(name, files);
@@ -150,43 +138,33 @@ impl<'a> Setup<'a> {
     /// The installed draft head's path, or if it is damaged the name that fetches it again.
     fn draft_source(&self, file: &Path) -> Result<String> {
         match models::hub_name_of(file) {
-            Some(name) if self.is_damaged(file)? => Ok(name),
+            Some(name) if models::modified_and_damaged(file, self.network)?.is_some() => Ok(name),
             _ => files::path_text(file),
         }
     }
 
-    fn is_damaged(&self, model: &Path) -> Result<bool> {
-        Ok(!self.network.trusts_cache && integrity::find_damage(model, Scope::Modified)?.is_some())
-    }
-
     fn toolchains(&self, device: &Device) -> Result<Toolchains<'_>> {
-        let mut toolchains = Toolchains::new(&self.machine, &self.kernel_source, &self.request.toolchain);
+        let mut toolchains = Toolchains::new(&self.machine, &self.request.toolchain);
         if let Some(card) = device.card.as_ref().filter(|card| card.backend == Backend::Hip) {
             toolchains.add_runtime(&card.arch)?;
         }
-        let built: Vec<_> = engine::prebuilt()
-            .iter()
-            .map(PathBuf::as_path)
-            .chain([self.prefix])
-            .map(|root| root.join(KERNELS))
-            .collect();
+        let roots = engine::prebuilt().into_iter().chain([self.prefix.to_owned()]);
+        let built = Vec::from_iter(roots.map(|root| root.join(KERNELS)));
         let is_here = |arch: &String| self.machine.cards.iter().any(|card| card.arch == *arch);
         device.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built, is_here(arch)))?;
         Ok(toolchains)
     }
 
     /// The `plan` command. It takes the catalogue's word for a model's sizes, and so needs no network for one.
-    pub fn plan(&self) -> Result<Plan> {
+    pub fn plan(&self) -> Result<Plan<'_>> {
         let device = Device::choose(&self.machine, &self.wishes)?;
         let (name, reason, files) = self.name_model(&device)?;
-        let choice = match catalogue::find(&name).filter(|_| files.is_none()) {
-            Some(entry) => {
-                ModelChoice { name, reason, survey: entry.survey.clone(), download_bytes: entry.download_bytes }
-            }
-            None => choice_of(&self.find_model(name, files)?, reason),
+        let summary = match catalogue::find(&name).filter(|_| files.is_none()) {
+            Some(entry) => entry.summary.clone(),
+            None => self.find_model(name, files)?.summary,
         };
         let tooling = self.toolchains(&device)?.report;
-        Ok(Plan::new(&self.machine, &self.wishes, device, choice, tooling))
+        Ok(Plan::new(&self.machine, &self.wishes, device, summary, reason, tooling))
     }
 
     pub fn install(&self) -> Result<()> {
@@ -197,24 +175,23 @@ impl<'a> Setup<'a> {
         toolchains.locate_wheels(self.network)?;
         let mut tooling = std::mem::take(&mut toolchains.report);
         tooling.lines.insert(0, engine::describe()?);
-        let mut plan = Plan::new(&self.machine, &self.wishes, device, choice_of(&model, reason), tooling);
+        let mut plan = Plan::new(&self.machine, &self.wishes, device, model.summary.clone(), reason, tooling);
         eprint!("{plan}");
-        if !self.request.yes && !confirm(&format!("Install into {}?", self.prefix.display()), true)? {
-            return Err(refusal!("nothing was changed"));
-        }
+        let question = format!("Install into {}?", self.prefix.display());
+        require!(self.request.yes || confirm(&question, true)?, "nothing was changed");
 
-        let mut tree = engine::tree(&self.source, self.network.is_offline())?;
+        let mut tree = engine::tree(self.network.is_offline())?;
         let kernels = toolchains.build(self.network)?;
         tree.add_kernels(&kernels);
-        if let Some(folder) = toolchains.runtime_folder()? {
-            let folders = toml_edit::Array::from_iter([files::path_text(&folder)?]);
+        if let Some(card) = plan.device.card.as_ref().filter(|card| card.backend == Backend::Hip) {
+            let folders = toml_edit::Array::from_iter([files::path_text(&toolchains.runtime_folder(&card.arch)?)?]);
             plan.settings.push(Entry::new("library_dirs", folders, "where ROCm is"));
         }
-        let plan = self.checked(plan, &kernels, &model)?;
+        let plan = self.checked(plan, &kernels)?;
         let files = model.fetch(self.network.audience)?;
 
         let is_new_prefix = !self.prefix.exists();
-        let _lock = Lock::acquire(self.prefix)?;
+        let _lock = files::lock(self.prefix)?;
         let mut record = Record::read(self.prefix)?.unwrap_or_default();
         record.folders.extend(is_new_prefix.then(String::new));
         let mut config = self.refreshed_config(&plan, &files, &mut record)?;
@@ -228,30 +205,28 @@ impl<'a> Setup<'a> {
     }
 
     /// Runs the self-check, and returns the plan with what fails on this card turned off.
-    fn checked(&self, mut plan: Plan, kernels: &[PathBuf], model: &Model) -> Result<Plan> {
+    fn checked<'p>(&'p self, mut plan: Plan<'p>, kernels: &[PathBuf]) -> Result<Plan<'p>> {
         let mut config = self.config.clone();
-        config.refresh(Writer::Plan, &entries_of(&plan));
+        config.refresh(Writer::Plan, &plan.settings);
         // Each architecture's modules lie in a cache folder of their own.
         let kernel_dir = files::plain_scratch()?;
-        kernels
-            .iter()
-            .try_for_each(|folder| files::put_link(&kernel_dir.path().join(files::file_name(folder)), folder))?;
+        for folder in kernels {
+            files::put_link(&kernel_dir.path().join(files::file_name(folder)), folder)?;
+        }
         let report = check::run(&config, kernel_dir.path())?;
-        let (Some(fault), Some(card)) = (&report.fault, &plan.device.card) else {
+        let (Err(fault), Some(card)) = (&report.verdict, &plan.device.card) else {
             plan.settings.extend(report.into_result()?);
             return Ok(plan);
         };
         let is_demanded = self.wishes.backend != Backend::Auto || !self.wishes.gpus.is_empty();
         let refused = format!("{} failed the self-check: {fault}", card.label());
         // A large model was chosen for that card.
-        if is_demanded || catalogue::large().any(|entry| entry.name == model.name) {
-            return Err(refusal!("{refused}\nhint: `--backend cpu` installs without it"));
-        }
-        eprintln!(
-            "warning: {refused}\nwarning: Strata will run on the CPU; run strata-setup again once that is mended"
-        );
+        let is_large = catalogue::large().any(|entry| entry.summary.name == plan.model.name);
+        require!(!is_demanded && !is_large, "{refused}\nhint: `--backend cpu` installs without it");
+        eprintln!("warning: {refused}");
+        eprintln!("warning: Strata will run on the CPU; run strata-setup again once that is mended");
         let device = Device::cpu("the card failed the self-check");
-        self.checked(Plan::new(&self.machine, &self.wishes, device, plan.model, Tooling::default()), &[], model)
+        self.checked(Plan::new(&self.machine, &self.wishes, device, plan.model, "as before", Tooling::default()), &[])
     }
 
     /// The config as it stands now, which another setup or an editor may have changed meanwhile, with the plan in it.
@@ -259,8 +234,7 @@ impl<'a> Setup<'a> {
         let mut config = self.request.applied_to(RunConfig::open(self.prefix)?);
         record.claim_folders(self.prefix, CONFIG);
         if config.paths("model").pop().as_ref() != Some(&files.model) {
-            for key in MODEL_KEYS.into_iter().filter(|key| self.request.settings.iter().all(|entry| entry.key != *key))
-            {
+            for key in MODEL_KEYS.into_iter().filter(|key| self.request.settings.iter().all(|set| set.key != *key)) {
                 if let Some(value) = config.users_settings().get(key) {
                     eprintln!("note: {key} was {value}, which belongs to the earlier model");
                 }
@@ -271,21 +245,17 @@ impl<'a> Setup<'a> {
         if self.request.mtp.is_some() {
             config.release("mtp");
         }
-        let path_entry = |key, path: &Path, reason| anyhow::Ok(Entry::new(key, files::path_text(path)?, reason));
-        let mut entries = vec![path_entry("model", &files.model, "`strata-setup --model` installs another")?];
-        entries.extend(
-            files.draft.iter().map(|file| path_entry("mtp", file, "its draft head")).collect::<Result<Vec<_>>>()?,
-        );
-        if plan.device.card.is_some() && plan.model.survey.expert_bytes > 0 {
-            let profile = format!("etc/{}.profile", files::cache_key([files.model.as_os_str().as_encoded_bytes()]));
-            entries.push(Entry::new(
-                "expert_profile",
-                files::file_name(profile.as_ref()),
-                "learns which experts you use",
-            ));
-            record.learned.insert(profile);
+        let model = files::path_text(&files.model)?;
+        let mut entries = vec![Entry::new("model", &model, "`strata-setup --model` installs another")];
+        if let Some(draft) = &files.draft {
+            entries.push(Entry::new("mtp", files::path_text(draft)?, "its draft head"));
         }
-        entries.extend(entries_of(plan));
+        if plan.device.card.is_some() && plan.model.survey.expert_bytes > 0 {
+            let profile = format!("{}.profile", files::cache_key([model]));
+            entries.push(Entry::new("expert_profile", &profile, "learns which experts you use"));
+            record.learned.insert(format!("etc/{profile}"));
+        }
+        entries.extend(plan.settings.clone());
         let context = config.number("max_context");
         config.refresh(Writer::Plan, &entries);
         if let (Some(earlier), Some(now)) = (context, config.number("max_context"))
@@ -324,17 +294,4 @@ impl<'a> Setup<'a> {
 /// The numbers of a list that the engine has accepted, however it is punctuated.
 fn numbers_in(list: &str) -> Vec<usize> {
     list.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
-}
-
-fn choice_of(model: &Model, reason: &'static str) -> ModelChoice {
-    ModelChoice {
-        name: model.name.clone(),
-        reason,
-        survey: model.survey.clone(),
-        download_bytes: model.download_bytes(),
-    }
-}
-
-fn entries_of(plan: &Plan) -> Vec<Entry> {
-    plan.settings.iter().cloned().chain(run_config::under_env(&plan.environment)).collect()
 }

@@ -1,9 +1,9 @@
 //! The record that lets a rerun, `doctor` and `uninstall` know the files of an install.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Component, Path};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ use crate::files;
 use crate::tree::{Tree, identity};
 
 pub const RECORD: &str = "lib/strata/installed.json";
-const RECORD_VERSION: u32 = 1;
+const VERSION: u32 = 1;
 
 /// What setup has put into a prefix.
 #[derive(Default, Serialize, Deserialize)]
@@ -34,24 +34,21 @@ impl Record {
         if !path.exists() {
             return Ok(None);
         }
-        let damaged =
-            |cause: String| refusal!("{}: {cause}\nhint: delete it and run strata-setup again", path.display());
+        let damaged = |why: String| refusal!("{}: {why}\nhint: delete it and run strata-setup again", path.display());
         let record: Self = serde_json::from_slice(&fs::read(&path)?).map_err(|cause| damaged(cause.to_string()))?;
-        if record.version != RECORD_VERSION {
-            let version = record.version;
-            return Err(damaged(format!("version {version} is from a newer Strata; this one reads {RECORD_VERSION}")));
+        let version = record.version;
+        if version != VERSION {
+            return Err(damaged(format!("version {version} is from a newer Strata; this one reads {VERSION}")));
         }
-        let is_inside =
-            |name: &&String| Path::new(name).components().all(|part| matches!(part, std::path::Component::Normal(_)));
-        let outside = record.files.keys().chain(&record.learned).chain(&record.folders).find(|name| !is_inside(name));
-        match outside {
-            Some(name) => Err(damaged(format!("{name} lies outside the prefix"))),
-            None => Ok(Some(record)),
+        for name in record.files.keys().chain(&record.learned).chain(&record.folders) {
+            let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+            ensure!(is_inside, damaged(format!("{name} lies outside the prefix")));
         }
+        Ok(Some(record))
     }
 
     pub fn write(&mut self, prefix: &Path) -> Result<()> {
-        self.version = RECORD_VERSION;
+        self.version = VERSION;
         files::put(&prefix.join(RECORD), serde_json::to_string_pretty(self)?.as_bytes(), 0o644)
     }
 
@@ -65,7 +62,7 @@ impl Record {
     pub fn install(&mut self, tree: &Tree, prefix: &Path) -> Result<()> {
         let earlier = self.files.clone();
         self.claim_folders(prefix, RECORD);
-        for (name, source) in tree.files() {
+        for (name, source) in tree.iter() {
             self.claim_folders(prefix, name);
             // A prefix that is its own source cannot vouch for itself.
             if *source != prefix.join(name) || !earlier.contains_key(name) {
@@ -77,7 +74,7 @@ impl Record {
         self.complete &= self.files == earlier;
         self.write(prefix)?;
         self.complete &= !tree.copy_to(prefix)?;
-        for name in earlier.keys().filter(|name| tree.source(name).is_none()) {
+        for name in earlier.keys().filter(|name| !tree.contains_key(*name)) {
             files::remove(&prefix.join(name))?;
             self.files.remove(name);
         }

@@ -25,10 +25,13 @@ pub struct Install {
 }
 
 impl Install {
+    fn at(prefix: &Path) -> Result<Self> {
+        Ok(Self { prefix: fs::canonicalize(prefix)?, inode: fs::metadata(prefix)?.ino(), uses: Vec::new() })
+    }
+
     fn read(prefix: &Path) -> Result<Self> {
         let config = RunConfig::open(prefix)?;
-        let uses = PATH_KEYS.iter().flat_map(|key| config.paths(key)).collect();
-        Ok(Self { prefix: fs::canonicalize(prefix)?, inode: fs::metadata(prefix)?.ino(), uses })
+        Ok(Self { uses: PATH_KEYS.iter().flat_map(|key| config.paths(key)).collect(), ..Self::at(prefix)? })
     }
 
     /// Whether it is still where it was listed. Otherwise it was moved or deleted, or its disk is away.
@@ -52,38 +55,27 @@ pub fn add(prefix: &Path) -> Result<()> {
     let own = Install::read(prefix)?;
     let file = files::cache()?.join(FOLDER).join(files::cache_key([own.prefix.as_os_str().as_encoded_bytes()]));
     files::put(&file, &serde_json::to_vec(&own)?, 0o644)?;
-    let entries = listed()?;
-    let mut earlier = entries.iter().filter(|(other_file, other)| *other_file != file && own.is(other));
-    earlier.try_for_each(|(file, _)| files::remove(file))
+    unlist(&own, &file)
 }
 
-/// An install that is about to go, and the others.
-pub struct Neighbours {
-    own_entries: Vec<PathBuf>,
-    pub others: Vec<Install>,
+pub fn remove(prefix: &Path) -> Result<()> {
+    unlist(&Install::at(prefix)?, Path::new(""))?;
+    // Each goes only if it is empty.
+    [files::cache()?.join(FOLDER), files::cache()?].iter().for_each(|folder| _ = fs::remove_dir(folder));
+    Ok(())
 }
 
-impl Neighbours {
-    pub fn of(prefix: &Path) -> Result<Self> {
-        let own = Install { prefix: fs::canonicalize(prefix)?, inode: fs::metadata(prefix)?.ino(), uses: Vec::new() };
-        let (own_entries, others): (Vec<_>, Vec<_>) = listed()?.into_iter().partition(|(_, other)| own.is(other));
-        // A config may have been edited since setup last ran.
-        let as_it_is = |other: Install| Install::read(&other.prefix).ok().filter(Install::is_present).unwrap_or(other);
-        let mut others = Vec::from_iter(others.into_iter().map(|(_, other)| as_it_is(other)));
-        // A cleared cache has no list, but the usual places are known without one.
-        for usual in [super::usual_prefix()?, super::default_prefix()?] {
-            let is_new = |found: &Install| others.iter().chain([&own]).all(|known| known.prefix != found.prefix);
-            let found = Install::read(&usual).ok().filter(|found| found.is_present() && is_new(found));
-            others.extend(found);
-        }
-        Ok(Self { own_entries: own_entries.into_iter().map(|(file, _)| file).collect(), others })
-    }
+fn unlist(own: &Install, kept: &Path) -> Result<()> {
+    listed()?.iter().filter(|(file, other)| file != kept && own.is(other)).try_for_each(|(file, _)| files::remove(file))
+}
 
-    /// Takes the install off the list.
-    pub fn leave(&self) -> Result<()> {
-        self.own_entries.iter().try_for_each(|file| files::remove(file))?;
-        // Each goes only if it is empty.
-        [files::cache()?.join(FOLDER), files::cache()?].iter().for_each(|folder| _ = fs::remove_dir(folder));
-        Ok(())
-    }
+/// Every install but the one in `prefix`.
+pub fn others(prefix: &Path) -> Result<Vec<Install>> {
+    let own = Install::at(prefix)?;
+    let present = |prefix: &Path| Install::read(prefix).ok().filter(Install::is_present);
+    // A config may have been edited since setup last ran.
+    let listed = listed()?.into_iter().map(|(_, other)| present(&other.prefix).unwrap_or(other));
+    // A cleared cache has no list, but the usual places are known without one.
+    let usual = [super::usual_prefix()?, super::default_prefix()?].map(|prefix| present(&prefix));
+    Ok(listed.chain(usual.into_iter().flatten()).filter(|other| !own.is(other)).collect())
 }

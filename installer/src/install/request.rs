@@ -1,12 +1,10 @@
 //! The flags of an install, and how they enter the run config.
 
 use anyhow::Result;
-use strata_core::Config;
 
 use crate::arch::{self, Backend};
 use crate::error::refusal;
-use crate::plan::Entry;
-use crate::run_config::{self, RunConfig};
+use crate::run_config::{self, Entry, RunConfig};
 use crate::toolchain::ToolchainOptions;
 
 /// What the command line asks of an install.
@@ -72,8 +70,7 @@ fn parse_setting(text: &str) -> Result<Entry> {
 
 /// A setting as the engine reads it: under its own name, with its paths absolute.
 pub(super) fn checked_setting(key: &str, value: &str, reason: &str) -> Result<Entry> {
-    let mut config = Config::new();
-    config.ignore_environment();
+    let mut config = run_config::defaults();
     config.set(key, value)?;
     let setting = config.get(key)?;
     Ok(Entry::new(setting.key, run_config::typed(&setting.value), reason))

@@ -10,8 +10,8 @@ use ureq::http::Response;
 use url::Url;
 
 use super::integrity;
-use crate::error::refusal;
-use crate::files::{self, Lock, text_variable};
+use crate::error::{refusal, require};
+use crate::files::{self, text_variable};
 use crate::network::{Digest, Network, Remote, header, successful};
 
 const MAX_REDIRECTS: usize = 5;
@@ -24,12 +24,6 @@ pub struct HubFile {
     commit: String,
     /// The hub cache's copy, unless that is damaged.
     pub cached: Option<PathBuf>,
-}
-
-impl HubFile {
-    pub fn bytes_to_fetch(&self) -> u64 {
-        if self.cached.is_some() { 0 } else { self.remote.bytes }
-    }
 }
 
 #[derive(Clone)]
@@ -64,21 +58,16 @@ impl Repository {
 
     fn cached_commit(&self) -> Result<String> {
         let commit = files::read_text(&self.cache.join("refs/main"));
-        let absent =
-            |_| refusal!("{} is not in {}, and --offline forbids the network", self.name, self.cache.display());
-        commit.map(|commit| commit.trim().to_owned()).map_err(absent)
+        let absent = refusal!("{} is not in {}, and --offline forbids the network", self.name, self.cache.display());
+        commit.map(|commit| commit.trim().to_owned()).or(Err(absent))
     }
 
     fn check_access(&self, response: &Response<Body>) -> Result<()> {
-        match response.status().as_u16() {
-            401 | 403 => Err(refusal!(
-                "{} answered {} for {}\nhint: check the name; a private or gated model needs HF_TOKEN",
-                self.endpoint,
-                response.status(),
-                self.name
-            )),
-            _ => Ok(()),
-        }
+        let Self { endpoint, name, .. } = self;
+        let status = response.status();
+        let hint = "check the name; a private or gated model needs HF_TOKEN";
+        require!(status != 401 && status != 403, "{endpoint} answered {status} for {name}\nhint: {hint}");
+        Ok(())
     }
 
     /// The names of all files. Offline, of those in the cache.
@@ -97,11 +86,9 @@ impl Repository {
             return Ok(names.iter().map(|name| name.to_string_lossy().into_owned()).collect());
         }
         let url = format!("{}/api/models/{}", self.endpoint, self.name);
-        let response = self.network.get(&url, &[])?;
+        let response = self.network.get(&url)?;
         self.check_access(&response)?;
-        if response.status() == 404 {
-            return Err(refusal!("{} is neither a path here nor a model at {}", self.name, self.endpoint));
-        }
+        require!(response.status() != 404, "{} is neither a path here nor a model at {}", self.name, self.endpoint);
         let listing = serde_json::from_reader(successful(&url, response)?.into_body().into_reader());
         let listing: Listing = listing.with_context(|| format!("{url} did not answer with a list of files"))?;
         Ok(listing.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
@@ -114,9 +101,7 @@ impl Repository {
 
     /// A file's size, hash and commit, or `None` if there is no such file.
     pub fn find(&self, name: &str) -> Result<Option<HubFile>> {
-        if !is_plain_path(name) {
-            return Err(refusal!("{}: the file name {name:?} is not supported", self.name));
-        }
+        require!(is_plain_path(name), "{}: the file name {name:?} is not supported", self.name);
         let url = format!("{}/{}/resolve/main/{name}", self.endpoint, self.name);
         let (commit, remote) = if self.network.is_offline() {
             let commit = self.cached_commit()?;
@@ -126,22 +111,23 @@ impl Repository {
             let Some(found) = self.look_up(url)? else { return Ok(None) };
             found
         };
-        let blob = remote.digest.as_ref().map(|digest| self.cache.join("blobs").join(digest.hex()));
+        let blob = remote.digest.as_ref().map(|digest| self.cache.join("blobs").join(&digest.hex));
         let mut copies = Vec::from_iter([self.snapshot(&commit).join(name)].into_iter().chain(blob));
         copies.retain(|path| has_size(path, &remote));
         copies.dedup_by_key(|path| path.canonicalize().ok());
-        let mut cached = None;
+        Ok(Some(HubFile { name: name.to_owned(), cached: self.first_whole(copies, &remote)?, remote, commit }))
+    }
+
+    fn first_whole(&self, copies: Vec<PathBuf>, remote: &Remote) -> Result<Option<PathBuf>> {
         for copy in copies {
             if self.network.trusts_cache || !integrity::is_damaged(&copy, remote.digest.as_ref())? {
-                cached = Some(copy);
-                break;
+                return Ok(Some(copy));
             }
-            if self.network.is_offline() {
-                return Err(refusal!("{} is damaged, and --offline forbids fetching it again", copy.display()));
-            }
-            eprintln!("warning: {} is damaged, so it will be fetched again", copy.display());
+            let name = copy.display();
+            require!(!self.network.is_offline(), "{name} is damaged, and --offline forbids fetching it again");
+            eprintln!("warning: {name} is damaged, so it will be fetched again");
         }
-        Ok(Some(HubFile { name: name.to_owned(), remote, commit, cached }))
+        Ok(None)
     }
 
     /// The hub answers for a large file with a redirect to storage, whose `x-linked-` headers describe the file.
@@ -174,12 +160,7 @@ impl Repository {
         bail!("{url} redirects more than {MAX_REDIRECTS} times")
     }
 
-    /// A small file's content, without storing it.
-    pub fn read(&self, file: &HubFile) -> Result<Vec<u8>> {
-        self.beginning(file, file.remote.bytes)
-    }
-
-    /// The first `bytes` of a file, or all of a shorter one.
+    /// The first `bytes` of a file, or all of a shorter one, without storing them.
     pub fn beginning(&self, file: &HubFile, bytes: u64) -> Result<Vec<u8>> {
         let Some(path) = &file.cached else { return self.network.beginning(&file.remote, bytes) };
         let mut beginning = Vec::new();
@@ -187,30 +168,25 @@ impl Repository {
         Ok(beginning)
     }
 
-    /// Brings files into the hub cache and returns the snapshot folder that holds them.
-    pub fn fetch(&self, files: &[HubFile]) -> Result<PathBuf> {
-        files.iter().try_fold(PathBuf::new(), |_, file| self.fetch_one(file))
-    }
-
-    fn fetch_one(&self, file: &HubFile) -> Result<PathBuf> {
-        let snapshot = self.snapshot(&file.commit);
-        let path = snapshot.join(&file.name);
+    /// Brings a file into the hub cache, and returns its path there.
+    pub fn fetch(&self, file: &HubFile) -> Result<PathBuf> {
+        let path = self.snapshot(&file.commit).join(&file.name);
         if file.cached.as_ref() == Some(&path) {
-            return Ok(snapshot);
+            return Ok(path);
         }
-        let _lock = Lock::acquire(&self.cache)?;
+        let _lock = files::lock(&self.cache)?;
         match &file.remote.digest {
             Some(digest) => {
-                let blob = Path::new("blobs").join(digest.hex());
+                let blob = Path::new("blobs").join(&digest.hex);
                 self.download(file, &self.cache.join(&blob))?;
                 let up: PathBuf = Path::new(&file.name).components().map(|_| "..").chain([".."]).collect();
                 // A new link, whose time says when the blob was whole.
-                files::publish(&path, |link| Ok(fs_err::os::unix::fs::symlink(up.join(blob), link)?))?;
+                files::put_link(&path, &up.join(blob))?;
             }
             None => self.download(file, &path).and_then(|()| integrity::remember(&path))?,
         }
         files::put(&self.cache.join("refs/main"), file.commit.as_bytes(), 0o644)?;
-        Ok(snapshot)
+        Ok(path)
     }
 
     /// Fetches a file to `path`, unless it is there, as another setup may have seen to meanwhile.

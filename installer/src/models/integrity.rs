@@ -16,20 +16,13 @@ use crate::progress::{Audience, Progress};
 const QUIET_BYTES: u64 = 1 << 30;
 
 /// The hash that a file should have, and the link or note that was made along with the file to say so.
-struct Seal {
-    digest: Digest,
-    source: PathBuf,
-}
-
-impl Seal {
-    fn of(path: &Path) -> Option<Self> {
-        let blob = fs::read_link(path).ok().filter(|blob| blob.parent().is_some_and(|up| up.ends_with("blobs")));
-        if let Some(digest) = blob.and_then(|blob| Digest::parse(&files::file_name(&blob))) {
-            return Some(Self { digest, source: path.to_owned() });
-        }
-        let note = note_of(path).ok()?;
-        Some(Self { digest: Digest::parse(&files::read_text(&note).ok()?)?, source: note })
+fn known_hash(path: &Path) -> Option<(Digest, PathBuf)> {
+    let blob = fs::read_link(path).ok().filter(|blob| blob.parent().is_some_and(|up| up.ends_with("blobs")));
+    if let Some(digest) = blob.and_then(|blob| Digest::parse(&files::file_name(&blob))) {
+        return Some((digest, path.to_owned()));
     }
+    let note = note_of(path).ok()?;
+    Some((Digest::parse(&files::read_text(&note).ok()?)?, note))
 }
 
 /// Where setup keeps its own hash of a file.
@@ -47,7 +40,7 @@ pub fn remember(path: &Path) -> Result<()> {
 
 /// Reads all of a file, and compares it with `published` or else with the hash that it is known by, if any.
 pub fn is_damaged(path: &Path, published: Option<&Digest>) -> Result<bool> {
-    let Some(digest) = published.cloned().or_else(|| Some(Seal::of(path)?.digest)) else { return Ok(false) };
+    let Some(digest) = published.cloned().or_else(|| Some(known_hash(path)?.0)) else { return Ok(false) };
     let total = fs::metadata(path)?.len();
     let mut hasher = digest.hasher(total);
     let mut progress =
@@ -58,7 +51,7 @@ pub fn is_damaged(path: &Path, published: Option<&Digest>) -> Result<bool> {
         done += bytes.len() as u64;
         progress.iter_mut().for_each(|progress| progress.bytes(done, total));
     })?;
-    Ok(hex::encode(hasher.finalize()) != digest.hex())
+    Ok(hex::encode(hasher.finalize()) != digest.hex)
 }
 
 /// Which files of an installed model to read.
@@ -72,7 +65,7 @@ pub enum Scope {
 /// The first of a model's shards that is damaged.
 pub fn find_damage(model: &Path, scope: Scope) -> Result<Option<PathBuf>> {
     for shard in name::shards(&files::file_name(model)).iter().map(|shard| model.with_file_name(shard)) {
-        let Some(Seal { digest, source }) = Seal::of(&shard).filter(|_| shard.exists()) else { continue };
+        let Some((digest, source)) = known_hash(&shard).filter(|_| shard.exists()) else { continue };
         let is_modified = fs::metadata(&shard)?.modified()? > fs::symlink_metadata(source)?.modified()?;
         if (scope == Scope::All || is_modified) && is_damaged(&shard, Some(&digest))? {
             return Ok(Some(shard));

@@ -1,53 +1,53 @@
 //! Finds, judges, fetches and converts models. None lies in a prefix: several installs share them.
 
 pub mod catalogue;
-pub mod checkpoint;
 mod hub;
 pub mod integrity;
 mod name;
+mod source;
 
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
-use clap::ValueEnum;
-use fs_err as fs;
-use strata_core::Survey;
-use strata_core::{Config, ErrorKind, Log};
+use strata_core::{ErrorKind, Log, Precision, Survey};
 
-use self::checkpoint::{Checkpoint, WeightType};
-use self::hub::{HubFile, Repository};
+use self::catalogue::Summary;
+use self::hub::Repository;
 use self::integrity::Scope;
 use self::name::HubName;
-use crate::error::refusal;
-use crate::files::{self, Lock};
+use self::source::{CONFIG, Source};
+use crate::error::{refusal, require};
 use crate::network::Network;
 use crate::progress::Audience;
+use crate::{files, run_config};
 
-/// How much of a remote file is read for its header: first enough for any published model, then the format's limit.
-const HEADER_TRIES: [u64; 2] = [16 << 20, 256 << 20];
+/// The words for `--type` and for a checkpoint's variant. The first for a precision is in its converted files' names.
+const PRECISIONS: [(&str, Precision); 4] =
+    [("f16", Precision::F16), ("q8_0", Precision::Q8_0), ("q4_k", Precision::Q4K), ("q4_k_m", Precision::Q4K)];
 
 /// A GGUF file, or the way to get it.
 enum Origin {
-    File(PathBuf),
-    Hub(Repository, Vec<HubFile>),
-    Converted { checkpoint: Checkpoint, weights: WeightType, output: PathBuf },
+    Gguf(Source),
+    Converted { checkpoint: Source, precision: Precision, output: PathBuf },
 }
 
 /// A model that has been judged by its header.
 pub struct Model {
-    /// What finds it again: a name in the catalogue or on the hub, or an absolute path.
-    pub name: String,
-    pub survey: Survey,
+    pub summary: Summary,
     origin: Origin,
-    draft: Option<Origin>,
+    draft: Option<Source>,
 }
 
 /// The files of a model that is ready to run.
 pub struct ModelFiles {
     pub model: PathBuf,
     pub draft: Option<PathBuf>,
+}
+
+pub fn precision(word: &str) -> Result<Precision, &'static str> {
+    let found = PRECISIONS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+    found.map(|(_, precision)| precision).ok_or("expected f16, q8_0 or q4_k")
 }
 
 /// The absolute path that `text` names, if there is something there.
@@ -58,7 +58,7 @@ fn existing(text: &str) -> Result<Option<PathBuf>> {
 /// The form of a model's name that means the same in any folder.
 pub fn lasting_name(text: &str) -> Result<String> {
     match (catalogue::find(text.trim()), existing(text)?) {
-        (Some(entry), _) => Ok(entry.name.clone()),
+        (Some(entry), _) => Ok(entry.summary.name.clone()),
         (None, Some(path)) => files::path_text(&path),
         (None, None) => Ok(text.trim().to_owned()),
     }
@@ -72,12 +72,9 @@ pub fn hub_name_of(path: &Path) -> Option<String> {
 }
 
 fn hub_name(text: &str) -> Result<HubName> {
-    HubName::parse(text).ok_or_else(|| {
-        let names = catalogue::names();
-        refusal!(
-            "{text}: there is no such file or folder\nhint: give a path, a hub name (owner/name) or one of {names}"
-        )
-    })
+    let names = Vec::from_iter(catalogue::ENTRIES.iter().map(|entry| &*entry.summary.name)).join(", ");
+    let hint = format!("give a path, a hub name (owner/name) or one of {names}");
+    HubName::parse(text).ok_or_else(|| refusal!("{text}: there is no such file or folder\nhint: {hint}"))
 }
 
 impl Model {
@@ -87,41 +84,43 @@ impl Model {
         let entry = catalogue::find(&name);
         let origin = Origin::find(entry.map_or(&name, |entry| &entry.source), network)?;
         let draft = draft.or(entry.and_then(|entry| entry.draft.as_deref()));
-        Self::judge(name, origin, draft.map(|draft| Origin::find(draft, network)).transpose()?)
+        match draft.map(|draft| Origin::find(draft, network)).transpose()? {
+            None => Self::judge(name, origin, None),
+            Some(Origin::Gguf(draft)) => Self::judge(name, origin, Some(draft)),
+            Some(_) => Err(refusal!("a draft head must be a GGUF file")),
+        }
     }
 
     /// Files that are already here, which came from `name`.
     pub fn installed(name: String, files: ModelFiles) -> Result<Self> {
-        Self::judge(name, Origin::File(files.model), files.draft.map(Origin::File))
+        Self::judge(name, Origin::Gguf(Source::Local(files.model)), files.draft.map(Source::Local))
     }
 
-    fn judge(name: String, origin: Origin, draft: Option<Origin>) -> Result<Self> {
-        if let Origin::Converted { checkpoint, weights, .. } = &origin {
-            return Ok(Self { name, survey: checkpoint.survey(*weights)?, origin, draft });
-        }
-        let scratch = tempfile::tempdir()?;
-        let model = origin.headers(scratch.path())?;
-        let draft_file = draft.as_ref().map(|draft| draft.headers(scratch.path())).transpose()?;
-        let verdict = check_loadable(&model, draft_file.as_deref());
-        verdict.map_err(|error| refusal!("{}", without_folder(&error, scratch.path())))?;
-        let mut survey = Survey::of_gguf(&model)?;
-        if let Some(draft) = draft_file.as_deref().map(Survey::of_gguf).transpose()? {
-            survey.dense_bytes += draft.dense_bytes + draft.expert_bytes;
-            survey.draft_head = true;
-        }
-        Ok(Self { name, survey, origin, draft })
-    }
-
-    pub fn download_bytes(&self) -> u64 {
-        self.draft.iter().chain([&self.origin]).map(Origin::download_bytes).sum()
+    fn judge(name: String, origin: Origin, draft: Option<Source>) -> Result<Self> {
+        let (source, survey) = match &origin {
+            Origin::Gguf(source) => (source, survey_gguf(source, draft.as_ref())?),
+            Origin::Converted { checkpoint, precision, .. } => (checkpoint, checkpoint.survey(*precision)?),
+        };
+        let download_bytes = draft.iter().chain([source]).map(Source::download_bytes).sum();
+        Ok(Self { summary: Summary { name, survey, download_bytes }, origin, draft })
     }
 
     pub fn fetch(&self, audience: Audience) -> Result<ModelFiles> {
-        if self.download_bytes() > 0 {
-            files::require_space(&files::download_folder()?, self.download_bytes())?;
+        if self.summary.download_bytes > 0 {
+            files::require_space(&files::download_folder()?, self.summary.download_bytes)?;
         }
-        let model = self.origin.fetch(audience)?;
-        Ok(ModelFiles { model, draft: self.draft.as_ref().map(|draft| draft.fetch(audience)).transpose()? })
+        let model = match &self.origin {
+            Origin::Gguf(source) => source.fetch()?,
+            Origin::Converted { checkpoint, precision, output } => {
+                let _lock = files::lock(&converted_folder()?)?;
+                if !output.exists() || integrity::is_damaged(output, None)? {
+                    checkpoint.convert(output, *precision, audience)?;
+                    integrity::remember(output)?;
+                }
+                output.clone()
+            }
+        };
+        Ok(ModelFiles { model, draft: self.draft.as_ref().map(Source::fetch).transpose()? })
     }
 }
 
@@ -130,33 +129,44 @@ pub fn converted_folder() -> Result<PathBuf> {
     Ok(files::cache()?.join("models"))
 }
 
-/// Whether an earlier conversion is there, and whole.
-fn is_converted(output: &Path, network: &Network) -> Result<bool> {
-    let is_damaged = output.exists() && !network.trusts_cache && integrity::is_damaged(output, None)?;
-    if is_damaged {
-        eprintln!("warning: {} is damaged, so it will be converted again", output.display());
+fn survey_gguf(model: &Source, draft: Option<&Source>) -> Result<Survey> {
+    let scratch = tempfile::tempdir()?;
+    let model = model.headers(scratch.path())?;
+    let draft = draft.map(|draft| draft.headers(scratch.path())).transpose()?;
+    // The message is to name the hub's files, and not their stand-ins.
+    let reword = |error: String| error.replace(&format!("{}/", scratch.path().display()), "");
+    check_loadable(&model, draft.as_deref()).map_err(|error| refusal!("{}", reword(error.to_string())))?;
+    let mut survey = Survey::of_gguf(&model)?;
+    if let Some(draft) = draft.as_deref().map(Survey::of_gguf).transpose()? {
+        survey.dense_bytes += draft.dense_bytes + draft.expert_bytes;
+        survey.draft_head = true;
     }
-    Ok(output.exists() && !is_damaged)
+    Ok(survey)
 }
 
 /// Has the loader's own code check every key and tensor. Whether the model fits is for the plan to say.
 fn check_loadable(model: &Path, draft: Option<&Path>) -> Result<()> {
-    let mut config = Config::new();
-    config.ignore_environment();
+    let mut config = run_config::defaults();
     config.set("backend", "cpu")?;
     config.set("max_context", "64")?;
-    for (key, path) in [("model", model)].into_iter().chain(draft.map(|draft| ("mtp", draft))) {
-        config.set(key, &files::path_text(path)?)?;
-    }
+    config.set("model", &files::path_text(model)?)?;
+    config.set("mtp", &files::path_text(draft.unwrap_or(Path::new("")))?)?;
     match strata_core::Plan::new(&config, &Log::default()) {
         Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error.into()),
         _ => Ok(strata_core::Tokenizer::open(&config).map(drop)?),
     }
 }
 
-/// A message about stand-ins in a scratch folder, reworded to name the hub's files.
-fn without_folder(error: &impl std::fmt::Display, scratch: &Path) -> String {
-    error.to_string().replace(&format!("{}/", scratch.display()), "")
+/// The place for a conversion, and whether an earlier one is there and whole.
+fn conversion(name: &str, precision: Precision, network: &Network) -> Result<(PathBuf, bool)> {
+    let word = PRECISIONS.iter().find(|(_, other)| *other == precision).map_or("", |(word, _)| word);
+    let output = converted_folder()?.join(format!("{name}-{word}.gguf"));
+    let is_damaged = output.exists() && !network.trusts_cache && integrity::is_damaged(&output, None)?;
+    if is_damaged {
+        eprintln!("warning: {} is damaged, so it will be converted again", output.display());
+    }
+    let is_whole = output.exists() && !is_damaged;
+    Ok((output, is_whole))
 }
 
 impl Origin {
@@ -166,14 +176,13 @@ impl Origin {
         }
         let HubName { repository, variant, file } = hub_name(text)?;
         let repository = Repository::new(&repository, network)?;
-        let weights = variant.as_deref().map_or(Some(WeightType::Q8_0), |name| WeightType::from_str(name, true).ok());
-        if let Some(weights) = weights.filter(|_| file.is_none()) {
-            let output = converted_folder()?.join(format!("{}-{}.gguf", repository.name, weights.name()));
-            if is_converted(&output, network)? {
-                return Ok(Self::File(output));
+        if let (Ok(precision), None) = (precision(variant.as_deref().unwrap_or("q8_0")), &file) {
+            let (output, is_whole) = conversion(&repository.name, precision, network)?;
+            if is_whole {
+                return Ok(Self::Gguf(Source::Local(output)));
             }
-            if let Some(checkpoint) = Checkpoint::on_hub(&repository)? {
-                return Ok(Self::Converted { checkpoint, weights, output });
+            if let Some(checkpoint) = Source::checkpoint_in(&repository)? {
+                return Ok(Self::Converted { checkpoint, precision, output });
             }
         }
         let file = match file {
@@ -181,106 +190,57 @@ impl Origin {
             None => name::choose(&repository.name, &repository.list()?, variant.as_deref())?.to_owned(),
         };
         let shards = name::shards(&file).iter().map(|shard| repository.require(shard)).collect::<Result<_>>()?;
-        Ok(Self::Hub(repository, shards))
+        Ok(Self::Gguf(Source::Hub(repository, shards)))
     }
 
     fn at(path: PathBuf, network: &Network) -> Result<Self> {
         if !path.is_dir() {
-            if !network.trusts_cache
-                && let Some(damaged) = integrity::find_damage(&path, Scope::Modified)?
-            {
-                return Err(refusal!(
-                    "{} is damaged\nhint: give the model's name, to fetch it again",
-                    damaged.display()
-                ));
-            }
-            return Ok(Self::File(path));
+            let hint = "give the model's name, to fetch it again";
+            return match modified_and_damaged(&path, network)? {
+                Some(shard) => Err(refusal!("{} is damaged\nhint: {hint}", shard.display())),
+                None => Ok(Self::Gguf(Source::Local(path))),
+            };
         }
         let entries = files::entries(&path);
         if !entries.iter().any(|entry| entry.extension().is_some_and(|extension| extension == "safetensors")) {
             let names: Vec<_> = entries.iter().map(|entry| files::file_name(entry)).collect();
             let file = name::choose(&files::path_text(&path)?, &names, None)?;
-            return Ok(Self::File(path.join(&name::shards(file)[0])));
+            return Ok(Self::Gguf(Source::Local(path.join(&name::shards(file)[0]))));
         }
         // A checkpoint that has changed is converted again.
         let version = entries.iter().filter(|entry| entry.is_file()).filter_map(|entry| {
             let metadata = entry.metadata().ok()?;
             Some(format!("{entry:?} {} {:?}", metadata.len(), metadata.modified().ok()?.duration_since(UNIX_EPOCH)))
         });
-        let weights = WeightType::Q8_0;
-        let name = format!("{}/{}-{}.gguf", files::cache_key(version), files::file_name(&path), weights.name());
-        let output = converted_folder()?.join(name);
-        if is_converted(&output, network)? {
-            return Ok(Self::File(output));
-        }
-        Ok(Self::Converted { checkpoint: Checkpoint::Folder(path), weights, output })
-    }
-
-    /// A file with this model's headers. For one on the hub it is a sparse stand-in, with zeros for the weights.
-    fn headers(&self, scratch: &Path) -> Result<PathBuf> {
-        let (repository, shards) = match self {
-            Self::File(path) => return Ok(path.clone()),
-            Self::Converted { .. } => return Err(refusal!("a draft head must be a GGUF file")),
-            Self::Hub(repository, shards) => (repository, shards),
-        };
-        let stand_in = |shard: &HubFile| scratch.join(&repository.name).join(&shard.name);
-        let read = |bytes| {
-            for shard in shards {
-                files::create_parent(&stand_in(shard))?;
-                let file = fs::File::create(stand_in(shard))?;
-                file.set_len(shard.remote.bytes)?;
-                file.file().write_all_at(&repository.beginning(shard, bytes)?, 0)?;
-            }
-            let survey = Survey::of_gguf(&stand_in(&shards[0]));
-            anyhow::Ok(survey.map_err(|error| refusal!("{}", without_folder(&error, scratch))))
-        };
-        // A header that is cut off goes on in zeros, which read as an error or as tensors with no size.
-        if !read(HEADER_TRIES[0])?.is_ok_and(|survey| survey.dense_bytes > 0) {
-            read(HEADER_TRIES[1])??;
-        }
-        Ok(stand_in(&shards[0]))
-    }
-
-    fn download_bytes(&self) -> u64 {
-        match self {
-            Self::File(_) | Self::Converted { checkpoint: Checkpoint::Folder(_), .. } => 0,
-            Self::Hub(_, files) | Self::Converted { checkpoint: Checkpoint::Hub(_, files), .. } => {
-                files.iter().map(HubFile::bytes_to_fetch).sum()
-            }
-        }
-    }
-
-    fn fetch(&self, audience: Audience) -> Result<PathBuf> {
-        match self {
-            Self::File(path) => Ok(path.clone()),
-            Self::Hub(repository, shards) => Ok(repository.fetch(shards)?.join(&shards[0].name)),
-            Self::Converted { checkpoint, weights, output } => {
-                let _lock = Lock::acquire(&converted_folder()?)?;
-                if !output.exists() || integrity::is_damaged(output, None)? {
-                    checkpoint.convert(output, *weights, audience)?;
-                    integrity::remember(output)?;
-                }
-                Ok(output.clone())
-            }
-        }
+        let name = format!("{}/{}", files::cache_key(version), files::file_name(&path));
+        let precision = Precision::Q8_0;
+        Ok(match conversion(&name, precision, network)? {
+            (output, true) => Self::Gguf(Source::Local(output)),
+            (output, false) => Self::Converted { checkpoint: Source::Local(path.join(CONFIG)), precision, output },
+        })
     }
 }
 
+/// A shard that was written to after it was cached, and is now damaged.
+pub fn modified_and_damaged(model: &Path, network: &Network) -> Result<Option<PathBuf>> {
+    if network.trusts_cache { Ok(None) } else { integrity::find_damage(model, Scope::Modified) }
+}
+
 /// The `convert` command. `source` is a folder, or a name in the catalogue or on the hub.
-pub fn convert(source: &str, output: &Path, weights: WeightType, network: &Network) -> Result<()> {
+pub fn convert(source: &str, output: &Path, precision: Precision, network: &Network) -> Result<()> {
     let checkpoint = match existing(source)? {
-        Some(path) if path.is_dir() => Checkpoint::Folder(path),
         Some(path) => {
-            return Err(refusal!("{} is a file\nhint: give the folder that holds config.json", path.display()));
+            require!(path.is_dir(), "{} is a file\nhint: give the folder that holds {CONFIG}", path.display());
+            Source::Local(path.join(CONFIG))
         }
         None => {
             let name = hub_name(catalogue::find(source).map_or(source, |entry| &entry.source))?.repository;
-            let found = Checkpoint::on_hub(&Repository::new(&name, network)?)?;
+            let found = Source::checkpoint_in(&Repository::new(&name, network)?)?;
             found.ok_or_else(|| refusal!("{name} is neither a folder here nor a safetensors checkpoint on the hub"))?
         }
     };
     let output = files::typed_path(output)?;
-    checkpoint.convert(&output, weights, network.audience)?;
+    checkpoint.convert(&output, precision, network.audience)?;
     // If it took the place of a cached model, that one's hash no longer holds.
     files::remove(&integrity::note_of(&output)?)
 }

@@ -21,11 +21,8 @@ impl HubName {
         let text = text.trim_start_matches("huggingface.co/").trim_start_matches("hf.co/").trim_end_matches('/');
         let (path, variant) = text.split_once(':').map_or((text, None), |(path, variant)| (path, Some(variant.into())));
         let [owner, repository, rest @ ..] = &path.split('/').collect::<Vec<_>>()[..] else { return None };
-        let file = match rest {
-            ["blob" | "resolve" | "tree", "main", file @ ..] | file => {
-                Some(file.join("/")).filter(|file| !file.is_empty())
-            }
-        };
+        let (["blob" | "resolve" | "tree", "main", file @ ..] | file) = rest;
+        let file = Some(file.join("/")).filter(|file| !file.is_empty());
         // A mistyped path is not sent to the hub if it can be told from a name.
         let is_name = file.as_ref().map_or(!repository.ends_with(".gguf"), |file| file.ends_with(".gguf"));
         (is_name && is_plain_path(path)).then(|| Self { repository: format!("{owner}/{repository}"), variant, file })
@@ -45,12 +42,8 @@ fn stem(file: &str) -> Option<(&str, Option<usize>)> {
 
 /// Every shard of the model that `file` belongs to, in order.
 pub fn shards(file: &str) -> Vec<String> {
-    match stem(file) {
-        Some((stem, Some(count))) => {
-            (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
-        }
-        _ => vec![file.to_owned()],
-    }
+    let Some((stem, Some(count))) = stem(file) else { return vec![file.to_owned()] };
+    (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
 }
 
 /// A file of the one model in `place` whose name ends in `variant`. Draft heads and vision files are no models.
@@ -59,14 +52,12 @@ pub fn choose<'a>(place: &str, files: &'a [String], variant: Option<&str>) -> Re
         |stem: &str| !stem.contains("mmproj") && !stem.rsplit('/').next().unwrap_or(stem).starts_with("mtp-");
     let all: BTreeMap<_, _> = files.iter().filter_map(|file| Some((stem(file)?.0, file.as_str()))).collect();
     let all: Vec<_> = all.into_iter().filter(|(stem, _)| is_model(stem)).collect();
-    let is_wanted = |stem: &str| {
-        variant.is_none_or(|variant| {
-            let stem = stem.to_lowercase();
-            stem.strip_suffix(&variant.to_lowercase())
-                .is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '/']))
-        })
+    let is_variant = |stem: &str, variant: &str| {
+        let stem = stem.to_lowercase();
+        let start = stem.strip_suffix(&variant.to_lowercase());
+        start.is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '/']))
     };
-    let wanted: Vec<_> = all.iter().filter(|(stem, _)| is_wanted(stem)).collect();
+    let wanted: Vec<_> = all.iter().filter(|(stem, _)| variant.is_none_or(|name| is_variant(stem, name))).collect();
     let list: String = all.iter().map(|(_, file)| format!("\n  {place}/{}", shards(file)[0])).collect();
     match (wanted.as_slice(), variant) {
         ([(_, file)], _) => Ok(file),
@@ -82,14 +73,14 @@ mod tests {
 
     #[test]
     fn names_are_read_as_people_paste_them() {
-        let parts =
-            |text| HubName::parse(text).map(|name| format!("{} {:?} {:?}", name.repository, name.variant, name.file));
-        assert_eq!(parts(" a/b:Q4_K_M ").unwrap(), r#"a/b Some("Q4_K_M") None"#);
-        assert_eq!(parts("https://huggingface.co/a/b/tree/main").unwrap(), "a/b None None");
-        assert_eq!(
-            parts("https://hf.co/a/b/resolve/main/c/d.gguf?download=true").unwrap(),
-            r#"a/b None Some("c/d.gguf")"#
-        );
+        let parts = |text| HubName::parse(text).map(|it| format!("{} {:?} {:?}", it.repository, it.variant, it.file));
+        for (text, expected) in [
+            (" a/b:Q4_K_M ", r#"a/b Some("Q4_K_M") None"#),
+            ("https://huggingface.co/a/b/tree/main", "a/b None None"),
+            ("https://hf.co/a/b/resolve/main/c/d.gguf?download=true", r#"a/b None Some("c/d.gguf")"#),
+        ] {
+            assert_eq!(parts(text).unwrap(), expected);
+        }
         for path in ["word", "models/typo.gguf", "/a/b", "./a/b", "a/b/c", "a b/c", "a/../b/c.gguf"] {
             assert_eq!(parts(path), None, "{path}");
         }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::Wishes;
-use crate::arch::{self, Backend, BuildOptions};
+use crate::arch::{self, Backend, BuildOptions, build_options};
 use crate::detect::{Card, Machine};
 use crate::error::refusal;
 
@@ -21,12 +21,12 @@ pub struct Device {
     /// The cards that take the earlier layers, where the user has named several.
     pub partners: Vec<Card>,
     pub archs: Vec<String>,
-    pub reason: String,
+    pub reason: &'static str,
 }
 
 impl Device {
-    pub fn cpu(reason: impl Into<String>) -> Self {
-        Self { backend: Backend::Cpu, card: None, partners: Vec::new(), archs: Vec::new(), reason: reason.into() }
+    pub fn cpu(reason: &'static str) -> Self {
+        Self { backend: Backend::Cpu, card: None, partners: Vec::new(), archs: Vec::new(), reason }
     }
 
     pub fn choose(machine: &Machine, wishes: &Wishes) -> Result<Self> {
@@ -52,28 +52,20 @@ impl Device {
             let own = partners.iter().chain([card]).map(|card| card.arch.clone());
             let archs = Vec::from_iter(BTreeSet::from_iter(own.chain(wishes.archs.clone())));
             let reason = if wishes.gpus.is_empty() { preference(card, usable.get(1).copied()) } else { "you chose it" };
-            return Ok(Self {
-                backend: card.backend,
-                card: Some(card.clone()),
-                partners,
-                archs,
-                reason: reason.into(),
-            });
+            return Ok(Self { backend: card.backend, card: Some(card.clone()), partners, archs, reason });
         }
         if let Some(&backend) = backends.first().filter(|backend| of_archs.contains(backend)) {
-            let reason = "you chose the architecture; no usable card of it was found".into();
+            let reason = "you chose the architecture; no usable card of it was found";
             return Ok(Self { backend, card: None, partners: Vec::new(), archs: wishes.archs.clone(), reason });
         }
         if backends.is_empty() && wishes.gpus.is_empty() {
             return Ok(Self::cpu(if cards.is_empty() { "no GPU was found" } else { "no GPU here can be used" }));
         }
         Err(match (cards.first(), wishes.gpus.last()) {
-            (Some(card), _) if card.obstacle.is_none() => {
-                refusal!("--arch names nothing for --backend {}", card.backend)
-            }
-            (Some(card), _) => {
-                refusal!("{} cannot be used: {}", card.label(), card.obstacle.as_deref().unwrap_or_default())
-            }
+            (Some(card), _) => match &card.obstacle {
+                Some(obstacle) => refusal!("{} cannot be used: {obstacle}", card.label()),
+                None => refusal!("--arch names nothing for --backend {}", card.backend),
+            },
             (None, Some(index)) => refusal!("there is no GPU {index}\nhint: `strata-setup plan` lists the cards"),
             (None, None) => refusal!(
                 "the backend is {}, but no card for it was found\nhint: --arch builds for a card that is not here",
@@ -99,7 +91,7 @@ impl Device {
 
     pub fn build_options(&self) -> BuildOptions {
         let own = self.card.as_ref().map(|card| &card.arch).or(self.archs.first());
-        own.map_or_else(BuildOptions::default, |arch| BuildOptions::of(arch))
+        own.map_or(build_options("").map(|(name, _)| (name, false)), |arch| build_options(arch))
     }
 }
 

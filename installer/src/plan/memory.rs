@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use strata_core::{Config, Estimate, Hardware, Offload, Survey};
+use strata_core::{Estimate, Hardware, Offload, Survey};
 
 use crate::detect::{Card, Machine};
 use crate::progress::{GIB, gibibytes, size};
+use crate::run_config;
 
 /// The RAM to leave to other programs and to the file cache, which holds the n-gram rows; at most a quarter of all.
 const SYSTEM_RAM: u64 = 9_000_000_000;
@@ -36,8 +37,7 @@ impl Fit {
         hardware.integrated = card.is_some_and(|card| card.integrated);
         let reserve = card.and_then(|card| display_reserve(card, machine)).map(|bytes| (bytes >> 20).to_string());
         let estimate_with = |choice: Option<(&str, &str)>| {
-            let mut config = Config::new();
-            config.ignore_environment();
+            let mut config = run_config::defaults();
             let own = reserve.as_deref().map(|mebibytes| ("vram_reserve_mib", mebibytes)).into_iter().chain(choice);
             for (key, value) in own.chain(users.iter().map(|(key, value)| (key.as_str(), value.as_str()))) {
                 // The run config has been checked, but it may hold variables that are no settings.
@@ -60,12 +60,8 @@ impl Fit {
         if estimate.kv_bytes <= capacity || users.contains_key("kv") {
             return Self { estimate, int8_reason: None };
         }
-        let reason = format!(
-            "lossy, but in fp16 a context of {} would not fit: it takes {}, and {} is left",
-            estimate.context,
-            size(estimate.kv_bytes),
-            size(capacity)
-        );
+        let sizes = format!("it takes {}, and {} is left", size(estimate.kv_bytes), size(capacity));
+        let reason = format!("lossy, but in fp16 a context of {} would not fit: {sizes}", estimate.context);
         Self { estimate: estimate_with(Some(("kv", "int8"))), int8_reason: Some(reason) }
     }
 
@@ -86,25 +82,15 @@ impl Fit {
     pub fn describe(&self, model: &Survey, machine: &Machine) -> (&'static str, String) {
         let experts = gibibytes(model.expert_bytes);
         let ram = gibibytes(machine.host.ram_bytes());
-        let vram = self
-            .estimate
-            .expert_vram_bytes
-            .map(|vram| format!(", about {} of them in VRAM", gibibytes(vram)))
-            .unwrap_or_default();
+        let vram = self.estimate.expert_vram_bytes.map(|vram| format!(", about {} of them in VRAM", gibibytes(vram)));
+        let whole = format!("it takes {}", gibibytes(model.dense_bytes + model.expert_bytes));
         let mode = match self.estimate.offload {
-            Offload::InVram => {
-                return (
-                    "the whole model in VRAM",
-                    format!("it takes {}", gibibytes(model.dense_bytes + model.expert_bytes)),
-                );
-            }
-            Offload::InRam if model.expert_bytes == 0 => {
-                return ("the whole model in RAM", format!("it takes {}", gibibytes(model.dense_bytes)));
-            }
+            Offload::InVram => return ("the whole model in VRAM", whole),
+            Offload::InRam if model.expert_bytes == 0 => return ("the whole model in RAM", whole),
             Offload::InRam => "every expert in RAM",
             Offload::Divided => "RAM holds only the experts that VRAM does not",
             Offload::OnDisk => "some experts are read from disk, which is slow",
         };
-        (mode, format!("{experts} of experts{vram}, and {ram} of RAM"))
+        (mode, format!("{experts} of experts{}, and {ram} of RAM", vram.unwrap_or_default()))
     }
 }

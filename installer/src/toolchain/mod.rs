@@ -2,17 +2,16 @@
 
 mod wheel;
 
-use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use self::wheel::Wheel;
 use crate::arch::{self, Backend};
-use crate::build::compiler::{Compiler, Kind};
-use crate::build::kernels::KernelSource;
-use crate::detect::toolkits::{Tool, Toolkits};
-use crate::detect::{Machine, advice};
+use crate::build::compiler::Compiler;
+use crate::build::kernels;
+use crate::detect::Machine;
+use crate::detect::toolkits::{Kind, Tool};
 use crate::error::refusal;
 use crate::files;
 use crate::network::{Network, Remote};
@@ -35,171 +34,153 @@ enum Supply {
     /// They lie built in this folder.
     Ready(PathBuf),
     /// The first of these has compiled the probe, and the others follow if it fails later.
-    Build(VecDeque<Compiler>),
-    /// By a compiler from this wheel.
-    Fetch(Wheel),
+    Build(Vec<Compiler>),
+    /// By a compiler from the architecture's wheel.
+    Fetch,
 }
 
 pub struct Toolchains<'a> {
     machine: &'a Machine,
-    source: &'a KernelSource,
     options: &'a ToolchainOptions,
     supplies: Vec<(String, Supply)>,
-    /// The HIP runtime: one that is here, or else the wheel that brings it.
-    runtime: Option<Result<Tool, Wheel>>,
-    /// The wheels to install, each with the command that does the same by hand.
-    wheels: Vec<(Wheel, &'static str)>,
-    located: Vec<Remote>,
+    /// The wheels that are needed, each with the command that does the same by hand.
+    wheels: Vec<(Wheel, &'a str)>,
+    located: Vec<(Wheel, Remote)>,
     pub report: Tooling,
 }
 
 impl<'a> Toolchains<'a> {
-    pub fn new(machine: &'a Machine, source: &'a KernelSource, options: &'a ToolchainOptions) -> Self {
-        let (supplies, wheels, located) = Default::default();
-        Self { machine, source, options, supplies, runtime: None, wheels, located, report: Tooling::default() }
+    pub fn new(machine: &'a Machine, options: &'a ToolchainOptions) -> Self {
+        let report = Tooling::default();
+        Self { machine, options, supplies: Vec::new(), wheels: Vec::new(), located: Vec::new(), report }
     }
 
     fn wheel(&self, arch: &str) -> Result<Wheel> {
         let mirror = self.options.wheel_index.as_deref();
         match arch::check(arch)? {
-            Backend::Hip => Wheel::rocm(arch, files::text_variable("STRATA_ROCM_VERSION").as_deref(), mirror),
+            Backend::Hip => Wheel::rocm(arch, wanted_rocm().as_deref(), mirror),
             _ => Wheel::nvrtc(mirror),
         }
     }
 
-    fn require(&mut self, wheel: &Wheel, advice: &'static str) {
-        if self.wheels.iter().all(|(other, _)| other != wheel) {
-            self.wheels.push((wheel.clone(), advice));
-        }
+    fn compiler_advice(&self, arch: &str) -> Result<&'a str> {
+        let advice = &self.machine.host.advice;
+        Ok(if arch::check(arch)? == Backend::Hip { &advice.clang } else { &advice.cuda })
     }
 
-    /// Chooses the ROCm that will run kernels of this architecture.
+    /// The ROCm that will run kernels of this architecture, unless its wheel has yet to be installed.
+    fn runtime(&self, arch: &str) -> Result<Option<Tool>> {
+        let is_wanted = |tool: &&Tool| wanted_rocm().is_none_or(|version| tool.version.starts_with(&version));
+        let mut tools = self.machine.tools.iter().filter(is_wanted).cloned().chain(self.wheel(arch)?.tools());
+        Ok(tools.find(|tool| tool.kind == Kind::Rocm))
+    }
+
     pub fn add_runtime(&mut self, arch: &str) -> Result<()> {
-        let wheel = self.wheel(arch)?;
-        let wanted = files::text_variable("STRATA_ROCM_VERSION");
-        let is_wanted = |tool: &&Tool| wanted.as_ref().is_none_or(|version| tool.version.starts_with(version));
-        let found = self.machine.toolkits.rocm.iter().find(is_wanted).cloned().or(wheel.tools().rocm.pop());
-        let why = if wanted.is_some() { "STRATA_ROCM_VERSION asks for it" } else { "no ROCm 6 or 7 was found" };
-        self.report.lines.push(match &found {
-            Some(tool) => {
-                Line::new("Runtime", format!("ROCm {} at {}", tool.version, tool.path.display()), &tool.source)
-            }
-            None => Line::new("Runtime", format!("a private copy of ROCm {}", wheel.version), why),
-        });
-        if found.is_none() {
-            self.require(&wheel, advice::rocm(&self.machine.host));
+        if let Some(tool) = self.runtime(arch)? {
+            self.report.lines.push(Line::new("Runtime", tool.to_string(), tool.source));
+        } else {
+            let wheel = self.wheel(arch)?;
+            let why = wanted_rocm().map_or("no ROCm 6 or 7 was found", |_| "STRATA_ROCM_VERSION asks for it");
+            self.report.lines.push(Line::new("Runtime", format!("a private copy of ROCm {}", wheel.version), why));
+            self.wheels.push((wheel, &self.machine.host.advice.rocm));
         }
-        self.runtime = Some(found.ok_or(wheel));
         Ok(())
+    }
+
+    /// The folder that holds the HIP runtime, once everything is installed.
+    pub fn runtime_folder(&self, arch: &str) -> Result<PathBuf> {
+        let library = self.runtime(arch)?.map(|tool| tool.path);
+        Ok(library.as_deref().and_then(Path::parent).context("the ROCm wheel holds no libamdhip64")?.to_owned())
     }
 
     /// Chooses how to get an architecture's kernels. `built` are folders that may hold them already.
     /// For a card that is here, PTX among them will do where no compiler works.
     pub fn add_kernels(&mut self, arch: &str, built: &[PathBuf], is_here: bool) -> Result<()> {
-        let line = |text: String, reason| Line::new("Kernels", format!("{arch}: {text}"), reason);
         let built = if self.options.compiler.is_none() { built } else { &[] };
-        if let Some(folder) = built.iter().map(|root| root.join(arch)).find(|own| self.source.is_built_in(own, arch)) {
-            self.report.lines.push(line(format!("from {}", folder.display()), "already built from this source"));
-            self.supplies.push((arch.into(), Supply::Ready(folder)));
-            return Ok(());
-        }
-        let wheel = self.wheel(arch)?;
-        let mut compilers = self.candidates(arch, &[&self.machine.toolkits, &wheel.tools()]);
-        let failures = self.skip_failing(arch, &mut compilers);
-        self.report.notes.extend(failures);
-        let ptx = built.iter().find_map(|root| self.source.usable_in(root, arch)).filter(|_| is_here);
-        let supply = match (compilers.front(), ptx) {
-            (Some(compiler), _) => {
-                self.report.lines.push(line(format!("built by {compiler}"), "it compiles a probe for this card"));
-                Supply::Build(compilers)
-            }
-            (None, Some(folder)) => {
-                let reason = "no compiler here builds for this card, but its driver compiles this PTX";
-                self.report.lines.push(line(format!("from {}", folder.display()), reason));
-                Supply::Ready(folder)
-            }
-            (None, None) => {
-                let text = format!("built by a private copy of {} {}", wheel.title, wheel.version);
-                self.report.lines.push(line(text, "no compiler here builds for this card"));
-                self.require(&wheel, advice::compiler(&self.machine.host, arch::check(arch)?));
-                Supply::Fetch(wheel)
-            }
-        };
+        let (text, reason, supply) = self.choose_supply(arch, built, is_here)?;
+        self.report.lines.push(Line::new("Kernels", format!("{arch}: {text}"), reason));
         self.supplies.push((arch.into(), supply));
         Ok(())
     }
 
-    fn candidates(&self, arch: &str, toolkits: &[&Toolkits]) -> VecDeque<Compiler> {
-        let mut all = Compiler::candidates(arch, toolkits);
-        all.retain(|compiler| self.options.compiler.is_none_or(|kind| kind == compiler.kind));
-        all
+    /// Returns the choice in words, its reason, and the choice.
+    fn choose_supply(&mut self, arch: &str, built: &[PathBuf], is_here: bool) -> Result<(String, &'a str, Supply)> {
+        let ready = |folder: PathBuf, reason| Ok((format!("from {}", folder.display()), reason, Supply::Ready(folder)));
+        if let Some(folder) = built.iter().map(|root| root.join(arch)).find(|own| kernels::is_built_in(own, arch)) {
+            return ready(folder, "already built from this source");
+        }
+        let wheel = self.wheel(arch)?;
+        let mut compilers = self.candidates(arch, [self.machine.tools.clone(), wheel.tools()].concat());
+        self.report.notes.extend(skip_failing(arch, &mut compilers));
+        if let Some(first) = compilers.first() {
+            return Ok((format!("built by {first}"), "it compiles a probe for this card", Supply::Build(compilers)));
+        }
+        if let Some(folder) = built.iter().find_map(|root| kernels::usable_in(root, arch)).filter(|_| is_here) {
+            return ready(folder, "no compiler here builds for this card, but its driver compiles this PTX");
+        }
+        let text = format!("built by a private copy of {} {}", wheel.title, wheel.version);
+        self.wheels.push((wheel, self.compiler_advice(arch)?));
+        Ok((text, "no compiler here builds for this card", Supply::Fetch))
     }
 
-    /// Drops compilers until the first compiles the probe, and says why for each tool that is left out.
-    fn skip_failing(&self, arch: &str, compilers: &mut VecDeque<Compiler>) -> Vec<String> {
-        let mut failures: Vec<(PathBuf, String)> = Vec::new();
-        while let Some(Err(error)) = compilers.front().map(|compiler| self.source.probe(arch, compiler)) {
-            let Some(failed) = compilers.pop_front() else { break };
-            if failures.iter().all(|(path, _)| *path != failed.tool.path) {
-                failures.push((failed.tool.path.clone(), format!("{failed} cannot build for {arch}: {error:#}")));
-            }
-        }
-        failures.into_iter().map(|(_, note)| note).collect()
+    fn candidates(&self, arch: &str, mut tools: Vec<Tool>) -> Vec<Compiler> {
+        tools.retain(|tool| self.options.compiler.is_none_or(|kind| kind == tool.kind));
+        Compiler::candidates(arch, &tools)
     }
 
     /// Looks up the size of each wheel, so that the plan can show it.
     pub fn locate_wheels(&mut self, network: &Network) -> Result<()> {
-        self.wheels.retain(|(wheel, _)| !wheel.folder.exists());
         for (wheel, advice) in &self.wheels {
-            let cannot = |cause| refusal!("{} is needed and cannot be fetched: {cause:#}\nhint: {advice}", wheel.title);
-            self.located.push(wheel.locate(network).map_err(cannot)?);
+            if !wheel.folder.exists() && self.located.iter().all(|(other, _)| other != wheel) {
+                let cannot = |why| refusal!("{} is needed and cannot be fetched: {why:#}\nhint: {advice}", wheel.title);
+                self.located.push((wheel.clone(), wheel.locate(network).map_err(cannot)?));
+            }
         }
-        self.report.download_bytes = self.located.iter().map(|remote| remote.bytes).sum();
+        self.report.download_bytes = self.located.iter().map(|(_, remote)| remote.bytes).sum();
         Ok(())
     }
 
     /// Installs the wheels that [`Self::locate_wheels`] found and builds. Returns each architecture's folder.
-    pub fn build(&mut self, network: &Network) -> Result<Vec<PathBuf>> {
-        for ((wheel, _), remote) in self.wheels.iter().zip(&self.located) {
-            wheel.install(remote, network)?;
-        }
-        let supplies = std::mem::take(&mut self.supplies);
-        let build = |(arch, supply): (String, Supply)| match supply {
-            Supply::Ready(folder) => Ok(folder),
-            Supply::Build(compilers) => self.build_with(&arch, compilers),
-            Supply::Fetch(wheel) => {
-                let mut compilers = self.candidates(&arch, &[&wheel.tools()]);
-                self.skip_failing(&arch, &mut compilers).iter().for_each(|note| eprintln!("warning: {note}"));
-                self.build_with(&arch, compilers)
+    pub fn build(&self, network: &Network) -> Result<Vec<PathBuf>> {
+        self.located.iter().try_for_each(|(wheel, remote)| wheel.install(remote, network))?;
+        let build = |(arch, supply): &(String, Supply)| match supply {
+            Supply::Ready(folder) => Ok(folder.clone()),
+            Supply::Build(compilers) => self.build_with(arch, compilers.clone()),
+            Supply::Fetch => {
+                let mut compilers = self.candidates(arch, self.wheel(arch)?.tools());
+                skip_failing(arch, &mut compilers).iter().for_each(|note| eprintln!("warning: {note}"));
+                self.build_with(arch, compilers)
             }
         };
-        supplies.into_iter().map(build).collect()
+        self.supplies.iter().map(build).collect()
     }
 
-    fn build_with(&self, arch: &str, mut compilers: VecDeque<Compiler>) -> Result<PathBuf> {
-        while let Some(compiler) = compilers.pop_front() {
-            let error = match self.source.build(arch, &compiler) {
-                Ok(folder) => return Ok(folder),
-                Err(error) => error,
-            };
-            compilers.retain(|other| other.tool.path != compiler.tool.path);
-            self.skip_failing(arch, &mut compilers);
+    fn build_with(&self, arch: &str, mut compilers: Vec<Compiler>) -> Result<PathBuf> {
+        let advice = self.compiler_advice(arch)?;
+        let first = compilers.first().cloned();
+        let first = first.ok_or_else(|| refusal!("no compiler builds the kernels for {arch}\nhint: {advice}"))?;
+        kernels::build(arch, &first).or_else(|error| {
+            compilers.retain(|other| other.tool.path != first.tool.path);
+            skip_failing(arch, &mut compilers);
             if compilers.is_empty() {
                 return Err(error);
             }
             eprintln!("warning: {error:#}\nTrying the next compiler");
-        }
-        let advice = advice::compiler(&self.machine.host, arch::check(arch)?);
-        Err(refusal!("no compiler builds the kernels for {arch}\nhint: {advice}"))
+            self.build_with(arch, compilers)
+        })
     }
+}
 
-    /// The folder that holds the HIP runtime, once everything is installed.
-    pub fn runtime_folder(&self) -> Result<Option<PathBuf>> {
-        let library = match &self.runtime {
-            None => return Ok(None),
-            Some(Ok(tool)) => tool.path.clone(),
-            Some(Err(wheel)) => wheel.tools().rocm.pop().context("the ROCm wheel holds no libamdhip64")?.path,
-        };
-        Ok(library.parent().map(Path::to_owned))
+fn wanted_rocm() -> Option<String> {
+    files::text_variable("STRATA_ROCM_VERSION")
+}
+
+/// Drops compilers until the first compiles the probe, and says why for each tool that is left out.
+fn skip_failing(arch: &str, compilers: &mut Vec<Compiler>) -> Vec<String> {
+    let mut failures = Vec::new();
+    while let Some(Err(error)) = compilers.first().map(|compiler| kernels::probe(arch, compiler)) {
+        failures.push((compilers.remove(0), error));
     }
+    failures.dedup_by_key(|(compiler, _)| compiler.tool.path.clone());
+    failures.iter().map(|(compiler, error)| format!("{compiler} cannot build for {arch}: {error:#}")).collect()
 }

@@ -7,7 +7,7 @@ use fs_err as fs;
 use strata_core::Architecture;
 use url::Url;
 
-use crate::detect::toolkits::{self, Toolkits};
+use crate::detect::toolkits::{self, Kind, Tool};
 use crate::detect::version_numbers;
 use crate::error::refusal;
 use crate::files;
@@ -59,26 +59,25 @@ impl Wheel {
     }
 
     /// What the unpacked wheel holds: nothing, before it is installed.
-    pub fn tools(&self) -> Toolkits {
-        let mut tools = Toolkits::default();
+    pub fn tools(&self) -> Vec<Tool> {
         let rocm = self.folder.join("_rocm_sdk_core");
-        tools.nvrtc.extend(toolkits::library(&self.folder.join("nvidia/cu13/lib"), "libnvrtc.so.", SOURCE));
-        tools.add_rocm(&rocm, &rocm.join("lib"), SOURCE);
+        let mut tools = toolkits::rocm(&rocm, &rocm.join("lib"), SOURCE);
+        tools.extend(toolkits::library(Kind::Nvrtc, &self.folder.join("nvidia/cu13/lib"), SOURCE));
         tools
     }
 
     /// Finds the file on the index's page for the project, which PEP 503 describes.
     pub fn locate(&self, network: &Network) -> Result<Remote> {
         let page = format!("{}/{}/", self.index.trim_end_matches('/'), self.project);
-        let listing = network.text(&page)?;
+        let listing = successful(&page, network.get(&page)?)?.into_body().read_to_string()?;
         let link = self.pick(&listing).ok_or_else(|| refusal!("{page} has no {} {}", self.title, self.version))?;
         let mut url = Url::parse(&page)?.join(link).with_context(|| format!("{page} has a bad link, {link}"))?;
         let listed = url.fragment().and_then(|fragment| Digest::parse(fragment.strip_prefix("sha256=")?));
         url.set_fragment(None);
         let url = String::from(url);
-        let response = successful(&url, network.get(&url, &[])?)?;
+        let response = successful(&url, network.get(&url)?)?;
         let bytes = header(&response, "content-length").and_then(|length| length.parse().ok());
-        let digest = self.sha256.map(|hash| Digest::Sha256(hash.into())).or(listed);
+        let digest = self.sha256.and_then(Digest::parse).or(listed);
         Ok(Remote { bytes: bytes.with_context(|| format!("{url} has no size"))?, url, digest })
     }
 
@@ -99,7 +98,7 @@ impl Wheel {
 
     pub fn install(&self, remote: &Remote, network: &Network) -> Result<()> {
         files::make_once(&self.folder, |folder| {
-            let archive = files::with_suffix(&self.folder, ".whl");
+            let archive = self.folder.with_added_extension("whl");
             if !archive.exists() {
                 network.download(remote, &archive, &format!("{} {}", self.title, self.version))?;
             }

@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use sha2::{Digest, Sha256};
 use strata_core::{Config, Engine, Event, Input, Request};
 
 use super::gemm;
 use crate::build::kernels::jobs;
-use crate::plan::Entry;
-use crate::run_config::{RunConfig, Writer, typed};
+use crate::run_config::{Entry, RunConfig, Writer, defaults, typed};
 
 pub const USUAL_TOKENS: u16 = 128;
 const ROUNDS: usize = 3;
@@ -115,23 +113,25 @@ impl Bench {
     }
 
     fn answer(&self, engine: &Engine, pcie_frac: Option<f32>) -> Result<Sample> {
-        let mut hasher = Sha256::new();
+        let mut answers = String::new();
         let mut tokens = 0;
         let mut seconds = 0.0;
         for prompt in PROMPTS {
             let mut request = Request::new(Input::Text(prompt.into()));
-            (request.max_tokens, request.temperature) = (Some(self.tokens), Some(0.0));
-            (request.ignore_eos, request.pcie_frac) = (true, pcie_frac);
+            request.max_tokens = Some(self.tokens);
+            request.temperature = Some(0.0);
+            request.ignore_eos = true;
+            request.pcie_frac = pcie_frac;
             let done = engine.submit(&request)?.read_all(|event| {
                 if let Event::Text(text) | Event::Reasoning(text) = event {
-                    hasher.update(text);
+                    answers += text;
                 }
                 anyhow::Ok(())
             })?;
             tokens += done.usage.completion_tokens.saturating_sub(1);
             seconds += done.timings.decode.as_secs_f64();
         }
-        Ok(Sample { tokens_per_second: tokens as f64 / seconds, answers: hex::encode(hasher.finalize()) })
+        Ok(Sample { tokens_per_second: tokens as f64 / seconds, answers })
     }
 }
 
@@ -141,16 +141,11 @@ pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
     unsafe { config.apply_environment() };
     config.set("kernel_dir", &crate::files::path_text(&file.kernel_root())?)?;
     // Earlier results must earn their place again. Resumed prompts may round differently, and these teach nothing.
-    let mut defaults = Config::new();
-    defaults.ignore_environment();
-    for setting in defaults.settings()?.iter().filter(|setting| file.is_written_by(Writer::Calibration, setting.key)) {
+    for setting in defaults().settings()?.iter().filter(|it| file.is_written_by(Writer::Calibration, it.key)) {
         config.set(setting.key, &setting.value)?;
     }
-    for (key, value) in
-        [("reproducible", "true"), ("expert_profile", ""), ("route_resident", "0"), ("route_tail_skip", "0")]
-    {
-        config.set(key, value)?;
-    }
+    let fixed = [("reproducible", "true"), ("expert_profile", ""), ("route_resident", "0"), ("route_tail_skip", "0")];
+    fixed.iter().try_for_each(|(key, value)| config.set(key, value))?;
     let plan = strata_core::Plan::new(&config, &Default::default())?;
     eprintln!("Calibrating {} on {}", plan.model, plan.device);
     if plan.on_gpu {

@@ -10,10 +10,8 @@ use strata_core::{Config, ErrorKind, Level, Log};
 
 use crate::detect::{Machine, System};
 use crate::error::refusal;
-use crate::install;
-use crate::plan::Entry;
-use crate::run_config::RunConfig;
-use crate::{files, process};
+use crate::run_config::{Entry, RunConfig};
+use crate::{files, install, process};
 
 /// Ways of computing that have a plainer one to fall back on, each with the value that turns it off.
 const OPTIONAL_PATHS: [(&str, bool); 8] = [
@@ -30,17 +28,15 @@ const OPTIONAL_PATHS: [(&str, bool); 8] = [
 const CANNOT_START: i32 = 2;
 
 pub struct Report {
-    /// Why the device cannot be used at all.
-    pub fault: Option<String>,
-    turned_off: Vec<Entry>,
+    /// The settings under which the check passes, or why the device cannot be used at all.
+    pub verdict: Result<Vec<Entry>, String>,
     /// What each try printed.
     transcript: String,
 }
 
 impl Report {
-    /// The settings under which the check passes.
     pub fn into_result(self) -> Result<Vec<Entry>> {
-        self.fault.map_or(Ok(self.turned_off), |fault| Err(refusal!("the self-check failed: {fault}")))
+        self.verdict.map_err(|fault| refusal!("the self-check failed: {fault}"))
     }
 }
 
@@ -70,39 +66,31 @@ pub fn run(config: &RunConfig, kernel_dir: &Path) -> Result<Report> {
     let scratch = files::plain_scratch()?;
     let mut transcript = String::new();
     let copy = scratch.path().join("strata.toml");
-    fs_err::write(&copy, config.text())?;
+    fs_err::write(&copy, config.to_string())?;
     // The copy lies elsewhere, so its relative paths are given again.
-    let mut paths = Vec::new();
-    for key in ["library_dirs", "gemm_tuning", "rocblas_tuning"].into_iter().filter(|key| !config.paths(key).is_empty())
-    {
-        paths.push(format!("{key}={}", std::env::join_paths(config.paths(key))?.display()));
+    let mut paths = vec![format!("kernel_dir={}", kernel_dir.display())];
+    for key in ["library_dirs", "gemm_tuning", "rocblas_tuning", "model", "mtp"] {
+        let list = Vec::from_iter(config.paths(key).iter().map(|path| path.display().to_string()));
+        paths.extend((!list.is_empty()).then(|| format!("{key}={}", list.join(":"))));
     }
-    for key in ["model", "mtp"] {
-        paths.extend(config.paths(key).pop().map(|file| format!("{key}={}", file.display())));
-    }
-    paths.push(format!("kernel_dir={}", kernel_dir.display()));
 
     let attempt = |switches: &[Switch]| {
         let switches: Vec<_> = switches.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let output = process::own_step("check")?.arg(&copy).args(&paths).args(&switches).output()?;
         let [printed, complaint] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-        transcript += &format!(
-            "\nWith {}:\n{printed}{complaint}",
-            if switches.is_empty() { "the config's settings".into() } else { switches.join(" ") }
-        );
-        let fault =
-            complaint.lines().rfind(|line| line.starts_with("error: ")).map(|line| line["error: ".len()..].to_owned());
-        let failure = (fault.unwrap_or(output.status.to_string()), output.status.code() != Some(CANNOT_START));
+        let title = if switches.is_empty() { "the config's settings".into() } else { switches.join(" ") };
+        transcript += &format!("\nWith {title}:\n{printed}{complaint}");
+        let fault = complaint.lines().rev().find_map(|line| line.strip_prefix("error: "));
+        let failure = (fault.map_or(output.status.to_string(), Into::into), output.status.code() != Some(CANNOT_START));
         Ok((!output.status.success()).then_some(failure))
     };
     eprintln!("Checking the arithmetic");
-    let verdict = narrow(attempt)?;
-    let mut turned_off = Vec::new();
-    for &(key, value) in verdict.iter().flatten() {
+    let turn_off = |(key, value): Switch| {
         eprintln!("warning: this card passes the self-check only with {key} = {value}");
-        turned_off.push(Entry::new(key, value, "the self-check fails on this card otherwise"));
-    }
-    Ok(Report { fault: verdict.err(), turned_off, transcript })
+        Entry::new(key, value, "the self-check fails on this card otherwise")
+    };
+    let verdict = narrow(attempt)?.map(|switches| switches.into_iter().map(turn_off).collect());
+    Ok(Report { verdict, transcript })
 }
 
 /// The body of the `check` step.
@@ -132,7 +120,7 @@ pub fn command(prefix: &Path, system: &System, report_path: &Path) -> Result<()>
     let machine = Machine::detect(system, &config.paths("library_dirs"));
     let facts = machine.lines().into_iter().filter(|line| line.topic != "Disk");
     let facts: String = facts.map(|line| format!("{}: {}\n", line.topic, line.text)).collect();
-    let verdict = report.fault.as_deref().unwrap_or("passed");
+    let verdict = report.verdict.as_ref().map_or_else(String::as_str, |_| "passed");
     let text = format!("Strata {} self-check: {verdict}\n\n{facts}{}", env!("CARGO_PKG_VERSION"), report.transcript);
     files::put(report_path, without_paths(&text).as_bytes(), 0o644)?;
     eprintln!("The report is in {}", report_path.display());

@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use strata_core::{Config, GemmCase, GemmTable, GemmTuning};
+use strata_core::{Config, GemmCase, GemmTuning};
 
 use crate::files;
-use crate::plan::Entry;
 use crate::progress::{Audience, Progress};
-use crate::run_config::RunConfig;
+use crate::run_config::{CONFIG, Entry, RunConfig};
 
 /// Beside the run config. It holds the tables of each architecture that has been tuned.
 const FOLDER: &str = "tuning";
@@ -56,20 +55,13 @@ pub fn run(prefix: &Path, config: &Config, options: Options) -> Result<Vec<PathB
 
     let mut progress = Progress::new(Audience::Person, "Tuning", "matmuls");
     let tables = tuning.run(config, |done, total| progress.count(done, total))?;
-    let write_into = |folder: PathBuf| -> Result<Vec<_>> {
-        let write = |table: &GemmTable| {
-            let path = folder.join(&table.file_name);
-            files::put(&path, table.text.as_bytes(), 0o644).map(|()| path)
-        };
-        tables.iter().map(write).collect()
-    };
-    if let Some(folder) = destination {
-        return write_into(folder);
-    }
-    let mut file = RunConfig::open(prefix)?;
-    let paths = write_into(file.path.with_file_name(FOLDER))?;
+    let mut file = destination.is_none().then(|| RunConfig::open(prefix)).transpose()?;
+    let folder = destination.unwrap_or_else(|| prefix.join(CONFIG).with_file_name(FOLDER));
     for table in &tables {
-        file.set_users(&Entry::new(table.setting, FOLDER, "written by `strata-setup tune gemm`"));
+        files::put(&folder.join(&table.file_name), table.text.as_bytes(), 0o644)?;
+        let entry = Entry::new(table.setting, FOLDER, "written by `strata-setup tune gemm`");
+        file.iter_mut().for_each(|file| file.set_users(&entry));
     }
-    file.save().map(|_| paths)
+    file.as_mut().map(RunConfig::save).transpose()?;
+    Ok(tables.iter().map(|table| folder.join(&table.file_name)).collect())
 }

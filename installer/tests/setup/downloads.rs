@@ -21,11 +21,8 @@ fn hub(mut machine: Sandbox) -> (Sandbox, Server, Vec<u8>) {
 /// The first byte of each request for the model's content.
 fn starts(server: &Server) -> Vec<usize> {
     let requests = std::mem::take(&mut server.state().requests);
-    requests
-        .iter()
-        .filter(|(method, path, _)| method == "GET" && path.ends_with(FILE))
-        .map(|request| request.2)
-        .collect()
+    let own = requests.into_iter().filter(|(method, path, _)| method == "GET" && path.ends_with(FILE));
+    own.map(|(.., start)| start).collect()
 }
 
 #[test]
@@ -39,10 +36,9 @@ fn a_download_outlasts_a_cut_an_ignored_range_and_a_flipped_byte() {
     ] {
         let (machine, server, model) = hub(Sandbox::new());
         server.state().faults.extend(faults);
-        let path = machine.run(&["download", "some/model"]).succeeds().stdout;
-        assert!(fs::read(path.trim()).unwrap() == model);
+        assert!(fs::read(machine.download("some/model")).unwrap() == model);
         assert_eq!(starts(&server), expected);
-        machine.run(&["download", "some/model"]).succeeds();
+        machine.download("some/model");
         assert_eq!(starts(&server), [0; 0], "the hub cache has it");
     }
 }
@@ -51,7 +47,7 @@ fn a_download_outlasts_a_cut_an_ignored_range_and_a_flipped_byte() {
 fn a_file_that_never_matches_its_hash_is_not_kept() {
     let (machine, server, _) = hub(Sandbox::with_release());
     server.state().faults.extend([Fault::FlipByte; 3]);
-    machine.run(&["--yes", "--model", "some/model"]).exits(1).says("does not match its published hash");
+    machine.run("--yes --model some/model").exits(1).says("does not match its published hash");
     assert_eq!(inventory(&machine.home).len(), 0);
 }
 
@@ -60,7 +56,7 @@ fn a_rerun_resumes_where_the_server_gave_up_and_reports_in_json() {
     let (machine, server, model) = hub(Sandbox::new());
     server.state().faults.extend([Fault::None, Fault::Cut(HALF)].into_iter().chain([Fault::Cut(0); 4]));
     let events = |status| -> Vec<Value> {
-        let lines = machine.run(&["download", "--json", &format!("some/model/{FILE}")]).exits(status).stdout;
+        let lines = machine.run(&format!("download --json some/model/{FILE}")).exits(status).stdout;
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     };
     assert!(events(1).last().unwrap()["message"].as_str().unwrap().contains("run this again to resume"));
@@ -75,19 +71,19 @@ fn a_rerun_resumes_where_the_server_gave_up_and_reports_in_json() {
 #[test]
 fn the_token_the_proxy_and_offline_are_honoured() {
     let (mut machine, server, _) = hub(Sandbox::new());
-    machine.run(&["download", "some/model", "--offline"]).exits(2).says("--offline forbids the network");
+    machine.run("download some/model --offline").exits(2).says("--offline forbids the network");
     assert_eq!(server.state().requests, []);
 
     let proxy = Server::start();
-    machine.command(&["download", "some/model"]).env("ALL_PROXY", &proxy.address).output().unwrap();
+    machine.command("download some/model").env("ALL_PROXY", &proxy.address).output().unwrap();
     assert!(server.state().requests.is_empty() && !proxy.state().requests.is_empty());
 
     server.state().token = Some("secret");
-    machine.run(&["download", "some/model"]).exits(2).says("HF_TOKEN");
+    machine.run("download some/model").exits(2).says("HF_TOKEN");
     machine.set("HF_TOKEN", "secret\n");
-    let path = machine.run(&["download", "some/model"]).succeeds().stdout;
+    let path = machine.download("some/model");
     server.state().requests.clear();
-    assert_eq!(machine.run(&["download", "some/model", "--offline"]).succeeds().stdout, path);
+    assert_eq!(machine.download("some/model --offline"), path);
     assert_eq!(server.state().requests, []);
 }
 
@@ -98,15 +94,9 @@ fn what_is_no_model_is_refused_before_it_is_downloaded() {
     foreign[at..at + 8].copy_from_slice(b"bertlike");
     server.add_repository("some/foreign", &[("a.gguf", &foreign)]);
     server.add_repository("some/page", &[("a.gguf", b"<html>")]);
-    server.add_repository(
-        "some/gpt",
-        &[
-            ("model.safetensors", b"x"),
-            ("config.json", br#"{"model_type": "gpt2"}"#),
-            ("tokenizer.json", b"{}"),
-            ("tokenizer_config.json", b"{}"),
-        ],
-    );
+    let others = ["model.safetensors", "tokenizer.json", "tokenizer_config.json"].map(|name| (name, &b"{}"[..]));
+    server.add_repository("some/gpt", &others);
+    server.add_repository("some/gpt", &[("config.json", br#"{"model_type": "gpt2"}"#)]);
     for (name, expected) in [
         ("some/foreign", "bertlike"),
         ("some/page", "error: some/page/a.gguf: this is an HTML page"),
@@ -115,7 +105,7 @@ fn what_is_no_model_is_refused_before_it_is_downloaded() {
         ("some/absent", "neither a path here nor a model"),
         ("granit", "one of qwen-"),
     ] {
-        machine.run(&["download", name]).exits(2).says(expected);
+        machine.run(&format!("download {name}")).exits(2).says(expected);
     }
     assert_eq!(inventory(&machine.home).len(), 0);
 }
@@ -126,31 +116,28 @@ fn a_pack_of_the_catalogue_is_installed_with_its_draft_head_and_a_rerun_needs_no
     let files =
         [("Q2_0/Qwen3.8-Flash-Next-GSQ-RCO-Q2_0.gguf", &*model), ("IQ3_S/Qwen3.8-Flash-Next-GSQ-RCO-IQ3_S.gguf", b"")];
     server.add_repository("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF", &files);
-    server.add_repository(
-        "unsloth/Qwen3.8-Flash-Next-GGUF",
-        &[("MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf", &model)],
-    );
+    let head = "MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf";
+    server.add_repository("unsloth/Qwen3.8-Flash-Next-GGUF", &[(head, &model)]);
 
-    machine.run(&["--model", "qwen-q2_0"]).exits(2).says("Download  23 MB").says("[Y/n]").says("nothing was changed");
+    machine.run("--model qwen-q2_0").exits(2).says("Download  23 MB").says("[Y/n]").says("nothing was changed");
     assert_eq!(inventory(&machine.home).len(), 0);
-    machine.run(&["--yes", "--model", "qwen-q2_0"]).succeeds().says("the draft head");
+    machine.run("--yes --model qwen-q2_0").succeeds().says("the draft head");
     assert!(machine.config().contains("RCO-Q2_0.gguf\"") && machine.config().contains("shared-Q4_K_M.gguf\""));
     server.state().requests.clear();
-    machine.run(&["--yes", "--model", "qwen-q2_0"]).succeeds().says("up to date");
+    machine.run("--yes --model qwen-q2_0").succeeds().says("up to date");
     assert_eq!(server.state().requests, []);
 
     fs::remove_dir_all(machine.home.join(".cache/huggingface")).unwrap();
-    machine.run(&["doctor"]).exits(2).says("PROBLEM  model");
-    machine.run(&["--yes"]).succeeds();
-    machine.run(&["doctor"]).succeeds();
+    machine.run("doctor").exits(2).says("PROBLEM  model");
+    machine.run("--yes").succeeds();
+    machine.run("doctor").succeeds();
 }
 
 #[test]
 fn a_redirect_is_followed_in_any_form_and_the_token_stays_with_the_hub() {
     let storage = Server::start();
-    for location in
-        ["/moved/file", "../../../../moved/file", &format!("{}/moved/file", &storage.address["http:".len()..])]
-    {
+    let elsewhere = format!("{}/moved/file", &storage.address["http:".len()..]);
+    for location in ["/moved/file", "../../../../moved/file", &elsewhere] {
         let (mut machine, server, model) = hub(Sandbox::new());
         machine.set("HF_TOKEN", "secret");
         server.state().token = Some("secret");
@@ -159,12 +146,11 @@ fn a_redirect_is_followed_in_any_form_and_the_token_stays_with_the_hub() {
             storage.add("/moved/file", &*model);
             // It would answer only if the token came along.
             storage.state().token = Some("secret");
-            machine.run(&["download", "some/model"]).exits(1).says("401");
+            machine.run("download some/model").exits(1).says("401");
             storage.state().token = None;
         } else {
             server.add("/moved/file", &*model);
         }
-        let path = machine.run(&["download", "some/model"]).succeeds().stdout;
-        assert!(fs::read(path.trim()).unwrap() == model, "{location}");
+        assert!(fs::read(machine.download("some/model")).unwrap() == model, "{location}");
     }
 }

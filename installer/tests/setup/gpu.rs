@@ -41,37 +41,33 @@ fn spoil(kernels: &Path, module: &str) {
 fn a_card_whose_matrix_kernels_are_wrong_runs_without_them() {
     let (machine, simulator) = radeon();
     spoil(&machine.path(KERNELS), "gemm_bytes.wmma.so");
-    machine.install(&[]).succeeds().says("only with hip_wmma = false").says("Strata is installed");
-    for line in
-        ["backend = \"hip\"", "hip_wmma = false", "GPU_MAX_HW_QUEUES = \"2\"", "library_dirs = [", "expert_profile = "]
-    {
-        assert!(machine.config().contains(line), "{}", machine.config());
-    }
+    machine.install("").succeeds().says("only with hip_wmma = false").says("Strata is installed");
+    let lines =
+        ["backend = \"hip\"", "hip_wmma = false", "GPU_MAX_HW_QUEUES = \"2\"", "library_dirs = [", "expert_profile = "];
+    lines.iter().for_each(|line| machine.assert_config_has(line));
     assert!(simulator.get(Knob::Kernels) > 0);
 
-    machine.run(&["check", "--report", "report.txt"]).succeeds();
+    machine.run("check --report report.txt").succeeds();
     let report = fs::read_to_string(machine.home.join("report.txt")).unwrap();
-    assert!(
-        report.contains("gfx1201") && report.contains("Q4_K") && !report.contains(machine.path("").to_str().unwrap()),
-        "{report}"
-    );
+    assert!(report.contains("gfx1201") && report.contains("Q4_K"), "{report}");
+    assert!(!report.contains(machine.path("").to_str().unwrap()), "{report}");
 
-    machine.run(&["tune", "gemm", "--tokens", "2"]).succeeds();
+    machine.run("tune gemm --tokens 2").succeeds();
     let table = fs::read_to_string(machine.prefix().join("etc/tuning/gfx1201-tiles.txt")).unwrap();
     assert!(table.starts_with("STRATA_GEMM_TUNING_V1 gfx1201 ") && table.contains("\ndense "), "{table}");
-    assert!(machine.config().contains("gemm_tuning = \"tuning\""), "{}", machine.config());
+    machine.assert_config_has("gemm_tuning = \"tuning\"");
 
     fs::remove_file(machine.prefix().join("lib/strata/kernels/gfx1201/route.so")).unwrap();
-    machine.run(&["doctor"]).exits(2).says("has no whole kernels");
+    machine.run("doctor").exits(2).says("has no whole kernels");
 }
 
 #[test]
 fn a_card_with_a_wrong_basic_kernel_is_refused() {
     let (machine, _simulator) = radeon();
     spoil(&machine.path(KERNELS), "delta_net.so");
-    machine.install(&["--backend", "hip"]).exits(2).says("failed the self-check");
+    machine.install("--backend hip").exits(2).says("failed the self-check");
     assert!(!machine.prefix().exists());
-    machine.install(&[]).succeeds().says("Strata will run on the CPU");
+    machine.install("").succeeds().says("Strata will run on the CPU");
     assert!(machine.config().contains("backend = \"cpu\""));
 }
 
@@ -81,18 +77,18 @@ fn tuning_rocblas_writes_a_table_that_the_run_config_names() {
     let simulator = Simulator::of_form("gfx1030");
     let folder = simulator.settings().into_iter().find(|(key, _)| *key == "library_dirs").unwrap().1;
     write(&machine.prefix().join("etc/strata.toml"), format!("backend = \"hip\"\nlibrary_dirs = [{folder:?}]\n"));
-    let tune = ["tune", "gemm", "--case", "64,24,32,24"];
-    machine.run(&tune).exits(2).says("librocblas.so.5 is not installed");
-    machine.run(&["tune", "gemm", "--case", "64,24,32"]).exits(2).says("four whole numbers");
+    let tune = "tune gemm --case 64,24,32,24";
+    machine.run(tune).exits(2).says("librocblas.so.5 is not installed");
+    machine.run("tune gemm --case 64,24,32").exits(2).says("four whole numbers");
 
     simulator.install_rocblas();
     let name = format!("gfx1030-rocblas-{}.txt", strata_sim::ROCBLAS_VERSION);
-    machine.run(&[&tune[..], &["--min-gain", "3", "--tuning-out", "mine"]].concat()).succeeds();
+    machine.run(&format!("{tune} --min-gain 3 --tuning-out mine")).succeeds();
     assert!(fs::read_to_string(machine.home.join("mine").join(&name)).unwrap().contains("f16o 24 32 24 64 default"));
     assert!(!machine.config().contains("rocblas_tuning"));
 
-    machine.run(&tune).succeeds();
+    machine.run(tune).succeeds();
     let table = machine.prefix().join("etc/tuning").join(name);
     assert!(fs::read_to_string(table).unwrap().contains("f16o 24 32 24 64 -101"));
-    assert!(machine.config().contains("rocblas_tuning = \"tuning\""), "{}", machine.config());
+    machine.assert_config_has("rocblas_tuning = \"tuning\"");
 }

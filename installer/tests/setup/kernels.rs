@@ -10,10 +10,10 @@ use strata_sim::provided;
 
 use crate::support::machine::{NEVER, clang, compiler_script, nvcc};
 use crate::support::server::Server;
-use crate::support::{Ran, Sandbox, inventory};
+use crate::support::{Ran, Sandbox, inventory, run};
 
 fn build(machine: &Sandbox, arch: &str) -> Ran {
-    machine.run(&["kernels", "--arch", arch, "--out", "out"])
+    machine.run(&format!("kernels --arch {arch} --out out"))
 }
 
 fn stamp(machine: &Sandbox, arch: &str) -> Value {
@@ -75,13 +75,13 @@ fn a_newer_card_with_no_compiler_takes_the_ptx_at_hand() {
     let machine = Sandbox::new();
     machine.cuda("13.0.88", NEVER);
     let installed = machine.prefix().join("lib/strata/kernels");
-    machine.run(&["kernels", "--arch", "compute_89", "--out", installed.to_str().unwrap()]).succeeds();
+    run(machine.command("kernels --arch compute_89 --out").arg(installed)).succeeds();
     machine.nvidia(&["0, NVIDIA GeForce RTX 5090, 32607, 12.0, 580.95.05"]);
-    machine.run(&["plan"]).succeeds().says("sm_120: built by nvcc");
+    machine.run("plan").succeeds().says("sm_120: built by nvcc");
     fs::remove_dir_all(machine.path("root/usr/local")).unwrap();
-    machine.run(&["plan"]).succeeds().says("compute_89 (no compiler here");
+    machine.run("plan").succeeds().says("compute_89 (no compiler here");
     machine.nvidia(&["0, NVIDIA GeForce RTX 3060, 12288, 8.6, 580.95.05"]);
-    machine.run(&["plan"]).succeeds().says("sm_86: built by a private copy");
+    machine.run("plan").succeeds().says("sm_86: built by a private copy");
 }
 
 #[test]
@@ -99,8 +99,10 @@ fn a_failed_build_shows_the_error_and_its_log_and_leaves_no_modules() {
 fn offline_and_without_a_compiler_it_gives_this_distributions_command() {
     let machine = Sandbox::new();
     build(&machine, "gfx1100").exits(2).says("--offline forbids the network").says("sudo apt install clang-19 lld-19");
-    machine.host("arch", 32);
-    build(&machine, "sm_86").exits(2).says("sudo pacman -S cuda");
+    for (distribution, hint) in [("arch", "sudo pacman -S cuda"), ("rhel", "sudo dnf"), ("void", "CUDA toolkit 13")] {
+        machine.host(distribution, 32);
+        build(&machine, "sm_86").exits(2).says(hint);
+    }
 }
 
 #[test]
@@ -108,20 +110,15 @@ fn rocm_comes_from_a_wheel_and_a_wheel_with_another_hash_is_refused() {
     let mut wheel = zip::ZipWriter::new(Cursor::new(Vec::new()));
     let compiler = format!("#!/bin/sh\n{}", compiler_script("AMD clang version 22.0.0", NEVER));
     for (name, content) in [("lib/llvm/bin/clang", &*compiler), ("lib/libamdhip64.so.7", "")] {
-        wheel
-            .start_file(
-                format!("_rocm_sdk_core/{name}"),
-                zip::write::SimpleFileOptions::default().unix_permissions(0o755),
-            )
-            .unwrap();
+        let executable = zip::write::SimpleFileOptions::default().unix_permissions(0o755);
+        wheel.start_file(format!("_rocm_sdk_core/{name}"), executable).unwrap();
         wheel.write_all(content.as_bytes()).unwrap();
     }
     let wheel = wheel.finish().unwrap().into_inner();
     let server = Server::start();
     let mut machine = Sandbox::new();
-    for (project, file) in
-        [("rocm-sdk-core", "rocm_sdk_core-7.10.0a20251201"), ("nvidia-cuda-nvrtc", "nvidia_cuda_nvrtc-13.0.88")]
-    {
+    for (project, version) in [("rocm-sdk-core", "7.10.0a20251201"), ("nvidia-cuda-nvrtc", "13.0.88")] {
+        let file = format!("{}-{version}", project.replace('-', "_"));
         server.add(&format!("/{project}/"), format!("<a href=\"../{file}-py3-none-linux_x86_64.whl\">it</a>"));
         server.add(&format!("/{file}-py3-none-linux_x86_64.whl"), &*wheel);
     }

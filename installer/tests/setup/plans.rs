@@ -6,14 +6,14 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::{Value, json};
 
 use crate::support::machine::NEVER;
-use crate::support::{Sandbox, inventory, script, write};
+use crate::support::{Sandbox, inventory, run, script, write};
 
 const RTX_3060: &str = "0, NVIDIA GeForce RTX 3060, 12288, 8.6, 580.95.05";
 const R9700: (&str, u32, u64) = ("AMD Radeon AI PRO R9700", 120_001, 32);
 const RX_6900_XT: (&str, u32, u64) = ("AMD Radeon RX 6900 XT", 100_300, 16);
 
-fn json_of(machine: &Sandbox, arguments: &[&str]) -> Value {
-    serde_json::from_str(&machine.run(&[&["plan", "--json"], arguments].concat()).succeeds().stdout).unwrap()
+fn json_of(machine: &Sandbox, options: &str) -> Value {
+    serde_json::from_str(&machine.run(&format!("plan --json {options}")).succeeds().stdout).unwrap()
 }
 
 fn selected(plan: &Value) -> Vec<&str> {
@@ -23,7 +23,7 @@ fn selected(plan: &Value) -> Vec<&str> {
 
 /// Compares the plan with its snapshot, and returns it as JSON.
 fn snapshot(name: &str, machine: &Sandbox) -> Value {
-    let text = machine.redact(&machine.run(&["plan"]).succeeds().stdout);
+    let text = machine.redact(&machine.run("plan").succeeds().stdout);
     let file = strata_sim::repository().join(format!("installer/tests/snapshots/{name}.txt"));
     if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
         write(&file, &text);
@@ -31,7 +31,7 @@ fn snapshot(name: &str, machine: &Sandbox) -> Value {
     assert!(text == fs::read_to_string(&file).unwrap(), "{} differs from\n{text}", file.display());
     // The made-up compilers keep their own log there.
     assert!(inventory(&machine.home).keys().all(|file| file.ends_with("calls")), "a plan changes nothing");
-    json_of(machine, &[])
+    json_of(machine, "")
 }
 
 #[test]
@@ -53,13 +53,10 @@ fn r9700_after_an_integrated_gpu() {
     let plan = snapshot("r9700_after_an_integrated_gpu", &machine);
     assert_eq!((selected(&plan), &plan["gpus"][1]["vram_bytes"]), (vec!["gfx1201"], &json!(32u64 << 30)));
     assert_eq!((&plan["build"]["WMMA"], &plan["env"]), (&json!(true), &json!({"GPU_MAX_HW_QUEUES": "2"})));
-    assert_eq!(selected(&json_of(&machine, &["--gpu", "0"])), ["gfx1103"]);
-    for (version, expected) in
-        [("7.2", "Runtime   ROCm 7.2.1 at"), ("7.14.0", "Runtime   a private copy of ROCm 7.14.0")]
-    {
-        let output = machine.command(&["plan"]).env("STRATA_ROCM_VERSION", version).output().unwrap();
-        crate::support::Ran::from(output).says(expected);
-    }
+    assert_eq!(selected(&json_of(&machine, "--gpu 0")), ["gfx1103"]);
+    let wanting = |version| run(machine.command("plan").env("STRATA_ROCM_VERSION", version));
+    wanting("7.2").says("Runtime   ROCm 7.2.1 at");
+    wanting("7.14.0").says("Runtime   a private copy of ROCm 7.14.0");
 }
 
 #[test]
@@ -75,7 +72,7 @@ fn rtx_3060() {
     let machine = Sandbox::new();
     machine.nvidia_at("bin/nvidia-smi", &[RTX_3060], "Enabled");
     assert_eq!(snapshot("rtx_3060", &machine)["archs"], json!(["sm_86"]));
-    let unattended = json_of(&machine, &["--yes"]);
+    let unattended = json_of(&machine, "--yes");
     assert!(unattended["model"] == "granite" && unattended["download_bytes"].as_u64().unwrap() < 5_000_000_000);
 }
 
@@ -84,20 +81,20 @@ fn the_kv_cache_is_int8_only_for_a_context_that_was_asked_for_and_would_not_fit(
     let machine = Sandbox::new();
     machine.nvidia(&[RTX_3060]);
     for (settings, expected) in [
-        (&[][..], "fp16"),
-        (&["--set", "max_context=131072"], "fp16"),
-        (&["--set", "max_context=262144"], "int8"),
-        (&["--set", "max_context=131072", "--set", "parallel=2"], "int8"),
-        (&["--set", "max_context=131072", "--set", "vram_reserve_mib=4096"], "int8"),
-        (&["--set", "parallel=32"], "fp16"),
-        (&["--set", "max_context=262144", "--set", "kv_resident=8192"], "fp16"),
+        ("", "fp16"),
+        ("--set max_context=131072", "fp16"),
+        ("--set max_context=262144", "int8"),
+        ("--set max_context=131072 --set parallel=2", "int8"),
+        ("--set max_context=131072 --set vram_reserve_mib=4096", "int8"),
+        ("--set parallel=32", "fp16"),
+        ("--set max_context=262144 --set kv_resident=8192", "fp16"),
     ] {
-        let plan = json_of(&machine, &[&["--model", "qwen-q2_0"], settings].concat());
+        let plan = json_of(&machine, &format!("--model qwen-q2_0 {settings}"));
         assert_eq!(plan["settings"]["kv"], expected, "{settings:?}");
     }
-    let long = ["plan", "--model", "qwen-q2_0", "--set", "max_context=262144"];
-    machine.run(&long).says("int8 (lossy, but in fp16 a context of 262144 would not fit");
-    machine.run(&[&long[..], &["--set", "kv=fp16"]].concat()).says("kv = fp16 (your setting)").says("may not fit");
+    let long = "plan --model qwen-q2_0 --set max_context=262144";
+    machine.run(long).says("int8 (lossy, but in fp16 a context of 262144 would not fit");
+    machine.run(&format!("{long} --set kv=fp16")).says("kv = fp16 (your setting)").says("may not fit");
 }
 
 #[test]
@@ -110,7 +107,7 @@ fn the_memory_line_follows_the_engines_ram_settings() {
         ("resident_budget_gib=8", "read from disk"),
         ("mmap_experts=true", "read from disk"),
     ] {
-        machine.run(&["plan", "--model", "qwen-q2_0", "--set", setting]).says(expected);
+        machine.run(&format!("plan --model qwen-q2_0 --set {setting}")).says(expected);
     }
 }
 
@@ -119,9 +116,9 @@ fn rtx_5090_whose_newest_nvcc_fails() {
     let mut machine = Sandbox::new();
     machine.host("arch", 96);
     machine.nvidia(&["0, NVIDIA GeForce RTX 5090, 32607, 12.0, 610.12"]);
-    [("13.10.1", "probe"), ("13.2.51", NEVER), ("12.8.93", NEVER)]
-        .iter()
-        .for_each(|(version, fails)| machine.cuda(version, fails));
+    machine.cuda("13.10.1", "probe");
+    machine.cuda("13.2.51", NEVER);
+    machine.cuda("12.8.93", NEVER);
     machine.set("CUDA_HOME", "/usr/local/cuda-gone");
     machine.set("ROCM_PATH", "/opt/rocm-gone");
     assert_eq!(selected(&snapshot("rtx_5090_whose_newest_nvcc_fails", &machine)), ["sm_120"]);
@@ -133,12 +130,12 @@ fn two_cards() {
     machine.nvidia(&[RTX_3060, "1, NVIDIA GeForce RTX 4090, 24564, 8.9, 580.95.05"]);
     machine.cuda("13.0.88", NEVER);
     assert_eq!(selected(&snapshot("two_cards", &machine)), ["sm_89"]);
-    assert_eq!(selected(&json_of(&machine, &["--arch", "8.6"])), ["sm_86"]);
-    let both = json_of(&machine, &["--gpu", "0,1"]);
+    assert_eq!(selected(&json_of(&machine, "--arch 8.6")), ["sm_86"]);
+    let both = json_of(&machine, "--gpu 0,1");
     assert_eq!((selected(&both), &both["archs"]), (vec!["sm_86", "sm_89"], &json!(["sm_86", "sm_89"])));
-    machine.run(&["plan", "--gpu", "2"]).exits(2).says("there is no GPU 2");
+    machine.run("plan --gpu 2").exits(2).says("there is no GPU 2");
     machine.set("CUDA_VISIBLE_DEVICES", "1");
-    let plan = json_of(&machine, &[]);
+    let plan = json_of(&machine, "");
     assert_eq!((selected(&plan), &plan["settings"]["gpu"]), (vec!["sm_89"], &json!(0)));
     assert_eq!(plan["env"]["CUDA_VISIBLE_DEVICES"], "1");
 }
@@ -149,8 +146,8 @@ fn both_vendors() {
     machine.nvidia(&[RTX_3060]);
     machine.amd(&[R9700]);
     assert_eq!(selected(&snapshot("both_vendors", &machine)), ["sm_86"]);
-    assert_eq!(selected(&json_of(&machine, &["--backend", "hip"])), ["gfx1201"]);
-    assert_eq!(selected(&json_of(&machine, &["--backend", "cpu"])), [""; 0]);
+    assert_eq!(selected(&json_of(&machine, "--backend hip")), ["gfx1201"]);
+    assert_eq!(selected(&json_of(&machine, "--backend cpu")), [""; 0]);
 }
 
 #[test]
@@ -158,11 +155,8 @@ fn wsl() {
     let machine = Sandbox::new();
     machine.host("ubuntu", 48);
     machine.system_file("proc/sys/kernel/osrelease", "6.6.87.2-microsoft-standard-WSL2\n");
-    machine.nvidia_at(
-        "root/usr/lib/wsl/lib/nvidia-smi",
-        &["0, NVIDIA GeForce RTX 4070 Ti SUPER, 16376, 8.9, 581.29"],
-        "",
-    );
+    let card = "0, NVIDIA GeForce RTX 4070 Ti SUPER, 16376, 8.9, 581.29";
+    machine.nvidia_at("root/usr/lib/wsl/lib/nvidia-smi", &[card], "");
     assert_eq!(snapshot("wsl", &machine)["backend"], "cuda");
 }
 
@@ -173,7 +167,7 @@ fn an_old_driver() {
     let old = "case $1 in *compute_cap*) exit 2 ;; *) echo '0, NVIDIA GeForce RTX 3080, 10240, 470.256.02' ;; esac";
     script(&machine.path("bin/nvidia-smi"), old);
     assert_eq!(snapshot("an_old_driver", &machine)["backend"], "cpu");
-    machine.run(&["plan", "--backend", "cuda"]).exits(2).says("ubuntu-drivers");
+    machine.run("plan --backend cuda").exits(2).says("ubuntu-drivers");
 }
 
 #[test]
@@ -182,7 +176,7 @@ fn unsupported_cards() {
     machine.nvidia(&["0, NVIDIA GeForce GTX 1080 Ti, 11264, 6.1, 580.95.05"]);
     machine.amd(&[("AMD Radeon RX 5700 XT", 100_100, 8)]);
     assert_eq!(snapshot("unsupported_cards", &machine)["archs"], json!([]));
-    machine.run(&["plan", "--arch", "gfx906"]).exits(2).says("gfx906 is not supported");
+    machine.run("plan --arch gfx906").exits(2).says("gfx906 is not supported");
 }
 
 #[test]
@@ -201,8 +195,8 @@ fn no_gpu() {
     machine.system_file("sys/fs/cgroup/box/job/memory.max", "max\n");
     machine.system_file("sys/fs/cgroup/box/memory.max", "8589934592\n");
     assert_eq!(snapshot("no_gpu", &machine)["gpus"], json!([]));
-    machine.run(&["plan", "--backend", "hip"]).exits(2).says("no card for it");
-    assert_eq!(json_of(&machine, &["--arch", "gfx1100"])["backend"], "hip");
+    machine.run("plan --backend hip").exits(2).says("no card for it");
+    assert_eq!(json_of(&machine, "--arch gfx1100")["backend"], "hip");
 }
 
 #[test]
@@ -227,9 +221,9 @@ fn fuzz_damaged_system_files_still_give_a_plan() {
         }
         let fields = ["0", "[N/A]", "", "18446744073709551615", "8.6", "-1", "580.1"];
         machine.nvidia(&[&Vec::from_iter((0..random.usize(3..7)).map(|_| random.choice(fields).unwrap())).join(", ")]);
-        assert!(json_of(&machine, &[])["notes"].is_array());
+        assert!(json_of(&machine, "")["notes"].is_array());
     });
     fs::remove_dir_all(machine.path("root")).unwrap();
     fs::create_dir(machine.path("root")).unwrap();
-    assert!(json_of(&machine, &[])["notes"].to_string().contains("/proc/meminfo cannot be read"));
+    assert!(json_of(&machine, "")["notes"].to_string().contains("/proc/meminfo cannot be read"));
 }

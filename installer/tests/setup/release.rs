@@ -4,47 +4,40 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use crate::support::{Ran, SETUP, Sandbox, binaries, copy, package, script};
+use crate::support::{SETUP, Sandbox, binaries, copy, package, run, script};
 
 #[test]
 fn the_archive_installs_and_answers_with_nothing_on_the_path() {
     let Some(model) = strata_sim::real_model("smollm2-q8_0") else { return };
     let mut machine = Sandbox::new();
+    let question = "What is the capital of France?";
     let archive = machine.path("strata.tar.gz");
     package(&archive, &machine.path("cache")).says("It needs glibc 2.");
-    assert!(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&machine.home).status().unwrap().success());
+    run(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&machine.home)).succeeds();
     let unpacked = machine.home.join(concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64"));
     let licences = fs::read_to_string(unpacked.join("share/doc/strata/LICENSES.txt")).unwrap();
     assert!(licences.contains("==== llguidance ") && !licences.contains("==== cbindgen "));
 
     machine.program = unpacked.join("bin/strata-setup");
-    let ran = machine
-        .run(&["--yes", "--model", model.to_str().unwrap(), "--ask", "What is the capital of France?"])
-        .succeeds();
+    let ran = run(machine.command("--yes --model").arg(&model).args(["--ask", question])).succeeds();
     assert!(ran.stdout.contains("Paris") && !ran.stdout.contains("Plan"), "{}", ran.stdout);
 
     let frontend = machine.path("frontend");
     let mut compiler = Command::new("cc");
     compiler.arg(strata_sim::repository().join("examples/frontend.c")).arg("-I").arg(unpacked.join("include"));
-    Ran::from(compiler.args(["-ldl", "-o"]).arg(&frontend).output().unwrap()).succeeds();
-    let answer = Ran::from(machine.command_of(frontend).args([&unpacked, &model]).output().unwrap()).succeeds().stdout;
+    run(compiler.args(["-ldl", "-o"]).arg(&frontend)).succeeds();
+    let answer = run(machine.command_of(frontend).args([&unpacked, &model])).succeeds().stdout;
     assert!(answer.split_whitespace().count() > 3, "{answer}");
 
     fs::remove_dir_all(unpacked).unwrap();
     fs::rename(machine.prefix(), machine.path("moved")).unwrap();
-    let files = [
-        "bin/strata-setup",
-        "include/strata.h",
-        "lib/libstrata.so",
-        "lib/libstrata.a",
-        "lib/pkgconfig/strata.pc",
-        "lib/cmake/Strata",
-    ];
-    files.iter().for_each(|file| assert!(machine.path("moved").join(file).exists(), "{file}"));
+    let in_lib =
+        ["libstrata.so", "libstrata.a", "pkgconfig/strata.pc", "cmake/Strata"].map(|name| format!("lib/{name}"));
+    for file in in_lib.iter().map(String::as_str).chain(["bin/strata-setup", "include/strata.h"]) {
+        assert!(machine.path("moved").join(file).exists(), "{file}");
+    }
     let mut strata = machine.command_of(machine.path("moved/bin/strata"));
-    Ran::from(strata.args(["run", "--temperature", "0", "What is the capital of France?"]).output().unwrap())
-        .succeeds()
-        .says("Paris");
+    run(strata.args(["run", "--temperature", "0", question])).succeeds().says("Paris");
 }
 
 /// A release build takes too long here, so a script stands in for that one call of cargo and hands over the test build.
@@ -53,12 +46,12 @@ fn alone_it_unpacks_a_workspace_that_cargo_accepts_and_links_the_library() {
     let mut machine = Sandbox::new();
     machine.program = machine.home.join(".cargo/bin/strata-setup");
     copy(SETUP.as_ref(), &machine.program);
-    machine.install(&[]).exits(2).says("cargo was not found");
+    machine.install("").exits(2).says("cargo was not found");
 
     machine.link_tools(&["cc", "as", "ld", "ar", "objcopy"]);
     let message = serde_json::json!({"executable": binaries().join("strata")});
     script(&machine.path("bin/cargo"), &format!("pwd >\"$HOME/workspace\"; echo '{message}'"));
-    machine.install(&[]).succeeds().says("built by cargo");
+    machine.install("").succeeds().says("built by cargo");
     let workspace = fs::read_to_string(machine.home.join("workspace")).unwrap();
     assert_eq!(features(workspace.trim(), &["strata-cli"]).len(), features(".", &["strata-cli"]).len());
 }
@@ -74,24 +67,18 @@ fn an_install_of_the_first_release_is_brought_up_to_date_and_removed() {
     for (name, place) in [("strata.toml", "etc"), ("granite.gguf", "etc"), ("installed.json", "lib/strata")] {
         copy(&strata_sim::released(name), &machine.prefix().join(place).join(name));
     }
-    machine.run(&["--yes"]).succeeds().says("Context   99 tokens").says("Strata is installed");
-    assert!(machine.config().contains("threads = 1"), "{}", machine.config());
-    machine.run(&["uninstall", "--yes"]).succeeds();
+    machine.run("--yes").succeeds().says("Context   99 tokens").says("Strata is installed");
+    machine.assert_config_has("threads = 1");
+    machine.run("uninstall --yes").succeeds();
     assert!(!machine.prefix().join("bin").exists());
 }
 
 /// Each crate that goes into these packages, with its features.
 fn features(workspace: &str, packages: &[&str]) -> BTreeSet<String> {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(workspace).args([
-        "tree",
-        "--locked",
-        "--offline",
-        "-e=normal,build",
-        "--prefix=none",
-        "-f={p} {f}",
-    ]);
-    let tree = Ran::from(cargo.args(packages.iter().flat_map(|name| ["-p", name])).output().unwrap()).succeeds().stdout;
+    cargo.current_dir(workspace).args(["tree", "--locked", "--offline"]);
+    cargo.args(["-e=normal,build", "--prefix=none", "-f={p} {f}"]);
+    let tree = run(cargo.args(packages.iter().flat_map(|name| ["-p", name]))).succeeds().stdout;
     tree.lines().map(|line| line.trim_end_matches(" (*)").to_owned()).collect()
 }
 

@@ -1,7 +1,5 @@
 //! The run config: where it is found and how its TOML is read.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use toml_edit::{DocumentMut, Item, Value};
@@ -30,11 +28,8 @@ pub fn find() -> Option<PathBuf> {
 }
 
 pub fn read(path: &Path) -> Result<Entries> {
-    let mut text = String::new();
-    File::open(path)
-        .and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text))
-        .map_err(|cause| error!(Config, "cannot read the run config: {cause}"))?;
-    ensure!(text.len() as u64 <= MOST_BYTES, Config, "a run config has at most {MOST_BYTES} bytes");
+    let text =
+        os::read_text(path, MOST_BYTES).map_err(|cause| error!(Config, "cannot read the run config: {cause}"))?;
     let document: DocumentMut = text.parse().map_err(|cause| error!(Config, "{}", format!("{cause}").trim_end()))?;
 
     if let Some(version) = document.get("version") {

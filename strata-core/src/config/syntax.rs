@@ -3,20 +3,27 @@
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use derive_more::Display;
+
 use crate::input::parse_flag;
 use crate::os::expand_home;
 
-/// How one setting's value is spelled.
-pub trait Syntax {
+/// How one setting's value is spelled. It displays as what it accepts.
+pub trait Syntax: std::fmt::Display {
     type Value;
 
     /// Reads trimmed text. Relative paths start at `base`.
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value>;
     fn show(&self, value: &Self::Value) -> String;
-    /// What is accepted, to complete "expected ...".
-    fn expected(&self) -> String;
+
+    /// Completes "expected ...".
+    fn expected(&self) -> String {
+        self.to_string()
+    }
 }
 
+#[derive(Display)]
+#[display("true or false")]
 pub struct Flag;
 
 impl Syntax for Flag {
@@ -29,12 +36,10 @@ impl Syntax for Flag {
     fn show(&self, value: &bool) -> String {
         value.to_string()
     }
-
-    fn expected(&self) -> String {
-        "true or false".into()
-    }
 }
 
+#[derive(Display)]
+#[display("a whole number from {} to {}", _0.start(), _0.end())]
 pub struct Whole(pub RangeInclusive<usize>);
 
 impl Syntax for Whole {
@@ -47,13 +52,11 @@ impl Syntax for Whole {
     fn show(&self, value: &usize) -> String {
         value.to_string()
     }
-
-    fn expected(&self) -> String {
-        format!("a whole number from {} to {}", self.0.start(), self.0.end())
-    }
 }
 
 /// One whole number or more: `0,1` or `[0, 1]`.
+#[derive(Display)]
+#[display("{_0}, or a list of them")]
 pub struct Wholes(pub Whole);
 
 impl Syntax for Wholes {
@@ -66,12 +69,10 @@ impl Syntax for Wholes {
     fn show(&self, value: &Vec<usize>) -> String {
         value.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
     }
-
-    fn expected(&self) -> String {
-        format!("{}, or a list of them", self.0.expected())
-    }
 }
 
+#[derive(Display)]
+#[display("a number from {} to {}", _0.start(), _0.end())]
 pub struct Real(pub RangeInclusive<f32>);
 
 impl Syntax for Real {
@@ -84,13 +85,11 @@ impl Syntax for Real {
     fn show(&self, value: &f32) -> String {
         value.to_string()
     }
-
-    fn expected(&self) -> String {
-        format!("a number from {} to {}", self.0.start(), self.0.end())
-    }
 }
 
 /// Another syntax, or `auto`, which is `None`.
+#[derive(Display)]
+#[display("auto, or {_0}")]
 pub struct Auto<S>(pub S);
 
 impl<S: Syntax> Syntax for Auto<S> {
@@ -103,13 +102,11 @@ impl<S: Syntax> Syntax for Auto<S> {
     fn show(&self, value: &Self::Value) -> String {
         value.as_ref().map_or_else(|| "auto".into(), |value| self.0.show(value))
     }
-
-    fn expected(&self) -> String {
-        format!("auto, or {}", self.0.expected())
-    }
 }
 
 /// One of a few words.
+#[derive(Display)]
+#[display("one of {}", Vec::from_iter(_0.iter().map(|&(word, _)| word)).join(", "))]
 pub struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
 
 impl<T: Copy + PartialEq> Syntax for Choice<T> {
@@ -122,14 +119,11 @@ impl<T: Copy + PartialEq> Syntax for Choice<T> {
     fn show(&self, value: &T) -> String {
         self.0.iter().find(|(_, other)| other == value).map_or("", |(word, _)| word).into()
     }
-
-    fn expected(&self) -> String {
-        let words: Vec<_> = self.0.iter().map(|&(word, _)| word).collect();
-        format!("one of {}", words.join(", "))
-    }
 }
 
 /// A file or folder. Empty text is `None`.
+#[derive(Display)]
+#[display("a path")]
 pub struct Location;
 
 impl Syntax for Location {
@@ -142,30 +136,22 @@ impl Syntax for Location {
     fn show(&self, value: &Self::Value) -> String {
         value.as_ref().map(|path| path.display().to_string()).unwrap_or_default()
     }
-
-    fn expected(&self) -> String {
-        "a path".into()
-    }
 }
 
 /// Folders with colons between them, as in `PATH`.
+#[derive(Display)]
+#[display("a list of folders")]
 pub struct Folders;
 
 impl Syntax for Folders {
     type Value = Vec<PathBuf>;
 
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
-        Some(
-            text.split(':').filter(|part| !part.is_empty()).map(|part| base.join(expand_home(part.as_ref()))).collect(),
-        )
+        text.split(':').filter(|part| !part.is_empty()).map(|part| Location.parse(part, base)?).collect()
     }
 
     fn show(&self, value: &Self::Value) -> String {
         value.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(":")
-    }
-
-    fn expected(&self) -> String {
-        "a list of folders".into()
     }
 }
 
@@ -189,6 +175,8 @@ impl Prefill {
     }
 }
 
+#[derive(Display)]
+#[display("auto, N or auto:N, with N from 1 to {}", Prefill::MOST)]
 pub struct PrefillSyntax;
 
 impl Syntax for PrefillSyntax {
@@ -211,9 +199,5 @@ impl Syntax for PrefillSyntax {
             Prefill::Auto(limit) => format!("auto:{limit}"),
             Prefill::Fixed(tokens) => tokens.to_string(),
         }
-    }
-
-    fn expected(&self) -> String {
-        format!("auto, N or auto:N, with N from 1 to {}", Prefill::MOST)
     }
 }

@@ -90,18 +90,16 @@ struct Granite {
     logits_scaling: f32,
 }
 
-enum Family {
-    Llama,
-    Granite(Granite),
-    Qwen3,
-}
-
 /// A checkpoint's config.json, checked to describe a model that the GGUF architecture `name` computes.
 pub struct Architecture {
     name: &'static str,
-    family: Family,
     sizes: Sizes,
     experts: Option<Experts>,
+    granite: Option<Granite>,
+    key_heads: u32,
+    head_width: u32,
+    /// The width of an expert's hidden layer, or else of the dense network's.
+    hidden: u32,
     rope_base: f32,
     tied: bool,
 }
@@ -109,58 +107,48 @@ pub struct Architecture {
 impl Architecture {
     pub fn parse(config: &Value) -> Result<Self> {
         let malformed = |cause| error!(File, "{cause}");
-        let (name, family) = match config["model_type"].as_str().ok_or_else(|| error!(File, "it has no model_type"))? {
-            "llama" => ("llama", Family::Llama),
-            "granitemoe" => ("granitemoe", Family::Granite(Granite::deserialize(config).map_err(malformed)?)),
-            "qwen3" => ("qwen3", Family::Qwen3),
-            "qwen3_moe" => ("qwen3moe", Family::Qwen3),
+        let name = match config["model_type"].as_str().ok_or_else(|| error!(File, "it has no model_type"))? {
+            "llama" => "llama",
+            "granitemoe" => "granitemoe",
+            "qwen3" => "qwen3",
+            "qwen3_moe" => "qwen3moe",
             other => {
                 let known = "llama, granitemoe, qwen3 and qwen3_moe";
                 return Err(error!(File, "the architecture {other} cannot be converted; {known} can"));
             }
         };
+        let granite = (name == "granitemoe").then(|| Granite::deserialize(config).map_err(malformed)).transpose()?;
         let experts = name.ends_with("moe").then(|| Experts::deserialize(config).map_err(malformed)).transpose()?;
         ensure!(experts.as_ref().is_none_or(|experts| experts.num_local_experts > 0), File, "it has 0 experts");
         // transformers takes its absence for false.
         let is_renormalised = name != "qwen3moe" || config["norm_topk_prob"] == true;
         ensure!(is_renormalised, File, "norm_topk_prob is not true, which is not supported");
-        options::check(config, matches!(family, Family::Granite(_)))?;
+        options::check(config, granite.is_some())?;
         // transformers 5 moved the base into `rope_parameters`.
         let rope = if config["rope_parameters"].is_object() { "rope_parameters" } else { "rope_scaling" };
         let rope_base = config[rope]["rope_theta"].as_f64().or(config["rope_theta"].as_f64()).unwrap_or(1e4) as f32;
         let sizes = Sizes::deserialize(config).map_err(malformed)?;
         ensure!(sizes.num_attention_heads > 0, File, "num_attention_heads is 0");
-        let architecture =
-            Self { name, family, sizes, experts, rope_base, tied: config["tie_word_embeddings"] == true };
-        ensure!(architecture.head_width().is_multiple_of(2), File, "the width of an attention head is odd");
-        Ok(architecture)
+        let key_heads = sizes.num_key_value_heads.unwrap_or(sizes.num_attention_heads);
+        let head_width = sizes.head_dim.unwrap_or(sizes.hidden_size / sizes.num_attention_heads);
+        ensure!(head_width.is_multiple_of(2), File, "the width of an attention head is odd");
+        let hidden = experts.as_ref().and_then(|moe| moe.moe_intermediate_size).unwrap_or(sizes.intermediate_size);
+        let tied = config["tie_word_embeddings"] == true;
+        Ok(Self { name, sizes, experts, granite, key_heads, head_width, hidden, rope_base, tied })
     }
 
     pub fn vocabulary(&self) -> usize {
         self.sizes.vocab_size as usize
     }
 
-    fn head_width(&self) -> u32 {
-        self.sizes.head_dim.unwrap_or(self.sizes.hidden_size / self.sizes.num_attention_heads)
-    }
-
-    /// The width of an expert's hidden layer, or else of the dense network's.
-    fn hidden(&self) -> u32 {
-        self.experts.as_ref().and_then(|experts| experts.moe_intermediate_size).unwrap_or(self.sizes.intermediate_size)
-    }
-
-    fn key_heads(&self) -> u32 {
-        self.sizes.num_key_value_heads.unwrap_or(self.sizes.num_attention_heads)
-    }
-
     /// The sizes of the converted model, at `bits` a weight.
     pub fn survey(&self, bits: f64) -> Survey {
         let layers = f64::from(self.sizes.num_hidden_layers);
         let width = f64::from(self.sizes.hidden_size);
-        let hidden = f64::from(self.hidden());
+        let hidden = f64::from(self.hidden);
         let heads = f64::from(self.sizes.num_attention_heads);
-        let key_heads = f64::from(self.key_heads());
-        let head = f64::from(self.head_width());
+        let key_heads = f64::from(self.key_heads);
+        let head = f64::from(self.head_width);
         let bytes = |rows: f64| (rows * width * bits / 8.0) as u64;
         let (experts, dense) = self.experts.as_ref().map_or((0.0, 1.0), |moe| (moe.num_local_experts.into(), 0.0));
         let tables = f64::from(self.sizes.vocab_size) * if self.tied { 1.0 } else { 2.0 };
@@ -182,21 +170,19 @@ impl Architecture {
             ("feed_forward_length", sizes.intermediate_size),
             ("vocab_size", sizes.vocab_size),
             ("attention.head_count", sizes.num_attention_heads),
-            ("attention.head_count_kv", self.key_heads()),
-            ("attention.key_length", self.head_width()),
-            ("attention.value_length", self.head_width()),
-            ("rope.dimension_count", self.head_width()),
+            ("attention.head_count_kv", self.key_heads),
+            ("attention.key_length", self.head_width),
+            ("attention.value_length", self.head_width),
+            ("rope.dimension_count", self.head_width),
         ];
         let mut reals =
             vec![("rope.freq_base", self.rope_base), ("attention.layer_norm_rms_epsilon", sizes.rms_norm_eps)];
         if let Some(experts) = &self.experts {
-            counts.extend([
-                ("expert_count", experts.num_local_experts),
-                ("expert_used_count", experts.num_experts_per_tok),
-            ]);
+            counts.push(("expert_count", experts.num_local_experts));
+            counts.push(("expert_used_count", experts.num_experts_per_tok));
             counts.extend(experts.moe_intermediate_size.map(|width| ("expert_feed_forward_length", width)));
         }
-        if let Family::Granite(granite) = &self.family {
+        if let Some(granite) = &self.granite {
             reals.extend([
                 ("embedding_scale", granite.embedding_multiplier),
                 ("residual_scale", granite.residual_multiplier),
@@ -235,14 +221,14 @@ impl Architecture {
 
     fn add_attention(&self, list: &mut List) -> Result<()> {
         let width = self.sizes.hidden_size as usize;
-        let head = self.head_width() as usize;
+        let head = self.head_width as usize;
         let queries = self.sizes.num_attention_heads as usize * head;
-        let keys = self.key_heads() as usize * head;
+        let keys = self.key_heads as usize * head;
         // Beside a stack of experts, attention is a small part of the file that every token goes through.
         let care = if self.experts.is_some() { Care::High } else { Care::Normal };
         list.add("input_layernorm", "attn_norm", &[width], Care::Exact, Order::Same)?;
         let mut order = Order::RotaryPairs { head };
-        if let Family::Qwen3 = self.family {
+        if self.name.starts_with("qwen3") {
             order = Order::Same;
             list.add("self_attn.q_norm", "attn_q_norm", &[head], Care::Exact, Order::Same)?;
             list.add("self_attn.k_norm", "attn_k_norm", &[head], Care::Exact, Order::Same)?;
@@ -255,7 +241,7 @@ impl Architecture {
 
     fn add_feed_forward(&self, list: &mut List, layer: u32) -> Result<()> {
         let width = self.sizes.hidden_size as usize;
-        let rows = self.hidden() as usize;
+        let rows = self.hidden as usize;
         // The first and last layers' outputs hold the largest activations.
         let edge = self.sizes.num_hidden_layers.div_ceil(8);
         let down_care =
@@ -271,7 +257,7 @@ impl Architecture {
                 list.add(&format!("mlp.{part}_proj"), &format!("ffn_{part}"), &shape, care, Order::Same)
             });
         };
-        if let Family::Qwen3 = self.family {
+        if self.granite.is_none() {
             list.add("mlp.gate", "ffn_gate_inp", &[width, experts], Care::Exact, Order::Same)?;
             return matrices.into_iter().try_for_each(|(part, [columns, rows], care)| {
                 let own = |expert| list.take(&format!("mlp.experts.{expert}.{part}_proj"), &[columns, rows]);
@@ -310,12 +296,7 @@ impl List {
 
     fn push(&mut self, sources: Vec<Rows>, name: &str, shape: &[usize], care: Care, order: Order) {
         let layer = self.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        self.tensors.push(Tensor {
-            name: format!("{layer}{name}.weight"),
-            shape: shape.to_vec(),
-            care,
-            sources,
-            order,
-        });
+        let name = format!("{layer}{name}.weight");
+        self.tensors.push(Tensor { name, shape: shape.to_vec(), care, sources, order });
     }
 }

@@ -14,11 +14,10 @@ use std::num::NonZero;
 use std::path::Path;
 use std::{panic, thread};
 
-use layout::{Architecture, Care, Tensor};
-pub use safetensors::checkpoint_files;
-use safetensors::{Checkpoint, read_json};
-pub use survey::Survey;
-
+use self::layout::{Architecture, Care, Tensor};
+pub use self::safetensors::checkpoint_files;
+use self::safetensors::{Checkpoint, read_json};
+pub use self::survey::Survey;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::gguf::{Snapshot, Writer};

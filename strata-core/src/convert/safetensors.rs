@@ -1,21 +1,18 @@
 //! A checkpoint folder: its JSON files, and where each tensor of its safetensors files lies.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-use crate::Result;
 use crate::error::{ensure, error};
 use crate::gguf::mistakes::failed_download;
-use crate::gguf::{Rows, Shard, Snapshot};
+use crate::gguf::{Rows, Snapshot};
 use crate::quant::Format;
+use crate::{Result, os};
 
 const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit.
@@ -24,11 +21,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_TEXT_BYTES + 1)));
-    let text = text.map_err(|cause| error!(File, "{}: {cause}", path.display()))?;
-    let fits = text.len() as u64 <= MAX_TEXT_BYTES;
-    ensure!(fits, File, "{}: longer than the limit of {MAX_TEXT_BYTES} bytes", path.display());
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    os::read_text(path, MAX_TEXT_BYTES).map_err(|cause| error!(File, "{}: {cause}", path.display()))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -44,15 +37,8 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-#[derive(Deserialize)]
-struct Entry {
-    dtype: String,
-    /// Slowest axis first.
-    shape: Vec<usize>,
-    data_offsets: (u64, u64),
-}
-
 /// The tensors that nobody has taken yet.
+#[derive(Default)]
 pub struct Checkpoint {
     tensors: BTreeMap<String, (Vec<usize>, Rows)>,
     pub snapshots: Vec<Snapshot>,
@@ -74,7 +60,7 @@ fn weight_files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut checkpoint = Self { tensors: BTreeMap::new(), snapshots: Vec::new() };
+        let mut checkpoint = Self::default();
         for path in weight_files(folder)? {
             checkpoint.add_file(&path).map_err(|error| error.about(path.display()))?;
         }
@@ -82,52 +68,21 @@ impl Checkpoint {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
-        let unreadable = |cause| error!(File, "{cause}");
-        let shard = Arc::new(Shard { path: path.to_owned(), file: File::open(path).map_err(unreadable)? });
-        let snapshot = Snapshot::take(shard.clone()).map_err(unreadable)?;
-        let file = &shard.file;
-        let length = snapshot.length();
-        self.snapshots.push(snapshot);
-        let mut opening = vec![0; length.min(4096) as usize];
-        file.read_exact_at(&mut opening, 0).map_err(unreadable)?;
-        let header_bytes = opening.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
-        ensure!(
-            (1..=MAX_HEADER_BYTES).contains(&header_bytes),
-            File,
-            "{}",
-            failed_download(&opening, "a safetensors file").unwrap_or("not a safetensors file".into())
-        );
-        let start = 8 + header_bytes;
-        ensure!(start <= length, File, "cut short: at least {} bytes are missing; download it again", start - length);
-        let mut header = vec![0; header_bytes as usize];
-        file.read_exact_at(&mut header, 8).map_err(unreadable)?;
-
-        let entries = parse_header(&header).map_err(|cause| error!(File, "not a safetensors file: {cause}"))?;
-        let end = entries.values().map(|entry| start.saturating_add(entry.data_offsets.1)).max().unwrap_or(start);
-        ensure!(end <= length, File, "cut short: {} bytes are missing; download it again", end - length);
-
-        for (name, Entry { dtype, shape, data_offsets: (first, last) }) in entries {
+        let snapshot = Snapshot::open(path).map_err(|cause| error!(File, "{cause}"))?;
+        let (start, header) = read_header(&snapshot)?;
+        for (name, TensorInfo { dtype, shape, data_offsets }) in header.tensors() {
+            let dtype = dtype.to_string();
             let format = [Format::F32, Format::F16, Format::BF16].into_iter().find(|format| format.name() == dtype);
             let format = format.ok_or_else(|| error!(File, "tensor {name} is {dtype}, not F32, F16 or BF16"))?;
-            let bytes = shape.iter().try_fold(format.block_bytes() as u64, |bytes, &n| bytes.checked_mul(n as u64));
-            ensure!(
-                bytes.is_some_and(|bytes| bytes > 0) && bytes == last.checked_sub(first),
-                File,
-                "tensor {name}: shape {shape:?} does not match bytes {first} to {last}"
-            );
+            ensure!(!shape.contains(&0), File, "tensor {name} is empty: its shape is {shape:?}");
+            ensure!(!self.contains(&name), File, "tensor {name} is also in another file of the checkpoint");
             let columns = shape.last().copied().unwrap_or(1);
             let count = shape.iter().product::<usize>() / columns;
-            let rows = Rows {
-                shard: shard.clone(),
-                name: name.as_str().into(),
-                offset: start + first,
-                format,
-                count,
-                columns,
-            };
-            ensure!(!self.contains(&name), File, "tensor {name} is also in another file of the checkpoint");
-            self.tensors.insert(name, (shape, rows));
+            let offset = start + data_offsets.0 as u64;
+            let rows = Rows { shard: snapshot.shard.clone(), name: (*name).into(), offset, format, count, columns };
+            self.tensors.insert(name, (shape.clone(), rows));
         }
+        self.snapshots.push(snapshot);
         Ok(())
     }
 
@@ -152,8 +107,21 @@ impl Checkpoint {
     }
 }
 
-fn parse_header(header: &[u8]) -> serde_json::Result<BTreeMap<String, Entry>> {
-    let mut entries: serde_json::Map<String, Value> = serde_json::from_slice(header)?;
-    entries.remove("__metadata__");
-    serde_json::from_value(entries.into())
+/// Where a file's data starts, and its tensors, whose shapes and offsets agree.
+fn read_header(Snapshot { shard, length, .. }: &Snapshot) -> Result<(u64, Metadata)> {
+    let read_to = |end: u64| {
+        ensure!(end <= *length, File, "cut short: at least {} bytes are missing; download it again", end - length);
+        let mut bytes = vec![0; end as usize];
+        shard.file.read_exact_at(&mut bytes, 0).map_err(|cause| error!(File, "{cause}")).map(|()| bytes)
+    };
+    let opening = read_to(4096.min(*length))?;
+    let header_bytes = opening.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
+    let mistake = || failed_download(&opening, "a safetensors file").unwrap_or("not a safetensors file".into());
+    ensure!((1..=MAX_HEADER_BYTES).contains(&header_bytes), File, "{}", mistake());
+    let start = 8 + header_bytes;
+    let header = serde_json::from_slice::<Metadata>(&read_to(start)?[8..]);
+    let header = header.map_err(|cause| error!(File, "not a safetensors file: {cause}"))?;
+    let end = start.saturating_add(header.data_len() as u64);
+    ensure!(end <= *length, File, "cut short: {} bytes are missing; download it again", end - length);
+    Ok((start, header))
 }

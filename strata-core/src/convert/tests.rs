@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use ::safetensors::tensor::{Dtype, TensorView, serialize_to_file};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -77,14 +78,12 @@ fn checkpoint(edit: impl FnOnce(&mut Value)) -> (TempDir, Vec<Vec<f32>>) {
     edit(&mut config);
     write("config.json", config);
     write("tokenizer_config.json", json!({"chat_template": [{"name": "default", "template": "{{ messages }}"}]}));
-    write(
-        "tokenizer.json",
-        json!({
-            "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
-            "added_tokens": [{"id": 3, "content": "<end>", "special": true}],
-            "pre_tokenizer": {"type": "ByteLevel"},
-        }),
-    );
+    let tokenizer = json!({
+        "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
+        "added_tokens": [{"id": 3, "content": "<end>", "special": true}],
+        "pre_tokenizer": {"type": "ByteLevel"},
+    });
+    write("tokenizer.json", tokenizer);
     let tensors: [(&str, &[usize]); 11] = [
         ("layers.0.self_attn.k_proj", &[128, WIDTH]),
         ("layers.0.block_sparse_moe.input_linear", &[3, 2 * FFN, WIDTH]),
@@ -98,22 +97,16 @@ fn checkpoint(edit: impl FnOnce(&mut Value)) -> (TempDir, Vec<Vec<f32>>) {
         ("embed_tokens", &[5, WIDTH]),
         ("norm", &[WIDTH]),
     ];
-    let mut all = Vec::new();
+    let all = Vec::from_iter(tensors.iter().zip(0..).map(|((_, shape), seed)| weights(shape.iter().product(), seed)));
     let mut index = json!({});
-    for (shard, tensors) in tensors.chunks(6).enumerate() {
+    for (shard, (tensors, values)) in tensors.chunks(6).zip(all.chunks(6)).enumerate() {
         let file = format!("{shard}.safetensors");
-        let mut header = json!({});
-        let mut data = Vec::<u8>::new();
-        for (name, shape) in tensors {
+        let views = tensors.iter().zip(values).map(|((name, shape), values)| {
             let name = format!("model.{name}.weight");
-            let start = data.len();
-            all.push(weights(shape.iter().product(), all.len()));
-            data.extend(bytemuck::cast_slice(&all[all.len() - 1]));
-            header[&name] = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
             index[&name] = json!(file);
-        }
-        let header = header.to_string();
-        fs::write(folder.path().join(file), [&header.len().to_le_bytes(), header.as_bytes(), &data].concat()).unwrap();
+            (name, TensorView::new(Dtype::F32, shape.to_vec(), bytemuck::cast_slice(values)).unwrap())
+        });
+        serialize_to_file(views, None, &folder.path().join(&file)).unwrap();
     }
     write("model.safetensors.index.json", json!({"weight_map": index}));
     (folder, all)
@@ -218,9 +211,10 @@ fn a_checkpoint_that_is_overwritten_meanwhile_fails_the_conversion() {
     assert!(error.to_string().contains("0.safetensors: the file was changed"), "{error}");
 }
 
-/// A Qwen3 tensor's name in a checkpoint, less the layer and `.weight`. `{}` is an expert's number.
-fn checkpoint_name(name: &str) -> String {
-    match name.split('_').collect::<Vec<_>>()[..] {
+/// A Qwen3 tensor's name in a checkpoint, less `.weight`.
+fn checkpoint_name(name: &str, expert: usize) -> String {
+    match name.trim_end_matches(".weight").split(['.', '_']).collect::<Vec<_>>()[..] {
+        ["blk", layer, ref rest @ ..] => format!("model.layers.{layer}.{}", checkpoint_name(&rest.join("_"), expert)),
         ["token", "embd"] => "model.embed_tokens".into(),
         ["output", "norm"] => "model.norm".into(),
         ["output"] => "lm_head".into(),
@@ -229,7 +223,7 @@ fn checkpoint_name(name: &str) -> String {
         ["attn", part, "norm"] => format!("self_attn.{part}_norm"),
         ["attn", part] => format!("self_attn.{}_proj", &part[..1]),
         ["ffn", "gate", "inp"] => "mlp.gate".into(),
-        ["ffn", part, "exps"] => format!("mlp.experts.{{}}.{part}_proj"),
+        ["ffn", part, "exps"] => format!("mlp.experts.{expert}.{part}_proj"),
         ["ffn", part] => format!("mlp.{part}_proj"),
         _ => panic!("{name}"),
     }
@@ -245,26 +239,16 @@ fn qwen3_checkpoints_convert_to_the_files_that_the_oracle_checks() {
     };
     for (name, model_type) in [("qwen3", "qwen3"), ("qwen3moe", "qwen3_moe")] {
         let oracle = Gguf::open(&strata_sim::repository().join(format!("fixtures/{name}-tiny/model.gguf"))).unwrap();
-        let mut header = json!({});
-        let mut data = Vec::<u8>::new();
-        for tensor in oracle.tensor_names() {
-            let (format, shape, bytes) = contents(&oracle, tensor);
-            let source = match tensor.split('.').collect::<Vec<_>>()[..] {
-                ["blk", layer, part, _] => format!("model.layers.{layer}.{}.weight", checkpoint_name(part)),
-                ref parts => format!("{}.weight", checkpoint_name(parts[0])),
-            };
-            for (expert, bytes) in bytes.chunks(bytes.len() / shape.get(2).unwrap_or(&1)).enumerate() {
-                header[source.replace("{}", &expert.to_string())] = json!({
-                    "dtype": format!("{format:?}"), "shape": Vec::from_iter(shape.iter().take(2).rev()),
-                    "data_offsets": [data.len(), data.len() + bytes.len()],
-                });
-                data.extend(bytes);
-            }
-        }
+        let tensors = Vec::from_iter(oracle.tensor_names().map(|tensor| (tensor, contents(&oracle, tensor))));
+        let views = tensors.iter().flat_map(|(tensor, (format, shape, bytes))| {
+            let dtype = if *format == Format::F32 { Dtype::F32 } else { Dtype::F16 };
+            bytes.chunks(bytes.len() / shape.get(2).unwrap_or(&1)).enumerate().map(move |(expert, bytes)| {
+                let view = TensorView::new(dtype, shape.iter().take(2).rev().copied().collect(), bytes).unwrap();
+                (checkpoint_name(tensor, expert) + ".weight", view)
+            })
+        });
         let folder = tempfile::tempdir().unwrap();
-        let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
-        let header = header.to_string();
-        write("model.safetensors", &[&header.len().to_le_bytes(), header.as_bytes(), &data].concat());
+        serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
         let mut config = json!({
             "model_type": model_type, "num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 96, "head_dim": 32,
             "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 320, "max_position_embeddings": 262_144,
@@ -276,9 +260,9 @@ fn qwen3_checkpoints_convert_to_the_files_that_the_oracle_checks() {
             "model": {"vocab": {"a": 0}, "merges": []},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, {"type": "ByteLevel", "use_regex": false}]},
         });
-        write("config.json", config.to_string().as_bytes());
-        write("tokenizer.json", tokenizer.to_string().as_bytes());
-        write("tokenizer_config.json", b"{}");
+        for (name, json) in [("config", &config), ("tokenizer", &tokenizer), ("tokenizer_config", &json!({}))] {
+            fs::write(folder.path().join(format!("{name}.json")), json.to_string()).unwrap();
+        }
 
         let gguf = converted(&folder, Precision::F16).unwrap();
         for tensor in oracle.tensor_names().chain(gguf.tensor_names()) {

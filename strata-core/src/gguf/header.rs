@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
-use std::sync::Arc;
 
 use super::value::{self, ARRAY, FromValue, STRING, Value};
-use super::{Shard, Snapshot, mistakes};
+use super::{Snapshot, mistakes};
 use crate::error::{ensure, error};
 use crate::quant::Format;
 use crate::{Error, Result};
@@ -66,7 +65,6 @@ impl TensorEntry {
 }
 
 pub(super) struct Header {
-    pub shard: Arc<Shard>,
     pub snapshot: Snapshot,
     pub keys: HashMap<String, Value>,
     pub tensors: Vec<(String, TensorEntry)>,
@@ -78,7 +76,7 @@ impl Header {
     }
 
     pub fn get<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
-        value::lookup(&self.keys, key).map_err(|error| error.about(self.shard.path.display()))
+        value::lookup(&self.keys, key).map_err(|error| error.about(self.snapshot.shard.path.display()))
     }
 
     fn parse(path: &Path) -> Result<Self> {
@@ -86,11 +84,10 @@ impl Header {
         let metadata = fs::metadata(path).map_err(|cause| error!(File, "{cause}; check the path"))?;
         ensure!(!metadata.is_dir(), File, "this is a folder; give the path of a .gguf file");
         ensure!(metadata.is_file(), File, "this is not a regular file; give the path of a .gguf file");
-        let shard = Arc::new(Shard { path: path.to_owned(), file: File::open(path).map_err(unreadable)? });
-        let snapshot = Snapshot::take(shard.clone()).map_err(unreadable)?;
-        let length = snapshot.length();
+        let snapshot = Snapshot::open(path).map_err(unreadable)?;
+        let length = snapshot.length;
 
-        let input = BufReader::with_capacity(1 << 16, &shard.file);
+        let input = BufReader::with_capacity(1 << 16, &snapshot.shard.file);
         let mut reader = Reader { input, length, position: 0, items: 0 };
         reader.preamble()?;
         let tensor_count = reader.count(MAX_TENSORS, "tensors")?;
@@ -113,7 +110,7 @@ impl Header {
             "the file is cut short: {} bytes are missing (it has {length} of {end}); download it again",
             end - length
         );
-        Ok(Self { shard, snapshot, keys, tensors })
+        Ok(Self { snapshot, keys, tensors })
     }
 }
 
@@ -137,11 +134,8 @@ impl Reader<'_> {
         // Version 2 has the same layout.
         let version = self.u32()?;
         ensure!(version != VERSION.swap_bytes(), File, "big-endian files are not supported; get a little-endian one");
-        ensure!(
-            matches!(version, 2 | VERSION),
-            File,
-            "GGUF version {version} is not supported; get a file of version 2 or 3"
-        );
+        let is_known = matches!(version, 2 | VERSION);
+        ensure!(is_known, File, "GGUF version {version} is not supported; get a file of version 2 or 3");
         Ok(())
     }
 
@@ -197,10 +191,8 @@ impl Reader<'_> {
             ARRAY => self.list(),
             type_id => self.item(type_id),
         };
-        match value {
-            Ok(value) => Ok((name, value)),
-            Err(error) => Err(error.about(format!("key {name:.100}"))),
-        }
+        let value = value.map_err(|error| error.about(format!("key {name:.100}")))?;
+        Ok((name, value))
     }
 
     fn list(&mut self) -> Result<Value> {

@@ -37,7 +37,6 @@ pub struct Tensor {
 /// The headers of a model's files. No tensor data is read.
 #[derive(Debug)]
 pub struct Gguf {
-    first: Arc<Shard>,
     keys: HashMap<String, Value>,
     tensors: HashMap<String, (Arc<Shard>, TensorEntry)>,
     snapshots: Vec<Arc<Snapshot>>,
@@ -46,33 +45,27 @@ pub struct Gguf {
 impl Gguf {
     /// Opens a model, given its only file or any one of its shards.
     pub fn open(path: &Path) -> Result<Self> {
-        let (first, others) = split::gather(Header::read(path)?)?;
-        let snapshots = vec![Arc::new(first.snapshot)];
-        let mut gguf = Self { first: first.shard.clone(), keys: first.keys, tensors: HashMap::new(), snapshots };
-        gguf.add_tensors(&first.shard, first.tensors)?;
-        for Header { shard, snapshot, tensors, .. } in others {
+        let mut headers = split::gather(Header::read(path)?)?;
+        let keys = std::mem::take(&mut headers[0].keys);
+        let mut gguf = Self { keys, tensors: HashMap::new(), snapshots: Vec::new() };
+        for Header { snapshot, tensors, .. } in headers {
+            let path = snapshot.shard.path.display();
+            for (name, entry) in tensors {
+                ensure!(
+                    !gguf.tensors.contains_key(&name),
+                    File,
+                    "{path}: the model already has a tensor named {name}, so a file is damaged or another model's; download it again"
+                );
+                gguf.tensors.insert(name, (snapshot.shard.clone(), entry));
+            }
             gguf.snapshots.push(Arc::new(snapshot));
-            gguf.add_tensors(&shard, tensors)?;
         }
         Ok(gguf)
     }
 
-    fn add_tensors(&mut self, shard: &Arc<Shard>, tensors: Vec<(String, TensorEntry)>) -> Result<()> {
-        let path = shard.path.display();
-        for (name, entry) in tensors {
-            ensure!(
-                !self.tensors.contains_key(&name),
-                File,
-                "{path}: the model already has a tensor named {name}, so a file is damaged or another model's; download it again"
-            );
-            self.tensors.insert(name, (shard.clone(), entry));
-        }
-        Ok(())
-    }
-
     /// The file that holds the keys: the first shard of a split model.
     pub fn path(&self) -> &Path {
-        &self.first.path
+        &self.snapshots[0].shard.path
     }
 
     /// One for each of the model's files.

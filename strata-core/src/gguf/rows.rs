@@ -73,7 +73,6 @@ impl Rows {
 /// A part of a tensor, read where the file cache holds it.
 pub struct MappedRows {
     shard: Arc<Shard>,
-    span: Range<u64>,
     mapping: Mapping,
 }
 
@@ -81,17 +80,13 @@ impl MappedRows {
     /// Maps the rows from `first` to `last`.
     pub fn new(first: &Rows, last: &Rows) -> Result<Self> {
         let shard = first.shard.clone();
-        let span = first.offset..last.span().end;
-        let mapping = Mapping::new(&shard.file, span.clone())
+        let mapping = Mapping::new(&shard.file, first.offset..last.span().end)
             .map_err(|cause| error!(File, "{}: cannot map the file: {cause}", shard.path.display()))?;
-        Ok(Self { shard, span, mapping })
+        Ok(Self { shard, mapping })
     }
 
     /// The bytes of `rows`, if they lie here and can be read.
     pub fn get(&self, rows: &Rows) -> Option<&[u8]> {
-        let span = rows.span();
-        let lies_here =
-            Arc::ptr_eq(&self.shard, &rows.shard) && self.span.start <= span.start && span.end <= self.span.end;
-        lies_here.then(|| self.mapping.get(span))?
+        Arc::ptr_eq(&self.shard, &rows.shard).then(|| self.mapping.get(rows.span()))?
     }
 }

@@ -1,11 +1,13 @@
 //! Notices that an open file has been written to. One that is renamed, replaced or deleted keeps its contents.
 
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::time::SystemTime;
 
 use super::Shard;
 use crate::Result;
@@ -17,9 +19,9 @@ const SAMPLE_BYTES: usize = 256;
 /// What a file was like when it was opened.
 #[derive(Debug)]
 pub struct Snapshot {
-    shard: Arc<Shard>,
-    length: u64,
-    modified: i64,
+    pub shard: Arc<Shard>,
+    pub length: u64,
+    modified: SystemTime,
     /// The inode's change time when the samples last matched.
     status_changed: AtomicI64,
     samples: u64,
@@ -27,12 +29,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// It must be taken before anything is read from the file.
-    pub fn take(shard: Arc<Shard>) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let shard = Arc::new(Shard { path: path.to_owned(), file: File::open(path)? });
         let metadata = shard.file.metadata()?;
         Ok(Self {
             length: metadata.len(),
-            modified: modified(&metadata),
+            modified: metadata.modified()?,
             status_changed: status_changed(&metadata).into(),
             samples: hash_samples(&shard, metadata.len())?,
             is_stale: false.into(),
@@ -40,31 +42,18 @@ impl Snapshot {
         })
     }
 
-    pub fn shard(&self) -> &Shard {
-        &self.shard
-    }
-
-    pub fn length(&self) -> u64 {
-        self.length
-    }
-
     /// Vouches for every read so far, as Linux moves a file's times before its bytes. It costs one `fstat`.
     pub fn check(&self) -> Result<()> {
         let path = self.shard.path.display();
-        if !self.matches().map_err(|cause| error!(File, "{path}: {cause}"))? {
-            self.is_stale.store(true, Ordering::Relaxed);
-        }
-        ensure!(
-            !self.is_stale.load(Ordering::Relaxed),
-            File,
-            "{path}: the file was changed while it was in use; start again once it is whole"
-        );
+        let matches = self.matches().map_err(|cause| error!(File, "{path}: {cause}"))?;
+        let is_stale = self.is_stale.fetch_or(!matches, Ordering::Relaxed) || !matches;
+        ensure!(!is_stale, File, "{path}: the file was changed while it was in use; start again once it is whole");
         Ok(())
     }
 
     fn matches(&self) -> io::Result<bool> {
         let now = self.shard.file.metadata()?;
-        if now.len() != self.length || modified(&now) != self.modified {
+        if now.len() != self.length || now.modified()? != self.modified {
             return Ok(false);
         }
         // A rename or a chmod moves only this time, but so does a copy that sets the other one back.
@@ -78,16 +67,9 @@ impl Snapshot {
     }
 }
 
-fn modified(metadata: &Metadata) -> i64 {
-    nanoseconds(metadata.mtime(), metadata.mtime_nsec())
-}
-
+/// In nanoseconds.
 fn status_changed(metadata: &Metadata) -> i64 {
-    nanoseconds(metadata.ctime(), metadata.ctime_nsec())
-}
-
-fn nanoseconds(seconds: i64, fraction: i64) -> i64 {
-    seconds.wrapping_mul(1_000_000_000).wrapping_add(fraction)
+    metadata.ctime().wrapping_mul(1_000_000_000).wrapping_add(metadata.ctime_nsec())
 }
 
 fn hash_samples(shard: &Shard, length: u64) -> io::Result<u64> {

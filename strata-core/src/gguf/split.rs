@@ -4,19 +4,17 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{fs, iter};
 
 use super::header::Header;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::os::link_chain;
 
 pub(super) const INDEX_KEY: &str = "split.no";
 pub(super) const COUNT_KEY: &str = "split.count";
 pub(super) const TENSORS_KEY: &str = "split.tensors.count";
 
 const MAX_SHARDS: usize = 512;
-/// As many as Linux follows.
-const MAX_LINKS: usize = 40;
 
 pub(super) fn suffix(index: usize, count: usize) -> String {
     format!("-{:05}-of-{count:05}.gguf", index + 1)
@@ -44,13 +42,13 @@ impl Place {
     }
 }
 
-/// The headers of the first shard and of the others, given any one of them.
-pub(super) fn gather(given: Header) -> Result<(Header, Vec<Header>)> {
+/// The header of each shard in order, given any one of them.
+pub(super) fn gather(given: Header) -> Result<Vec<Header>> {
     let place @ Place { index, count, .. } = Place::of(&given)?;
     if count <= 1 {
-        return Ok((given, Vec::new()));
+        return Ok(vec![given]);
     }
-    let given_path = given.shard.path.clone();
+    let given_path = given.snapshot.shard.path.clone();
     let name = given_path.display();
     ensure!(count <= MAX_SHARDS, File, "{name}: the model has {count} shards, more than the limit of {MAX_SHARDS}");
     ensure!(index < count, File, "{name}: {INDEX_KEY} is {index}, yet the model has only {count} shards");
@@ -83,15 +81,13 @@ pub(super) fn gather(given: Header) -> Result<(Header, Vec<Header>)> {
         File,
         "{name}: the shards hold {found} tensors instead of {declared}, so one is from another model; download them again"
     );
-    Ok((headers.remove(0), headers))
+    Ok(headers)
 }
 
 /// A shard may be reached through links, and its siblings may lie beside any link on the way.
 fn find_stem(path: &Path, Place { index, count, .. }: Place) -> Result<PathBuf> {
-    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     let suffix = suffix(index, count);
-    let stems: Vec<PathBuf> = iter::successors(Some(path.to_owned()), follow)
-        .take(MAX_LINKS)
+    let stems: Vec<PathBuf> = link_chain(path)
         .filter_map(|path| Some(OsStr::from_bytes(path.as_os_str().as_bytes().strip_suffix(suffix.as_bytes())?).into()))
         .collect();
     let has_sibling = |stem: &&PathBuf| shard_path(stem.as_os_str(), (index + 1) % count, count).exists();

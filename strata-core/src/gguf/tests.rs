@@ -280,8 +280,7 @@ fn fuzz_a_damaged_model_is_refused_or_answers() {
     let folder = tempdir().unwrap();
     let models = ["qwen4exp-tiny", "qwen35moe-tiny"].map(|name| {
         let path = folder.path().join(name);
-        let bytes = fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name).join("model.gguf"));
-        let mut header = bytes.unwrap();
+        let mut header = fs::read(strata_sim::repository().join("fixtures").join(name).join("model.gguf")).unwrap();
         fs::write(&path, &header).unwrap();
         let gguf = Gguf::open(&path).unwrap();
         header.truncate(gguf.tensors.values().map(|(_, entry)| entry.offset as usize).min().unwrap());
@@ -294,6 +293,10 @@ fn fuzz_a_damaged_model_is_refused_or_answers() {
     });
     let mut request = Request::ask("hello");
     request.max_tokens = Some(3);
+    let mut config = Config::new();
+    for (key, value) in [("backend", "cpu"), ("threads", "1"), ("max_context", "64")] {
+        config.set(key, value).unwrap();
+    }
     fuzz(150, |random| {
         let (path, header, values) = &models[random.usize(..models.len())];
         let mut header = header.clone();
@@ -302,12 +305,7 @@ fn fuzz_a_damaged_model_is_refused_or_answers() {
         damage(&mut header[part], random);
         fs::File::options().write(true).open(path).unwrap().write_all(&header).unwrap();
 
-        let mut config = Config::new();
-        for (key, value) in
-            [("model", path.to_str().unwrap()), ("backend", "cpu"), ("threads", "1"), ("max_context", "64")]
-        {
-            config.set(key, value).unwrap();
-        }
+        config.set("model", path.to_str().unwrap()).unwrap();
         let answer = Engine::open(&config).and_then(|engine| engine.submit(&request)?.read_all(|_| Ok(())));
         if let Err(error) = answer {
             assert_ne!(error.kind(), ErrorKind::Internal, "{error}");

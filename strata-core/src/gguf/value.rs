@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use derive_more::From;
+
 use crate::Result;
 use crate::error::error;
 
@@ -12,10 +14,12 @@ const BOOL: u32 = 7;
 macro_rules! values {
     ($($name:ident($type:ty) = $id:literal,)+) => {
         /// A key's value. The items of an array share one type, which is not an array.
-        #[derive(Debug, Clone, PartialEq)]
+        #[derive(Debug, Clone, PartialEq, From)]
         pub enum Value {
-            $($name($type),)+
+            $(#[from] $name($type),)+
+            #[from]
             Bool(bool),
+            #[from(String, &str)]
             String(String),
             Array(Vec<Value>),
         }
@@ -57,12 +61,6 @@ macro_rules! values {
                 }
             }
         }
-
-        $(impl From<$type> for Value {
-            fn from(number: $type) -> Self {
-                Self::$name(number)
-            }
-        })+
     };
 }
 
@@ -116,24 +114,6 @@ impl Value {
             Self::I64(number) => number.into(),
             _ => return None,
         })
-    }
-}
-
-impl From<bool> for Value {
-    fn from(flag: bool) -> Self {
-        Self::Bool(flag)
-    }
-}
-
-impl From<&str> for Value {
-    fn from(text: &str) -> Self {
-        Self::String(text.to_owned())
-    }
-}
-
-impl From<String> for Value {
-    fn from(text: String) -> Self {
-        Self::String(text)
     }
 }
 

@@ -1,7 +1,7 @@
 //! How much more memory this process can take.
 
 use std::fs::read_to_string;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -37,25 +37,38 @@ const VERSIONS: [Version; 2] = [
     },
 ];
 
+/// The tightest limit that a control group sets on this process's RAM, and the file that holds it. The system's files
+/// are read below `root`, which is `/` on a real machine.
+pub fn cgroup_memory_limit(root: &Path) -> Option<(u64, PathBuf)> {
+    let files = groups(root).into_iter().map(|(version, group)| group.join(version.limit));
+    files.filter_map(|file| Some((number(&file)?, file))).min()
+}
+
 fn available_under(root: &Path) -> Option<u64> {
     let system = field(&root.join("proc/meminfo"), "MemAvailable:").map(|kibibytes| kibibytes << 10);
-    let groups = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    // A line reads `4:memory:/path` in version 1 and `0::/path` in version 2.
-    let groups = groups.lines().filter_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        Some((VERSIONS.iter().find(|version| version.controller == controllers)?, Path::new(path)))
-    });
-    let limits = groups.flat_map(|(version, path)| {
+    groups(root).iter().filter_map(|(version, group)| available_in(version, group)).chain(system).min()
+}
+
+/// The folders of the process's own control groups, and of all above them.
+fn groups(root: &Path) -> Vec<(&'static Version, PathBuf)> {
+    let listing = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let folders = VERSIONS.iter().flat_map(|version| {
+        // A line reads `4:memory:/path` in version 1 and `0::/path` in version 2.
+        let own = listing.lines().find_map(|line| Some(line.split_once(&format!(":{}:/", version.controller))?.1));
         let mount = root.join("sys/fs/cgroup").join(version.controller);
-        path.ancestors().filter_map(move |group| available_in(version, &mount.join(group)))
+        Path::new(own.unwrap_or_default()).ancestors().map(move |group| (version, mount.join(group)))
     });
-    limits.chain(system).min()
+    folders.collect()
 }
 
 fn available_in(version: &Version, group: &Path) -> Option<u64> {
-    let number = |name| read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
+    let limit = number(&group.join(version.limit))?;
     let cache: u64 = version.cache.iter().filter_map(|key| field(&group.join("memory.stat"), key)).sum();
-    Some(number(version.limit)?.saturating_sub(number(version.usage)?.saturating_sub(cache)))
+    Some(limit.saturating_sub(number(&group.join(version.usage))?.saturating_sub(cache)))
+}
+
+fn number(file: &Path) -> Option<u64> {
+    read_to_string(file).ok()?.trim().parse().ok()
 }
 
 /// The number after `key` in a file of such lines.

@@ -1,10 +1,18 @@
-//! Where the user's home is, and where Strata is installed.
+//! Where links lead, where the user's home is, and where Strata is installed.
 
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fs, iter};
 
 use procfs_core::FromBufRead;
 use procfs_core::process::{MMapPath, MemoryMaps};
+
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
+
+/// `path`, and then the target of each link on the way to its file.
+pub fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
+    iter::successors(Some(path.to_owned()), |link| Some(link.parent()?.join(fs::read_link(link).ok()?))).take(MAX_LINKS)
+}
 
 /// Expands a leading `~`, which a shell leaves alone in quotes and after `=`.
 pub fn expand_home(path: &Path) -> PathBuf {
@@ -25,7 +33,7 @@ pub fn default_prefix() -> Option<PathBuf> {
 pub fn installed_prefix() -> Option<PathBuf> {
     let code = installed_prefix as fn() -> Option<PathBuf> as usize as u64;
     // The host may have mapped files whose names are not UTF-8.
-    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let maps = fs::read("/proc/self/maps").ok()?;
     let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
     let own = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&code))?;
     let MMapPath::Path(module) = own.pathname else { return None };

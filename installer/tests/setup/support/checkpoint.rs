@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use safetensors::tensor::{Dtype, TensorView, serialize_to_file};
 use serde_json::json;
 
 use super::write;
@@ -26,14 +27,10 @@ pub fn write_checkpoint(folder: &Path, vocabulary: usize) {
     let tensors = (norms.map(|name| (name.to_owned(), vec![WIDTH])).into_iter())
         .chain(matrices.map(|name| (format!("layers.0.{name}_proj"), vec![WIDTH, WIDTH])))
         .chain([("embed_tokens".into(), vec![vocabulary, WIDTH])]);
-    let mut header = json!({});
-    let mut data = Vec::new();
-    for (name, shape) in tensors {
-        let start = data.len();
-        data.extend(0.01_f32.to_le_bytes().repeat(shape.iter().product()));
-        header[format!("model.{name}.weight")] =
-            json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
-    }
-    let header = header.to_string();
-    write(&folder.join("model.safetensors"), [&header.len().to_le_bytes(), header.as_bytes(), &data].concat());
+    let data = 0.01_f32.to_le_bytes().repeat(WIDTH * WIDTH.max(vocabulary));
+    let views = tensors.map(|(name, shape)| {
+        let bytes = &data[..4 * shape.iter().product::<usize>()];
+        (format!("model.{name}.weight"), TensorView::new(Dtype::F32, shape, bytes).unwrap())
+    });
+    serialize_to_file(views, None, &folder.join("model.safetensors")).unwrap();
 }

@@ -43,10 +43,8 @@ impl Sandbox {
     /// An `nvidia-smi` at `path` with these lines of index, name, MiB, capability and driver.
     pub fn nvidia_at(&self, path: &str, cards: &[&str], displays: &str) {
         let cards = cards.join("\n");
-        script(
-            &self.path(path),
-            &format!("case $1 in *display_active) echo '{displays}' ;; *) echo '{cards}' ;; esac"),
-        );
+        let body = format!("case $1 in *display_active) echo '{displays}' ;; *) echo '{cards}' ;; esac");
+        script(&self.path(path), &body);
     }
 
     pub fn nvidia(&self, cards: &[&str]) {
@@ -64,10 +62,8 @@ impl Sandbox {
         self.system_file("dev/kfd", "");
         for (index, (name, version, gib)) in cards.iter().enumerate() {
             let minor = 128 + index;
-            let properties = format!(
-                "simd_count 64\ngfx_target_version {version}\ndrm_render_minor {minor}\nunique_id {0}\n",
-                u64::MAX
-            );
+            let properties = format!("simd_count 64\ngfx_target_version {version}\ndrm_render_minor {minor}\n");
+            let properties = format!("{properties}unique_id {}\n", u64::MAX);
             // Node 10 comes before node 9 as text.
             self.system_file(&format!("{nodes}/{}/properties", 9 + index), &properties);
             self.system_file(&format!("dev/dri/renderD{minor}"), "");

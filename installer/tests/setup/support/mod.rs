@@ -13,6 +13,8 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 use std::{env, fs};
 
+use walkdir::WalkDir;
+
 pub const SETUP: &str = env!("CARGO_BIN_EXE_strata-setup");
 
 pub fn tiny_model() -> PathBuf {
@@ -25,10 +27,8 @@ pub fn binaries() -> &'static Path {
         let folder = Path::new(SETUP).parent().unwrap();
         if !["strata", "libstrata_capi.a"].iter().all(|file| folder.join(file).exists()) {
             let mut cargo = Command::new(env!("CARGO"));
-            cargo
-                .args(["build", "--workspace", "--lib", "--bin", "strata"])
-                .args(folder.ends_with("release").then_some("--release"));
-            Ran::from(cargo.output().unwrap()).succeeds();
+            cargo.args(["build", "--workspace", "--lib", "--bin", "strata"]);
+            run(cargo.args(folder.ends_with("release").then_some("--release"))).succeeds();
         }
         folder.to_owned()
     });
@@ -39,7 +39,7 @@ pub fn binaries() -> &'static Path {
 pub fn package(out: &Path, cache: &Path) -> Ran {
     let mut command = Command::new(SETUP);
     command.env("XDG_CACHE_HOME", cache).arg("package").arg("--binaries").arg(binaries()).arg("--out").arg(out);
-    Ran::from(command.output().unwrap()).succeeds()
+    run(&mut command).succeeds()
 }
 
 /// An unpacked release without kernels, which tests share and leave as it is.
@@ -54,16 +54,12 @@ pub fn release() -> &'static Path {
 
 /// Every file below `folder`, with its size and when it was written.
 pub fn inventory(folder: &Path) -> BTreeMap<PathBuf, (u64, SystemTime)> {
-    let mut files = BTreeMap::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        match entry.metadata() {
-            Ok(metadata) if metadata.is_dir() => files.extend(inventory(&entry.path())),
-            Ok(metadata) => drop(files.insert(entry.path(), (metadata.len(), metadata.modified().unwrap()))),
-            // A running setup has just renamed it.
-            Err(_) => {}
-        }
-    }
-    files
+    // A running setup may rename a file between the listing and the look at it.
+    let files = WalkDir::new(folder).into_iter().flatten().filter_map(|entry| {
+        let file = entry.path().symlink_metadata().ok().filter(|file| !file.is_dir())?;
+        Some((entry.into_path(), (file.len(), file.modified().unwrap())))
+    });
+    files.collect()
 }
 
 pub fn write(path: &Path, content: impl AsRef<[u8]>) {
@@ -75,12 +71,16 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>) {
 pub fn script(path: &Path, body: &str) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     let writer = r#"rm -f "$0" && printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""#;
-    assert!(Command::new("sh").args(["-c", writer]).arg(path).arg(body).status().unwrap().success());
+    run(Command::new("sh").args(["-c", writer]).arg(path).arg(body)).succeeds();
 }
 
 pub fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to.parent().unwrap()).unwrap();
-    assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
+    run(Command::new("cp").arg("-a").args([from, to])).succeeds();
+}
+
+pub fn run(command: &mut Command) -> Ran {
+    command.output().unwrap().into()
 }
 
 pub struct Ran {
@@ -110,12 +110,8 @@ impl Ran {
 
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
-        assert!(
-            self.stdout.contains(text) || self.stderr.contains(text),
-            "no {text:?} in\n{}\n{}",
-            self.stdout,
-            self.stderr
-        );
+        let Self { stdout, stderr, .. } = &self;
+        assert!(stdout.contains(text) || stderr.contains(text), "no {text:?} in\n{stdout}\n{stderr}");
         self
     }
 }
@@ -158,8 +154,13 @@ impl Sandbox {
         fs::read_to_string(self.prefix().join("etc/strata.toml")).unwrap()
     }
 
+    #[track_caller]
+    pub fn assert_config_has(&self, text: &str) {
+        assert!(self.config().contains(text), "no {text:?} in\n{}", self.config());
+    }
+
     pub fn edit_config(&self, from: &str, to: &str) {
-        assert!(self.config().contains(from), "no {from:?} in\n{}", self.config());
+        self.assert_config_has(from);
         write(&self.prefix().join("etc/strata.toml"), self.config().replacen(from, to, 1));
     }
 
@@ -189,28 +190,31 @@ impl Sandbox {
         command
     }
 
-    pub fn command(&self, arguments: &[&str]) -> Command {
+    /// `strata-setup` with these words.
+    pub fn command(&self, words: &str) -> Command {
         let mut command = self.command_of(&self.program);
-        command.args(arguments).arg("--sysroot").arg(self.path("root"));
+        command.arg("--sysroot").arg(self.path("root"));
         match &self.server {
             Some(address) => command.args(["--wheel-index", address]),
             None => command.arg("--offline"),
         };
+        command.args(words.split_whitespace());
         command
     }
 
-    pub fn run(&self, arguments: &[&str]) -> Ran {
-        self.command(arguments).output().unwrap().into()
+    pub fn run(&self, words: &str) -> Ran {
+        run(&mut self.command(words))
     }
 
     /// Installs the tiny model.
-    pub fn install(&self, arguments: &[&str]) -> Ran {
-        self.run(&[&["--yes", "--model", tiny_model().to_str().unwrap()], arguments].concat())
+    pub fn install(&self, words: &str) -> Ran {
+        run(self.command(words).args(["--yes", "--model"]).arg(tiny_model()))
     }
 
-    /// Runs the installed `strata`.
-    pub fn strata(&self, arguments: &[&str]) -> Ran {
-        self.command_of(self.prefix().join("bin/strata")).args(arguments).output().unwrap().into()
+    /// Returns the path of a model's file.
+    #[track_caller]
+    pub fn download(&self, words: &str) -> PathBuf {
+        self.run(&format!("download {words}")).succeeds().stdout.trim().into()
     }
 
     pub fn redact(&self, text: &str) -> String {

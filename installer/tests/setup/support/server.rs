@@ -70,25 +70,20 @@ impl Server {
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let [method, path, _] = lines.first().map_or("", String::as_str).split(' ').collect::<Vec<_>>()[..] else {
-        return Ok(());
-    };
+    let request_line = Vec::from_iter(lines.first().map_or("", String::as_str).split(' '));
+    let [method, path, _] = request_line[..] else { return Ok(()) };
     let header = |name: &str| lines.iter().find_map(|line| line.to_lowercase().strip_prefix(name).map(str::to_owned));
     let start: usize = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
 
     let mut state = state.lock().unwrap();
     state.requests.push((method.into(), path.into(), start));
-    let is_allowed = state.token.is_none_or(|token| header("authorization: bearer ").as_deref() == Some(token));
-    if let Some(location) = state.redirects.get(path).filter(|_| is_allowed) {
-        return write!(
-            stream,
-            "HTTP/1.1 302 Found\r\nLocation: {location}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-        );
+    let mut no_body = |status| write!(stream, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+    if state.token.is_some_and(|token| header("authorization: bearer ").as_deref() != Some(token)) {
+        return no_body("401 Unauthorized".into());
+    } else if let Some(location) = state.redirects.get(path) {
+        return no_body(format!("302 Found\r\nLocation: {location}"));
     }
-    let Some(file) = state.files.get(path).filter(|_| is_allowed).cloned() else {
-        let status = if is_allowed { "404 Not Found" } else { "401 Unauthorized" };
-        return write!(stream, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-    };
+    let Some(file) = state.files.get(path).cloned() else { return no_body("404 Not Found".into()) };
     let fault = (method == "GET" && file.len() > 1 << 20).then(|| state.faults.pop_front()).flatten();
     drop(state);
 

@@ -1,0 +1,107 @@
+//! Where a model's files are: here or on the hub, as GGUF or as a safetensors checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+use strata_core::files::check_output;
+use strata_core::{Precision, Survey, checkpoint_files, convert};
+
+use super::hub::{HubFile, Repository};
+use crate::error::refusal;
+use crate::files;
+use crate::progress::{Audience, Progress};
+
+pub const CONFIG: &str = "config.json";
+const INDEX: &str = "model.safetensors.index.json";
+/// How much of a remote file is read for its header: first enough for any published model, then the format's limit.
+const HEADER_TRIES: [u64; 2] = [16 << 20, 256 << 20];
+
+/// The first file is a GGUF model's first shard, or a checkpoint's [`CONFIG`].
+pub enum Source {
+    /// The first file, beside which the others lie.
+    Local(PathBuf),
+    Hub(Repository, Vec<HubFile>),
+}
+
+impl Source {
+    /// The files that conversion reads, or `None` if the repository holds no safetensors checkpoint.
+    pub fn checkpoint_in(repository: &Repository) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        let weights = if let Some(weights) = repository.find("model.safetensors")? {
+            vec![weights]
+        } else if let Some(index) = repository.find(INDEX)? {
+            let shards = serde_json::from_slice::<Index>(&repository.beginning(&index, u64::MAX)?);
+            let shards = shards.map_err(|cause| refusal!("{}/{INDEX}: {cause}", repository.name))?.weight_map;
+            let shards = BTreeSet::from_iter(shards.into_values());
+            shards.iter().map(|shard| repository.require(shard)).chain([Ok(index)]).collect::<Result<_>>()?
+        } else {
+            return Ok(None);
+        };
+        let texts = [CONFIG, "tokenizer.json", "tokenizer_config.json"].map(|name| repository.require(name));
+        let mut found = texts.into_iter().collect::<Result<Vec<_>>>()?;
+        found.extend(repository.find("chat_template.jinja")?.into_iter().chain(weights));
+        Ok(Some(Self::Hub(repository.clone(), found)))
+    }
+
+    pub fn download_bytes(&self) -> u64 {
+        let Self::Hub(_, files) = self else { return 0 };
+        files.iter().filter(|file| file.cached.is_none()).map(|file| file.remote.bytes).sum()
+    }
+
+    /// Brings all the files here, and returns the first.
+    pub fn fetch(&self) -> Result<PathBuf> {
+        match self {
+            Self::Local(path) => Ok(path.clone()),
+            Self::Hub(hub, files) => {
+                Ok(files.iter().map(|file| hub.fetch(file)).collect::<Result<Vec<_>>>()?.remove(0))
+            }
+        }
+    }
+
+    /// A file with a GGUF model's headers. For one on the hub it is a sparse stand-in, with zeros for the weights.
+    pub fn headers(&self, scratch: &Path) -> Result<PathBuf> {
+        let Self::Hub(repository, shards) = self else { return self.fetch() };
+        let stand_in = |shard: &HubFile| scratch.join(&repository.name).join(&shard.name);
+        for bytes in HEADER_TRIES {
+            for shard in shards {
+                files::create_parent(&stand_in(shard))?;
+                let file = fs_err::File::create(stand_in(shard))?;
+                file.set_len(shard.remote.bytes)?;
+                file.file().write_all_at(&repository.beginning(shard, bytes)?, 0)?;
+            }
+            // A header that is cut off goes on in zeros, which read as an error or as tensors with no size.
+            if Survey::of_gguf(&stand_in(&shards[0])).is_ok_and(|survey| survey.dense_bytes > 0) {
+                break;
+            }
+        }
+        Ok(stand_in(&shards[0]))
+    }
+
+    /// Judges a checkpoint by its config alone.
+    pub fn survey(&self, precision: Precision) -> Result<Survey> {
+        let (name, config) = match self {
+            Self::Local(path) => (path.display().to_string(), fs_err::read(path)?),
+            Self::Hub(hub, files) => (format!("{}/{CONFIG}", hub.name), hub.beginning(&files[0], u64::MAX)?),
+        };
+        Survey::of_checkpoint(&String::from_utf8_lossy(&config), precision).map_err(|cause| refusal!("{name}: {cause}"))
+    }
+
+    /// Converts a checkpoint to GGUF.
+    pub fn convert(&self, output: &Path, precision: Precision, audience: Audience) -> Result<()> {
+        let survey = self.survey(precision)?;
+        let mut folder = self.fetch()?;
+        folder.pop();
+        check_output(output, &checkpoint_files(&folder)?)?;
+        files::require_space(output, survey.dense_bytes + survey.expert_bytes)?;
+        let mut progress = Progress::new(audience, "Converting", files::file_name(output));
+        let report = |done, total| progress.bytes(done, total);
+        files::publish_file(output, |scratch| Ok(convert(&folder, scratch, precision, report)?))
+    }
+}
