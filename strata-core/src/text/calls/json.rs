@@ -10,7 +10,7 @@ use crate::text::json::to_json;
 use crate::text::tools::{Signature, new_call};
 
 pub fn write(name: &str, arguments: &Value) -> String {
-    to_json(&json!({"name": name, "arguments": arguments}), None)
+    to_json(&json!({"name": name, "arguments": arguments}))
 }
 
 pub fn grammar(rules: &mut Rules, tool: &Signature) -> Result<String> {

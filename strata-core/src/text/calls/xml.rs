@@ -31,7 +31,7 @@ const MAX_NAME_BYTES: usize = 256;
 
 pub fn write(name: &str, arguments: &Value) -> String {
     let parameter = |(key, value): (&String, &Value)| {
-        let bare = value.as_str().map_or_else(|| to_json(value, None), str::to_owned);
+        let bare = value.as_str().map_or_else(|| to_json(value), str::to_owned);
         format!("{PARAMETER}{key}>\n{bare}\n{PARAMETER_END}\n")
     };
     let parameters: String = arguments.as_object().into_iter().flatten().map(parameter).collect();

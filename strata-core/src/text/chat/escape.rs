@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::text::tokenizer::Markers;
 
 /// A noncharacter: Unicode reserves it for uses such as this. One in an input is doubled.
-const ESCAPE: char = '\u{FDD0}';
+pub(super) const ESCAPE: char = '\u{FDD0}';
 /// Templates look these up, so they stay as they are even where a marker has the same name.
 const SCHEMA_KEYS: [&str; 9] =
     ["type", "function", "name", "description", "parameters", "arguments", "properties", "required", "items"];

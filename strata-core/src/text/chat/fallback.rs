@@ -57,7 +57,7 @@ fn describe_tools(messages: &mut Vec<Message>, tools: &[Value], format: &ReplyFo
     if tools.is_empty() {
         return;
     }
-    let tools: Vec<String> = tools.iter().map(|tool| to_json(&tool["function"], None)).collect();
+    let tools: Vec<String> = tools.iter().map(|tool| to_json(&tool["function"])).collect();
     let description = format!(
         "You can call these tools, whose parameters are given as JSON Schemas:\n{}\n\n\
          To call one, write this and then wait for the result:\n{}\n\n\

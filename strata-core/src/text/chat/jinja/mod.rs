@@ -16,10 +16,11 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
+use super::escape::ESCAPE;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::Cancellation;
-use crate::text::json::to_json;
+use crate::text::json::{MAX_INDENT, Style};
 use crate::text::stack::with_large_stack;
 
 const NAME: &str = "chat";
@@ -118,7 +119,27 @@ fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
     jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
 }
 
-/// The built-in filter escapes `<`, `>`, `&` and `'` for HTML, which would change the prompt.
+/// Takes the options of `json.dumps`. The built-in filter escapes `<`, `>`, `&` and `'` for HTML, which would change
+/// the prompt.
 fn tojson(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    Ok(to_json(&serde_json::to_value(value).map_err(failure)?, options.get("indent")?))
+    let is_set = |name| options.get::<Option<Value>>(name).map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let mut json = serde_json::to_value(value).map_err(failure)?;
+    if is_set("sort_keys")? {
+        json.sort_all_objects();
+    }
+    let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_str() {
+        Some(text) => text.to_owned(),
+        None => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT)),
+    });
+    let usual = [if indent.is_some() { "," } else { ", " }, ": "].map(String::from);
+    let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or(usual.into());
+    let [item_separator, key_separator] = &separators[..] else { return Err(failure("tojson takes two separators")) };
+    if separators.iter().chain(&indent).any(|text| text.len() > MAX_INDENT) {
+        return Err(ErrorKind::OutOfFuel.into());
+    }
+    let escapes: fn(char) -> bool = match is_set("ensure_ascii")? {
+        true => |character| character > '~' && character != ESCAPE,
+        false => |_| false,
+    };
+    Ok(Style { indent: indent.as_deref(), item_separator, key_separator, escapes }.write(&json))
 }

@@ -142,6 +142,20 @@ fn one_operation_cannot_take_all_the_memory_or_time() {
 }
 
 #[test]
+fn tojson_takes_the_options_of_json_dumps() {
+    for (options, expected) in [
+        ("", r#"{"z": ["ü😀", [], {}], "k": {"b": 1, "a": 2}}"#),
+        ("separators=(',', ':'), ensure_ascii=false, indent=none", r#"{"z":["ü😀",[],{}],"k":{"b":1,"a":2}}"#),
+        ("sort_keys=true, ensure_ascii=true", r#"{"k": {"a": 2, "b": 1}, "z": ["\u00fc\ud83d\ude00", [], {}]}"#),
+        ("indent=1", "{\n \"z\": [\n  \"ü😀\",\n  [],\n  {}\n ],\n \"k\": {\n  \"b\": 1,\n  \"a\": 2\n }\n}"),
+    ] {
+        let source = format!("{{{{ {{'z': ['ü😀', [], {{}}], 'k': {{'b': 1, 'a': 2}} }} | tojson({options}) }}}}");
+        assert_eq!(render(&source).unwrap(), expected);
+    }
+    assert_refused("{{ [1, 2] | tojson(separators=(',' * 99999, ':')) }}", TOO_MUCH_WORK);
+}
+
+#[test]
 fn deep_syntax_is_compiled_or_refused() {
     assert_eq!(render(&format!("{{{{ 0{} }}}}", "+1".repeat(1000))).unwrap(), "1000");
     assert_eq!(render(&format!("{{%if 0%}}{}{{%else%}}x{{%endif%}}", "{%elif 0%}".repeat(13_000))).unwrap(), "x");
