@@ -1,4 +1,6 @@
-//! Flags as people type them.
+//! Flags as people type them, and JSON as their programs write it.
+
+use serde_json::Value;
 
 /// A yes or a no, in any of the ways that people write them.
 pub fn parse_flag(text: &str) -> Option<bool> {
@@ -6,5 +8,59 @@ pub fn parse_flag(text: &str) -> Option<bool> {
         "1" | "true" | "on" | "yes" => Some(true),
         "0" | "false" | "off" | "no" => Some(false),
         _ => None,
+    }
+}
+
+/// Parses JSON, and also what JavaScript and Python write beyond it. Half of a surrogate pair, which is left when
+/// they shorten a string, becomes U+FFFD. Python's `NaN` and `Infinity` become strings.
+pub fn parse_json(text: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&standard_json(text)))
+}
+
+fn standard_json(text: &str) -> String {
+    let code_unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let mut standard = String::with_capacity(text.len());
+    let mut rest = text;
+    let mut in_string = false;
+    while let Some(character) = rest.chars().next() {
+        let mut length = character.len_utf8();
+        let mut replacement = None;
+        match (character, in_string) {
+            ('"', _) => in_string = !in_string,
+            ('\\', true) => match code_unit(rest) {
+                Some(0xD800..0xDC00) if matches!(code_unit(&rest[6..]), Some(0xDC00..0xE000)) => length = 12,
+                Some(0xD800..0xE000) => {
+                    length = 6;
+                    replacement = Some("\\ufffd");
+                }
+                _ => length += rest[1..].chars().next().map_or(0, char::len_utf8),
+            },
+            (_, false) => {
+                let words = ["\"NaN\"", "\"Infinity\"", "\"-Infinity\""];
+                replacement = words.into_iter().find(|word| rest.starts_with(word.trim_matches('"')));
+                length = replacement.map_or(length, |word| word.len() - 2);
+            }
+            _ => {}
+        }
+        standard += replacement.unwrap_or(&rest[..length]);
+        rest = &rest[length..];
+    }
+    standard
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::parse_json;
+
+    #[test]
+    fn what_javascript_and_python_write_is_read() {
+        let text = r#"{"\udc00": ["a\ud83d", "\uD83D\ud83d\ude00\ude00\n", "\\ud83d \" NaN é", NaN, -Infinity, -1]}"#;
+        let expected = json!({"�": ["a�", "�😀�\n", "\\ud83d \" NaN é", "NaN", "-Infinity", -1]});
+        assert_eq!(parse_json(text).unwrap(), expected);
+        for broken in [r#""\ud83"#, r#""\é""#, r#""\ud83d\uéé""#, "\"\\", "Nan"] {
+            assert!(parse_json(broken).is_err(), "{broken}");
+        }
     }
 }

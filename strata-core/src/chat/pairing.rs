@@ -6,8 +6,6 @@ use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
 use super::{Message, Role, ToolCall};
-use crate::Result;
-use crate::error::error;
 
 /// Stands for a missing result that others follow, which would otherwise move up into its place.
 const NO_RESULT: &str = "This call has no result.";
@@ -24,6 +22,8 @@ struct Turn<'a> {
     results: Vec<Option<Indexed<'a>>>,
     /// Results that no id ties to a call.
     unpaired: Vec<(usize, &'a Message)>,
+    /// Results that would be misread in the place of any call.
+    strays: Vec<(usize, &'a Message)>,
 }
 
 /// The calls with one id. Some clients number calls afresh in every turn, or give them all the same id.
@@ -33,7 +33,7 @@ struct Unanswered {
 }
 
 /// The chat with each message's calls followed by their results, in the order of the calls.
-pub fn order_results(messages: &[Message]) -> Result<Vec<Indexed<'_>>> {
+pub fn order_results(messages: &[Message]) -> Vec<Indexed<'_>> {
     let mut turns = vec![Turn::default()];
     let mut by_id: HashMap<&str, Unanswered> = HashMap::new();
     // The assistant's latest turn, if it has calls.
@@ -52,13 +52,14 @@ pub fn order_results(messages: &[Message]) -> Result<Vec<Indexed<'_>>> {
                 latest = (!message.tool_calls.is_empty()).then_some(turn);
             }
             let results = vec![None; message.tool_calls.len()];
-            turns.push(Turn { message: Some((index, message)), results, unpaired: Vec::new() });
+            turns.push(Turn { message: Some((index, message)), results, ..Turn::default() });
         } else if let Some(id) = call_id(message)
             && let Some(unanswered) = by_id.get_mut(id)
         {
-            let answered = || error!(InvalidInput, "messages[{index}]: the call {id:?} has a result already");
-            let call = unanswered.calls.pop_front().ok_or_else(answered)?;
-            turns[unanswered.turn].results[call] = Some((index, Cow::Borrowed(message)));
+            match unanswered.calls.pop_front() {
+                Some(call) => turns[unanswered.turn].results[call] = Some((index, Cow::Borrowed(message))),
+                None => turns.last_mut().expect("it starts with one").strays.push((index, message)),
+            }
         } else {
             // Without calls before it, as in a history that was cut, a result stays where it is.
             let turn = latest.unwrap_or(turns.len() - 1);
@@ -66,8 +67,14 @@ pub fn order_results(messages: &[Message]) -> Result<Vec<Indexed<'_>>> {
         }
     }
     let mut ordered = Vec::with_capacity(messages.len());
-    turns.into_iter().try_for_each(|turn| turn.append_to(&mut ordered))?;
-    Ok(ordered)
+    turns.into_iter().for_each(|turn| turn.append_to(&mut ordered));
+    ordered
+}
+
+/// The user hands over a result that has no place of its own, and says what it answers.
+fn from_user(result: &Message) -> Message {
+    let id = call_id(result).unwrap_or_default();
+    Message::new(Role::User, format!("A further result, for the tool call {id}:\n{}", result.text()))
 }
 
 fn call_id(result: &Message) -> Option<&str> {
@@ -75,8 +82,8 @@ fn call_id(result: &Message) -> Option<&str> {
 }
 
 impl<'a> Turn<'a> {
-    fn append_to(self, ordered: &mut Vec<Indexed<'a>>) -> Result<()> {
-        let Self { message, mut results, unpaired } = self;
+    fn append_to(self, ordered: &mut Vec<Indexed<'a>>) {
+        let Self { message, mut results, unpaired, mut strays } = self;
         let borrowed = |(index, message)| (index, Cow::Borrowed(message));
         let calls = message.map_or(&[][..], |(_, message)| &message.tool_calls);
         let ids_count = results.iter().any(Option::is_some) && calls.iter().all(|call| !call.id.is_empty());
@@ -95,12 +102,8 @@ impl<'a> Turn<'a> {
         }
         // Where other results go by their ids, the order says nothing, so only one call may be left for it.
         let is_only_match = nameless.len() == 1 && results.iter().filter(|result| result.is_none()).count() == 1;
-        let unknown_id = nameless.iter().find_map(|&(index, result)| Some((index, call_id(result)?)));
-        if let Some((index, id)) = unknown_id.filter(|_| ids_count && !is_only_match) {
-            return Err(error!(
-                InvalidInput,
-                "messages[{index}]: no earlier tool call has the id {id:?} of this result"
-            ));
+        if ids_count && !is_only_match {
+            strays.extend(nameless.extract_if(.., |(_, result)| call_id(result).is_some()));
         }
         let mut nameless = nameless.into_iter().map(borrowed);
         results.iter_mut().filter(|result| result.is_none()).for_each(|result| *result = nameless.next());
@@ -111,6 +114,6 @@ impl<'a> Turn<'a> {
         ordered.extend(message.map(borrowed));
         ordered.extend(results.into_iter().zip(calls).map(|(result, call)| result.unwrap_or_else(|| missing(call))));
         ordered.extend(nameless);
-        Ok(())
+        ordered.extend(strays.into_iter().map(|(index, result)| (index, Cow::Owned(from_user(result)))));
     }
 }

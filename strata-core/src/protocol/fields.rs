@@ -3,64 +3,28 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::Result;
 use crate::error::error;
-use crate::{Error, Result};
 
-/// A list of `T`, for which a lone string may stand.
-#[derive(Deserialize)]
-pub enum TextOrList<T> {
+/// A list of strings, for which a lone one may stand.
+#[derive(Default, Deserialize)]
+pub enum Strings {
+    #[default]
+    #[serde(skip)]
+    None,
     #[serde(rename = "a string")]
-    Text(String),
+    One(String),
     #[serde(rename = "a list")]
-    List(Vec<T>),
+    List(Vec<String>),
 }
 
-impl<T> Default for TextOrList<T> {
-    fn default() -> Self {
-        Self::List(Vec::new())
-    }
-}
-
-impl<T: Into<String>> TextOrList<T> {
-    pub fn texts(self) -> Vec<String> {
-        match self {
-            Self::Text(text) => vec![text],
-            Self::List(items) => items.into_iter().map(Into::into).collect(),
+impl From<Strings> for Vec<String> {
+    fn from(strings: Strings) -> Self {
+        match strings {
+            Strings::None => Vec::new(),
+            Strings::One(string) => vec![string],
+            Strings::List(strings) => strings,
         }
-    }
-}
-
-/// A part of a message that has text, whatever the API calls its type.
-#[derive(Deserialize)]
-#[serde(try_from = "AnyPart")]
-pub struct TextPart(String);
-
-#[derive(Deserialize)]
-enum AnyPart {
-    #[serde(rename = "a string")]
-    Bare(String),
-    #[serde(rename = "an object")]
-    Typed { r#type: Option<String>, text: Option<String> },
-}
-
-impl TryFrom<AnyPart> for TextPart {
-    type Error = Error;
-
-    fn try_from(part: AnyPart) -> Result<Self> {
-        match part {
-            AnyPart::Bare(text) | AnyPart::Typed { text: Some(text), .. } => Ok(Self(text)),
-            AnyPart::Typed { r#type, .. } => Err(error!(
-                InvalidInput,
-                "only text is supported, and this part of the type {} has none",
-                json!(r#type)
-            )),
-        }
-    }
-}
-
-impl From<TextPart> for String {
-    fn from(part: TextPart) -> Self {
-        part.0
     }
 }
 

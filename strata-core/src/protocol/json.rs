@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::input::parse_flag;
+use crate::input::{self, parse_flag};
 
 /// A parsed value takes up to a hundred times its text, so bytes alone do not bound the memory.
 const MAX_JSON_VALUES: usize = 1 << 21;
@@ -36,7 +36,8 @@ pub fn parse_json(what: &str, text: &[u8]) -> Result<Value> {
         InvalidInput,
         "{what} has {values} commas and opening brackets, more than the limit of {MAX_JSON_VALUES}"
     );
-    serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))
+    // A client that shortens text by bytes may cut a character in two, and then sends that with every later turn.
+    input::parse_json(String::from_utf8_lossy(text).trim_start_matches('\u{feff}'))
         .map_err(|cause| error!(InvalidInput, "{what} is not valid JSON: {cause}"))
 }
 

@@ -17,6 +17,7 @@
 //! ```
 
 mod anthropic;
+mod content;
 mod encoder;
 mod fields;
 mod json;

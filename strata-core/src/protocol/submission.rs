@@ -35,8 +35,9 @@ impl Submission {
     /// Parses the request's text, and drops it.
     pub fn parse(&mut self, text: impl AsRef<[u8]>) -> Result<Value> {
         self.cancellation.check()?;
-        // The text may lie in a buffer that has doubled.
-        self.reserve(2 * text.as_ref().len() + demand::parsing(text.as_ref()))?;
+        // The text may lie in a buffer that has doubled, and a byte that is no UTF-8 grows to three in each copy.
+        let broken: usize = text.as_ref().utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
+        self.reserve(2 * text.as_ref().len() + 16 * broken + demand::parsing(text.as_ref()))?;
         let json = parse_json("the request", text.as_ref())?;
         drop(text);
         self.cancellation.check()?;

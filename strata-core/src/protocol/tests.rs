@@ -74,6 +74,76 @@ fn a_function_call_is_a_tool_call() {
 }
 
 #[test]
+fn every_kind_of_part_becomes_text() {
+    let unseen = |what: &str| format!("[{what} was attached here. You cannot see it, as you read only text.]");
+    let base64 = json!({"type": "base64", "media_type": "image/png", "data": "QUJD".repeat(100)});
+    let text = json!([{"type": "text", "text": "B"}]);
+    let cases = [
+        (json!({"type": "text"}), String::new()),
+        (json!({"text": "A"}), "A".into()),
+        (json!({"type": "refusal", "refusal": "No"}), "No".into()),
+        (json!({"type": "image", "source": base64}), unseen("An image")),
+        (json!({"type": "image_url", "image_url": {"url": "data:"}}), unseen("An image")),
+        (json!({"type": "input_audio", "input_audio": {"data": ""}}), unseen("A recording")),
+        (json!({"type": "file", "file": {"filename": "a.pdf"}}), unseen("A file named \"a.pdf\"")),
+        (json!({"type": "document", "source": base64}), unseen("A file")),
+        (json!({"type": "document", "title": "A", "source": {"type": "text", "data": "B"}}), "A\nB".into()),
+        (json!({"type": "document", "source": {"type": "content", "content": text}}), "B".into()),
+        (json!({"type": "search_result", "title": "A", "source": "S", "content": text}), "A\nS\nB".into()),
+        (json!({"type": "tool_reference", "tool_name": "f"}), "You can now call the tool f.".into()),
+        (json!({"text": "A", "data": 7}), r#"{"text":"A","data":7}"#.into()),
+        (
+            json!({"type": "new", "content": [{"url": "u", "encrypted_content": base64["data"]}], "cache_control": {}}),
+            r#"{"type":"new","content":[{"url":"u"}]}"#.into(),
+        ),
+    ];
+    for (part, expected) in cases {
+        let result = json!([{"type": "tool_result", "content": [part]}]);
+        for (api, content) in [
+            (Api::ChatCompletions, json!([part])),
+            (Api::ChatCompletions, part.clone()),
+            (Api::Messages, json!([part])),
+            (Api::Messages, result),
+        ] {
+            let messages =
+                conversation(api, json!({"messages": [{"role": "user", "content": content}]})).unwrap().messages;
+            assert_eq!(messages[0].text(), expected, "{content}");
+        }
+    }
+    let first = |api, message: Value| conversation(api, json!({"messages": [message]})).unwrap().messages[0].text();
+    assert_eq!(first(Api::ChatCompletions, json!({"role": "assistant", "content": null, "refusal": "No"})), "No");
+    let failed = json!({"type": "tool_result", "content": "gone", "is_error": true});
+    assert_eq!(first(Api::Messages, json!({"role": "user", "content": [failed]})), "Error: gone");
+}
+
+#[test]
+fn text_that_was_cut_within_a_character_is_read() {
+    let json = super::parse_json("it", b"[\"a\\ud83d\", \"b\xF0\x9F\"]").unwrap();
+    assert_eq!(json, json!(["a\u{fffd}", "b\u{fffd}"]));
+}
+
+#[test]
+fn the_billing_header_does_not_reach_the_model() {
+    let header = "x-anthropic-billing-header: cc_version=2.1.3; cc_entrypoint=cli; cch=1a2b;";
+    let prompt = "Be brief; a=b.";
+    for system in [
+        json!([{"type": "text", "text": header}, {"type": "text", "text": prompt}]),
+        json!(format!("{header}\r\n{prompt}")),
+        json!(format!("{header}{prompt}")),
+        json!(format!("x-anthropic-billing-header: 17\n\n{prompt}")),
+    ] {
+        let user = json!({"role": "user", "content": header});
+        for (api, json) in [
+            (Api::Messages, json!({"system": system, "messages": [user]})),
+            (Api::ChatCompletions, json!({"messages": [{"role": "system", "content": system}, user]})),
+        ] {
+            let messages = conversation(api, json).unwrap().messages;
+            assert_eq!(messages.iter().map(Message::text).collect::<Vec<_>>(), [prompt, header]);
+        }
+    }
+}
+
+#[test]
 fn errors_name_the_place() {
     let second = |message: Value| json!({"messages": [{"role": "user"}, message]});
     let with = |field: &str, value: Value| json!({"messages": [{"role": "user"}], field: value});
@@ -81,8 +151,11 @@ fn errors_name_the_place() {
     let openai = [
         (second(json!({"role": "robot"})), "messages[1]: the role must be"),
         (second(json!("hello")), "messages[1] must be a JSON object, not \"hello\""),
-        (second(json!({"role": "user", "content": 3})), "messages[1].content must be a string or a list, not 3"),
-        (second(json!({"role": "user", "content": [{"type": "image_url"}]})), "messages[1].content[0]: only text"),
+        (
+            second(json!({"role": "user", "content": 3})),
+            "messages[1].content must be a string or a list or an object, not 3",
+        ),
+        (second(json!({"role": "user", "content": [{"type": "image_url"}]})), "messages[1].content[0]: this"),
         (second(json!({"role": "user", "tool_calls": [{}]})), "messages[1].tool_calls[0].function is missing"),
         (with("tools", json!([1])), "tools[0] must be a JSON object"),
         (with("tools", json!([{"function": {}}])), "tools[0].function.name is missing"),
@@ -94,7 +167,7 @@ fn errors_name_the_place() {
     let anthropic = [
         (second(json!({"role": "tool"})), "messages[1].role must be user or assistant"),
         (second(json!({"role": "user", "contnet": "a"})), "messages[1]: unknown field \"contnet\""),
-        (second(json!({"role": "user", "content": [result]})), "messages[1].content[0].content[0]: only text"),
+        (second(json!({"role": "user", "content": [result]})), "messages[1].content[0].content[0]: this"),
         (second(json!({"role": "user", "content": [{"type": "tool_use"}]})), "messages[1].content[0].name is missing"),
         (with("thinking", json!({"budget_tokens": "x"})), "thinking.budget_tokens must be a whole number"),
         (with("tools", json!([{"name": "bash"}])), "tools[0] needs an input_schema"),

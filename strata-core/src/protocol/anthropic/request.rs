@@ -5,19 +5,20 @@ use serde_json::Value;
 
 use crate::chat::join;
 use crate::error::{ensure, error};
-use crate::protocol::fields::{AnswerFormat, TemplateVariables, TextOrList, TextPart, as_text, limit, seed, top_k};
+use crate::protocol::content::{Content, Part};
+use crate::protocol::fields::{AnswerFormat, Strings, TemplateVariables, as_text, limit, seed, top_k};
 use crate::protocol::json::read;
 use crate::{Constraint, Conversation, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct WireRequest {
-    system: Option<TextOrList<TextPart>>,
+    system: Option<Content>,
     messages: Vec<Turn>,
     tools: Vec<WireTool>,
     tool_choice: Option<WireToolChoice>,
     max_tokens: Option<i128>,
-    stop_sequences: TextOrList<String>,
+    stop_sequences: Strings,
     temperature: Option<f32>,
     top_k: Option<i128>,
     top_p: Option<f32>,
@@ -35,7 +36,7 @@ struct WireRequest {
 #[derive(Deserialize)]
 struct Turn {
     role: Speaker,
-    content: Option<TextOrList<Block>>,
+    content: Option<Content<Block>>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -60,10 +61,17 @@ enum Block {
     },
     ToolResult {
         tool_use_id: Option<Value>,
-        content: Option<TextOrList<TextPart>>,
+        content: Option<Content>,
+        is_error: Option<bool>,
     },
-    #[serde(rename = "an object")]
-    Text(TextPart),
+    #[serde(rename = "an object", alias = "a string")]
+    Other(Part),
+}
+
+impl From<String> for Block {
+    fn from(text: String) -> Self {
+        Self::Other(Part(text))
+    }
 }
 
 #[derive(Deserialize)]
@@ -112,7 +120,7 @@ pub fn request(json: &Value) -> Result<Request> {
     let thinks = wire.thinking.r#type.is_some_and(|kind| kind != "disabled");
     Ok(Request {
         max_tokens: limit(wire.max_tokens),
-        stop: wire.stop_sequences.texts(),
+        stop: wire.stop_sequences.into(),
         temperature: wire.temperature,
         top_k: top_k(wire.top_k),
         top_p: wire.top_p,
@@ -140,22 +148,21 @@ impl Turn {
             Speaker::Assistant => Role::Assistant,
             Speaker::System => Role::System,
         };
-        let blocks = match self.content.unwrap_or_default() {
-            TextOrList::Text(text) => return messages.push(Message::new(role, text)),
-            TextOrList::List(blocks) => blocks,
-        };
         let mut texts = Vec::new();
         let mut thoughts = Vec::new();
         let mut tool_calls = Vec::new();
         let before = messages.len();
-        for block in blocks {
+        for block in self.content.unwrap_or_default().parts() {
             match block {
-                Block::Text(text) => texts.push(text.into()),
+                Block::Other(Part(text)) => texts.push(text),
                 Block::Thinking { thinking } => thoughts.extend(thinking),
                 Block::RedactedThinking {} => {}
                 Block::ToolUse { id, name, input } => tool_calls.push(ToolCall::new(as_text(id), name, as_text(input))),
-                Block::ToolResult { tool_use_id, content } => {
-                    let text = paragraphs(content.unwrap_or_default().texts());
+                Block::ToolResult { tool_use_id, content, is_error } => {
+                    let mut text = paragraphs(content.unwrap_or_default().texts());
+                    if is_error == Some(true) && !text.starts_with("Error") {
+                        text.insert_str(0, "Error: ");
+                    }
                     messages.push(Message::tool_result(as_text(tool_use_id), text));
                 }
             }

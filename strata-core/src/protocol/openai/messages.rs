@@ -3,16 +3,18 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::chat::{check_counts, join};
-use crate::protocol::fields::{TextOrList, TextPart, as_text};
+use crate::chat::check_counts;
+use crate::protocol::content::{Content, without_billing_header};
+use crate::protocol::fields::as_text;
 use crate::protocol::json::{check_spelling, read};
-use crate::{ContentPart, Conversation, Input, Message, Request, Result, Tool, ToolCall};
+use crate::{ContentPart, Conversation, Input, Message, Request, Result, Role, Tool, ToolCall};
 
 #[derive(Deserialize)]
 struct WireMessage {
     role: String,
-    content: Option<TextOrList<TextPart>>,
-    reasoning_content: Option<TextOrList<TextPart>>,
+    content: Option<Content>,
+    refusal: Option<String>,
+    reasoning_content: Option<Content>,
     tool_calls: Option<Vec<WireCall>>,
     /// The API's older form of one call, which has no id.
     function_call: Option<Value>,
@@ -30,6 +32,7 @@ struct WireCall {
 
 #[derive(Deserialize)]
 struct Function {
+    #[serde(default)]
     name: String,
     arguments: Option<Value>,
 }
@@ -75,6 +78,12 @@ impl Request {
         for (index, json) in self.tools.iter().enumerate() {
             conversation.tools.push(tool(index, json)?);
         }
+        let system = conversation.messages.iter_mut().filter(|message| message.role == Role::System);
+        for ContentPart::Text(text) in system.flat_map(|message| &mut message.content) {
+            if let Some(rest) = without_billing_header(text) {
+                *text = rest;
+            }
+        }
         Ok(conversation)
     }
 }
@@ -89,10 +98,11 @@ fn message(place: &str, json: &Value) -> Result<Message> {
         calls.push(WireCall { id: None, function: read(format_args!("{place}.function_call"), &call)? });
     }
     let call = |WireCall { id, function }| ToolCall::new(as_text(id), function.name, as_text(function.arguments));
-    let reasoning = wire.reasoning_content.map(|parts| join(&parts.texts(), "\n"));
+    let reasoning = wire.reasoning_content.map(|parts| parts.joined("\n"));
+    let texts = wire.content.unwrap_or_default().texts().into_iter().chain(wire.refusal);
     Ok(Message {
         role: wire.role.parse().map_err(|error: crate::Error| error.about(place))?,
-        content: wire.content.unwrap_or_default().texts().into_iter().map(ContentPart::Text).collect(),
+        content: texts.map(ContentPart::Text).collect(),
         reasoning: reasoning.or_else(|| json["reasoning"].as_str().map(Into::into)),
         tool_calls: calls.into_iter().map(call).collect(),
         tool_call_id: wire.tool_call_id.map(|id| as_text(Some(id))),

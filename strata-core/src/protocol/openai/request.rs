@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::error::{ensure, error};
-use crate::protocol::fields::{AnswerFormat, TemplateVariables, TextOrList, limit, seed, top_k};
+use crate::protocol::fields::{AnswerFormat, Strings, TemplateVariables, limit, seed, top_k};
 use crate::protocol::json::{parse_json, read};
 use crate::{Constraint, Input, Request, Result, ToolChoice};
 
@@ -17,7 +17,7 @@ struct WireRequest {
     max_completion_tokens: Option<i128>,
     max_tokens: Option<i128>,
     n_predict: Option<i128>,
-    stop: TextOrList<String>,
+    stop: Strings,
     ignore_eos: bool,
     temperature: Option<f32>,
     top_k: Option<i128>,
@@ -102,7 +102,7 @@ impl Request {
                 _ => return Err(error!(InvalidInput, "a request needs either messages or a prompt")),
             },
             max_tokens: limit(wire.max_completion_tokens.or(wire.max_tokens).or(wire.n_predict)),
-            stop: wire.stop.texts(),
+            stop: wire.stop.into(),
             ignore_eos: wire.ignore_eos,
             temperature: wire.temperature,
             top_k: top_k(wire.top_k),

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{Outcome, Reader};
 use crate::Result;
 use crate::chat::ToolCall;
+use crate::input::parse_json;
 use crate::text::grammar::{Layout, Rules, literal, schema_rule};
 use crate::text::json::to_json;
 use crate::text::tools::{Signature, new_call};
@@ -76,7 +77,7 @@ impl JsonReader {
 
 /// The calls in an object or a list of them. Without a marker before it, JSON is a call only if it names an offered tool.
 fn parse(json: &str, tools: &[Signature], is_marked: bool) -> Option<Vec<ToolCall>> {
-    let items = match serde_json::from_str(json).ok()? {
+    let items = match parse_json(json).ok()? {
         Value::Array(items) => items,
         item => vec![item],
     };

@@ -1,4 +1,5 @@
-//! Rewrites a chat for a template that lacks tools, calls, results or system messages, so that the model still reads them.
+//! Rewrites a chat for a template that lacks tools, calls, results or system messages, or that refuses their order, so
+//! that the model still reads all of it. What a later message brings stays in its place, which keeps the prefix cached.
 
 use serde_json::{Value, json};
 
@@ -7,7 +8,7 @@ use crate::text::format::{ReplyFormat, Tags};
 use crate::text::json::to_json;
 
 /// What a template is given.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Inputs {
     pub messages: Vec<Message>,
     pub tools: Vec<Value>,
@@ -20,12 +21,18 @@ pub(super) enum Fallback {
     DescribeTools,
     /// Writes calls into their message's content, as the model would have.
     InlineCalls,
-    /// Joins all system messages at the start.
-    MergeSystem,
-    /// Puts them at the start of the user's first message.
+    /// Joins the system messages that open the chat, and makes each later one a part of the turn where it stands.
+    OneSystem,
+    /// Also puts the first at the start of the user's first message.
     SystemFromUser,
     /// Has the user hand over the results.
     ResultsFromUser,
+    /// Only those whose calls were cut out of the history.
+    StrayResultsFromUser,
+    /// Puts an empty message from the user before a history that lost its first question.
+    OpenWithUser,
+    /// Joins messages of one role in a row.
+    JoinTurns,
 }
 
 impl Fallback {
@@ -34,9 +41,14 @@ impl Fallback {
         match self {
             Self::DescribeTools => describe_tools(messages, &std::mem::take(&mut inputs.tools), format),
             Self::InlineCalls => messages.iter_mut().for_each(|message| inline_calls(message, format)),
-            Self::ResultsFromUser => results_from_user(messages, format.result),
-            Self::MergeSystem => merge_system(messages),
+            Self::OneSystem => one_system(messages),
             Self::SystemFromUser => system_from_user(messages),
+            Self::ResultsFromUser => results_from_user(messages, format.result, |_| true),
+            Self::StrayResultsFromUser => results_from_user(messages, format.result, |before| {
+                before.is_none_or(|before| before.role() != "tool" && before.calls().is_empty())
+            }),
+            Self::OpenWithUser => open_with_user(messages),
+            Self::JoinTurns => join_turns(messages),
         }
     }
 }
@@ -83,10 +95,11 @@ fn inline_calls(message: &mut Message, format: &ReplyFormat) {
 }
 
 /// Results in a row, and what the user says next, share one message: some templates demand that roles alternate.
-fn results_from_user(messages: &mut Vec<Message>, Tags { open, close }: Tags) {
+/// `applies` is given the message before a result.
+fn results_from_user(messages: &mut Vec<Message>, Tags { open, close }: Tags, applies: fn(Option<&Message>) -> bool) {
     let mut follows_result = false;
     for mut message in std::mem::take(messages) {
-        let is_result = message.role() == "tool";
+        let is_result = message.role() == "tool" && applies(messages.last());
         if is_result {
             message = new_message(message.index, "user", &format!("{open}\n{}\n{close}", message.content()));
         }
@@ -98,19 +111,57 @@ fn results_from_user(messages: &mut Vec<Message>, Tags { open, close }: Tags) {
     }
 }
 
-fn merge_system(messages: &mut Vec<Message>) {
-    let mut system = messages.extract_if(.., |message| message.role() == "system");
-    let Some(mut merged) = system.next() else { return };
-    system.for_each(|message| append(&mut merged, "\n\n", message.content()));
-    messages.insert(0, merged);
+/// A late one starts no turn of its own if it can join another: at each new question, some templates drop the
+/// reasoning of the turns before it.
+fn one_system(messages: &mut Vec<Message>) {
+    let mut awaits_question = false;
+    for message in std::mem::take(messages) {
+        let late = || format!("<system>\n{}\n</system>", message.content());
+        let last_role = messages.last().map(Message::role);
+        let (text, joins) = match (message.role(), last_role) {
+            ("system", Some("system")) => (message.content().to_owned(), true),
+            ("system", Some(role)) => (late(), role != "assistant"),
+            ("user", _) if awaits_question => (message.content().to_owned(), true),
+            _ => {
+                messages.push(message);
+                awaits_question = false;
+                continue;
+            }
+        };
+        match messages.last_mut() {
+            Some(last) if joins => append(last, "\n\n", &text),
+            _ => messages.push(new_message(message.index, "user", &text)),
+        }
+        awaits_question = message.role() == "system" && (awaits_question || !joins);
+    }
 }
 
 fn system_from_user(messages: &mut Vec<Message>) {
-    merge_system(messages);
+    one_system(messages);
     let Some(first) = messages.first_mut().filter(|first| first.role() == "system") else { return };
     first.fields["role"] = "user".into();
     if messages.get(1).is_some_and(|second| second.role() == "user") {
         let question = messages.remove(1);
         append(&mut messages[0], "\n\n", question.content());
     }
+}
+
+fn open_with_user(messages: &mut Vec<Message>) {
+    let first = messages.iter().take_while(|message| message.role() == "system").count();
+    if messages.get(first).is_none_or(|message| message.role() != "user") {
+        messages.insert(first, new_message(first, "user", ""));
+    }
+}
+
+fn join_turns(messages: &mut Vec<Message>) {
+    messages.dedup_by(|next, first| {
+        let joins = next.role() == first.role() && first.role() != "tool" && first.calls().is_empty();
+        if joins {
+            append(first, "\n\n", next.content());
+            if !next.calls().is_empty() {
+                first.fields["tool_calls"] = next.fields["tool_calls"].take();
+            }
+        }
+        joins
+    });
 }

@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
-use super::escape;
+use super::{arguments, escape};
 use crate::Result;
 use crate::chat::{self, Role, Tool, ToolCall};
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::text::tokenizer::Markers;
 
 /// What the model wrote, in a message of the assistant's.
@@ -24,10 +24,7 @@ impl Message {
         let chat::Message { role, reasoning, tool_calls, tool_call_id, name, template_fields, .. } = message;
         let may_call = *role == Role::Assistant || tool_calls.is_empty();
         ensure!(may_call, InvalidInput, "messages[{index}]: only the assistant can call tools");
-        let call = |(number, call)| {
-            call_json(call).map_err(|error| error.about(format_args!("messages[{index}].tool_calls[{number}]")))
-        };
-        let calls = tool_calls.iter().enumerate().map(call).collect::<Result<Vec<_>>>()?;
+        let calls = Vec::from_iter(tool_calls.iter().map(call_json));
         let fields = [
             ("role", role.name().into()),
             ("content", message.text().into()),
@@ -73,15 +70,10 @@ pub(super) fn tool_json(Tool { name, description, parameters, template_fields }:
     Value::from_iter([("type", "function".into()), ("function", object(function, template_fields))])
 }
 
-fn call_json(ToolCall { id, name, arguments }: &ToolCall) -> Result<Value> {
-    let arguments: Option<Map<String, Value>> = match arguments.trim() {
-        "" => None,
-        text => serde_json::from_str(text)
-            .map_err(|cause| error!(InvalidInput, "the arguments must be a JSON object: {:.200}", cause.to_string()))?,
-    };
-    let function = Value::from_iter([("name", json!(name)), ("arguments", arguments.unwrap_or_default().into())]);
+fn call_json(ToolCall { id, name, arguments }: &ToolCall) -> Value {
+    let function = Value::from_iter([("name", json!(name)), ("arguments", arguments::as_object(arguments).into())]);
     let id = (!id.is_empty()).then_some(id);
-    Ok(object([("id", json!(id)), ("type", "function".into()), ("function", function)], &Map::new()))
+    object([("id", json!(id)), ("type", "function".into()), ("function", function)], &Map::new())
 }
 
 /// The fields that are set, and then those of `further` that have other names.

@@ -1,5 +1,6 @@
 //! Renders a conversation into a prompt by the model's own template.
 
+mod arguments;
 mod escape;
 mod fallback;
 mod jinja;

@@ -1,6 +1,6 @@
 //! Finds what a template would leave out of a chat, by rendering a copy in which every text is a numbered label.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
@@ -12,6 +12,8 @@ use crate::{Error, Result};
 /// Digits, which pass unchanged through whatever a template does to text.
 const LABEL_START: &str = "9876543";
 const LABEL_DIGITS: usize = 8;
+/// Stands for what the user and the assistant say.
+const SPEECH: &str = "1357924";
 
 /// Something that the model must get to read.
 #[derive(Clone, Copy)]
@@ -20,6 +22,8 @@ enum Kind {
     Call,
     Result,
     System,
+    /// A system message after the start. A template that moves it to the front would spoil the cached prefix.
+    LateSystem,
 }
 
 impl Kind {
@@ -29,7 +33,7 @@ impl Kind {
             Self::Tools => &[Fallback::DescribeTools, Fallback::SystemFromUser],
             Self::Call => &[Fallback::InlineCalls],
             Self::Result => &[Fallback::ResultsFromUser],
-            Self::System => &[Fallback::MergeSystem, Fallback::SystemFromUser],
+            Self::System | Self::LateSystem => &[Fallback::OneSystem, Fallback::SystemFromUser],
         }
     }
 
@@ -38,21 +42,24 @@ impl Kind {
             Self::Tools => return error!(InvalidInput, "tools: the model's chat template has no place for them"),
             Self::Call => "its tool calls",
             Self::Result => "this tool result",
-            Self::System => "this system message",
+            Self::System | Self::LateSystem => "this system message",
         };
         error!(InvalidInput, "messages[{index}]: the model's chat template has no place for {what}")
     }
 }
 
+#[derive(Default)]
 pub(super) struct Probe {
     inputs: Inputs,
     /// What each label stands for, and in which message.
     labels: Vec<(Kind, usize)>,
+    /// Whether the user or the assistant has said anything yet.
+    has_speech: bool,
 }
 
 impl Probe {
     pub fn new(chat: &Inputs) -> Self {
-        let mut probe = Self { inputs: Inputs { messages: Vec::new(), tools: Vec::new() }, labels: Vec::new() };
+        let mut probe = Self::default();
         if let Some(tool) = chat.tools.first() {
             let mut tool = tool.clone();
             tool["function"]["name"] = probe.label(Kind::Tools, 0);
@@ -68,8 +75,11 @@ impl Probe {
         fields["content"] = match message.role() {
             "tool" => self.label(Kind::Result, index),
             _ if message.content().is_empty() => json!(""),
-            "system" => self.label(Kind::System, index),
-            _ => json!("text"),
+            "system" => self.label(if self.has_speech { Kind::LateSystem } else { Kind::System }, index),
+            _ => {
+                self.has_speech = true;
+                SPEECH.into()
+            }
         };
         for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
             call["function"]["name"] = self.label(Kind::Call, index);
@@ -90,7 +100,12 @@ impl Probe {
         render: impl Fn(Inputs, &BTreeSet<Fallback>) -> Result<Option<String>>,
     ) -> Result<Option<BTreeSet<Fallback>>> {
         let mut fallbacks = BTreeSet::new();
-        while !self.labels.is_empty() {
+        let mut roles = self.inputs.messages.iter().map(Message::role).zip(["user", "assistant"].into_iter().cycle());
+        let alternates = !self.inputs.messages.is_empty() && roles.all(|(role, usual)| role == usual);
+        if self.labels.is_empty() && alternates {
+            return Ok(Some(fallbacks));
+        }
+        loop {
             let rendered = render(self.inputs.clone(), &fallbacks)?;
             let mut add_one_of = |options: &[Fallback]| options.iter().any(|&option| fallbacks.insert(option));
             if let Some(text) = rendered {
@@ -106,8 +121,15 @@ impl Probe {
     }
 
     fn first_missing(&self, text: &str) -> Option<(Kind, usize)> {
-        let number = |(start, _)| text.get(start + LABEL_START.len()..)?.get(..LABEL_DIGITS)?.parse().ok();
-        let shown: HashSet<usize> = text.match_indices(LABEL_START).filter_map(number).collect();
-        (0..self.labels.len()).find(|number| !shown.contains(number)).map(|number| self.labels[number])
+        let number =
+            |(start, _): (usize, &str)| text.get(start + LABEL_START.len()..)?.get(..LABEL_DIGITS)?.parse().ok();
+        let places: HashMap<usize, usize> =
+            text.rmatch_indices(LABEL_START).filter_map(|found| Some((number(found)?, found.0))).collect();
+        let first_speech = text.find(SPEECH).unwrap_or(0);
+        let is_missing = |number: &usize| match self.labels[*number].0 {
+            Kind::LateSystem => places.get(number).is_none_or(|&place| place < first_speech),
+            _ => !places.contains_key(number),
+        };
+        (0..self.labels.len()).find(is_missing).map(|number| self.labels[number])
     }
 }

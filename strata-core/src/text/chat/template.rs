@@ -46,12 +46,12 @@ impl Template {
         let unless_named = |word: &str, fallback| (!source.contains(word)).then_some(fallback);
         let tools = unless_named("tools", Fallback::DescribeTools);
         let calls = unless_named("tool_calls", Fallback::InlineCalls);
-        // A template that knows results refuses one for a reason, which the client should hear.
         let results = unless_named("tool_call", Fallback::ResultsFromUser);
-        let after_refusal = [calls, Some(Fallback::MergeSystem), results, Some(Fallback::SystemFromUser)];
+        let of_roles =
+            [Fallback::StrayResultsFromUser, Fallback::OpenWithUser, Fallback::JoinTurns, Fallback::SystemFromUser];
         Ok(Self {
             program: Program::compile(source)?,
-            after_refusal: after_refusal.into_iter().flatten().collect(),
+            after_refusal: calls.into_iter().chain([Fallback::OneSystem]).chain(results).chain(of_roles).collect(),
             unprobed: tools.into_iter().chain(calls).collect(),
             knows_xhigh: source.contains("xhigh"),
         })
@@ -124,7 +124,7 @@ fn rewrite(mut inputs: Inputs, fallbacks: &BTreeSet<Fallback>, format: &ReplyFor
 fn inputs(chat: &Chat, tokenizer: &Tokenizer, cancellation: &Cancellation) -> Result<Inputs> {
     ensure!(!chat.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
     let mut messages = Vec::with_capacity(chat.messages.len());
-    for (index, message) in order_results(&chat.messages)? {
+    for (index, message) in order_results(&chat.messages) {
         cancellation.check()?;
         messages.push(Message::new(index, &message)?);
     }

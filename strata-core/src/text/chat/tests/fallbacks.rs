@@ -56,21 +56,47 @@ fn the_user_speaks_for_the_roles_that_a_template_lacks() {
     chat.messages.insert(0, Message::new(Role::System, "A"));
     chat.messages.extend([Message::new(Role::System, "B"), Message::new(Role::User, "Q")]);
     for template in [TWO_ROLES, ALTERNATING] {
-        let expected = "[user: A\n\nB\n\n Go \non ][assistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]\
-            [user: <tool_response>\nok\n</tool_response>\nQ]";
+        let expected = "[user: A\n\n Go \non ][assistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]\
+            [user: <tool_response>\nok\n\n<system>\nB\n</system>\n</tool_response>\nQ]";
         assert_eq!(text(template, &chat), expected);
         assert!(text(template, &chat_with_tools()).starts_with("[user: You can call these tools"));
     }
 }
 
+/// A chat of these roles, in which each message says its number.
+fn of_roles(roles: &[&str]) -> Chat {
+    chat(roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": index.to_string()})).collect())
+}
+
 #[test]
-fn a_late_system_message_joins_the_first_only_if_the_template_refuses_or_drops_it() {
-    let chat = chat(json!([
-        {"role": "system", "content": "A"}, {"role": "user", "content": "Q"}, {"role": "developer", "content": "B"},
-    ]));
-    assert!(text(XML_TEMPLATE, &chat).starts_with("<|im_start|>system\nA\n\nB<|im_end|>\n<|im_start|>user\nQ"));
-    assert_eq!(text(&format!("{{{{ messages[0].content }}}}{TWO_ROLES}"), &chat), "A\n\nB[user: Q]");
-    assert!(text(PLAIN_TEMPLATE, &chat).ends_with("Q<|im_end|><|im_start|>system\nB<|im_end|>"));
+fn a_late_system_message_keeps_its_place_and_so_the_prefix() {
+    let drops_it = format!("{{{{ messages[0].content }}}}{TWO_ROLES}");
+    let moves_it =
+        format!("{{{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join }}}}{TWO_ROLES}");
+    let roles = ["system", "developer", "user", "system", "assistant", "system", "system", "user"];
+    for template in [&drops_it, &moves_it] {
+        let expected = "0\n\n1[user: 2\n\n<system>\n3\n</system>][assistant: 4]\
+            [user: <system>\n5\n</system>\n\n<system>\n6\n</system>\n\n7]";
+        assert_eq!(text(template, &of_roles(&roles)), expected);
+    }
+    assert!(text(PLAIN_TEMPLATE, &of_roles(&roles[..4])).ends_with("2<|im_end|><|im_start|>system\n3<|im_end|>"));
+
+    // This template refuses it, and would drop the reasoning before a new question.
+    let mut chat = agent_turn(json!({}), "ok");
+    let before = text(XML_TEMPLATE, &chat);
+    chat.messages.push(Message::new(Role::System, "B"));
+    assert_eq!(text(XML_TEMPLATE, &chat), before.replace("ok", "ok\n\n<system>\nB\n</system>"));
+}
+
+#[test]
+fn a_history_that_was_cut_anywhere_is_rendered() {
+    let expected = "[user: ][assistant: 0\n\n1][user: 2\n\n3]";
+    assert_eq!(text(ALTERNATING, &of_roles(&["assistant", "assistant", "user", "user"])), expected);
+    let stray = text(XML_TEMPLATE, &of_roles(&["user", "tool"]));
+    assert!(stray.contains("user\n<tool_response>\n1\n</tool_response>"), "{stray}");
+    let mut chat = agent_turn(json!({}), "ok");
+    chat.messages.remove(0);
+    assert!(text(XML_TEMPLATE, &chat).starts_with("<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<think>\nHm"));
 }
 
 #[test]

@@ -101,15 +101,15 @@ fn bos_appears_once_at_most() {
 #[test]
 fn errors_name_the_message() {
     let user = json!({"role": "user", "content": "Q"});
+    let template = "{% for m in messages %}{{ raise_exception('No names') if m.name }}{{ m.content }}{% endfor %}";
     let cases = [
-        (json!({"role": "tool", "content": "R"}), "messages[2]: the model's chat template refuses this: A result"),
+        (json!({"role": "assistant", "name": "N"}), "messages[2]: the model's chat template refuses this: No names"),
         (json!({"role": "user", "function_call": {"name": "f"}}), "messages[2]: only the assistant can call tools"),
     ];
     for (message, start) in cases {
-        let refusal = refusal(XML_TEMPLATE, &chat(json!([{"role": "system"}, user, message, user, user])));
+        let refusal = refusal(template, &chat(json!([{"role": "system"}, user, message, user, user])));
         assert!(refusal.starts_with(start), "{refusal}");
     }
-    assert!(refusal(XML_TEMPLATE, &agent_turn("{oops".into(), "")).starts_with("messages[1].tool_calls[0]: the arg"));
     assert!(refusal(XML_TEMPLATE, &Chat { effort: Some("huge".into()), ..chat_with_tools() }).ends_with("effort huge"));
     assert!(
         refusal(XML_TEMPLATE, &Chat { tools: tools([json!({"name": ""})]), ..chat_with_tools() })

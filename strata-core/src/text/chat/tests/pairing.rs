@@ -19,10 +19,8 @@ fn result(id: &str, content: &str) -> Value {
     json!({"role": "tool", "tool_call_id": id, "content": content})
 }
 
-/// The prompt, or the error.
 fn read(messages: &[Value]) -> String {
-    let prompt = language(TEMPLATE).render(&chat(messages.into()));
-    prompt.map_or_else(|error| error.to_string(), |prompt| prompt.text.trim().to_owned())
+    language(TEMPLATE).render(&chat(messages.into())).unwrap().text.trim().to_owned()
 }
 
 #[test]
@@ -77,13 +75,14 @@ fn an_unknown_id_is_accepted_where_it_cannot_be_misread() {
 }
 
 #[test]
-fn a_result_that_would_be_misread_is_refused() {
+fn a_result_that_would_be_misread_comes_from_the_user_with_its_id() {
     let all = [("1", "a"), ("2", "b"), ("3", "c")];
     // No call is left for it, or two are, or another result could be meant for the one.
     for (count, unknown) in [(1, 1), (3, 1), (3, 2), (2, 2)] {
         let messages = [vec![calls(&all[..count]), result("1", "A")], vec![result("9", "?"); unknown]].concat();
-        assert_eq!(read(&messages), "messages[2]: no earlier tool call has the id \"9\" of this result");
+        let strays = " A further result, for the tool call 9:\n?".repeat(unknown);
+        assert_eq!(read(&messages), format!("{} A{strays}", &"a()b()c()"[..3 * count]));
     }
-    let twice = [calls(&all), result("1", "A"), result("1", "A")];
-    assert_eq!(read(&twice), "messages[2]: the call \"1\" has a result already");
+    let twice = [calls(&all[..2]), result("1", "A"), result("1", "again"), result("2", "B")];
+    assert_eq!(read(&twice), "a()b() A B A further result, for the tool call 1:\nagain");
 }

@@ -1,0 +1,136 @@
+//! The content of a message in any of the APIs, as the text that the model reads. A client sends its whole history
+//! with each turn, so to refuse a part once would end the conversation.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::chat::join;
+use crate::error::ensure;
+use crate::{Error, Result};
+
+/// Claude Code opens its system prompt with this and some `key=value;` pairs, which change from request to request.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+/// Fields that mean something only to the server that wrote them.
+const OPAQUE: [&str; 6] = ["cache_control", "data", "encrypted_content", "encrypted_index", "result", "signature"];
+
+/// A list of parts, for which a string or a lone part may stand.
+#[derive(Deserialize)]
+pub enum Content<P = Part> {
+    #[serde(rename = "a string")]
+    Text(String),
+    #[serde(rename = "a list")]
+    Parts(Vec<P>),
+    #[serde(rename = "an object")]
+    Part(P),
+}
+
+impl<P> Default for Content<P> {
+    fn default() -> Self {
+        Self::Parts(Vec::new())
+    }
+}
+
+impl<P: From<String>> Content<P> {
+    pub fn parts(self) -> Vec<P> {
+        match self {
+            Self::Text(text) => vec![text.into()],
+            Self::Parts(parts) => parts,
+            Self::Part(part) => vec![part],
+        }
+    }
+}
+
+impl Content {
+    pub fn texts(self) -> Vec<String> {
+        self.parts().into_iter().map(|Part(text)| text).collect()
+    }
+
+    pub fn joined(self, separator: &str) -> String {
+        join(&self.texts(), separator)
+    }
+}
+
+/// A part of any type, as text.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Part(pub String);
+
+impl From<String> for Part {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl TryFrom<Value> for Part {
+    type Error = Error;
+
+    fn try_from(part: Value) -> Result<Self> {
+        let is_bare = part.as_object().is_some_and(|fields| fields.len() == 1) && part["type"].is_string();
+        let text = text_of(&part);
+        ensure!(!is_bare || text.is_empty(), InvalidInput, "this part of the type {} has no content", part["type"]);
+        Ok(Self(text))
+    }
+}
+
+pub fn text_of(part: &Value) -> String {
+    let lines = |parts: &[&Value]| join(&Vec::from_iter(parts.iter().map(|part| text_of(part))), "\n");
+    let unreadable = |what: &str| {
+        let names = [&part["title"], &part["filename"], &part["file"]["filename"]];
+        let name = names.into_iter().find(|name| name.is_string()).map(|name| format!(" named {name}"));
+        format!("[{what}{} was attached here. You cannot see it, as you read only text.]", name.unwrap_or_default())
+    };
+    let source = &part["source"];
+    match part {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => lines(&Vec::from_iter(parts)),
+        _ => match part["type"].as_str().unwrap_or_default() {
+            "text" | "input_text" | "output_text" => text_of(&part["text"]),
+            "refusal" => text_of(&part["refusal"]),
+            "image" | "image_url" | "input_image" | "computer_screenshot" => unreadable("An image"),
+            "audio" | "audio_url" | "input_audio" => unreadable("A recording"),
+            "video" | "video_url" | "input_video" => unreadable("A video"),
+            "document" if source["type"] == "text" => lines(&[&part["title"], &part["context"], &source["data"]]),
+            "document" if source["type"] == "content" => lines(&[&part["title"], &part["context"], &source["content"]]),
+            "document" | "file" | "input_file" => unreadable("A file"),
+            "search_result" => lines(&[&part["title"], source, &part["content"]]),
+            "tool_reference" => format!("You can now call the tool {}.", text_of(&part["tool_name"])),
+            "" => match part.as_object().filter(|fields| fields.len() == 1).and_then(|fields| fields.get("text")) {
+                Some(text) => text_of(text),
+                None => part.to_string(),
+            },
+            _ => part["text"].as_str().map_or_else(|| readable(part).to_string(), str::to_owned),
+        },
+    }
+}
+
+/// Without the ciphertext and the base64, which would fill the context.
+fn readable(value: &Value) -> Value {
+    let is_opaque = |name: &str, value: &Value| {
+        OPAQUE.contains(&name) && (name == "cache_control" || value.as_str().is_some_and(is_encoded))
+    };
+    match value {
+        Value::Array(items) => items.iter().map(readable).collect(),
+        Value::Object(fields) => {
+            let kept = fields.iter().filter(|(name, value)| !is_opaque(name, value));
+            Map::from_iter(kept.map(|(name, value)| (name.clone(), readable(value)))).into()
+        }
+        other => other.clone(),
+    }
+}
+
+/// No word is this long.
+fn is_encoded(text: &str) -> bool {
+    text.len() >= 64 && !text.contains(' ')
+}
+
+/// A system prompt without what is meant for Anthropic's accounts, and would keep all that follows out of the cache.
+pub fn without_billing_header(text: &str) -> Option<String> {
+    let (start, _) = text.match_indices(BILLING_HEADER).find(|&(at, _)| at == 0 || text[..at].ends_with('\n'))?;
+    let after = &text[start + BILLING_HEADER.len()..];
+    let line = after.lines().next().unwrap_or_default();
+    // A proxy may have joined the next block to it without a line break.
+    let is_pair = |pair: &&str| pair.contains('=') && !pair.trim().contains(' ');
+    let pairs: usize = line.split_inclusive(';').take_while(is_pair).map(str::len).sum();
+    Some([&text[..start], after[if pairs == 0 { line.len() } else { pairs }..].trim_start()].concat())
+}
