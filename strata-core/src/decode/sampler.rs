@@ -4,7 +4,7 @@
 //! ranking either gives the very pick of the whole row or shows that it is too short. The random number is a function
 //! of the seed and the position alone, so drafts cannot change the text.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use super::logits::{Logits, candidates, rank, rank_best};
 use crate::Result;
@@ -27,6 +27,8 @@ pub struct Sampling {
     /// Subtracted for tokens in the answer: once, and for each use.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    /// With this, all three penalties count the last so many tokens of the prompt and the answer, as in llama.cpp.
+    pub penalty_window: Option<usize>,
     pub bias: Vec<(u32, f32)>,
     pub seed: u64,
 }
@@ -41,6 +43,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            penalty_window: None,
             bias: Vec::new(),
             seed: 0,
         }
@@ -128,6 +131,8 @@ pub struct Sampler {
     options: Sampling,
     can_raise: bool,
     adjustments: HashMap<u32, Adjustment>,
+    /// The tokens within the penalties' window, if there is one.
+    recent: VecDeque<u32>,
     ranked: Vec<Candidate>,
 }
 
@@ -135,10 +140,14 @@ impl Sampler {
     pub fn new(options: Sampling, prompt: &[u32]) -> Self {
         let mut adjustments = HashMap::<u32, Adjustment>::new();
         options.bias.iter().for_each(|&(token, bias)| adjustments.entry(token).or_default().bias += bias);
-        if options.repetition_penalty != 1.0 {
+        let window = options.penalty_window;
+        if options.repetition_penalty != 1.0 && window.is_none() {
             prompt.iter().for_each(|&token| adjustments.entry(token).or_default().seen = true);
         }
-        Self { can_raise: options.can_raise(), options, adjustments, ranked: Vec::new() }
+        let can_raise = options.can_raise();
+        let mut sampler = Self { can_raise, options, adjustments, recent: VecDeque::new(), ranked: Vec::new() };
+        prompt[prompt.len().saturating_sub(window.unwrap_or(0))..].iter().for_each(|&token| sampler.accept(token));
+        sampler
     }
 
     /// Notes a token of the answer, for the penalties.
@@ -147,6 +156,13 @@ impl Sampler {
             let adjustment = self.adjustments.entry(token).or_default();
             adjustment.seen = true;
             adjustment.uses += 1;
+            self.recent.extend(self.options.penalty_window.map(|_| token));
+        }
+        if self.options.penalty_window.is_some_and(|window| self.recent.len() > window)
+            && let Some(adjustment) = self.recent.pop_front().and_then(|oldest| self.adjustments.get_mut(&oldest))
+        {
+            adjustment.uses -= 1;
+            adjustment.seen = adjustment.uses > 0;
         }
     }
 
@@ -176,7 +192,7 @@ impl Sampler {
     }
 
     fn pick_from_summary(&mut self, summary: Summary, total: Option<f64>, draw: f64) -> Option<u32> {
-        let Self { options, adjustments, ranked, can_raise } = self;
+        let Self { options, adjustments, ranked, can_raise, .. } = self;
         let last = summary.best.last().filter(|_| !*can_raise)?;
         ranked.clear();
         ranked.extend(summary.best.iter().map(|&Candidate { token, logit }| Candidate {

@@ -61,6 +61,7 @@ fn the_pick_does_not_depend_on_the_length_of_the_summary() {
                 .into_iter()
                 .filter(|&(_, bias)| bias != 0.0)
                 .collect(),
+            penalty_window: None,
             seed: case,
         };
         let picks = [1, 7, 64, 700].map(|summarised| {
@@ -146,7 +147,11 @@ fn penalties_count_the_answer_and_repetition_the_prompt_too() {
     };
     assert_eq!(answer(Sampling { presence_penalty: 1.0, ..greedy.clone() }), [0, 1, 0, 0, 0]);
     assert_eq!(answer(Sampling { frequency_penalty: 1.0, ..greedy.clone() }), [0, 1, 0, 1, 2]);
-    assert_eq!(answer(Sampling { repetition_penalty: 3.0, ..greedy }), [1, 2, 0, 0, 0]);
+    let repetition = |penalty_window| Sampling { repetition_penalty: 3.0, penalty_window, ..greedy.clone() };
+    assert_eq!(answer(repetition(None)), [1, 2, 0, 0, 0]);
+    assert_eq!(answer(repetition(Some(2))), [1, 2, 0, 1, 2]);
+    assert_eq!(answer(repetition(Some(0))), [0; 5]);
+    assert_eq!(answer(Sampling { presence_penalty: 1.0, penalty_window: Some(1), ..greedy }), [1, 0, 1, 0, 1]);
 }
 
 #[test]

@@ -66,6 +66,8 @@ pub struct Request {
     pub presence_penalty: Option<f32>,
     /// Subtracted from a token's logit for each time that it is in the answer.
     pub frequency_penalty: Option<f32>,
+    /// With this, the three penalties count only the last so many tokens, of the prompt and the answer alike.
+    pub penalty_window: Option<usize>,
     /// Added to these tokens' logits. Minus infinity bans a token.
     pub logit_bias: Vec<(u32, f32)>,
     /// The same seed gives the same answer. Without one it is random, or 0 with the setting `reproducible`.
@@ -131,6 +133,7 @@ impl Request {
             repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
             presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
+            penalty_window: self.penalty_window,
             bias: self.logit_bias.clone(),
             seed: self.seed.unwrap_or(defaults.seed),
         }
