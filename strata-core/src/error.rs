@@ -44,12 +44,22 @@ impl ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    pub(crate) detail: Option<Detail>,
+}
+
+/// What the wire formats say of an error in words and codes of their own.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Detail {
+    /// A request needs at least `tokens`, which is more than the context.
+    Overflow { tokens: usize, context: usize },
+    /// A request goes on from a response that is not stored.
+    UnknownResponse,
 }
 
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), detail: None }
     }
 
     /// What went wrong.
@@ -59,7 +69,11 @@ impl Error {
 
     /// Puts the subject, such as a path or a key, in front of the message.
     pub(crate) fn about(self, subject: impl Display) -> Self {
-        Self::new(self.kind, format!("{subject}: {}", self.message))
+        Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn with(self, detail: Detail) -> Self {
+        Self { detail: Some(detail), ..self }
     }
 }
 

@@ -5,7 +5,7 @@
 mod backend;
 
 mod chat;
-pub use chat::{ContentPart, Conversation, Message, Role, Tool, ToolCall, ToolChoice};
+pub use chat::{ContentPart, Conversation, Message, NextTurn, Role, Tool, ToolCall, ToolChoice};
 
 mod config;
 pub use config::{Architecture, Config, Effect, Setting, Source};

@@ -11,7 +11,6 @@ use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde_json::json;
 use strata_core::protocol::{Api, Encoder};
 use strata_core::{Event, Stream};
 use tokio::sync::Notify;
@@ -20,7 +19,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Stopping;
 use super::connection::InUse;
-use super::failure::{Failure, reply};
+use super::failure::Failure;
+use super::log::Entry;
 use super::prepare::Call;
 
 /// The longest silence on a stream, so that proxies and clients outlast a long prompt or queue.
@@ -28,20 +28,14 @@ const KEEP_ALIVE: Duration = Duration::from_secs(2);
 /// After making this much of one response, the server's thread turns to the other connections.
 const FRAME_BYTES: usize = 64 << 10;
 
-pub async fn count_tokens(call: Call) -> Result<Response, Failure> {
-    let (prompt, _in_use) =
-        call.prepare(|_, submission, json| submission.render(&Api::Messages.request(json)?)).await?;
-    Ok(reply(&json!({"input_tokens": prompt.tokens.len()})))
-}
-
 pub async fn respond(call: Call, api: Api) -> Result<Response, Failure> {
     let stopping = call.server.stopping.clone();
-    let submitted = call.prepare(move |engine, submission, json| {
-        let (request, encoder) = api.accept(engine, json)?;
-        Ok((submission.submit_for_response(&request)?, encoder))
-    });
-    let ((stream, encoder), _in_use) = submitted.await?;
-    let mut answer = Answer { events: Events::new(stream, stopping), api, encoder, has_ended: false, _in_use };
+    let entry = call.entry.clone();
+    let ((streams, encoder), _in_use) = call.prepare(move |submission, json| submission.answer(api, json)).await?;
+    if let Some(error) = encoder.error() {
+        entry.fail(error);
+    }
+    let mut answer = Answer { events: Events::new(streams, stopping, entry), encoder, _in_use };
     if answer.encoder.is_streamed() {
         let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
         return Ok((headers, [("x-accel-buffering", "no")], Body::from_stream(answer.frames())).into_response());
@@ -60,10 +54,7 @@ pub async fn respond(call: Call, api: Api) -> Result<Response, Failure> {
 /// An answer between the engine and its client.
 struct Answer {
     events: Events,
-    api: Api,
     encoder: Encoder,
-    /// Whether the encoder has had the last event.
-    has_ended: bool,
     _in_use: InUse,
 }
 
@@ -79,10 +70,8 @@ impl Answer {
 
     /// Waits for the end, after which the encoder has the whole response.
     async fn collect(&mut self) -> Result<(), Failure> {
-        while !self.has_ended {
-            let event = self.events.next().await?;
-            self.encoder.push(&event);
-            self.has_ended = matches!(event, Event::Done(_));
+        while !self.encoder.has_ended() {
+            self.encoder.push(&self.events.next().await?);
             coop::consume_budget().await;
         }
         Ok(())
@@ -101,7 +90,7 @@ impl Answer {
         let deadline = Instant::now() + KEEP_ALIVE;
         loop {
             self.fill(&mut frame);
-            if self.has_ended || self.encoder.has_text() {
+            if self.encoder.has_ended() || self.encoder.has_text() {
                 return Some(frame).filter(|frame| !frame.is_empty());
             }
             let event = match self.events.ready() {
@@ -114,33 +103,45 @@ impl Answer {
             };
             match &event {
                 Ok(event) => self.encoder.push(event),
-                Err(failure) => self.encoder.push_error(&failure.body(self.api)),
+                Err(Failure(error)) => {
+                    self.events.entry.fail(error);
+                    self.encoder.push_error(error);
+                }
             }
-            self.has_ended = matches!(event, Ok(Event::Done(_)) | Err(_));
         }
     }
 }
 
-/// A [`Stream`] that is awaited.
+/// A request's streams, which are awaited one after the other.
 struct Events {
-    stream: Stream,
+    streams: Vec<Stream>,
+    /// How many have ended.
+    finished: usize,
     news: Arc<Notify>,
     stopping: Stopping,
+    entry: Entry,
 }
 
 impl Events {
-    fn new(stream: Stream, stopping: Stopping) -> Self {
+    fn new(streams: Vec<Stream>, stopping: Stopping, entry: Entry) -> Self {
         let news = Arc::new(Notify::new());
-        let waker = news.clone();
-        stream.set_waker(move || waker.notify_one());
-        Self { stream, news, stopping }
+        for stream in &streams {
+            let waker = news.clone();
+            stream.set_waker(move || waker.notify_one());
+        }
+        Self { streams, finished: 0, news, stopping, entry }
     }
 
-    fn ready(&self) -> Option<Result<Event, Failure>> {
-        self.stream.next_within(Duration::ZERO).map_err(Failure::from).transpose()
+    fn ready(&mut self) -> Option<Result<Event, Failure>> {
+        let event = self.streams.get(self.finished)?.next_within(Duration::ZERO).map_err(Failure::from).transpose()?;
+        if let Ok(event) = &event {
+            self.entry.count(event);
+            self.finished += usize::from(matches!(event, Event::Done(_)));
+        }
+        Some(event)
     }
 
-    async fn next(&self) -> Result<Event, Failure> {
+    async fn next(&mut self) -> Result<Event, Failure> {
         loop {
             if let Some(event) = self.ready() {
                 return event;

@@ -3,33 +3,27 @@
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::Value;
-use strata_core::protocol::Api;
-use strata_core::{Error, ErrorKind};
+use strata_core::Error;
+use strata_core::protocol::{Api, ApiError};
 
-/// The API in whose shape a request's errors come. OpenAI's routes all have the same.
+/// The API in whose shape and words a request's errors come.
 pub fn api_of(request: &Request) -> Api {
-    let is_anthropic =
-        request.uri().path().starts_with("/v1/messages") || request.headers().contains_key("anthropic-version");
-    if is_anthropic { Api::Messages } else { Api::ChatCompletions }
+    match request.uri().path() {
+        path if path.starts_with("/v1/messages") => Api::Messages,
+        _ if request.headers().contains_key("anthropic-version") => Api::Messages,
+        path if path.starts_with("/v1/responses") => Api::Responses,
+        "/v1/completions" => Api::Completions,
+        _ => Api::ChatCompletions,
+    }
 }
 
 /// As a response it has no body yet: [`Failure::shape`] gives it one on the way out.
 #[derive(Clone)]
-pub struct Failure {
-    status: StatusCode,
-    /// What OpenAI's clients tell errors apart by.
-    code: Option<&'static str>,
-    message: String,
-}
+pub struct Failure(pub ApiError);
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self {
-            status,
-            code: (status == StatusCode::UNAUTHORIZED).then_some("invalid_api_key"),
-            message: message.into(),
-        }
+        Self(ApiError::new(status.as_u16(), message))
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -40,14 +34,10 @@ impl Failure {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
     }
 
-    pub fn body(&self, api: Api) -> Value {
-        api.error(self.status.as_u16(), self.code, &self.message)
-    }
-
     /// Gives a failure its body, and leaves any other response as it is.
     pub fn shape(response: Response, api: Api) -> Response {
         let Some(failure) = response.extensions().get::<Self>() else { return response };
-        let body = reply(&failure.body(api));
+        let body = reply(failure.0.body(api));
         let (mut head, _) = response.into_parts();
         head.headers.remove(header::CONTENT_LENGTH);
         if head.status == StatusCode::TOO_MANY_REQUESTS {
@@ -59,33 +49,25 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let (status, code) = match error.kind() {
-            ErrorKind::ContextFull => (StatusCode::BAD_REQUEST, Some("context_length_exceeded")),
-            ErrorKind::InvalidInput => (StatusCode::BAD_REQUEST, None),
-            ErrorKind::Busy => (StatusCode::TOO_MANY_REQUESTS, Some("rate_limit_exceeded")),
-            ErrorKind::Device | ErrorKind::OutOfMemory | ErrorKind::Cancelled => {
-                (StatusCode::SERVICE_UNAVAILABLE, None)
-            }
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, None),
-        };
-        Self { status, code, message: error.to_string() }
+        Self(error.into())
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let mut response = self.status.into_response();
+        let mut response =
+            StatusCode::from_u16(self.0.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR).into_response();
         response.extensions_mut().insert(self);
         response
     }
 }
 
-pub fn reply(body: &Value) -> Response {
+pub fn reply(body: impl ToString) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
 pub async fn unknown_route(request: Request) -> Failure {
-    let hint = "the routes are /v1/chat/completions, /v1/completions, /v1/messages, /v1/models, /health and /metrics";
+    let hint = "the main routes are /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/models";
     Failure::new(StatusCode::NOT_FOUND, format!("there is nothing at {}; {hint}", request.uri().path()))
 }
 

@@ -126,7 +126,8 @@ async fn admit_from_site(server: &Server, mut request: Request, next: Next) -> R
 
 /// Tells a browser that an admitted page may make the call that it announces.
 fn preflight(headers: &HeaderMap) -> Response {
-    let mut response = (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
+    let mut response =
+        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")]).into_response();
     if let Some(wanted) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());
     }

@@ -4,10 +4,13 @@ mod answer;
 mod connection;
 mod failure;
 mod guard;
+mod log;
 mod prepare;
 mod status;
+mod stored;
+mod tokens;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,15 +18,17 @@ use std::time::Duration;
 use axum::routing::{get, post};
 use axum::{Router, middleware};
 use clap::Args;
-use strata_core::protocol::Api;
+use serde_json::json;
+use strata_core::protocol::{Api, ResponseStore};
 use strata_core::{Engine, Error, ErrorKind, Result};
 use tokio::net::{TcpListener, lookup_host};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use self::answer::{count_tokens, respond};
+use self::answer::respond;
 use self::connection::Limits;
 use self::guard::Guard;
+use self::log::RequestLog;
 use crate::{Context, console, invalid};
 
 /// How long clients have to take their last bytes once the server stops.
@@ -59,12 +64,16 @@ pub struct Arguments {
     /// The seconds that a client has for a request's headers, and that its body may stall
     #[arg(long, value_name = "N", default_value = "20")]
     client_timeout_s: NonZero<u16>,
+    /// The RAM for responses that later requests go on from with previous_response_id, in MiB
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    stored_responses_mib: u16,
 }
 
 /// What the handlers share.
 struct Server {
     engine: Engine,
     guard: Guard,
+    store: ResponseStore,
     max_body_mib: usize,
     client_timeout: Duration,
     stopping: Stopping,
@@ -95,16 +104,17 @@ impl Stopping {
 }
 
 pub fn serve(context: Context, arguments: Arguments) -> Result<()> {
+    let (log, _log_writer) = RequestLog::start()?;
     // One thread moves all the bytes, which leaves the cores to the engine.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(PREPARING_THREADS).build().map_err(internal)?;
-    let served = runtime.block_on(listen(context, arguments));
+    let served = runtime.block_on(listen(context, arguments, log));
     // Requests that are being prepared are cancelled, but a grammar that is being compiled cannot be.
     runtime.shutdown_timeout(GRACE);
     served
 }
 
-async fn listen(context: Context, arguments: Arguments) -> Result<()> {
+async fn listen(context: Context, arguments: Arguments, log: RequestLog) -> Result<()> {
     let stopping = Stopping::listen()?;
     let address = resolve(&arguments).await?;
     let guard = Guard::new(&arguments, address.ip())?;
@@ -115,13 +125,14 @@ async fn listen(context: Context, arguments: Arguments) -> Result<()> {
     let cancelled = stopping.0.clone();
     let loading = tokio::task::spawn_blocking(move || context.open_unless(|| *cancelled.borrow()));
     let engine = loading.await.map_err(internal)??;
-    console::note(format_args!("listening on http://{}", listener.local_addr().map_err(internal)?));
+    announce(listener.local_addr().map_err(internal)?, &engine);
 
     let max_body_mib = arguments.max_body_mib.get().into();
     let client_timeout = Duration::from_secs(arguments.client_timeout_s.get().into());
-    let server = Arc::new(Server { engine, guard, max_body_mib, client_timeout, stopping: stopping.clone() });
+    let store = ResponseStore::new(usize::from(arguments.stored_responses_mib) << 20);
+    let server = Arc::new(Server { engine, guard, store, max_body_mib, client_timeout, stopping: stopping.clone() });
     let limits = Limits { connections: SPARE_CONNECTIONS + max_queue, timeout: client_timeout };
-    let serving = connection::serve_all(listener, routes(server), limits, stopping.clone());
+    let serving = connection::serve_all(listener, routes(server, log), limits, stopping.clone());
     let deadline = async {
         stopping.wait().await;
         tokio::time::sleep(GRACE).await;
@@ -132,18 +143,40 @@ async fn listen(context: Context, arguments: Arguments) -> Result<()> {
     }
 }
 
+/// Tells people on stderr, and a program in the one line that goes to stdout.
+fn announce(bound: SocketAddr, engine: &Engine) {
+    console::note(format_args!("listening on http://{bound}"));
+    let host = match bound.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        host => host,
+    };
+    let url = format!("http://{}", SocketAddr::new(host, bound.port()));
+    let line = json!({"url": url, "host": host, "port": bound.port(), "pid": std::process::id(), "model": engine.plan().model});
+    // The server is of use even if nobody reads this.
+    console::print_line(line).ok();
+}
+
 async fn resolve(Arguments { host, port, .. }: &Arguments) -> Result<SocketAddr> {
     let unknown = |cause: &dyn std::fmt::Display| invalid(format!("--host {host} is not an address: {cause}"));
     let addresses = lookup_host((host.trim_matches(['[', ']']), *port)).await.map_err(|cause| unknown(&cause))?;
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unknown(&"the name has none"))
 }
 
-fn routes(server: Arc<Server>) -> Router {
+fn routes(server: Arc<Server>, log: RequestLog) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(|call| respond(call, Api::ChatCompletions)))
         .route("/v1/completions", post(|call| respond(call, Api::Completions)))
         .route("/v1/messages", post(|call| respond(call, Api::Messages)))
-        .route("/v1/messages/count_tokens", post(count_tokens))
+        .route("/v1/messages/count_tokens", post(|call| tokens::count(call, Api::Messages)))
+        .route("/v1/messages/apply-template", post(|call| tokens::apply_template(call, Api::Messages)))
+        .route("/v1/responses", post(|call| respond(call, Api::Responses)))
+        .route("/v1/responses/input_tokens", post(|call| tokens::count(call, Api::Responses)))
+        .route("/v1/responses/apply-template", post(|call| tokens::apply_template(call, Api::Responses)))
+        .route("/v1/responses/{id}", get(stored::get).delete(stored::delete))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/apply-template", post(|call| tokens::apply_template(call, Api::ChatCompletions)))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/health", get(status::health))
@@ -151,6 +184,7 @@ fn routes(server: Arc<Server>) -> Router {
         .fallback(failure::unknown_route)
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(middleware::from_fn_with_state(server.clone(), guard::admit))
+        .layer(middleware::from_fn_with_state(log, log::record))
         .with_state(server)
 }
 

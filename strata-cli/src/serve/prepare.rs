@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::connection::{Connection, InUse};
 use super::failure::Failure;
+use super::log::Entry;
 use super::{Server, internal};
 
 /// Past its first timeout, a body must arrive at this many bytes a second on average.
@@ -27,6 +28,7 @@ pub struct Call {
     pub server: Arc<Server>,
     /// In the scope of the client's key.
     engine: Engine,
+    pub entry: Entry,
     connection: Connection,
     body: Body,
 }
@@ -36,10 +38,11 @@ impl FromRequest<Arc<Server>> for Call {
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Failure> {
         let (mut head, body) = request.into_parts();
-        let (Some(engine), Some(connection)) = (head.extensions.remove(), head.extensions.remove()) else {
+        let passed = (head.extensions.remove(), head.extensions.remove(), head.extensions.remove());
+        let (Some(engine), Some(entry), Some(connection)) = passed else {
             return Err(internal("a request has not passed the guard").into());
         };
-        Ok(Self { server: server.clone(), engine, connection, body })
+        Ok(Self { server: server.clone(), engine, entry, connection, body })
     }
 }
 
@@ -47,17 +50,17 @@ impl Call {
     /// Gives the body's JSON to `work`, on another thread. The [`InUse`] must last until the response is sent.
     pub async fn prepare<T: Send + 'static>(
         self,
-        work: impl FnOnce(&Engine, &mut Submission, Value) -> strata_core::Result<T> + Send + 'static,
+        work: impl FnOnce(&mut Submission, Value) -> strata_core::Result<T> + Send + 'static,
     ) -> Result<(T, InUse), Failure> {
-        let Self { server, engine, connection, body } = self;
+        let Self { server, engine, connection, body, .. } = self;
         let prepared = async {
-            let mut submission = Submission::new(&engine);
+            let mut submission = Submission::new(&engine).with_store(server.store.clone());
             let bytes = read_body(body, &server, &mut submission).await?;
             let in_use = connection.keep_open();
             let _cancel = CancelOnDrop(submission.cancellation());
             let task = tokio::task::spawn_blocking(move || {
                 let is_large = bytes.len() >= LARGE_BODY;
-                let prepared = submission.parse(bytes).and_then(|json| work(&engine, &mut submission, json));
+                let prepared = submission.parse(bytes).and_then(|json| work(&mut submission, json));
                 if is_large {
                     return_freed_memory();
                 }

@@ -28,17 +28,17 @@ fn describe(plan: &Plan) -> Value {
 pub async fn models(State(server): State<Arc<Server>>) -> Response {
     let plan = server.engine.plan();
     let name = &plan.model;
-    reply(&json!({"object": "list", "data": [describe(plan)], "has_more": false, "first_id": name, "last_id": name}))
+    reply(json!({"object": "list", "data": [describe(plan)], "has_more": false, "first_id": name, "last_id": name}))
 }
 
 /// Every name means the one model, as it does in a request.
 pub async fn model(State(server): State<Arc<Server>>) -> Response {
-    reply(&describe(server.engine.plan()))
+    reply(describe(server.engine.plan()))
 }
 
 pub async fn health(State(server): State<Arc<Server>>) -> Result<Response, Failure> {
     server.engine.health().map_err(|cause| Failure::new(StatusCode::SERVICE_UNAVAILABLE, cause.to_string()))?;
-    Ok(reply(&json!({"status": "ok"})))
+    Ok(reply(json!({"status": "ok"})))
 }
 
 /// In Prometheus's text format.

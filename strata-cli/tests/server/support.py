@@ -59,22 +59,29 @@ def events(lines):
 
 
 class Server(Client):
-    def __init__(self, *options, model=TINY, environment=None, files=None, **settings):
+    def __init__(self, *options, model=TINY, environment=None, files=None, reads_log=True, **settings):
         command = [os.environ["TEST_STRATA"], "serve", "--port", "0", "--model", str(model), *options]
         for key, value in ({"backend": "cpu", "threads": 1} | settings).items():
             command += ["--set", f"{key}={value}"]
         environment = {"HOME": "/nonexistent"} | (environment or {})
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+        )
         if files:
             resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE, (files, files))
-        log = []
-        for line in self.process.stderr:
-            if line.startswith("listening on"):
-                super().__init__(int(line.rsplit(":", 1)[1]))
-                threading.Thread(target=self.process.stderr.read, daemon=True).start()
-                return
-            log.append(line)
-        raise AssertionError(f"the server did not start: {log}")
+        announcement = self.process.stdout.readline()
+        assert announcement, f"the server did not start: {self.process.stderr.read()}"
+        self.address = json.loads(announcement)
+        super().__init__(self.address["port"])
+        self.log = []
+        self.reader = threading.Thread(target=self.log.extend, args=[self.process.stderr], daemon=True)
+        if reads_log:
+            self.reader.start()
+
+    def requests(self):
+        """The fields of each request's line in the log."""
+        lines = [line.split()[1:] for line in self.log if line.startswith("request ")]
+        return [dict(field.split("=", 1) for field in fields) for fields in lines]
 
     def __enter__(self):
         return self
@@ -82,6 +89,9 @@ class Server(Client):
     def __exit__(self, *_):
         self.process.terminate()
         assert self.process.wait(60) == 0
+        if self.reader.is_alive():
+            self.reader.join()
+        self.process.stdout.close()
         self.process.stderr.close()
 
     def status(self, name):

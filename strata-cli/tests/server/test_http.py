@@ -154,8 +154,10 @@ class Answers(unittest.TestCase):
         self.assertGreaterEqual(chat["usage"]["completion_tokens_details"]["reasoning_tokens"], 5)
 
         request |= {"thinking": {"type": "enabled", "budget_tokens": 5}, "output_config": {"format": shape}}
-        blocks = [{"type": "thinking", "thinking": reasoning, "signature": ""}, {"type": "text", "text": "42"}]
-        self.assertEqual(server.call("/v1/messages", request).json["content"], blocks)
+        blocks = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": "42"}]
+        content = server.call("/v1/messages", request).json["content"]
+        self.assertTrue(content[0].pop("signature"))
+        self.assertEqual(content, blocks)
         stream = events(server.call("/v1/messages", request | {"stream": True}).text.split("\n"))
         self.assertEqual("".join(event.get("delta", {}).get("thinking", "") for event in stream), reasoning)
         edges = [(event["type"], event["index"]) for event in stream if "index" in event and "delta" not in event]

@@ -145,6 +145,10 @@ pub struct Tool {
     pub description: Option<String>,
     /// The JSON Schema of its arguments. Without one it takes none.
     pub parameters: Option<Value>,
+    /// Its calls are held to `parameters` even where the model is free not to call.
+    pub strict: bool,
+    /// It can be called, but the prompt does not list it. A message may describe it, which keeps the prefix cached.
+    pub deferred: bool,
     /// Further fields, for a chat template that reads them.
     pub template_fields: Map<String, Value>,
 }
@@ -152,7 +156,7 @@ pub struct Tool {
 impl Tool {
     /// A tool with no further fields.
     pub fn new(name: impl Into<String>, description: Option<String>, parameters: Option<Value>) -> Self {
-        Self { name: name.into(), description, parameters, template_fields: Map::new() }
+        Self { name: name.into(), description, parameters, strict: false, deferred: false, template_fields: Map::new() }
     }
 }
 
@@ -188,4 +192,35 @@ pub enum ToolChoice {
     Required,
     /// The reply is one call of this tool that fits its schema.
     Named(String),
+    /// The model is told of all tools, which keeps the prefix cached, but may call only these.
+    Allowed {
+        /// The tools' names.
+        names: Vec<String>,
+        /// Whether it must call one.
+        required: bool,
+    },
+}
+
+impl ToolChoice {
+    /// What the APIs mean by `none`. Agents send it with a long history, whose prefix must stay cached.
+    pub(crate) const NO_CALL: Self = Self::Allowed { names: Vec::new(), required: false };
+
+    pub(crate) fn requires_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_) | Self::Allowed { required: true, .. })
+    }
+}
+
+/// What follows a conversation's last message.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NextTurn {
+    /// `Continue` if it is the assistant's and has no calls, and else `New`.
+    #[default]
+    Auto,
+    /// A new turn of the assistant's.
+    New,
+    /// The rest of that message, which is the assistant's: a prefill.
+    Continue,
+    /// Whatever the model writes, as the prompt opens no turn.
+    Unopened,
 }

@@ -1,5 +1,6 @@
 //! One answer as it is written: from logits to tokens, and from tokens to events.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -7,12 +8,18 @@ use super::budget::Reservation;
 use super::stream::Channel;
 use super::{Done, Event, FinishReason, Request, Timings, Token, Usage};
 use crate::Result;
-use crate::decode::{Logits, Sampler, Tally, Writer, likeliest, log_probability};
+use crate::backend::MAX_WINDOW;
+use crate::decode::{Logits, Output, Sampler, Tally, Writer, likeliest, log_probability};
+use crate::model::Model;
 use crate::text::{Language, Part, Reply};
 
 pub struct Answer {
     pub channel: Arc<Channel>,
     pub pcie_share: Option<f32>,
+    /// Text that is sent once the prompt is read.
+    pub echo: String,
+    /// Whether each token of the prompt gets an event, and so needs the logits before it.
+    pub scores_prompt: bool,
     language: Arc<Language>,
     sampler: Sampler,
     reply: Reply,
@@ -20,6 +27,7 @@ pub struct Answer {
     mask: Vec<f32>,
     logprobs: Option<usize>,
     ignore_eos: bool,
+    hide_reasoning: bool,
     most_tokens: usize,
     /// Whether the model or a stop string has ended it.
     stopped: bool,
@@ -45,12 +53,15 @@ impl Answer {
         Self {
             channel,
             pcie_share: request.pcie_frac,
+            echo: String::new(),
+            scores_prompt: request.scores_prompt(),
             mask: vec![0.0; if reply.is_constrained() { language.tokenizer().vocabulary_size() } else { 0 }],
             language,
             sampler,
             reply,
             logprobs: request.logprobs,
             ignore_eos: request.ignore_eos,
+            hide_reasoning: request.hide_reasoning,
             most_tokens: request.max_tokens.map_or(context_left, |most| most.min(context_left)),
             stopped: false,
             events: Vec::new(),
@@ -69,14 +80,62 @@ impl Answer {
         self.report_progress(cached_tokens);
     }
 
-    pub fn report_progress(&self, read: usize) {
+    /// Takes in a pass over these positions of the prompt. After the last, the model's first output is that of the
+    /// prompt's last token.
+    pub fn follow(&mut self, model: &mut Model, prompt: &[u32], pass: Range<usize>) -> Result<()> {
+        if self.scores_prompt {
+            self.score(model, prompt, pass.clone())?;
+        }
+        self.report_progress(pass.end);
+        if pass.end == prompt.len() && !self.echo.is_empty() {
+            self.events.push(Event::Text(std::mem::take(&mut self.echo)));
+        }
+        if !self.events.is_empty() {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    fn score(&mut self, model: &mut Model, prompt: &[u32], pass: Range<usize>) -> Result<()> {
+        if pass.start == 0 {
+            self.events.push(Event::Token(Token { id: prompt[0], logprob: f32::NAN, top: Vec::new() }));
+        }
+        for (row, &id) in prompt[pass.start + 1..].iter().take(pass.len()).enumerate() {
+            if row > 0 && row % MAX_WINDOW == 0 {
+                model.more_logits(row..pass.len().min(row + MAX_WINDOW))?;
+            }
+            self.report_token(&mut Output::new(model.backend(), row % MAX_WINDOW)?, id)?;
+        }
+        if pass.end == prompt.len() { model.more_logits(pass.len() - 1..pass.len()) } else { Ok(()) }
+    }
+
+    fn report_token(&mut self, logits: &mut dyn Logits, id: u32) -> Result<()> {
+        if let Some(count) = self.logprobs {
+            let token = Token { id, logprob: log_probability(logits, id)?, top: likeliest(logits, count)? };
+            self.events.push(Event::Token(token));
+        }
+        Ok(())
+    }
+
+    fn report_parts(&mut self, parts: Vec<Part>) {
+        self.events.extend(parts.into_iter().filter_map(|part| match part {
+            Part::Reasoning(text) => (!self.hide_reasoning).then_some(Event::Reasoning(text)),
+            Part::Text(text) => Some(Event::Text(text)),
+            Part::ToolCall(call) => Some(Event::ToolCall(call)),
+            Part::CallStart(call) => Some(Event::ToolCallStart(call)),
+            Part::Arguments(text) => Some(Event::ToolArguments(text)),
+            Part::CallEnd => None,
+        }));
+    }
+
+    fn report_progress(&self, read: usize) {
         self.channel.send([Event::Progress { read, total: self.usage.prompt_tokens }], self.usage);
     }
 
     /// Sends what was held back, and returns the last event.
     pub fn finish(&mut self, tally: Tally) -> Done {
         let parts = self.reply.finish();
-        self.events.extend(parts.into_iter().map(event_of));
+        self.report_parts(parts);
         self.flush();
         let reason = match (self.stopped || self.reply.is_stopped(), self.reply.called_tool()) {
             (true, true) => FinishReason::ToolCalls,
@@ -97,7 +156,8 @@ impl Answer {
             drafts_offered,
             drafts_accepted,
         };
-        Done { reason, stop_string: self.reply.stop_string().map(str::to_owned), usage: self.usage, timings }
+        let stop_string = self.reply.stop_string().map(str::to_owned);
+        Done { reason, stop_string, usage: self.usage, timings, warnings: self.reply.warnings().to_vec() }
     }
 
     fn pick(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32> {
@@ -117,11 +177,9 @@ impl Writer for Answer {
         self.first_token.get_or_insert_with(Instant::now);
         let id = self.pick(logits, position)?;
         self.sampler.accept(id);
-        if let Some(count) = self.logprobs {
-            let token = Token { id, logprob: log_probability(logits, id)?, top: likeliest(logits, count)? };
-            self.events.push(Event::Token(token));
-        }
-        self.events.extend(self.reply.push(id)?.into_iter().map(event_of));
+        self.report_token(logits, id)?;
+        let parts = self.reply.push(id)?;
+        self.report_parts(parts);
         self.usage.completion_tokens += 1;
         self.usage.reasoning_tokens = self.reply.reasoning_tokens();
         self.stopped = self.reply.is_stopped() || !self.ignore_eos && self.language.tokenizer().is_end(id);
@@ -134,13 +192,5 @@ impl Writer for Answer {
 
     fn flush(&mut self) {
         self.channel.send(self.events.drain(..), self.usage);
-    }
-}
-
-fn event_of(part: Part) -> Event {
-    match part {
-        Part::Reasoning(text) => Event::Reasoning(text),
-        Part::Text(text) => Event::Text(text),
-        Part::ToolCall(call) => Event::ToolCall(call),
     }
 }

@@ -9,6 +9,7 @@ enum Entry {
     Progress { read: u32 },
     Reasoning { bytes: u32 },
     Text { bytes: u32 },
+    ToolArguments { bytes: u32 },
     Token,
     Other,
 }
@@ -36,6 +37,7 @@ impl Backlog {
             }
             Event::Reasoning(text) => Entry::Reasoning { bytes: self.push_text(&text) },
             Event::Text(text) => Entry::Text { bytes: self.push_text(&text) },
+            Event::ToolArguments(text) => Entry::ToolArguments { bytes: self.push_text(&text) },
             Event::Token(token) => {
                 self.tokens.push_back(token);
                 Entry::Token
@@ -53,6 +55,7 @@ impl Backlog {
             Entry::Progress { read } => Some(Event::Progress { read: read as usize, total: self.prompt_tokens }),
             Entry::Reasoning { bytes } => Some(Event::Reasoning(self.pop_text(bytes))),
             Entry::Text { bytes } => Some(Event::Text(self.pop_text(bytes))),
+            Entry::ToolArguments { bytes } => Some(Event::ToolArguments(self.pop_text(bytes))),
             Entry::Token => self.tokens.pop_front().map(Event::Token),
             Entry::Other => self.others.pop_front(),
         }

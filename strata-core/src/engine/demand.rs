@@ -83,7 +83,7 @@ impl Size {
     fn of_tools(source: &Source) -> Self {
         let mut size = Self::default();
         let Source::Chat(conversation) = source else { return size };
-        for Tool { name, description, parameters, template_fields } in &conversation.tools {
+        for Tool { name, description, parameters, template_fields, .. } in &conversation.tools {
             size.add_object(2);
             size.add_fields(template_fields, 3);
             description.iter().chain([name]).for_each(|text| size.add_text(text));
@@ -154,14 +154,16 @@ pub fn rendering(source: &Source, request: &Request, most_text: usize) -> usize 
 /// What holds the reply to its form: the grammar, its mask, and the schemas that type a call's arguments.
 pub fn rules(source: &Source, request: &Request, vocabulary: usize) -> usize {
     let tools = Size::of_tools(source).bytes;
+    let has_strict_tool = matches!(source, Source::Chat(chat) if chat.tools.iter().any(|tool| tool.strict));
     let enforced = match (&request.constraint, &request.tool_choice) {
         (Some(Constraint::JsonSchema(schema)), _) => Some(tools + Size::of(schema).bytes),
         // Each character may be a node of its syntax tree.
-        (Some(Constraint::Regex(regex)), _) => Some(tools + 8 * regex.len()),
-        (None, ToolChoice::Required | ToolChoice::Named(_)) => Some(tools),
-        (None, _) => None,
+        (Some(Constraint::Regex(text) | Constraint::Grammar(text)), _) => Some(tools + 8 * text.len()),
+        (None, ToolChoice::Auto | ToolChoice::None) if !has_strict_tool => None,
+        (None, ToolChoice::Allowed { names, .. }) if names.is_empty() => Some(0),
+        (None, _) => Some(tools),
     };
-    let has_mask = enforced.is_some() || request.reasoning_budget.is_some();
+    let has_mask = enforced.is_some() || request.reasoning_budget.is_some() || request.min_tokens > 0;
     let mask = if has_mask { vocabulary * size_of::<f32>() } else { 0 };
     let stops: usize = request.stop.iter().map(|stop| 2 * ALLOCATION + stop.len()).sum();
     tools + stops + mask + enforced.map_or(0, |bytes| (GRAMMAR + GRAMMAR_COPIES * bytes).min(LARGEST_GRAMMAR))
@@ -182,9 +184,11 @@ pub fn events(request: &Request, prompt_tokens: usize, answer_tokens: usize) -> 
 pub fn event(event: &Event) -> usize {
     match event {
         Event::Progress { .. } | Event::Done(_) => EVENT,
-        Event::Text(text) | Event::Reasoning(text) => text_event(text.len()),
+        Event::Text(text) | Event::Reasoning(text) | Event::ToolArguments(text) => text_event(text.len()),
         Event::Token(token) => token_event(token.top.len()),
-        Event::ToolCall(call) => 2 * size_of::<Event>() + text_event(call.name.len() + call.arguments.len()),
+        Event::ToolCall(call) | Event::ToolCallStart(call) => {
+            2 * size_of::<Event>() + text_event(call.name.len() + call.arguments.len())
+        }
     }
 }
 

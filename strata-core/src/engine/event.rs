@@ -23,6 +23,11 @@ pub enum Event {
     Text(String),
     /// A complete call of a tool.
     ToolCall(ToolCall),
+    /// A call that is still being written, with the start of its arguments. Sent only if the request sets
+    /// `stream_tool_calls`, and then in place of that call's [`Event::ToolCall`].
+    ToolCallStart(ToolCall),
+    /// More of that call's arguments. They stay incomplete if the answer ends within them.
+    ToolArguments(String),
     /// The last event.
     Done(Done),
 }
@@ -33,7 +38,7 @@ pub enum Event {
 pub struct Token {
     /// The token's id.
     pub id: u32,
-    /// Its natural log-probability.
+    /// Its natural log-probability; not a number for the first token of an echoed prompt.
     pub logprob: f32,
     /// The likeliest tokens at its place with their log-probabilities, best first.
     pub top: Vec<(u32, f32)>,
@@ -51,6 +56,8 @@ pub struct Done {
     pub usage: Usage,
     /// Where its time went.
     pub timings: Timings,
+    /// What the request's schemas demand and the answer was not held to.
+    pub warnings: Vec<String>,
 }
 
 /// Why an answer ended.

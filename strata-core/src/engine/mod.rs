@@ -44,7 +44,7 @@ use self::queue::{Job, Order, Task};
 use self::score::Scoring;
 use crate::config::Settings;
 use crate::decode::Sampling;
-use crate::error::{ensure, error};
+use crate::error::{Detail, ensure, error};
 use crate::gguf::{Gguf, mistakes};
 use crate::prefill::Scope;
 use crate::text::{Language, Template, Tokenizer};
@@ -128,6 +128,10 @@ impl Engine {
         self.inner.language.tokenizer()
     }
 
+    pub(crate) fn scope(&self) -> Scope {
+        self.scope
+    }
+
     pub(crate) fn language(&self) -> &Arc<Language> {
         &self.inner.language
     }
@@ -191,11 +195,13 @@ impl Engine {
         let Plan { context, vocabulary, .. } = *self.plan();
         let tokens = prompt.len();
         ensure!(tokens > 0, InvalidInput, "the prompt is empty");
-        ensure!(
-            tokens + free <= context,
-            ContextFull,
-            "the prompt has {tokens} tokens, which leaves no room in the context of {context}; shorten it or raise max_context"
-        );
+        if tokens + free > context {
+            let error = error!(
+                ContextFull,
+                "the prompt has {tokens} tokens, which leaves no room in the context of {context}; shorten it or raise max_context"
+            );
+            return Err(error.with(Detail::Overflow { tokens: tokens.max(context + 1), context }));
+        }
         match prompt.iter().position(|&token| token as usize >= vocabulary) {
             Some(index) => Err(error!(
                 InvalidInput,

@@ -22,6 +22,16 @@ impl Engine {
         Reservation::empty(self.inner.budget.clone())
     }
 
+    /// The seed of a request that names none.
+    pub(crate) fn default_seed(&self) -> u64 {
+        if self.inner.reproducible { 0 } else { RandomState::new().hash_one(()) }
+    }
+
+    /// The most requests that can be active or waiting.
+    pub(crate) fn capacity(&self) -> usize {
+        self.inner.thread.queue.capacity
+    }
+
     pub(crate) fn render_source(
         &self,
         source: Source,
@@ -48,7 +58,7 @@ impl Engine {
         reservation: &mut Reservation,
         cancellation: &Cancellation,
     ) -> Result<Stream> {
-        let Inner { thread, plan, language, sampling, reproducible, longest_token, .. } = &*self.inner;
+        let Inner { thread, plan, language, sampling, longest_token, .. } = &*self.inner;
         request.check(plan.vocabulary)?;
         if let Source::Text(text) = source {
             language.tokenizer().check_length(text, plan.context)?;
@@ -56,35 +66,51 @@ impl Engine {
         thread.queue.check_capacity()?;
         let rules = demand::rules(&source, request, plan.vocabulary);
         reservation.grow_to(rules + demand::rendering(&source, request, (plan.context + 1) * longest_token))?;
-        let (prompt, reply) = self.prepare(source, request, cancellation)?;
+        let (prompt, reply, echo) = self.prepare(source, request, cancellation)?;
         cancellation.check()?;
-        self.check_prompt(&prompt, 1)?;
+        self.check_prompt(&prompt, usize::from(request.max_tokens != Some(0)))?;
 
         let context_left = plan.context - prompt.len();
         let expected_tokens = request.max_tokens.unwrap_or(EXPECTED_TOKENS).min(context_left);
-        let answering = rules + demand::answering(request, prompt.len());
-        let events = demand::events(request, prompt.len(), expected_tokens);
+        let answering = rules + demand::answering(request, prompt.len()) + echo.len();
+        let echoed_tokens = if request.echo { prompt.len() } else { 0 };
+        let events = demand::events(request, prompt.len(), echoed_tokens + expected_tokens);
         reservation.grow_to(answering + events)?;
         let channel = Arc::new(Channel::new(reservation.split_off(events)));
-        let seed = if *reproducible { 0 } else { RandomState::new().hash_one(()) };
+        let seed = self.default_seed();
         let sampler = Sampler::new(request.sampling(&Sampling { seed, ..sampling.clone() }), &prompt);
         let reservation = reservation.split_off(answering);
-        let answer = Answer::new(request, language.clone(), sampler, reply, context_left, channel.clone(), reservation);
+        let mut answer =
+            Answer::new(request, language.clone(), sampler, reply, context_left, channel.clone(), reservation);
+        answer.echo = echo;
         let scope = request.cache_salt.as_ref().map_or(self.scope, |salt| self.scope.salted(salt));
         self.enqueue(scope, prompt, Task::Answer(Box::new(answer)))?;
         Ok(Stream::new(channel, self.clone()))
     }
 
-    fn prepare(&self, source: Source, request: &Request, cancellation: &Cancellation) -> Result<(Vec<u32>, Reply)> {
+    /// The prompt, the reader of its reply, and the text to echo.
+    fn prepare(
+        &self,
+        source: Source,
+        request: &Request,
+        cancellation: &Cancellation,
+    ) -> Result<(Vec<u32>, Reply, String)> {
         let rules = request.rules();
-        let tokens = match source {
+        let (tokens, echo) = match source {
             Source::Chat(conversation) => {
                 let chat = Chat { context: Some(self.plan().context), ..request.chat(conversation) };
-                return self.language().chat_until(&chat, &rules, cancellation);
+                let (tokens, reply) = self.language().chat_until(&chat, &rules, cancellation)?;
+                return Ok((tokens, reply, if request.echo { chat.prefill()? } else { String::new() }));
             }
-            Source::Text(text) => self.tokenizer().encode_prompt_until(text, cancellation)?,
-            Source::Tokens(tokens) => tokens.into(),
+            Source::Text(text) => {
+                (self.tokenizer().encode_prompt_until(text, cancellation)?, request.echo.then(|| text.to_owned()))
+            }
+            Source::Tokens(tokens) if request.echo => {
+                self.check_prompt(tokens, 0)?;
+                (tokens.into(), Some(self.tokenizer().decode(tokens, true)?))
+            }
+            Source::Tokens(tokens) => (tokens.into(), None),
         };
-        Ok((tokens, self.language().completion_until(&rules, cancellation)?))
+        Ok((tokens, self.language().completion_until(&rules, cancellation)?, echo.unwrap_or_default()))
     }
 }

@@ -106,7 +106,7 @@ pub struct Queue {
     state: Mutex<State>,
     changed: Condvar,
     /// The most requests that may be active or waiting.
-    capacity: usize,
+    pub capacity: usize,
 }
 
 impl Queue {

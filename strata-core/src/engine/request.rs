@@ -3,14 +3,15 @@
 use serde_json::{Map, Value};
 
 use crate::Result;
-use crate::chat::{Conversation, ToolChoice};
+use crate::chat::{Conversation, NextTurn, ToolChoice};
 use crate::decode::Sampling;
 use crate::error::ensure;
 use crate::text::{Chat, Constraint, Rules};
 
 const MOST_TOP_LOGPROBS: usize = 256;
+const MOST_STOP_TOKENS: usize = 256;
 /// No grammar may be longer, so no RAM is reserved to compile one.
-const LONGEST_REGEX: usize = 4 << 20;
+const LONGEST_GRAMMAR: usize = 4 << 20;
 
 /// What the model continues.
 #[derive(Debug, Clone, PartialEq)]
@@ -45,10 +46,21 @@ pub(crate) enum Source<'a> {
 pub struct Request {
     /// The prompt.
     pub input: Input,
-    /// The most tokens in the answer. The end of the context limits it too.
+    /// What follows a conversation's last message.
+    pub next_turn: NextTurn,
+    /// The answer's text starts with the raw prompt, or with the message that it continues. With `logprobs`, a raw
+    /// prompt's tokens come first, each with its log-probability.
+    pub echo: bool,
+    /// The most tokens in the answer. The end of the context limits it too. With 0, the prompt is only cached.
     pub max_tokens: Option<usize>,
+    /// Neither an end token nor a stop string ends the answer before it has so many tokens.
+    pub min_tokens: usize,
     /// The answer ends before the first of these strings.
     pub stop: Vec<String>,
+    /// It also ends before any of these tokens.
+    pub stop_tokens: Vec<u32>,
+    /// The string or token that ends the answer is a part of its text.
+    pub keep_stop: bool,
     /// Goes on past the model's end token, for benchmarks.
     pub ignore_eos: bool,
 
@@ -82,7 +94,11 @@ pub struct Request {
     pub tool_choice: ToolChoice,
     /// Ends the answer after its first tool call.
     pub single_tool_call: bool,
-    /// Holds the answer to a JSON Schema or a regular expression.
+    /// Asks for calls in pieces, from [`Event::ToolCallStart`](crate::Event::ToolCallStart) on.
+    pub stream_tool_calls: bool,
+    /// The tools came as OpenAI's older `functions`, so a [`Response`](crate::Response) has a `function_call`.
+    pub(crate) has_functions: bool,
+    /// Holds the answer to a JSON Schema, a regular expression or a grammar.
     pub constraint: Option<Constraint>,
 
     /// Turns reasoning on or off, where the chat template can.
@@ -91,6 +107,8 @@ pub struct Request {
     pub reasoning_effort: Option<String>,
     /// The most tokens of reasoning, after which the model is made to answer.
     pub reasoning_budget: Option<usize>,
+    /// Leaves the reasoning out of the events.
+    pub hide_reasoning: bool,
     /// Further inputs of the chat template.
     pub template_variables: Map<String, Value>,
 
@@ -108,10 +126,14 @@ impl Request {
     }
 
     pub(super) fn chat(&self, Conversation { messages, tools }: Conversation) -> Chat {
+        // Small models answer far better without tools in sight. Only an agent's long prefix is worth showing them for.
+        let hides_tools =
+            self.tool_choice == ToolChoice::NO_CALL && messages.iter().all(|message| message.tool_calls.is_empty());
         Chat {
             messages,
             tools,
-            tool_choice: self.tool_choice.clone(),
+            tool_choice: if hides_tools { ToolChoice::None } else { self.tool_choice.clone() },
+            next_turn: self.next_turn,
             single_call: self.single_tool_call,
             thinking: self.thinking,
             effort: self.reasoning_effort.clone(),
@@ -121,7 +143,15 @@ impl Request {
     }
 
     pub(super) fn rules(&self) -> Rules {
-        Rules { stop: self.stop.clone(), constraint: self.constraint.clone(), reasoning_budget: self.reasoning_budget }
+        Rules {
+            stop: self.stop.clone(),
+            stop_tokens: self.stop_tokens.clone(),
+            keeps_stop: self.keep_stop,
+            min_tokens: self.min_tokens,
+            streams_calls: self.stream_tool_calls,
+            constraint: self.constraint.clone(),
+            reasoning_budget: self.reasoning_budget,
+        }
     }
 
     pub(super) fn sampling(&self, defaults: &Sampling) -> Sampling {
@@ -137,6 +167,11 @@ impl Request {
             bias: self.logit_bias.clone(),
             seed: self.seed.unwrap_or(defaults.seed),
         }
+    }
+
+    /// Whether a raw prompt's tokens get log-probabilities too.
+    pub(crate) fn scores_prompt(&self) -> bool {
+        self.echo && self.logprobs.is_some() && matches!(self.input, Input::Text(_) | Input::Tokens(_))
     }
 
     /// Checks every number against its range.
@@ -163,15 +198,21 @@ impl Request {
             ensure!(known, InvalidInput, "logit_bias names token {token}, but the vocabulary has {vocabulary}");
             ensure!(bias <= 1e9, InvalidInput, "logit_bias is {bias} for token {token}, but must be at most 1e9");
         }
-        if let Some(Constraint::Regex(regex)) = &self.constraint {
-            let bytes = regex.len();
+        if let Some(constraint @ (Constraint::Regex(source) | Constraint::Grammar(source))) = &self.constraint {
+            let name = if matches!(constraint, Constraint::Regex(_)) { "regex" } else { "grammar" };
+            let bytes = source.len();
             ensure!(
-                bytes <= LONGEST_REGEX,
+                bytes <= LONGEST_GRAMMAR,
                 InvalidInput,
-                "regex has {bytes} bytes, more than the limit of {LONGEST_REGEX}"
+                "{name} has {bytes} bytes, more than the limit of {LONGEST_GRAMMAR}"
             );
         }
-        ensure!(self.max_tokens != Some(0), InvalidInput, "max_tokens must be at least 1");
+        let are_known = self.stop_tokens.iter().all(|&token| (token as usize) < vocabulary);
+        ensure!(are_known, InvalidInput, "stop_token_ids names a token beyond the vocabulary of {vocabulary}");
+        let are_few = self.stop_tokens.len() <= MOST_STOP_TOKENS;
+        ensure!(are_few, InvalidInput, "stop_token_ids has more than the limit of {MOST_STOP_TOKENS} tokens");
+        let can_be_met = self.max_tokens.is_none_or(|most| self.min_tokens <= most);
+        ensure!(can_be_met, InvalidInput, "min_tokens is more than max_tokens");
         let top = self.logprobs.unwrap_or(0);
         ensure!(
             top <= MOST_TOP_LOGPROBS,

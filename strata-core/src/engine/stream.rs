@@ -160,7 +160,7 @@ impl Stream {
         self.channel.change(|state| {
             let reason = FinishReason::Cancelled;
             let timings = Timings::default();
-            state.end = Some(Ok(Done { reason, stop_string: None, usage: state.usage, timings }));
+            state.end = Some(Ok(Done { reason, stop_string: None, usage: state.usage, timings, warnings: Vec::new() }));
         });
     }
 }

@@ -11,7 +11,7 @@ use super::stream::Channel;
 use super::{Done, Plan, report};
 use crate::backend::Counters;
 use crate::config::Settings;
-use crate::decode::{Decoder, Sequence};
+use crate::decode::{Decoder, Sequence, Writer};
 use crate::model::Model;
 use crate::prefill::{Cache, Chunking, Conversation, Prefill};
 use crate::{Error, ErrorKind, Log, Result};
@@ -168,8 +168,8 @@ impl Worker {
             match task {
                 Task::Score(scoring) => scoring.follow(&mut self.model, prefill, pass.clone())?,
                 Task::Answer(answer) => {
-                    answer.report_progress(pass.end);
-                    if !prefill.is_done() {
+                    answer.follow(&mut self.model, &prefill.conversation.tokens, pass.clone())?;
+                    if !prefill.is_done() || answer.remaining() == 0 {
                         prefill.remember(&mut self.model, pass.start)?;
                     }
                 }
@@ -194,7 +194,9 @@ impl Worker {
             (Ok(rows), Task::Answer(answer)) => {
                 self.counters[prefill.conversation.slot] = self.model.backend().counters();
                 let sequence = self.sequences.push_mut(Sequence::new(prefill.conversation, *answer));
-                if let Err(error) = self.decoder.begin(&mut self.model, sequence, rows) {
+                if !sequence.has_ended()
+                    && let Err(error) = self.decoder.begin(&mut self.model, sequence, rows)
+                {
                     sequence.outcome = Err(error);
                 }
             }
@@ -307,6 +309,7 @@ impl Worker {
 /// The first position of a prompt whose logits the task needs.
 fn first_output(task: &Task, tokens: usize) -> usize {
     match task {
+        Task::Answer(answer) if answer.scores_prompt => 0,
         Task::Answer(_) => tokens - 1,
         Task::Score(scoring) => scoring.options.first,
     }

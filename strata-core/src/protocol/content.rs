@@ -10,6 +10,7 @@ use crate::{Error, Result};
 
 /// Claude Code opens its system prompt with this and some `key=value;` pairs, which change from request to request.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+const REASONING: [&str; 3] = ["thinking", "redacted_thinking", "reasoning"];
 /// Fields that mean something only to the server that wrote them.
 const OPAQUE: [&str; 6] = ["cache_control", "data", "encrypted_content", "encrypted_index", "result", "signature"];
 
@@ -65,10 +66,10 @@ impl TryFrom<Value> for Part {
     type Error = Error;
 
     fn try_from(part: Value) -> Result<Self> {
-        let is_bare = part.as_object().is_some_and(|fields| fields.len() == 1) && part["type"].is_string();
-        let text = text_of(&part);
-        ensure!(!is_bare || text.is_empty(), InvalidInput, "this part of the type {} has no content", part["type"]);
-        Ok(Self(text))
+        let kind = part["type"].as_str().unwrap_or_default();
+        let is_bare = attachment(kind).is_some() && part.as_object().is_some_and(|fields| fields.len() == 1);
+        ensure!(!is_bare, InvalidInput, "this part of the type {kind} has no content");
+        Ok(Self(text_of(&part)))
     }
 }
 
@@ -87,12 +88,10 @@ pub fn text_of(part: &Value) -> String {
         _ => match part["type"].as_str().unwrap_or_default() {
             "text" | "input_text" | "output_text" => text_of(&part["text"]),
             "refusal" => text_of(&part["refusal"]),
-            "image" | "image_url" | "input_image" | "computer_screenshot" => unreadable("An image"),
-            "audio" | "audio_url" | "input_audio" => unreadable("A recording"),
-            "video" | "video_url" | "input_video" => unreadable("A video"),
+            kind if REASONING.contains(&kind) => String::new(),
             "document" if source["type"] == "text" => lines(&[&part["title"], &part["context"], &source["data"]]),
             "document" if source["type"] == "content" => lines(&[&part["title"], &part["context"], &source["content"]]),
-            "document" | "file" | "input_file" => unreadable("A file"),
+            kind if let Some(what) = attachment(kind) => unreadable(what),
             "search_result" => lines(&[&part["title"], source, &part["content"]]),
             "tool_reference" => format!("You can now call the tool {}.", text_of(&part["tool_name"])),
             "" => match part.as_object().filter(|fields| fields.len() == 1).and_then(|fields| fields.get("text")) {
@@ -102,6 +101,23 @@ pub fn text_of(part: &Value) -> String {
             _ => part["text"].as_str().map_or_else(|| readable(part).to_string(), str::to_owned),
         },
     }
+}
+
+fn attachment(kind: &str) -> Option<&'static str> {
+    match kind {
+        "image" | "image_url" | "input_image" | "computer_screenshot" => Some("An image"),
+        "audio" | "audio_url" | "input_audio" => Some("A recording"),
+        "video" | "video_url" | "input_video" => Some("A video"),
+        "document" | "file" | "input_file" => Some("A file"),
+        _ => None,
+    }
+}
+
+/// The reasoning among a message's parts, where clients leave it when a chat moves on from another provider.
+pub fn reasoning_in(content: &Value) -> Option<String> {
+    let parts = content.as_array()?.iter().filter(|part| REASONING.iter().any(|&kind| part["type"] == kind));
+    let texts = parts.flat_map(|part| ["thinking", "reasoning", "text"].map(|field| text_of(&part[field])));
+    Some(join(&Vec::from_iter(texts), "\n")).filter(|text| !text.is_empty())
 }
 
 /// Without the ciphertext and the base64, which would fill the context.

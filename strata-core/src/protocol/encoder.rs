@@ -5,6 +5,7 @@ use std::iter::{Peekable, once};
 
 use serde_json::Value;
 
+use super::ApiError;
 use crate::Event;
 
 /// Writes one answer for an API: as a whole, or as server-sent events, never both.
@@ -12,8 +13,11 @@ pub(super) trait Format: Send {
     /// Takes in an event, and writes the response after the last.
     fn whole(&mut self, event: &Event, out: &mut Output);
     fn stream(&mut self, event: &Event, out: &mut Output);
-    fn stream_error(&self, body: &Value) -> String;
-    fn keep_alive(&self) -> &'static str;
+    fn stream_error(&mut self, error: &ApiError, out: &mut Output);
+
+    fn keep_alive(&self) -> &'static str {
+        ": keep-alive\n\n"
+    }
 }
 
 type Pieces = Box<dyn Iterator<Item = String> + Send>;
@@ -27,22 +31,31 @@ impl Output {
         self.push_pieces(once(text.into()));
     }
 
+    /// A server-sent event that is named after its `type`.
+    pub fn push_event(&mut self, data: &Value) {
+        self.push(format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default()));
+    }
+
     /// There is at least one piece.
     pub fn push_pieces(&mut self, pieces: impl Iterator<Item = String> + Send + 'static) {
         self.0.push_back((Box::new(pieces) as Pieces).peekable());
     }
 }
 
-/// Turns one request's events into its response. [Push](Encoder::push) each event, and iterate for the text so far.
+/// Turns one request's events into its response. [Push](Encoder::push) each event of each of its streams in turn, and
+/// iterate for the text so far.
 pub struct Encoder {
     format: Box<dyn Format>,
     is_streamed: bool,
+    /// Answers whose last event is yet to come.
+    unfinished: usize,
+    error: Option<ApiError>,
     output: Output,
 }
 
 impl Encoder {
-    pub(super) fn new(format: Box<dyn Format>, is_streamed: bool) -> Self {
-        Self { format, is_streamed, output: Output::default() }
+    pub(super) fn new(format: Box<dyn Format>, is_streamed: bool, answers: usize) -> Self {
+        Self { format, is_streamed, unfinished: answers, error: None, output: Output::default() }
     }
 
     /// Whether the text is server-sent events. If not, it is one JSON object that comes after the last event.
@@ -52,15 +65,27 @@ impl Encoder {
 
     /// Takes in the next event.
     pub fn push(&mut self, event: &Event) {
+        self.unfinished = self.unfinished.saturating_sub(matches!(event, Event::Done(_)).into());
         match self.is_streamed {
             true => self.format.stream(event, &mut self.output),
             false => self.format.whole(event, &mut self.output),
         }
     }
 
-    /// Ends a stream with an error from [`Api::error`](super::Api::error).
-    pub fn push_error(&mut self, body: &Value) {
-        self.output.push(self.format.stream_error(body));
+    /// Ends a stream with an error.
+    pub fn push_error(&mut self, error: &ApiError) {
+        self.error = Some(error.clone());
+        self.format.stream_error(error, &mut self.output);
+    }
+
+    /// Whether it has had the last event, or an error.
+    pub fn has_ended(&self) -> bool {
+        self.unfinished == 0 || self.error.is_some()
+    }
+
+    /// The error that has ended the stream.
+    pub fn error(&self) -> Option<&ApiError> {
+        self.error.as_ref()
     }
 
     /// What to send on a stream that has nothing to say, so that proxies and clients keep it open.

@@ -1,10 +1,18 @@
 //! The fields that several wire formats have in common.
 
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use std::hash::{BuildHasher, RandomState};
+use std::time::SystemTime;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::Result;
 use crate::error::error;
+
+/// Tells reasoning that this server packed from another's ciphertext. It is base64 too.
+const PACKED: &str = "Strata01";
 
 /// A list of strings, for which a lone one may stand.
 #[derive(Default, Deserialize)]
@@ -26,14 +34,6 @@ impl From<Strings> for Vec<String> {
             Strings::List(strings) => strings,
         }
     }
-}
-
-/// `chat_template_kwargs`.
-#[derive(Default, Deserialize)]
-pub struct TemplateVariables {
-    pub enable_thinking: Option<bool>,
-    #[serde(flatten)]
-    pub others: Map<String, Value>,
 }
 
 /// The form of the answer.
@@ -75,16 +75,6 @@ pub fn limit(count: Option<i128>) -> Option<usize> {
     count.filter(|&count| count >= 0).map(|count| count.try_into().unwrap_or(usize::MAX))
 }
 
-/// A negative count keeps all tokens, as 0 does.
-pub fn top_k(count: Option<i128>) -> Option<usize> {
-    count.map(|count| count.try_into().unwrap_or(0))
-}
-
-/// -1 asks for a random one.
-pub fn seed(seed: Option<i128>) -> Option<u64> {
-    seed.filter(|&seed| seed != -1).map(|seed| seed as u64)
-}
-
 /// A call's id, or its arguments. Clients send these as a string or as any other JSON.
 pub fn as_text(value: Option<Value>) -> String {
     match value {
@@ -92,4 +82,27 @@ pub fn as_text(value: Option<Value>) -> String {
         Some(Value::String(text)) => text,
         Some(other) => other.to_string(),
     }
+}
+
+/// What follows the prefix of a response's id.
+pub fn new_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
+}
+
+/// In seconds since the epoch.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+pub fn to_value(value: impl Serialize) -> Value {
+    serde_json::to_value(value).expect("the keys of the wire types are strings")
+}
+
+/// Reasoning for a field that clients send back unread. It is no secret from them, so it is not encrypted.
+pub fn pack(reasoning: &str) -> String {
+    format!("{PACKED}{}", STANDARD.encode(reasoning))
+}
+
+pub fn unpack(packed: &str) -> Option<String> {
+    String::from_utf8(STANDARD.decode(packed.strip_prefix(PACKED)?).ok()?).ok()
 }

@@ -3,7 +3,7 @@
 //! - Numbers and flags may stand in quotes, and a field that is null is unset.
 //! - An unknown field passes, unless it looks like a slip for a known one.
 //! - An enum takes the variant that an object's `type` names, or that a string names. A variant that is renamed to
-//!   `a string`, `a list` or `an object` takes any other value of that kind.
+//!   `a string`, `a flag`, `a list` or `an object` takes any other value of that kind.
 //! - An error names its place, such as `messages[2].content[0]`.
 
 use std::fmt::Display;
@@ -25,7 +25,7 @@ const EXCERPT: usize = 60;
 /// No field of ours has a name near this long.
 const LONGEST_NAME: usize = 40;
 /// Fields of other servers that only look like slips for ours.
-const NO_SLIPS: [&str; 5] = ["mode", "min_tokens", "top_a", "prompt_id", "speed"];
+const NO_SLIPS: [&str; 4] = ["mode", "top_a", "prompt_id", "speed"];
 
 /// Parses JSON from a user, within the limits on its size. `what` names it in an error.
 pub fn parse_json(what: &str, text: &[u8]) -> Result<Value> {
@@ -173,6 +173,7 @@ impl<'a> Deserializer<'a> for Json<'a> {
     fn deserialize_enum<V: Visitor<'a>>(self, _: &str, names: &[&'static str], visitor: V) -> Read<V::Value> {
         let wanted = match self.0 {
             Value::String(text) => ["a string", text],
+            Value::Bool(_) => ["a flag"; 2],
             Value::Array(_) => ["a list"; 2],
             Value::Object(_) => [self.0["type"].as_str().unwrap_or_default(), "an object"],
             _ => [""; 2],

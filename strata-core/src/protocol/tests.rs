@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 
 use super::Api;
-use crate::{Conversation, Message, Result, Role, Tool, ToolCall};
+use crate::{Constraint, Conversation, Message, NextTurn, Request, Result, Role, Tool, ToolCall, ToolChoice};
 
 fn conversation(api: Api, json: Value) -> Result<Conversation> {
     api.request(json)?.conversation()
 }
 
 #[test]
-fn both_apis_give_the_same_conversation() {
+fn all_apis_give_the_same_conversation() {
     let schema = json!({"type": "object"});
     let openai = json!({
         "tools": [{"type": "function", "function": {"parameters": schema, "name": "f", "description": "Finds"}}],
@@ -42,6 +42,18 @@ fn both_apis_give_the_same_conversation() {
     };
     assert_eq!(conversation(Api::ChatCompletions, openai).unwrap(), expected);
     assert_eq!(conversation(Api::Messages, anthropic).unwrap(), expected);
+
+    let responses = json!({
+        "tools": [{"type": "function", "name": "f", "description": "Finds", "parameters": {"type": "object"}}],
+        "instructions": "a list",
+        "input": [
+            {"type": "reasoning", "summary": [], "encrypted_content": super::fields::pack("Hm")},
+            {"role": "assistant", "content": [{"type": "output_text", "text": ""}]},
+            {"type": "function_call", "call_id": "7", "name": "f", "arguments": "{\"a\":1}"},
+            {"type": "function_call_output", "call_id": "7", "output": "ok"},
+        ],
+    });
+    assert_eq!(conversation(Api::Responses, responses).unwrap(), expected);
 }
 
 #[test]
@@ -112,6 +124,10 @@ fn every_kind_of_part_becomes_text() {
     }
     let first = |api, message: Value| conversation(api, json!({"messages": [message]})).unwrap().messages[0].text();
     assert_eq!(first(Api::ChatCompletions, json!({"role": "assistant", "content": null, "refusal": "No"})), "No");
+    let parts = json!([{"type": "thinking", "thinking": "Hm"}, {"type": "redacted_thinking", "data": "x"}, "Yes"]);
+    let chat =
+        conversation(Api::ChatCompletions, json!({"messages": [{"role": "assistant", "content": parts}]})).unwrap();
+    assert_eq!((chat.messages[0].reasoning.as_deref(), chat.messages[0].text()), (Some("Hm"), "Yes".into()));
     let failed = json!({"type": "tool_result", "content": "gone", "is_error": true});
     assert_eq!(first(Api::Messages, json!({"role": "user", "content": [failed]})), "Error: gone");
 }
@@ -143,6 +159,81 @@ fn the_billing_header_does_not_reach_the_model() {
     }
 }
 
+/// A request of one message with these fields, in each API that has messages.
+fn with_fields(fields: &Value) -> [Result<Request>; 3] {
+    [Api::ChatCompletions, Api::Messages, Api::Responses].map(|api| {
+        let mut json = fields.clone();
+        json[api.input_field()] = json!([{"role": "user", "content": "Q"}]);
+        api.request(json)
+    })
+}
+
+#[test]
+fn each_server_s_name_for_an_option_works_on_every_route() {
+    let schema = json!({"type": "null"});
+    let format = json!({"type": "json_schema", "schema": schema});
+    let check = |names: Value, is_right: &dyn Fn(&Request) -> bool| {
+        for fields in names.as_array().unwrap() {
+            assert!(with_fields(fields).iter().all(|request| is_right(request.as_ref().unwrap())), "{fields}");
+        }
+    };
+    let schemas = json!([
+        {"guided_json": schema}, {"guided_json": schema.to_string()}, {"structured_outputs": {"json": schema}},
+        {"output_format": format}, {"output_config": {"format": format}}, {"text": {"format": format}, "grammar": ""},
+        {"response_format": {"type": "json_object"}, "json_schema": schema},
+    ]);
+    check(schemas, &|request| request.constraint == Some(Constraint::JsonSchema(schema.clone())));
+    let regexes = json!([{"guided_regex": r"a\.|b"}, {"guided_choice": ["a.", "b"]}, {"structured_outputs": {"choice": ["a.", "b"]}}]);
+    check(regexes, &|request| request.constraint == Some(Constraint::Regex(r"a\.|b".into())));
+    check(json!([{"grammar": "g"}, {"guided_grammar": "g"}]), &|request| {
+        request.constraint == Some(Constraint::Grammar("g".into()))
+    });
+    let off = json!([{"thinking": false}, {"thinking": {"type": "disabled"}}, {"reasoning": {"enabled": false}}, {"reasoning": {"effort": "none"}}]);
+    check(off, &|request| request.thinking == Some(false));
+    let budgets = json!([{"thinking": {"type": "enabled", "budget_tokens": 9}}, {"reasoning": {"max_tokens": 9}}, {"thinking_token_budget": 9}]);
+    check(budgets, &|request| request.reasoning_budget == Some(9));
+    check(json!([{"reasoning": {"effort": "low"}}]), &|request| {
+        request.thinking == Some(true) && request.reasoning_effort.as_deref() == Some("low")
+    });
+    check(json!([{"reasoning": {"exclude": true}}, {"include_reasoning": false}]), &|request| request.hide_reasoning);
+    check(json!([{"repeat_penalty": 1.1}, {"repeat_last_n": 64}]), &|request| request.penalty_window == Some(64));
+    check(json!([{"repetition_penalty": 1.1}]), &|request| request.penalty_window.is_none());
+    check(json!([{"add_generation_prompt": true}, {"continue_final_message": false}]), &|request| {
+        request.next_turn == NextTurn::New
+    });
+    let idle = json!([{"mirostat": 0, "typical_p": 1.0, "top_n_sigma": -1, "bad_words": [], "modalities": ["text"], "user": "u"}]);
+    check(idle, &|request| request.constraint.is_none());
+}
+
+#[test]
+fn what_is_not_done_is_refused_by_name() {
+    for fields in [
+        json!({"mirostat": 2}),
+        json!({"typical_p": 0.9}),
+        json!({"bad_words": ["a"]}),
+        json!({"prompt_logprobs": 0}),
+        json!({"modalities": ["text", "audio"]}),
+        json!({"truncation": "auto"}),
+        json!({"regex": "a", "grammar": "root ::= \"a\""}),
+        json!({"continue_final_message": true, "add_generation_prompt": true}),
+    ] {
+        for request in with_fields(&fields) {
+            let error = request.unwrap_err().to_string();
+            assert!(fields.as_object().unwrap().keys().all(|name| error.contains(name)), "{error}");
+        }
+    }
+}
+
+#[test]
+fn allowed_tools_are_read_in_both_forms() {
+    let expected = ToolChoice::Allowed { names: vec!["f".into()], required: true };
+    let nested = json!({"mode": "required", "tools": [{"type": "function", "function": {"name": "f"}}]});
+    let [chat, ..] = with_fields(&json!({"tool_choice": {"type": "allowed_tools", "allowed_tools": nested}}));
+    let flat = json!({"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "f"}]});
+    let [.., response] = with_fields(&json!({"tool_choice": flat}));
+    assert_eq!([chat.unwrap().tool_choice, response.unwrap().tool_choice], [expected.clone(), expected]);
+}
+
 #[test]
 fn errors_name_the_place() {
     let second = |message: Value| json!({"messages": [{"role": "user"}, message]});
@@ -160,7 +251,10 @@ fn errors_name_the_place() {
         (with("tools", json!([1])), "tools[0] must be a JSON object"),
         (with("tools", json!([{"function": {}}])), "tools[0].function.name is missing"),
         (with("tools", vec![Value::Null; 100_000].into()), "100000 tools are more than the limit of 4096"),
-        (with("tool_choice", json!("any")), "tool_choice must be auto or none or required or an object"),
+        (
+            with("tool_choice", json!("any")),
+            "tool_choice must be auto or none or required or allowed_tools or an object",
+        ),
         (with("stop", json!(["a", 1])), "stop[1] must be a string"),
         (with("straem", json!(true)), "the request: unknown field \"straem\"; did you mean stream?"),
     ];

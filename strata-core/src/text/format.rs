@@ -10,6 +10,17 @@ pub struct Tags {
     pub close: &'static str,
 }
 
+/// Where a prompt leaves off, and so where the reply starts.
+#[derive(Debug, PartialEq)]
+pub enum Opening {
+    /// The model may yet open its reasoning.
+    Answer,
+    Reasoning,
+    WithinReasoning,
+    /// After this much of the answer.
+    WithinAnswer(String),
+}
+
 /// How one call is written.
 #[derive(Clone, Copy)]
 pub enum CallSyntax {

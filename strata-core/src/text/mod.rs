@@ -17,12 +17,14 @@ use std::sync::{Arc, OnceLock};
 
 pub use cancel::Cancellation;
 pub use chat::{Chat, Prompt, Template};
+use format::Opening;
 pub use grammar::Constraint;
 use grammar::{Grammar, GrammarCompiler};
 use reply::Parser;
 pub use reply::{Part, Reply};
 use stack::with_large_stack;
 pub use tokenizer::Tokenizer;
+use tools::Signature;
 
 use crate::Result;
 use crate::chat::ToolChoice;
@@ -32,6 +34,14 @@ use crate::chat::ToolChoice;
 pub struct Rules {
     /// The answer ends before the first of these. They do not apply within reasoning or a tool call.
     pub stop: Vec<String>,
+    /// These end the reply anywhere.
+    pub stop_tokens: Vec<u32>,
+    /// The string or token that ends the answer is a part of it.
+    pub keeps_stop: bool,
+    /// Nothing but a grammar ends the reply before it has so many tokens.
+    pub min_tokens: usize,
+    /// A call comes in pieces, as it is written.
+    pub streams_calls: bool,
     pub constraint: Option<Constraint>,
     /// The most tokens of reasoning, after which the model is made to answer.
     pub reasoning_budget: Option<usize>,
@@ -70,28 +80,59 @@ impl Language {
     pub fn chat_until(&self, chat: &Chat, rules: &Rules, cancellation: &Cancellation) -> Result<(Vec<u32>, Reply)> {
         let tools = chat.callable_tools()?;
         let rendered = self.template()?.render(chat, &self.tokenizer, cancellation)?;
-        let format = self.tokenizer.format;
-        let reasoning = rendered.opens_reasoning;
-        let must_call = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        let constraint = rules.constraint.as_ref().filter(|_| !must_call);
-        let mut grammar = None;
-        if must_call || constraint.is_some() {
-            let several = !chat.single_call && !matches!(chat.tool_choice, ToolChoice::Named(_));
+        let must_call = chat.tool_choice.requires_call();
+        let is_shaped = must_call || rules.constraint.is_some();
+        let opening = match rendered.opening {
+            Opening::WithinAnswer(_) if must_call => Opening::Answer,
+            opening => opening,
+        };
+        let limits_calls = chat.allowed_names().is_some();
+        let grammar = if is_shaped {
+            let constraint = rules.constraint.as_ref().filter(|_| !must_call);
+            Some(self.shaping_grammar(chat, &tools, constraint, &opening, cancellation)?)
+        } else if limits_calls || tools.iter().any(|tool| tool.strict) {
             let mut definitions = grammar::Rules::default();
-            let calls = (!tools.is_empty()).then(|| format.calls.grammar(&mut definitions, &tools, several));
-            let gap = if reasoning { format.gap } else { "" };
-            let source = grammar::source(definitions, gap, constraint, calls.transpose()?)?;
-            grammar = Some(self.compile(source, cancellation)?);
-        }
-        let parser = Parser::for_chat(format, tools, reasoning, grammar.is_some());
+            let start = self.tokenizer.format.free_reply_grammar(&mut definitions, &tools)?;
+            Some(self.compile(definitions, &start, cancellation)?)
+        } else {
+            None
+        };
+        let mut parser = Parser::for_chat(self.tokenizer.format, tools, &opening, is_shaped);
+        parser.limits_calls = limits_calls;
         let reply = Reply::new(self.tokenizer.clone(), parser, grammar, rules, chat.single_call)?;
         Ok((rendered.prompt.tokens, reply))
     }
 
+    /// The grammar of an answer that fits the constraint, or else is nothing but calls.
+    fn shaping_grammar(
+        &self,
+        chat: &Chat,
+        tools: &[Signature],
+        constraint: Option<&Constraint>,
+        opening: &Opening,
+        cancellation: &Cancellation,
+    ) -> Result<Grammar> {
+        let format = self.tokenizer.format;
+        let mut definitions = grammar::Rules::default();
+        let several = !chat.single_call && !matches!(chat.tool_choice, ToolChoice::Named(_));
+        let may_call = !tools.is_empty() && !matches!(opening, Opening::WithinAnswer(_));
+        let calls = may_call.then(|| format.calls.grammar(&mut definitions, tools, several)).transpose()?;
+        let gap = if matches!(opening, Opening::Reasoning | Opening::WithinReasoning) { format.gap } else { "" };
+        let start = grammar::start(&mut definitions, gap, constraint, calls)?;
+        let mut grammar = self.compile(definitions, &start, cancellation)?;
+        if let Opening::WithinAnswer(begun) = opening {
+            grammar.skip(begun)?;
+        }
+        Ok(grammar)
+    }
+
     /// The reader of a reply to raw text or tokens: all of it is text.
     pub fn completion_until(&self, rules: &Rules, cancellation: &Cancellation) -> Result<Reply> {
-        let compile =
-            |constraint| self.compile(grammar::source(Default::default(), "", Some(constraint), None)?, cancellation);
+        let compile = |constraint| {
+            let mut definitions = grammar::Rules::default();
+            let start = grammar::start(&mut definitions, "", Some(constraint), None)?;
+            self.compile(definitions, &start, cancellation)
+        };
         let grammar = rules.constraint.as_ref().map(compile).transpose()?;
         Reply::new(self.tokenizer.clone(), Parser::for_text(self.tokenizer.format), grammar, rules, false)
     }
@@ -100,11 +141,11 @@ impl Language {
         self.template.as_ref().map_err(Clone::clone)
     }
 
-    fn compile(&self, source: String, cancellation: &Cancellation) -> Result<Grammar> {
+    fn compile(&self, rules: grammar::Rules, start: &str, cancellation: &Cancellation) -> Result<Grammar> {
         cancellation.check()?;
         with_large_stack(|| {
             let compiler = self.compiler.get_or_init(|| GrammarCompiler::new(self.tokenizer.clone()));
-            compiler.as_ref().map_err(Clone::clone)?.compile(source, cancellation)
+            compiler.as_ref().map_err(Clone::clone)?.compile(rules, start, cancellation)
         })?
     }
 }

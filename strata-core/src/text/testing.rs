@@ -107,6 +107,8 @@ pub struct Sum {
     pub text: String,
     /// Each call's name and arguments.
     pub calls: Vec<(String, Value)>,
+    /// The arguments of a streamed call, until they are whole.
+    pub partial: String,
 }
 
 impl Sum {
@@ -116,6 +118,18 @@ impl Sum {
             match part {
                 Part::Reasoning(text) => self.reasoning += &text,
                 Part::Text(text) => self.text += &text,
+                Part::CallStart(call) => {
+                    self.calls.push((call.name, Value::Null));
+                    self.add(vec![Part::Arguments(call.arguments)]);
+                }
+                Part::Arguments(more) => {
+                    self.partial += &more;
+                    if let Ok(arguments) = serde_json::from_str(&self.partial) {
+                        self.calls.last_mut().unwrap().1 = arguments;
+                        self.partial.clear();
+                    }
+                }
+                Part::CallEnd => unreachable!("a reply keeps it to itself"),
                 Part::ToolCall(call) => self.calls.push((call.name, serde_json::from_str(&call.arguments).unwrap())),
             }
         }

@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::Result;
 use crate::chat::{Tool, ToolCall};
@@ -13,9 +13,9 @@ const MAX_SCHEMA_STEPS: usize = 256;
 const MAX_PARAMETERS: usize = 4096;
 
 /// A call that the model has just made, with an id of its own.
-pub(super) fn new_call(name: &str, arguments: Map<String, Value>) -> ToolCall {
+pub(super) fn new_call(name: &str, arguments: String) -> ToolCall {
     let id = format!("call_{:016x}", RandomState::new().hash_one(name));
-    ToolCall::new(id, name, Value::Object(arguments).to_string())
+    ToolCall::new(id, name, arguments)
 }
 
 /// What a call of a tool must fit.
@@ -24,10 +24,12 @@ pub struct Signature {
     pub name: String,
     /// The JSON Schema of the arguments: an object.
     pub schema: Value,
+    /// Whether that holds even for a call that the model was free not to make.
+    pub strict: bool,
 }
 
 impl Signature {
-    pub fn new(Tool { name, parameters, .. }: &Tool) -> Result<Self> {
+    pub fn new(Tool { name, parameters, strict, .. }: &Tool) -> Result<Self> {
         let is_plain = !name.is_empty() && !name.contains(['<', '>', '\n']) && name.trim() == name;
         ensure!(is_plain, InvalidInput, "the name {name:?} is empty, padded, or holds `<`, `>` or a line break");
         let mut schema = match parameters {
@@ -36,7 +38,7 @@ impl Signature {
             _ => return Err(error!(InvalidInput, "the parameters of {name} must be a JSON Schema object")),
         };
         schema["type"] = "object".into();
-        let tool = Self { name: name.to_owned(), schema };
+        let tool = Self { name: name.to_owned(), schema, strict: *strict };
         let parameters = tool.parameters().count().max(tool.schema["required"].as_array().map_or(0, Vec::len));
         ensure!(parameters <= MAX_PARAMETERS, InvalidInput, "a tool has a limit of {MAX_PARAMETERS} parameters");
         Ok(tool)

@@ -100,6 +100,30 @@ fn a_response_written_in_pieces_is_the_same_json() {
     }
 }
 
+on_every_backend!(an_echoed_prompt_has_its_scores_and_changes_no_answer);
+
+fn an_echoed_prompt_has_its_scores_and_changes_no_answer(machine: &Machine) {
+    let engine = machine.open(QWEN4, "");
+    let prompt = Vec::from_iter((0..100).map(|index| index * 7 % 300));
+    let choice = |echo: bool, max_tokens: usize| {
+        let json = json!({"prompt": prompt, "echo": echo, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0,
+                "ignore_eos": true, "cache_prompt": false});
+        let request = Request::from_value(json).unwrap();
+        let mut response = Response::new(&engine, &request);
+        let stream = engine.submit(&request).unwrap();
+        std::iter::repeat_with(|| stream.next().unwrap()).find_map(|event| response.collect(&event)).unwrap()["choices"]
+            [0]
+        .take()
+    };
+    let scored = choice(true, 0);
+    let expected =
+        [Value::Null].into_iter().chain(engine.score(&prompt).unwrap().logprobs.into_iter().map(Value::from));
+    assert_eq!(scored["logprobs"]["token_logprobs"], Value::from_iter(expected));
+    let text = engine.tokenizer().decode(&prompt, true).unwrap();
+    assert_eq!((&scored["text"], &scored["finish_reason"]), (&json!(text), &json!("length")));
+    assert_eq!(choice(true, 9)["text"], text + choice(false, 9)["text"].as_str().unwrap());
+}
+
 #[test]
 fn requests_are_refused_while_unread_answers_fill_their_ram() {
     let engine = Machine::cpu().open(QWEN4, "request_memory_mib=16 max_context=16384");

@@ -4,4 +4,4 @@ mod request;
 mod response;
 
 pub(super) use request::request;
-pub(super) use response::{Response, error};
+pub(super) use response::Response;

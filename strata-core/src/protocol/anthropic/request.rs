@@ -1,14 +1,19 @@
 //! From an Anthropic-style request to a [`Request`].
 
+use std::collections::HashMap;
+
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::chat::join;
 use crate::error::{ensure, error};
 use crate::protocol::content::{Content, Part};
-use crate::protocol::fields::{AnswerFormat, Strings, TemplateVariables, as_text, limit, seed, top_k};
+use crate::protocol::fields::{as_text, unpack};
 use crate::protocol::json::read;
-use crate::{Constraint, Conversation, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
+use crate::protocol::options::options;
+use crate::{Conversation, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
+
+const BETWEEN_BLOCKS: &str = "\n\n";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -17,20 +22,8 @@ struct WireRequest {
     messages: Vec<Turn>,
     tools: Vec<WireTool>,
     tool_choice: Option<WireToolChoice>,
-    max_tokens: Option<i128>,
-    stop_sequences: Strings,
-    temperature: Option<f32>,
-    top_k: Option<i128>,
-    top_p: Option<f32>,
-    thinking: Thinking,
     output_config: OutputConfig,
-
-    // The engine's own.
-    min_p: Option<f32>,
-    seed: Option<i128>,
-    chat_template_kwargs: TemplateVariables,
-    cache_salt: Option<String>,
-    pcie_frac: Option<f32>,
+    context_management: ContextManagement,
 }
 
 #[derive(Deserialize)]
@@ -39,7 +32,7 @@ struct Turn {
     content: Option<Content<Block>>,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Speaker {
     User,
@@ -52,6 +45,7 @@ enum Speaker {
 enum Block {
     Thinking {
         thinking: Option<String>,
+        signature: Option<String>,
     },
     RedactedThinking {},
     ToolUse {
@@ -61,8 +55,18 @@ enum Block {
     },
     ToolResult {
         tool_use_id: Option<Value>,
-        content: Option<Content>,
+        content: Option<Content<ResultBlock>>,
         is_error: Option<bool>,
+    },
+    #[serde(rename = "an object", alias = "a string")]
+    Other(Part),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ResultBlock {
+    ToolReference {
+        tool_name: String,
     },
     #[serde(rename = "an object", alias = "a string")]
     Other(Part),
@@ -74,11 +78,20 @@ impl From<String> for Block {
     }
 }
 
+impl From<String> for ResultBlock {
+    fn from(text: String) -> Self {
+        Self::Other(Part(text))
+    }
+}
+
 #[derive(Deserialize)]
 struct WireTool {
     name: String,
     description: Option<String>,
     input_schema: Option<Value>,
+    input_examples: Option<Value>,
+    strict: Option<bool>,
+    defer_loading: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -98,51 +111,55 @@ enum ChoiceType {
 }
 
 #[derive(Default, Deserialize)]
-struct Thinking {
-    r#type: Option<String>,
-    budget_tokens: Option<i128>,
+struct OutputConfig {
+    effort: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
-struct OutputConfig {
-    effort: Option<String>,
-    format: Option<AnswerFormat>,
+#[serde(default)]
+struct ContextManagement {
+    edits: Vec<Value>,
 }
 
 pub fn request(json: &Value) -> Result<Request> {
     let wire: WireRequest = read("", json)?;
-    let ends_well = wire.messages.last().is_some_and(|turn| turn.role != Speaker::Assistant);
-    ensure!(ends_well, InvalidInput, "messages must end with one from the user");
-    let mut messages = Vec::from_iter(wire.system.map(|system| Message::new(Role::System, paragraphs(system.texts()))));
-    wire.messages.into_iter().for_each(|turn| turn.append_to(&mut messages));
-    let tools = wire.tools.into_iter().enumerate().map(tool).collect::<Result<_>>()?;
-    // In this API, reasoning is off unless it is asked for.
-    let thinks = wire.thinking.r#type.is_some_and(|kind| kind != "disabled");
+    let mut request = options(json)?;
+    ensure!(!wire.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
+    let tools: Vec<Tool> = wire.tools.into_iter().enumerate().map(tool).collect::<Result<_>>()?;
+    let are_all_deferred = !tools.is_empty() && tools.iter().all(|tool| tool.deferred);
+    ensure!(!are_all_deferred, InvalidInput, "tools: at least one must be without defer_loading");
+
+    let mut deferred = tools.iter().filter(|tool| tool.deferred).map(|tool| (tool.name.as_str(), tool)).collect();
+    let mut messages =
+        Vec::from_iter(wire.system.map(|system| Message::new(Role::System, system.joined(BETWEEN_BLOCKS))));
+    wire.messages.into_iter().for_each(|turn| turn.append_to(&mut messages, &mut deferred));
+
+    if wire.context_management.edits.iter().any(keeps_all_thinking) {
+        request.template_variables.entry("preserve_thinking").or_insert(true.into());
+    }
+    let is_single = wire.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use) == Some(true);
     Ok(Request {
-        max_tokens: limit(wire.max_tokens),
-        stop: wire.stop_sequences.into(),
-        temperature: wire.temperature,
-        top_k: top_k(wire.top_k),
-        top_p: wire.top_p,
-        min_p: wire.min_p,
-        seed: seed(wire.seed),
-        single_tool_call: wire.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use) == Some(true),
+        input: Input::Chat(Conversation { messages, tools }),
+        single_tool_call: request.single_tool_call || is_single,
         tool_choice: wire.tool_choice.map_or(Ok(ToolChoice::Auto), tool_choice)?,
-        constraint: AnswerFormat::schema(wire.output_config.format, "output_config.format")?
-            .map(Constraint::JsonSchema),
-        thinking: wire.chat_template_kwargs.enable_thinking.or(Some(thinks)),
-        reasoning_effort: wire.output_config.effort,
-        reasoning_budget: limit(wire.thinking.budget_tokens),
-        template_variables: wire.chat_template_kwargs.others,
-        cache_salt: wire.cache_salt,
-        pcie_frac: wire.pcie_frac,
-        ..Request::new(Input::Chat(Conversation { messages, tools }))
+        // In this API, reasoning is off unless it is asked for.
+        thinking: request.thinking.or(Some(false)),
+        reasoning_effort: wire.output_config.effort.or(request.reasoning_effort),
+        ..request
     })
 }
 
+/// The one edit of `context_management` that leaves the history as it is.
+pub fn keeps_all_thinking(edit: &Value) -> bool {
+    let keep = &edit["keep"];
+    edit["type"].as_str().is_some_and(|kind| kind.starts_with("clear_thinking"))
+        && (keep == "all" || keep["type"] == "all")
+}
+
 impl Turn {
-    /// A turn becomes one message, after one for each tool result in it.
-    fn append_to(self, messages: &mut Vec<Message>) {
+    /// A turn becomes one message, after one for each tool result in it. `deferred` are the tools that no result has
+    /// described yet.
+    fn append_to(self, messages: &mut Vec<Message>, deferred: &mut HashMap<&str, &Tool>) {
         let role = match self.role {
             Speaker::User => Role::User,
             Speaker::Assistant => Role::Assistant,
@@ -155,11 +172,14 @@ impl Turn {
         for block in self.content.unwrap_or_default().parts() {
             match block {
                 Block::Other(Part(text)) => texts.push(text),
-                Block::Thinking { thinking } => thoughts.extend(thinking),
+                Block::Thinking { thinking, signature } => {
+                    thoughts.extend(thinking.filter(|text| !text.is_empty()).or_else(|| unpack(&signature?)));
+                }
                 Block::RedactedThinking {} => {}
                 Block::ToolUse { id, name, input } => tool_calls.push(ToolCall::new(as_text(id), name, as_text(input))),
                 Block::ToolResult { tool_use_id, content, is_error } => {
-                    let mut text = paragraphs(content.unwrap_or_default().texts());
+                    let blocks = content.unwrap_or_default().parts().into_iter();
+                    let mut text = paragraphs(blocks.map(|block| block.text(deferred)).collect());
                     if is_error == Some(true) && !text.starts_with("Error") {
                         text.insert_str(0, "Error: ");
                     }
@@ -174,21 +194,44 @@ impl Turn {
     }
 }
 
-fn paragraphs(texts: Vec<String>) -> String {
-    join(&texts, "\n\n")
+impl ResultBlock {
+    fn text(self, deferred: &mut HashMap<&str, &Tool>) -> String {
+        match self {
+            Self::Other(Part(text)) => text,
+            Self::ToolReference { tool_name } => match deferred.remove(tool_name.as_str()) {
+                Some(Tool { name, description, parameters, .. }) => {
+                    let definition = json!({"name": name, "description": description, "parameters": parameters});
+                    format!("You can now call this tool:\n{definition}")
+                }
+                None => format!("You can now call the tool {tool_name}."),
+            },
+        }
+    }
 }
 
-fn tool((index, WireTool { name, description, input_schema }): (usize, WireTool)) -> Result<Tool> {
-    let has_schema = input_schema.as_ref().is_some_and(Value::is_object);
+fn paragraphs(texts: Vec<String>) -> String {
+    join(&texts, BETWEEN_BLOCKS)
+}
+
+fn tool((index, wire): (usize, WireTool)) -> Result<Tool> {
+    let has_schema = wire.input_schema.as_ref().is_some_and(Value::is_object);
     ensure!(has_schema, InvalidInput, "tools[{index}] needs an input_schema; built-in tools are not supported");
-    Ok(Tool::new(name, description, input_schema))
+    let description = match wire.input_examples {
+        Some(examples) => Some(format!("{}\nExamples of its input: {examples}", wire.description.unwrap_or_default())),
+        None => wire.description,
+    };
+    Ok(Tool {
+        strict: wire.strict == Some(true),
+        deferred: wire.defer_loading == Some(true),
+        ..Tool::new(wire.name, description, wire.input_schema)
+    })
 }
 
 fn tool_choice(choice: WireToolChoice) -> Result<ToolChoice> {
     match (choice.r#type, choice.name) {
         (ChoiceType::Auto, _) => Ok(ToolChoice::Auto),
         (ChoiceType::Any, _) => Ok(ToolChoice::Required),
-        (ChoiceType::None, _) => Ok(ToolChoice::None),
+        (ChoiceType::None, _) => Ok(ToolChoice::NO_CALL),
         (ChoiceType::Tool, Some(name)) => Ok(ToolChoice::Named(name)),
         (ChoiceType::Tool, None) => Err(error!(InvalidInput, "tool_choice.name is missing")),
     }

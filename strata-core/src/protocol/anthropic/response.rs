@@ -1,28 +1,65 @@
 //! From events to an Anthropic-style message, whole or as a stream of content blocks.
 
-use std::hash::{BuildHasher, RandomState};
+use std::mem::take;
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 
+use super::request::keeps_all_thinking;
 use crate::protocol::encoder::{Format, Output};
+use crate::protocol::fields::{new_id, pack, to_value};
+use crate::protocol::{Api, ApiError};
 use crate::{Done, Event, FinishReason, Plan, Usage};
 
 pub struct Response {
     id: String,
     model: String,
     context: usize,
+    /// The reasoning then travels only in its block's signature.
+    omits_thinking: bool,
+    warnings: Vec<String>,
     has_started: bool,
     /// While streaming they stay empty, as their content has been sent.
     blocks: Vec<Block>,
+    /// What the last block has omitted.
+    omitted: String,
+}
+
+#[derive(Serialize)]
+struct Message<'a> {
+    id: &'a str,
+    r#type: &'static str,
+    role: &'static str,
+    model: &'a str,
+    content: &'a [Block],
+    #[serde(flatten)]
+    ending: Ending<'a>,
+    usage: WireUsage,
+}
+
+#[derive(Default, Serialize)]
+struct Ending<'a> {
+    stop_reason: Option<&'static str>,
+    stop_sequence: Option<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<&'a String>,
+}
+
+#[derive(Serialize)]
+struct WireUsage {
+    /// In this API, they leave out the cached ones.
+    input_tokens: usize,
+    cache_creation_input_tokens: usize,
+    cache_read_input_tokens: usize,
+    output_tokens: usize,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Block {
     Text { text: String },
-    Thinking { thinking: String, signature: &'static str },
-    ToolUse { id: String, name: String, input: Value },
+    Thinking { thinking: String, signature: String },
+    ToolUse { id: String, name: String, input: Map<String, Value> },
 }
 
 /// What an event adds to the last block.
@@ -33,18 +70,38 @@ enum Delta<'a> {
     Text { text: &'a str },
     #[serde(rename = "thinking_delta")]
     Thinking { thinking: &'a str },
+    #[serde(rename = "signature_delta")]
+    Signature { signature: &'a str },
     #[serde(rename = "input_json_delta")]
     Input { partial_json: &'a str },
 }
 
-pub fn error(kind: &str, message: &str) -> Value {
-    json!({"type": "error", "error": {"type": kind, "message": message}})
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum StreamEvent<'a> {
+    MessageStart { message: Message<'a> },
+    ContentBlockStart { index: usize, content_block: &'a Block },
+    ContentBlockDelta { index: usize, delta: Delta<'a> },
+    ContentBlockStop { index: usize },
+    MessageDelta { delta: Ending<'a>, usage: WireUsage },
+    MessageStop,
 }
 
 impl Response {
-    pub fn new(plan: &Plan) -> Self {
-        let id = format!("msg_{:016x}", RandomState::new().hash_one(()));
-        Self { id, model: plan.model.clone(), context: plan.context, has_started: false, blocks: Vec::new() }
+    pub fn new(plan: &Plan, request: &Value) -> Self {
+        let mut edits = request["context_management"]["edits"].as_array().into_iter().flatten();
+        let warning =
+            edits.any(|edit| !keeps_all_thinking(edit)).then_some("context_management.edits were not applied");
+        Self {
+            id: format!("msg_{}", new_id()),
+            model: plan.model.clone(),
+            context: plan.context,
+            omits_thinking: request["thinking"]["display"] == "omitted",
+            warnings: Vec::from_iter(warning.map(String::from)),
+            has_started: false,
+            blocks: Vec::new(),
+            omitted: String::new(),
+        }
     }
 
     /// The empty block that an event begins, unless it continues the last.
@@ -52,29 +109,37 @@ impl Response {
         match (event, self.blocks.last()) {
             (Event::Text(_), Some(Block::Text { .. })) | (Event::Reasoning(_), Some(Block::Thinking { .. })) => None,
             (Event::Text(_), _) => Some(Block::Text { text: String::new() }),
-            (Event::Reasoning(_), _) => Some(Block::Thinking { thinking: String::new(), signature: "" }),
-            (Event::ToolCall(call), _) => {
-                Some(Block::ToolUse { id: call.id.clone(), name: call.name.clone(), input: json!({}) })
+            (Event::Reasoning(_), _) => Some(Block::Thinking { thinking: String::new(), signature: String::new() }),
+            (Event::ToolCall(call) | Event::ToolCallStart(call), _) => {
+                Some(Block::ToolUse { id: call.id.clone(), name: call.name.clone(), input: Map::new() })
             }
             _ => None,
         }
     }
 
-    fn envelope(&self, counts: Usage, done: Option<&Done>) -> Value {
-        json!({
-            "id": self.id,
-            "type": "message",
-            "role": "assistant",
-            "model": self.model,
-            "content": self.blocks,
-            "stop_reason": done.map(|done| self.stop_reason(done)),
-            "stop_sequence": done.and_then(|done| done.stop_string.as_deref()),
-            "usage": usage(counts),
-        })
+    /// What the client gets to read of this reasoning.
+    fn shown<'a>(&mut self, reasoning: &'a str) -> &'a str {
+        if !self.omits_thinking {
+            return reasoning;
+        }
+        self.omitted += reasoning;
+        ""
     }
 
-    fn stop_reason(&self, Done { reason, usage, stop_string, .. }: &Done) -> &'static str {
-        match reason {
+    /// Signs the last block if it is a thinking block, as clients drop one that has no signature.
+    fn sign(&mut self) -> Option<&str> {
+        let Some(Block::Thinking { signature, .. }) = self.blocks.last_mut() else { return None };
+        *signature = pack(&take(&mut self.omitted));
+        Some(signature)
+    }
+
+    fn message<'a>(&'a self, usage: Usage, ending: Ending<'a>) -> Message<'a> {
+        let Self { id, model, blocks, .. } = self;
+        Message { id, r#type: "message", role: "assistant", model, content: blocks, ending, usage: usage.into() }
+    }
+
+    fn ending<'a>(&'a self, Done { reason, usage, stop_string, warnings, .. }: &'a Done) -> Ending<'a> {
+        let stop_reason = match reason {
             FinishReason::ToolCalls => "tool_use",
             FinishReason::Length if usage.prompt_tokens + usage.completion_tokens >= self.context => {
                 "model_context_window_exceeded"
@@ -82,26 +147,35 @@ impl Response {
             FinishReason::Length => "max_tokens",
             _ if stop_string.is_some() => "stop_sequence",
             _ => "end_turn",
-        }
+        };
+        let warnings = self.warnings.iter().chain(warnings).collect();
+        Ending { stop_reason: Some(stop_reason), stop_sequence: stop_string.as_deref(), warnings }
     }
 
-    fn close_block(&self, out: &mut Output) {
-        if let Some(index) = self.blocks.len().checked_sub(1) {
-            out.push(frame(&json!({"type": "content_block_stop", "index": index})));
+    fn close_block(&mut self, out: &mut Output) {
+        let Some(index) = self.blocks.len().checked_sub(1) else { return };
+        if let Some(signature) = self.sign() {
+            send(StreamEvent::ContentBlockDelta { index, delta: Delta::Signature { signature } }, out);
         }
+        send(StreamEvent::ContentBlockStop { index }, out);
     }
 }
 
 impl Format for Response {
     fn whole(&mut self, event: &Event, out: &mut Output) {
-        self.blocks.extend(self.new_block(event));
+        let block = self.new_block(event);
+        if block.is_some() || matches!(event, Event::Done(_)) {
+            self.sign();
+        }
+        self.blocks.extend(block);
+        let shown = if let Event::Reasoning(reasoning) = event { self.shown(reasoning) } else { "" };
         match (event, self.blocks.last_mut()) {
             (Event::Text(more), Some(Block::Text { text })) => *text += more,
-            (Event::Reasoning(more), Some(Block::Thinking { thinking, .. })) => *thinking += more,
+            (Event::Reasoning(_), Some(Block::Thinking { thinking, .. })) => *thinking += shown,
             (Event::ToolCall(call), Some(Block::ToolUse { input, .. })) => {
                 *input = serde_json::from_str(&call.arguments).unwrap_or_default();
             }
-            (Event::Done(done), _) => out.push(self.envelope(done.usage, Some(done)).to_string()),
+            (Event::Done(done), _) => out.push(to_value(self.message(done.usage, self.ending(done))).to_string()),
             _ => {}
         }
     }
@@ -109,34 +183,32 @@ impl Format for Response {
     fn stream(&mut self, event: &Event, out: &mut Output) {
         if let Some(block) = self.new_block(event) {
             self.close_block(out);
-            out.push(frame(
-                &json!({"type": "content_block_start", "index": self.blocks.len(), "content_block": block}),
-            ));
+            send(StreamEvent::ContentBlockStart { index: self.blocks.len(), content_block: &block }, out);
             self.blocks.push(block);
         }
         let delta = match event {
             Event::Text(text) => Delta::Text { text },
-            Event::Reasoning(thinking) => Delta::Thinking { thinking },
-            Event::ToolCall(call) => Delta::Input { partial_json: &call.arguments },
+            Event::Reasoning(reasoning) => Delta::Thinking { thinking: self.shown(reasoning) },
+            Event::ToolCall(call) | Event::ToolCallStart(call) => Delta::Input { partial_json: &call.arguments },
+            Event::ToolArguments(partial_json) => Delta::Input { partial_json },
             // An answer's first event tells how much of the prompt was cached.
             &Event::Progress { read, total } if !self.has_started => {
                 self.has_started = true;
-                let counts = Usage { prompt_tokens: total, cached_tokens: read, ..Usage::default() };
-                return out.push(frame(&json!({"type": "message_start", "message": self.envelope(counts, None)})));
+                let usage = Usage { prompt_tokens: total, cached_tokens: read, ..Usage::default() };
+                return send(StreamEvent::MessageStart { message: self.message(usage, Ending::default()) }, out);
             }
             Event::Done(done) => {
                 self.close_block(out);
-                let delta = json!({"stop_reason": self.stop_reason(done), "stop_sequence": done.stop_string});
-                out.push(frame(&json!({"type": "message_delta", "delta": delta, "usage": usage(done.usage)})));
-                return out.push(frame(&json!({"type": "message_stop"})));
+                send(StreamEvent::MessageDelta { delta: self.ending(done), usage: done.usage.into() }, out);
+                return send(StreamEvent::MessageStop, out);
             }
             Event::Progress { .. } | Event::Token(_) => return,
         };
-        out.push(frame(&json!({"type": "content_block_delta", "index": self.blocks.len() - 1, "delta": delta})));
+        send(StreamEvent::ContentBlockDelta { index: self.blocks.len() - 1, delta }, out);
     }
 
-    fn stream_error(&self, body: &Value) -> String {
-        frame(body)
+    fn stream_error(&mut self, error: &ApiError, out: &mut Output) {
+        out.push_event(&error.body(Api::Messages));
     }
 
     fn keep_alive(&self) -> &'static str {
@@ -144,16 +216,17 @@ impl Format for Response {
     }
 }
 
-/// In this API, the input tokens leave out the cached ones.
-fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens, .. }: Usage) -> Value {
-    json!({
-        "input_tokens": prompt_tokens - cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": cached_tokens,
-        "output_tokens": completion_tokens,
-    })
+impl From<Usage> for WireUsage {
+    fn from(usage: Usage) -> Self {
+        Self {
+            input_tokens: usage.prompt_tokens - usage.cached_tokens,
+            cache_creation_input_tokens: 0,
+            cache_read_input_tokens: usage.cached_tokens,
+            output_tokens: usage.completion_tokens,
+        }
+    }
 }
 
-fn frame(data: &Value) -> String {
-    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
+fn send(event: StreamEvent, out: &mut Output) {
+    out.push_event(&to_value(event));
 }

@@ -100,6 +100,8 @@ impl Logprobs {
             List::Ids => Item::Other(token.id.into()),
             List::Tokens => Item::Other(spell(tokenizer, token.id).into()),
             List::TokenLogprobs => Item::Other(token.logprob.into()),
+            // Nothing comes before the first token of a prompt.
+            List::TopLogprobs if token.logprob.is_nan() => Item::Other(Value::Null),
             List::TopLogprobs => {
                 let mut top = Map::with_capacity(token.top.len());
                 // Parts of characters are all spelled alike, and the likeliest speaks for them.

@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::chat::check_counts;
-use crate::protocol::content::{Content, without_billing_header};
+use crate::error::ensure;
+use crate::protocol::content::{Content, reasoning_in, without_billing_header};
 use crate::protocol::fields::as_text;
 use crate::protocol::json::{check_spelling, read};
 use crate::{ContentPart, Conversation, Input, Message, Request, Result, Role, Tool, ToolCall};
@@ -25,9 +26,17 @@ struct WireMessage {
 }
 
 #[derive(Deserialize)]
-struct WireCall {
-    id: Option<Value>,
-    function: Function,
+#[serde(rename_all = "snake_case")]
+enum WireCall {
+    Custom {
+        id: Option<Value>,
+        custom: Function,
+    },
+    #[serde(rename = "an object")]
+    Function {
+        id: Option<Value>,
+        function: Function,
+    },
 }
 
 #[derive(Deserialize)]
@@ -35,6 +44,18 @@ struct Function {
     #[serde(default)]
     name: String,
     arguments: Option<Value>,
+    input: Option<String>,
+}
+
+impl From<WireCall> for ToolCall {
+    fn from(call: WireCall) -> Self {
+        match call {
+            WireCall::Custom { id, custom } => {
+                Self::new(as_text(id), custom.name, json!({"input": custom.input}).to_string())
+            }
+            WireCall::Function { id, function } => Self::new(as_text(id), function.name, as_text(function.arguments)),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -95,16 +116,17 @@ fn message(place: &str, json: &Value) -> Result<Message> {
     // Some clients send a call in both forms, or an empty one in every message.
     let is_named = |call: &Value| call["name"].as_str().is_some_and(|name| !name.is_empty());
     if let Some(call) = wire.function_call.filter(|call| calls.is_empty() && is_named(call)) {
-        calls.push(WireCall { id: None, function: read(format_args!("{place}.function_call"), &call)? });
+        calls.push(WireCall::Function { id: None, function: read(format_args!("{place}.function_call"), &call)? });
     }
-    let call = |WireCall { id, function }| ToolCall::new(as_text(id), function.name, as_text(function.arguments));
     let reasoning = wire.reasoning_content.map(|parts| parts.joined("\n"));
     let texts = wire.content.unwrap_or_default().texts().into_iter().chain(wire.refusal);
     Ok(Message {
         role: wire.role.parse().map_err(|error: crate::Error| error.about(place))?,
         content: texts.map(ContentPart::Text).collect(),
-        reasoning: reasoning.or_else(|| json["reasoning"].as_str().map(Into::into)),
-        tool_calls: calls.into_iter().map(call).collect(),
+        reasoning: reasoning
+            .or_else(|| json["reasoning"].as_str().map(Into::into))
+            .or_else(|| reasoning_in(&json["content"])),
+        tool_calls: calls.into_iter().map(Into::into).collect(),
         tool_call_id: wire.tool_call_id.map(|id| as_text(Some(id))),
         name: wire.name,
         template_fields: wire.others,
@@ -113,11 +135,18 @@ fn message(place: &str, json: &Value) -> Result<Message> {
 
 /// Reads `{"type": "function", "function": {"name": ...}}`, or the inner object alone.
 fn tool(index: usize, json: &Value) -> Result<Tool> {
+    let is_function = json["type"].as_str().is_none_or(|kind| kind == "function");
+    ensure!(
+        is_function,
+        InvalidInput,
+        "tools[{index}] is of the type {:.60}, but must be a function",
+        json["type"].to_string()
+    );
     let (place, function) = match json.get("function") {
         Some(function) => (format!("tools[{index}].function"), function),
         None => (format!("tools[{index}]"), json),
     };
     check_spelling(function, &["name", "description", "parameters"]).map_err(|error| error.about(&place))?;
     let WireTool { name, description, parameters, others } = read(place, function)?;
-    Ok(Tool { name, description, parameters, template_fields: others })
+    Ok(Tool { strict: function["strict"] == true, template_fields: others, ..Tool::new(name, description, parameters) })
 }

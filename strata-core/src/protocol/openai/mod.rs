@@ -7,16 +7,12 @@ mod request;
 mod response;
 
 pub use pieces::ResponseJson;
+pub(super) use request::Batch;
 pub use response::Response;
 
-use serde_json::{Value, json};
-
 use super::encoder::{Format, Output};
+use super::{Api, ApiError};
 use crate::Event;
-
-pub(super) fn error(kind: &str, code: Option<&str>, message: &str) -> Value {
-    json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
-}
 
 pub(super) struct Completion {
     pub response: Response,
@@ -33,7 +29,7 @@ impl Format for Completion {
 
     fn stream(&mut self, event: &Event, out: &mut Output) {
         let Some(mut chunk) = self.response.chunk_json(event) else { return };
-        let is_last = matches!(event, Event::Done(_));
+        let is_last = chunk.has_usage();
         let usage = (is_last && self.usage_apart).then(|| chunk.split_off_usage());
         for chunk in [Some(chunk), usage].into_iter().flatten() {
             out.push("data: ");
@@ -45,11 +41,7 @@ impl Format for Completion {
         }
     }
 
-    fn stream_error(&self, body: &Value) -> String {
-        format!("data: {body}\n\n")
-    }
-
-    fn keep_alive(&self) -> &'static str {
-        ": keep-alive\n\n"
+    fn stream_error(&mut self, error: &ApiError, out: &mut Output) {
+        out.push(format!("data: {}\n\n", error.body(Api::ChatCompletions)));
     }
 }

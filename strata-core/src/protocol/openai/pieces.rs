@@ -16,19 +16,25 @@ const PLACE: &str = "\"logprobs\":null";
 pub struct ResponseJson {
     /// All but the log-probabilities.
     pub(super) envelope: Value,
-    pub(super) logprobs: Option<Arc<Logprobs>>,
+    /// Those of each choice, or none.
+    pub(super) logprobs: Vec<Arc<Logprobs>>,
 }
 
 impl ResponseJson {
     /// The JSON text. Each piece is made when it is asked for, and has the log-probabilities of one token at most.
     pub fn pieces(&self) -> impl Iterator<Item = String> + Send + use<> {
-        let mut head = self.envelope.to_string();
-        let rest = self.logprobs.clone().zip(head.rfind(PLACE)).map(|(logprobs, place)| {
-            let tail = head.split_off(place + PLACE.len());
-            head.truncate(head.len() - "null".len());
-            logprobs.pieces().chain(once(tail))
+        let text = self.envelope.to_string();
+        let mut between = Vec::from_iter(text.splitn(self.logprobs.len() + 1, PLACE).map(String::from)).into_iter();
+        let head = between.next();
+        let rest = self.logprobs.clone().into_iter().zip(between).flat_map(|(logprobs, after)| {
+            once(PLACE.trim_end_matches("null").to_owned()).chain(logprobs.pieces()).chain(once(after))
         });
-        once(head).chain(rest.into_iter().flatten())
+        head.into_iter().chain(rest)
+    }
+
+    /// Only the last chunk has.
+    pub(super) fn has_usage(&self) -> bool {
+        self.envelope.get("usage").is_some()
     }
 
     /// Moves the usage of the last chunk into one more, without choices, as `stream_options.include_usage` asks.
@@ -36,12 +42,12 @@ impl ResponseJson {
         let mut envelope = self.envelope.clone();
         envelope["choices"] = json!([]);
         self.envelope["usage"] = Value::Null;
-        Self { envelope, logprobs: None }
+        Self { envelope, logprobs: Vec::new() }
     }
 
     pub(super) fn into_value(mut self) -> Value {
-        if let Some(logprobs) = self.logprobs {
-            self.envelope["choices"][0]["logprobs"] = logprobs.to_value();
+        for (index, logprobs) in self.logprobs.iter().enumerate() {
+            self.envelope["choices"][index]["logprobs"] = logprobs.to_value();
         }
         self.envelope
     }

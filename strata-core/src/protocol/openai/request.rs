@@ -1,64 +1,34 @@
 //! From an OpenAI-style chat or completion request to a [`Request`].
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::error::{ensure, error};
-use crate::protocol::fields::{AnswerFormat, Strings, TemplateVariables, limit, seed, top_k};
+use crate::protocol::fields::limit;
 use crate::protocol::json::{parse_json, read};
-use crate::{Constraint, Input, Request, Result, ToolChoice};
+use crate::protocol::options::options;
+use crate::{Input, Request, Result, ToolChoice};
+
+/// As at OpenAI.
+const MOST_ANSWERS: i128 = 128;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct WireRequest {
     messages: Option<Vec<Value>>,
     prompt: Option<Value>,
-    max_completion_tokens: Option<i128>,
-    max_tokens: Option<i128>,
-    n_predict: Option<i128>,
-    stop: Strings,
-    ignore_eos: bool,
-    temperature: Option<f32>,
-    top_k: Option<i128>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-    repeat_penalty: Option<f32>,
-    repeat_last_n: Option<i128>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    logit_bias: Option<Value>,
-    seed: Option<i128>,
+    echo: bool,
+    add_special_tokens: Option<bool>,
+    n: Option<i128>,
+    n_cmpl: Option<i128>,
+    best_of: Option<i128>,
     logprobs: Option<Value>,
     top_logprobs: Option<i128>,
+    n_probs: Option<i128>,
     tools: Vec<Value>,
     tool_choice: Option<WireToolChoice>,
-    parallel_tool_calls: Option<bool>,
-    response_format: Option<AnswerFormat>,
-    json_schema: Option<Value>,
-    regex: Option<String>,
-    enable_thinking: Option<bool>,
-    reasoning_effort: Option<String>,
-    reasoning_budget: Option<i128>,
-    thinking_budget: Option<i128>,
-    chat_template_kwargs: TemplateVariables,
-    cache_salt: Option<String>,
-    pcie_frac: Option<f32>,
-
-    // These are refused unless they ask for nothing.
-    n: Option<i128>,
-    best_of: Option<i128>,
-    echo: bool,
-    suffix: String,
-
-    // These do not bear on the answer, but a slip for one is still pointed out.
-    #[serde(rename = "model")]
-    _model: IgnoredAny,
-    #[serde(rename = "stream")]
-    _stream: IgnoredAny,
-    #[serde(rename = "stream_options")]
-    _stream_options: IgnoredAny,
+    functions: Vec<Value>,
+    function_call: Option<WireToolChoice>,
 }
 
 #[derive(Deserialize)]
@@ -67,94 +37,126 @@ enum WireToolChoice {
     Auto,
     None,
     Required,
-    #[serde(rename = "an object")]
-    Named {
-        function: Named,
+    AllowedTools {
+        allowed_tools: AllowedTools,
     },
+    #[serde(rename = "an object")]
+    Named(ToolName),
 }
 
 #[derive(Deserialize)]
-struct Named {
-    name: String,
+struct AllowedTools {
+    mode: Mode,
+    tools: Vec<ToolName>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mode {
+    Auto,
+    Required,
+}
+
+/// `{"function": {"name": ...}}`, or the inner object alone.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+struct ToolName(String);
+
+impl TryFrom<Value> for ToolName {
+    type Error = &'static str;
+
+    fn try_from(json: Value) -> Result<Self, Self::Error> {
+        let name = json.get("function").unwrap_or(&json)["name"].as_str();
+        name.map(|name| Self(name.into())).ok_or("function.name is missing")
+    }
+}
+
+/// What a request asks for: some answers to each of some prompts.
+pub struct Batch {
+    /// All but the input.
+    pub request: Request,
+    pub prompts: Vec<Input>,
+    pub answers_each: usize,
+}
+
+impl Batch {
+    pub fn read(json: Value) -> Result<Self> {
+        let wire: WireRequest = read("", &json)?;
+        let options = options(&json)?;
+        drop(json);
+        let n = wire.n.or(wire.n_cmpl).unwrap_or(1);
+        ensure!((1..=MOST_ANSWERS).contains(&n), InvalidInput, "n is {n}, but must be from 1 to {MOST_ANSWERS}");
+        let picks_best = wire.best_of.is_some_and(|count| count != n && count != 1);
+        ensure!(!picks_best, InvalidInput, "best_of is not supported; ask for n answers with logprobs, and pick one");
+        let is_default = wire.add_special_tokens.is_none_or(|adds| adds == wire.prompt.is_some());
+        ensure!(is_default, InvalidInput, "add_special_tokens is not supported; send token ids as the prompt");
+        let has_functions = !wire.functions.is_empty();
+        ensure!(
+            !has_functions || wire.tools.is_empty(),
+            InvalidInput,
+            "a request cannot have both functions and tools"
+        );
+        let request = Request {
+            echo: wire.echo,
+            logprobs: logprobs(wire.logprobs, limit(wire.top_logprobs.or(wire.n_probs)))?,
+            tools: if has_functions { wire.functions } else { wire.tools },
+            tool_choice: wire.tool_choice.or(wire.function_call).map(Into::into).unwrap_or_default(),
+            single_tool_call: options.single_tool_call || has_functions,
+            has_functions,
+            ..options
+        };
+        let prompts = match (wire.messages, wire.prompt) {
+            (Some(messages), None) => vec![Input::Messages(messages)],
+            (None, Some(Value::Array(prompts))) if prompts.first().is_some_and(|first| !first.is_number()) => {
+                let prompt = |(index, prompt)| raw_prompt(&format!("prompt[{index}]"), prompt);
+                prompts.into_iter().enumerate().map(prompt).collect::<Result<_>>()?
+            }
+            (None, Some(prompt)) => vec![raw_prompt("prompt", prompt)?],
+            _ => return Err(error!(InvalidInput, "a request needs either messages or a prompt")),
+        };
+        Ok(Self { request, prompts, answers_each: n as usize })
+    }
+
+    pub fn count(&self) -> usize {
+        self.prompts.len() * self.answers_each
+    }
 }
 
 impl Request {
-    /// Reads an OpenAI-style request: a chat if it has `messages`, a completion if it has `prompt`.
+    /// Reads an OpenAI-style request for one answer: a chat if it has `messages`, a completion if it has `prompt`.
     pub fn from_json(text: &str) -> Result<Self> {
         Self::from_value(parse_json("the request", text.as_bytes())?)
     }
 
     /// [`Request::from_json`] for JSON that is already parsed.
     pub fn from_value(value: Value) -> Result<Self> {
-        let wire: WireRequest = read("", &value)?;
-        drop(value);
-        for (name, count) in [("n", wire.n), ("best_of", wire.best_of)] {
-            ensure!(count.unwrap_or(1) == 1, InvalidInput, "{name} must be 1; send one request for each answer");
-        }
-        ensure!(!wire.echo, InvalidInput, "echo is not supported");
-        ensure!(wire.suffix.is_empty(), InvalidInput, "suffix is not supported");
-        let schema = AnswerFormat::schema(wire.response_format, "response_format")?.or(wire.json_schema);
-        let is_held_twice = schema.is_some() && wire.regex.is_some();
-        ensure!(!is_held_twice, InvalidInput, "an answer cannot be held to both a schema and a regex");
-        Ok(Self {
-            input: match (wire.messages, wire.prompt) {
-                (Some(messages), None) => Input::Messages(messages),
-                (None, Some(prompt)) => raw_prompt(prompt)?,
-                _ => return Err(error!(InvalidInput, "a request needs either messages or a prompt")),
-            },
-            max_tokens: limit(wire.max_completion_tokens.or(wire.max_tokens).or(wire.n_predict)),
-            stop: wire.stop.into(),
-            ignore_eos: wire.ignore_eos,
-            temperature: wire.temperature,
-            top_k: top_k(wire.top_k),
-            top_p: wire.top_p,
-            min_p: wire.min_p,
-            repetition_penalty: wire.repetition_penalty.or(wire.repeat_penalty),
-            presence_penalty: wire.presence_penalty,
-            frequency_penalty: wire.frequency_penalty,
-            penalty_window: wire.repeat_last_n.map(|count| limit(Some(count)).unwrap_or(usize::MAX)),
-            logit_bias: wire.logit_bias.map_or(Ok(Vec::new()), logit_bias)?,
-            seed: seed(wire.seed),
-            logprobs: logprobs(wire.logprobs, limit(wire.top_logprobs))?,
-            tools: wire.tools,
-            tool_choice: match wire.tool_choice {
-                None | Some(WireToolChoice::Auto) => ToolChoice::Auto,
-                Some(WireToolChoice::None) => ToolChoice::None,
-                Some(WireToolChoice::Required) => ToolChoice::Required,
-                Some(WireToolChoice::Named { function }) => ToolChoice::Named(function.name),
-            },
-            single_tool_call: wire.parallel_tool_calls == Some(false),
-            constraint: schema.map(Constraint::JsonSchema).or(wire.regex.map(Constraint::Regex)),
-            thinking: wire.enable_thinking.or(wire.chat_template_kwargs.enable_thinking),
-            reasoning_effort: wire.reasoning_effort,
-            reasoning_budget: limit(wire.reasoning_budget.or(wire.thinking_budget)),
-            template_variables: wire.chat_template_kwargs.others,
-            cache_salt: wire.cache_salt,
-            pcie_frac: wire.pcie_frac,
-        })
+        let Batch { request, mut prompts, answers_each } = Batch::read(value)?;
+        ensure!(answers_each == 1, InvalidInput, "n must be 1 here; send one request for each answer");
+        ensure!(prompts.len() == 1, InvalidInput, "prompt must be a single one here; send one request for each");
+        Ok(Self { input: prompts.remove(0), ..request })
     }
 }
 
-fn raw_prompt(prompt: Value) -> Result<Input> {
+impl From<WireToolChoice> for ToolChoice {
+    fn from(choice: WireToolChoice) -> Self {
+        match choice {
+            WireToolChoice::Auto => Self::Auto,
+            WireToolChoice::None => Self::NO_CALL,
+            WireToolChoice::Required => Self::Required,
+            WireToolChoice::Named(ToolName(name)) => Self::Named(name),
+            WireToolChoice::AllowedTools { allowed_tools: AllowedTools { mode, tools } } => Self::Allowed {
+                names: tools.into_iter().map(|ToolName(name)| name).collect(),
+                required: mode == Mode::Required,
+            },
+        }
+    }
+}
+
+fn raw_prompt(place: &str, prompt: Value) -> Result<Input> {
     match prompt {
         Value::String(text) => Ok(Input::Text(text)),
-        // A batch of one.
-        Value::Array(mut items) if items.len() == 1 && !items[0].is_number() => raw_prompt(items.remove(0)),
-        Value::Array(_) => read("prompt", &prompt).map(Input::Tokens),
-        _ => Err(error!(InvalidInput, "prompt must be a string or a list of token ids")),
-    }
-}
-
-/// `{"id": bias}`, or `[[id, bias]]`, where `false` bans the token.
-fn logit_bias(biases: Value) -> Result<Vec<(u32, f32)>> {
-    let pair = |token: &Value, bias: &Value| {
-        let bias = if bias == false { f32::NEG_INFINITY } else { read("each bias in logit_bias", bias)? };
-        Ok((read("each key of logit_bias", token)?, bias))
-    };
-    match &biases {
-        Value::Object(entries) => entries.iter().map(|(token, bias)| pair(&token.as_str().into(), bias)).collect(),
-        Value::Array(pairs) => pairs.iter().map(|entry| pair(&entry[0], &entry[1])).collect(),
-        _ => Err(error!(InvalidInput, "logit_bias must be an object from token ids to numbers")),
+        Value::Array(_) => read(place, &prompt).map(Input::Tokens),
+        _ => Err(error!(InvalidInput, "{place} must be a string or a list of token ids")),
     }
 }
 

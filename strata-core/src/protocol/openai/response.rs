@@ -1,13 +1,17 @@
 //! From events to an OpenAI-style response, whole or in chunks.
 
-use std::hash::{BuildHasher, RandomState};
-use std::time::{Duration, SystemTime};
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Duration;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::ResponseJson;
 use super::logprobs::{Logprobs, Scored, spell};
-use crate::{Done, Engine, Event, Input, Request, ToolCall};
+use super::request::Batch;
+use crate::protocol::fields::{new_id, now, to_value};
+use crate::{Done, Engine, Event, FinishReason, Input, Request, ToolCall, Usage};
 
 /// Turns one request's events into OpenAI-style JSON. Give each event in turn to [`Response::chunk_json`] for a
 /// streamed response, or to [`Response::collect_json`] for a whole one.
@@ -16,35 +20,126 @@ pub struct Response {
     id: String,
     created: u64,
     is_chat: bool,
+    has_functions: bool,
     wants_logprobs: bool,
+    scores_prompt: bool,
+    /// For each prompt, whether its first token is a BOS that its text lacks.
+    hidden_starts: Vec<bool>,
+    answers_each: usize,
+    answer: Answer,
+    // The answers before it.
+    choices: Vec<Choice>,
+    logprobs: Vec<Arc<Logprobs>>,
+    usage: Usage,
+}
+
+/// The answer whose events are coming.
+#[derive(Default)]
+struct Answer {
+    index: usize,
+    prompt_tokens: usize,
     // What has come since the last chunk.
     text: String,
     reasoning: String,
-    calls: Vec<ToolCall>,
+    calls: Vec<Call>,
     tokens: Vec<Scored>,
-    // What earlier chunks held.
-    chunks_sent: usize,
-    calls_sent: usize,
+    // What has come in all.
+    has_chunks: bool,
+    call_count: usize,
+    token_count: usize,
     characters_scored: usize,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Choice>,
+}
+
+#[derive(Serialize)]
+struct Choice {
+    index: usize,
+    #[serde(flatten)]
+    body: Body,
+    /// [`ResponseJson`] fills them in.
+    logprobs: (),
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Body {
+    Message(Message),
+    Delta(Message),
+    Text(String),
+}
+
+#[derive(Serialize)]
+struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// A whole message of only calls has null, where a delta has no such field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Call>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function_call: Option<Function>,
+}
+
+/// A delta that continues a call has only the index and the arguments.
+#[derive(Default, Serialize)]
+struct Call {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: Function,
+}
+
+#[derive(Default, Serialize)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
 }
 
 impl Response {
     /// An empty response to `request`.
     pub fn new(engine: &Engine, request: &Request) -> Self {
-        let is_chat = matches!(request.input, Input::Chat(_) | Input::Messages(_));
+        Self::of_prompts(engine, request, std::slice::from_ref(&request.input), 1)
+    }
+
+    pub(in crate::protocol) fn of_batch(engine: &Engine, batch: &Batch) -> Self {
+        Self::of_prompts(engine, &batch.request, &batch.prompts, batch.answers_each)
+    }
+
+    fn of_prompts(engine: &Engine, request: &Request, prompts: &[Input], answers_each: usize) -> Self {
+        let is_chat = matches!(prompts[0], Input::Chat(_) | Input::Messages(_));
+        let tokenizer = engine.tokenizer();
+        let bos = tokenizer.with_bos(Vec::new()).first().map(|&bos| spell(tokenizer, bos)).unwrap_or_default();
+        let hides_start = |prompt: &Input| matches!(prompt, Input::Text(text) if !text.starts_with(&*bos));
         Self {
             engine: engine.clone(),
-            id: format!("{}-{:016x}", if is_chat { "chatcmpl" } else { "cmpl" }, RandomState::new().hash_one(())),
-            created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            id: format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, new_id()),
+            created: now(),
             is_chat,
+            has_functions: request.has_functions,
             wants_logprobs: request.logprobs.is_some(),
-            text: String::new(),
-            reasoning: String::new(),
-            calls: Vec::new(),
-            tokens: Vec::new(),
-            chunks_sent: 0,
-            calls_sent: 0,
-            characters_scored: 0,
+            scores_prompt: request.echo && !is_chat,
+            hidden_starts: prompts.iter().map(hides_start).collect(),
+            answers_each,
+            answer: Answer::default(),
+            choices: Vec::new(),
+            logprobs: Vec::new(),
+            usage: Usage::default(),
         }
     }
 
@@ -62,12 +157,12 @@ impl Response {
     pub fn collect_json(&mut self, event: &Event) -> Option<ResponseJson> {
         self.add(event);
         let Event::Done(done) = event else { return None };
-        let mut message = json!({"role": "assistant", "content": self.text});
-        if self.text.is_empty() && !self.calls.is_empty() {
-            message["content"] = Value::Null;
-        }
-        self.add_parts(&mut message, None);
-        Some(self.envelope("chat.completion", ("message", message), Some(done)))
+        self.answer.calls.iter_mut().for_each(|call| call.index = None);
+        let content = Some(take(&mut self.answer.text)).filter(|text| !text.is_empty() || self.answer.calls.is_empty());
+        let message = Message { role: Some("assistant"), content: Some(content), ..self.take_message() };
+        self.push_choice(Body::Message(message), Some(done));
+        let usage = self.end_answer(done)?;
+        Some(self.envelope("chat.completion", Some((done, usage))))
     }
 
     /// The chunk for an event, if it makes one. The last chunk has the finish reason, the usage and the timings.
@@ -78,70 +173,116 @@ impl Response {
             Event::Done(done) => Some(done),
             _ => None,
         };
-        let mut delta = if self.chunks_sent == 0 { json!({"role": "assistant"}) } else { json!({}) };
-        if !self.text.is_empty() {
-            delta["content"] = self.text.as_str().into();
-        }
-        self.add_parts(&mut delta, Some(self.calls_sent));
-        let chunk = self.envelope("chat.completion.chunk", ("delta", delta), done);
-        self.chunks_sent += 1;
-        self.calls_sent += std::mem::take(&mut self.calls).len();
-        self.text.clear();
-        self.reasoning.clear();
-        Some(chunk)
+        let role = (!std::mem::replace(&mut self.answer.has_chunks, true)).then_some("assistant");
+        let delta = Message { role, ..self.take_message() };
+        self.push_choice(Body::Delta(delta), done);
+        let end = done.and_then(|done| Some((done, self.end_answer(done)?)));
+        Some(self.envelope("chat.completion.chunk", end))
     }
 
     fn add(&mut self, event: &Event) {
+        let answer = &mut self.answer;
         match event {
-            Event::Text(text) => self.text += text,
-            Event::Reasoning(text) => self.reasoning += text,
-            Event::ToolCall(call) => self.calls.push(call.clone()),
-            Event::Token(token) if !self.engine.tokenizer().is_end(token.id) => {
-                self.tokens.push(Scored { token: token.clone(), offset: self.characters_scored });
-                self.characters_scored += spell(self.engine.tokenizer(), token.id).chars().count();
+            Event::Progress { total, .. } => answer.prompt_tokens = *total,
+            Event::Text(text) => answer.text += text,
+            Event::Reasoning(text) => answer.reasoning += text,
+            Event::ToolCall(call) | Event::ToolCallStart(call) => {
+                let ToolCall { id, name, arguments } = call.clone();
+                let function = Function { name: Some(name), arguments };
+                answer.calls.push(Call {
+                    index: Some(answer.call_count),
+                    id: Some(id),
+                    r#type: Some("function"),
+                    function,
+                });
+                answer.call_count += 1;
             }
-            Event::Token(_) | Event::Progress { .. } | Event::Done(_) => {}
+            Event::ToolArguments(more) => {
+                let mut call =
+                    answer.calls.pop().unwrap_or(Call { index: answer.call_count.checked_sub(1), ..Call::default() });
+                call.function.arguments += more;
+                answer.calls.push(call);
+            }
+            Event::Token(token) => {
+                let tokenizer = self.engine.tokenizer();
+                let is_echoed = self.scores_prompt && answer.token_count < answer.prompt_tokens;
+                if is_echoed || !tokenizer.is_end(token.id) {
+                    answer.tokens.push(Scored { token: token.clone(), offset: answer.characters_scored });
+                }
+                if !(is_echoed && answer.token_count == 0 && self.hidden_starts[answer.index / self.answers_each]) {
+                    answer.characters_scored += spell(tokenizer, token.id).chars().count();
+                }
+                answer.token_count += 1;
+            }
+            Event::Done(_) => {}
         }
     }
 
-    /// Adds the reasoning and the calls to a message, or to a delta whose calls count from `first_index`.
-    fn add_parts(&self, message: &mut Value, first_index: Option<usize>) {
-        if !self.reasoning.is_empty() {
-            message["reasoning_content"] = self.reasoning.as_str().into();
+    /// What has come since the last chunk, as a delta.
+    fn take_message(&mut self) -> Message {
+        let mut tool_calls = take(&mut self.answer.calls);
+        Message {
+            role: None,
+            content: Some(take(&mut self.answer.text)).filter(|text| !text.is_empty()).map(Some),
+            reasoning_content: take(&mut self.answer.reasoning),
+            function_call: tool_calls.pop_if(|_| self.has_functions).map(|call| call.function),
+            tool_calls,
         }
-        let call = |(index, ToolCall { id, name, arguments }): (usize, &ToolCall)| {
-            let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-            first_index.inspect(|first| call["index"] = (first + index).into());
-            call
+    }
+
+    fn push_choice(&mut self, body: Body, done: Option<&Done>) {
+        let body = match body {
+            Body::Message(message) | Body::Delta(message) if !self.is_chat => {
+                Body::Text(message.content.flatten().unwrap_or_default())
+            }
+            body => body,
         };
-        if !self.calls.is_empty() {
-            message["tool_calls"] = self.calls.iter().enumerate().map(call).collect();
+        let finish_reason = done.map(|done| match done.reason {
+            FinishReason::ToolCalls if self.has_functions => "function_call",
+            reason => reason.name(),
+        });
+        self.choices.push(Choice { index: self.answer.index, body, logprobs: (), finish_reason });
+        if self.wants_logprobs {
+            let tokens = take(&mut self.answer.tokens);
+            self.logprobs.push(Logprobs::new(self.engine.language().clone(), self.is_chat, tokens));
         }
     }
 
-    /// `chat_object` and `chat_part` are what a chat's response is called and holds; a completion has only text.
-    fn envelope(&mut self, chat_object: &str, chat_part: (&str, Value), done: Option<&Done>) -> ResponseJson {
-        let (key, part) = if self.is_chat { chat_part } else { ("text", self.text.as_str().into()) };
-        let reason = done.map(|done| done.reason.name());
-        let mut response = json!({
-            "id": self.id,
-            "object": if self.is_chat { chat_object } else { "text_completion" },
-            "created": self.created,
-            "model": self.engine.plan().model,
-            "choices": [{"index": 0, key: part, "logprobs": null, "finish_reason": reason}],
-        });
-        if let Some(done) = done {
-            response["usage"] = usage(done);
-            response["timings"] = timings(done);
+    /// Turns to the next answer. After the last, it returns the usage of all, in which each prompt counts once.
+    fn end_answer(&mut self, Done { usage, .. }: &Done) -> Option<Usage> {
+        let mut total = self.usage;
+        if self.answer.index.is_multiple_of(self.answers_each) {
+            total.prompt_tokens += usage.prompt_tokens;
+            total.cached_tokens += usage.cached_tokens;
         }
-        let language = self.engine.language();
-        let tokens = self.wants_logprobs.then(|| std::mem::take(&mut self.tokens));
-        let logprobs = tokens.map(|tokens| Logprobs::new(language.clone(), self.is_chat, tokens));
-        ResponseJson { envelope: response, logprobs }
+        total.completion_tokens += usage.completion_tokens;
+        total.reasoning_tokens += usage.reasoning_tokens;
+        let index = self.answer.index + 1;
+        if index == self.hidden_starts.len() * self.answers_each {
+            return Some(total);
+        }
+        self.usage = total;
+        self.answer = Answer { index, ..Answer::default() };
+        None
+    }
+
+    fn envelope(&mut self, chat_object: &'static str, end: Option<(&Done, Usage)>) -> ResponseJson {
+        let object = if self.is_chat { chat_object } else { "text_completion" };
+        let model = &self.engine.plan().model;
+        let choices = take(&mut self.choices);
+        let mut envelope = to_value(Envelope { id: &self.id, object, created: self.created, model, choices });
+        if let Some((done, total)) = end {
+            envelope["usage"] = usage(total);
+            envelope["timings"] = timings(done);
+            if !done.warnings.is_empty() {
+                envelope["warnings"] = to_value(&done.warnings);
+            }
+        }
+        ResponseJson { envelope, logprobs: take(&mut self.logprobs) }
     }
 }
 
-fn usage(Done { usage, .. }: &Done) -> Value {
+fn usage(usage: Usage) -> Value {
     json!({
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Outcome, Reader};
+use super::compact::CompactJson;
+use super::{Outcome, PartialCall, Reader};
 use crate::Result;
 use crate::chat::ToolCall;
 use crate::input::parse_json;
@@ -19,60 +20,78 @@ pub fn grammar(rules: &mut Rules, tool: &Signature) -> Result<String> {
     Ok(format!(r#"{head} {} "}}""#, schema_rule(rules, &tool.schema, Layout::OneLine)?))
 }
 
-/// Finds the end of a JSON object or list, and mends the slips that models make in one.
+/// Reads an object that is a call, or a list of them.
 pub struct JsonReader {
     is_marked: bool,
+    compact: CompactJson,
     json: String,
-    /// The brackets that are still owed, innermost last.
-    owed: Vec<char>,
-    in_string: bool,
-    escaped: bool,
+    /// The depth within a call's object: 2 if that lies in a list.
+    call_depth: usize,
+    /// How many calls have begun, and where the last did if its arguments are yet to come.
+    count: usize,
+    head: Option<usize>,
+    partial_calls: Vec<PartialCall>,
+    /// Whether the last of them is growing.
+    in_arguments: bool,
 }
 
 impl Reader for JsonReader {
     fn advance(&mut self, text: &str, tools: &[Signature]) -> Option<Outcome> {
         let character = text.chars().next_back()?;
-        let calls = parse(&self.push(character)?, tools, self.is_marked);
-        // A closing tag may end the JSON in place of its last brackets.
+        let calls = self.push(character, tools).then(|| parse(&self.json, tools, self.is_marked))?;
         Some(Outcome { calls, length: text.len() - usize::from(character == '<') })
+    }
+
+    fn partial_calls(&self) -> &[PartialCall] {
+        &self.partial_calls
     }
 }
 
 impl JsonReader {
     pub fn new(opening_bracket: &str, is_marked: bool) -> Self {
-        let closing = if opening_bracket == "{" { '}' } else { ']' };
-        Self { is_marked, json: opening_bracket.to_owned(), owed: vec![closing], in_string: false, escaped: false }
+        let mut reader = Self {
+            is_marked,
+            compact: CompactJson::default(),
+            json: String::new(),
+            call_depth: if opening_bracket == "{" { 1 } else { 2 },
+            count: 0,
+            head: None,
+            partial_calls: Vec::new(),
+            in_arguments: false,
+        };
+        opening_bracket.chars().for_each(|bracket| _ = reader.push(bracket, &[]));
+        reader
     }
 
-    /// The whole value, once this character ends it.
-    fn push(&mut self, character: char) -> Option<String> {
-        if self.in_string {
-            self.push_in_string(character);
-            return None;
+    /// Returns whether this character ends the whole value.
+    fn push(&mut self, character: char, tools: &[Signature]) -> bool {
+        let start = self.json.len();
+        let opens_object = character == '{' && !self.compact.in_string();
+        let has_ended = self.compact.push(character, &mut self.json);
+        let depth = self.compact.depth();
+        if let Some(call) = self.partial_calls.last_mut().filter(|_| self.in_arguments) {
+            // A closing tag also brings the brackets around the arguments.
+            call.arguments += &self.json[start..self.json.len() - self.call_depth.saturating_sub(depth)];
+            self.in_arguments = depth > self.call_depth;
+        } else if opens_object && depth == self.call_depth {
+            self.count += 1;
+            self.head = Some(self.json.len() - 1);
+        } else if opens_object
+            && let Some(head) = self.head.take().filter(|_| self.count == self.partial_calls.len() + 1)
+            && let Some(tool) = called_tool(&self.json[head..], tools)
+        {
+            self.partial_calls.push(PartialCall { name: tool.name.clone(), arguments: "{".into() });
+            self.in_arguments = true;
         }
-        match character {
-            '"' => self.in_string = true,
-            '{' => self.owed.push('}'),
-            '[' => self.owed.push(']'),
-            '}' | ']' => {
-                self.owed.pop();
-                self.json.truncate(self.json.trim_end().trim_end_matches(',').len());
-            }
-            '<' => return Some(self.json.chars().chain(self.owed.drain(..).rev()).collect()),
-            _ => {}
-        }
-        self.json.push(character);
-        self.owed.is_empty().then(|| std::mem::take(&mut self.json))
+        has_ended
     }
+}
 
-    fn push_in_string(&mut self, character: char) {
-        match character {
-            '\0'..' ' if !self.escaped => self.json += &format!("\\u{:04x}", u32::from(character)),
-            _ => self.json.push(character),
-        }
-        self.in_string = self.escaped || character != '"';
-        self.escaped = !self.escaped && character == '\\';
-    }
+/// The tool in `{"name": NAME, "arguments": {`.
+fn called_tool<'a>(head: &str, tools: &'a [Signature]) -> Option<&'a Signature> {
+    let call: Value = serde_json::from_str(&format!("{head}}}}}")).ok()?;
+    let has_arguments = call["arguments"].is_object() || call["parameters"].is_object();
+    tools.iter().find(|tool| has_arguments && call["name"] == *tool.name)
 }
 
 /// The calls in an object or a list of them. Without a marker before it, JSON is a call only if it names an offered tool.
@@ -90,7 +109,8 @@ fn parse(json: &str, tools: &[Signature], is_marked: bool) -> Option<Vec<ToolCal
             Some(Value::Null) | None if is_marked => Map::new(),
             _ => return None,
         };
-        (is_marked || tools.iter().any(|tool| tool.name == name)).then(|| new_call(name, arguments))
+        (is_marked || tools.iter().any(|tool| tool.name == name))
+            .then(|| new_call(name, Value::Object(arguments).to_string()))
     };
     items.iter().map(call).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())
 }

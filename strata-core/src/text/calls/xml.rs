@@ -17,17 +17,15 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::{Outcome, Reader};
-use crate::chat::ToolCall;
 use crate::text::format::ReplyFormat;
 use crate::text::json::to_json;
-use crate::text::tools::{Signature, listed_types, listed_values, new_call};
+use crate::text::tools::{Signature, listed_types, listed_values};
 
 pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
 pub const PARAMETER: &str = "<parameter=";
 pub const PARAMETER_END: &str = "</parameter>";
-const MAX_NAME_BYTES: usize = 256;
+pub const MAX_NAME_BYTES: usize = 256;
 
 pub fn write(name: &str, arguments: &Value) -> String {
     let parameter = |(key, value): (&String, &Value)| {
@@ -38,99 +36,113 @@ pub fn write(name: &str, arguments: &Value) -> String {
     format!("{FUNCTION}{name}>\n{parameters}{FUNCTION_END}")
 }
 
-pub struct XmlReader(pub &'static ReplyFormat);
-
-impl Reader for XmlReader {
-    /// A call is over after all its closing tags, or after most of them and the start of the next call.
-    fn advance(&mut self, text: &str, tools: &[Signature]) -> Option<Outcome> {
-        if text.ends_with(self.0.call_closer) {
-            return self.closed(text, 3, tools);
-        }
-        let before = text.strip_suffix(FUNCTION)?.trim_end();
-        let call = self.0.call_openers.iter().find_map(|opener| before.strip_suffix(opener));
-        self.closed(call.unwrap_or(before), 2, tools)
-    }
-
-    fn finish(&self, text: &str, tools: &[Signature]) -> Option<Outcome> {
-        let ends = [self.0.call_closer, FUNCTION_END].map(|closer| Some(text.rfind(closer)? + closer.len()));
-        self.closed(&text[..ends.into_iter().flatten().max()?], 2, tools)
-    }
+/// The first `length` bytes of a text are a call, of which `inner` is all but the closing tags.
+pub struct Closed<'a> {
+    pub inner: &'a str,
+    pub length: usize,
 }
 
-impl XmlReader {
-    /// The call, if `text` ends in at least this many closing tags. One without parameters needs no `</parameter>`.
-    fn closed(&self, text: &str, closers: usize, tools: &[Signature]) -> Option<Outcome> {
-        let mut inner = text;
-        let mut count = 0;
-        for closer in [self.0.call_closer, FUNCTION_END, PARAMETER_END] {
-            if let Some(rest) = inner.trim_end().strip_suffix(closer) {
-                inner = rest;
-                count += 1;
-            }
-        }
-        let is_bare = leading_name(inner).is_some_and(|(_, rest)| rest.trim_end().is_empty());
-        let is_closed = count + usize::from(is_bare) >= closers;
-        is_closed.then(|| Outcome { calls: parse(inner, tools).map(|call| vec![call]), length: text.len() })
+/// A call is over after all its closing tags, or after most of them and the start of the next call.
+pub fn closed_by_last_character<'a>(text: &'a str, format: &ReplyFormat) -> Option<Closed<'a>> {
+    if text.ends_with(format.call_closer) {
+        return closed(text, 3, format);
     }
+    let before = text.strip_suffix(FUNCTION)?.trim_end();
+    let call = format.call_openers.iter().find_map(|opener| before.strip_suffix(opener));
+    closed(call.unwrap_or(before), 2, format)
+}
+
+/// The end of the reply does for one closing tag.
+pub fn closed_by_end<'a>(text: &'a str, format: &ReplyFormat) -> Option<Closed<'a>> {
+    let ends = [format.call_closer, FUNCTION_END].map(|closer| Some(text.rfind(closer)? + closer.len()));
+    closed(&text[..ends.into_iter().flatten().max()?], 2, format)
+}
+
+/// The call, if `text` ends in at least this many closing tags. One without parameters needs no `</parameter>`.
+pub fn closed<'a>(text: &'a str, closers: usize, format: &ReplyFormat) -> Option<Closed<'a>> {
+    let mut inner = text;
+    let mut count = 0;
+    for closer in [format.call_closer, FUNCTION_END, PARAMETER_END] {
+        if let Some(rest) = inner.trim_end().strip_suffix(closer) {
+            inner = rest;
+            count += 1;
+        }
+    }
+    let is_bare = leading_name(inner).is_some_and(|(_, rest)| rest.trim_end().is_empty());
+    (count + usize::from(is_bare) >= closers).then_some(Closed { inner, length: text.len() })
 }
 
 /// Splits `NAME>rest`.
-fn leading_name(text: &str) -> Option<(&str, &str)> {
+pub fn leading_name(text: &str) -> Option<(&str, &str)> {
     let end = text.bytes().take(MAX_NAME_BYTES).position(|byte| byte == b'>')?;
     let name = text[..end].trim().trim_matches(['"', '\'']);
     (!name.is_empty() && !name.contains(['<', '\n'])).then_some((name, &text[end + 1..]))
 }
 
-fn parse(text: &str, tools: &[Signature]) -> Option<ToolCall> {
+/// A call's name and arguments.
+pub fn parse<'a>(text: &'a str, tools: &[Signature]) -> Option<(&'a str, Map<String, Value>)> {
     let (name, body) = leading_name(text)?;
     let tool = tools.iter().find(|tool| tool.name == name);
     let tags = parameter_tags(body, tool);
     if !body[..tags.first().map_or(body.len(), |tag| tag.span.start)].trim().is_empty() {
         return None;
     }
-    let mut arguments = Map::new();
-    for (index, tag) in tags.iter().enumerate() {
-        let value = match tags.get(index + 1) {
-            Some(next) => {
-                let value = &body[tag.span.end..next.span.start];
-                value.trim_end().strip_suffix(PARAMETER_END).unwrap_or(value)
-            }
+    let argument = |(index, tag): (usize, &Tag)| {
+        let text = match tags.get(index + 1) {
+            Some(next) => without_closer(&body[tag.span.end..next.span.start]),
             None => &body[tag.span.end..],
         };
-        let value = value.strip_prefix('\n').unwrap_or(value);
-        let value = value.strip_suffix('\n').unwrap_or(value);
-        let schemas = tool.and_then(|tool| Some(tool.alternatives(tool.parameter(tag.key)?)));
-        arguments.insert(tag.key.to_owned(), typed(value, &schemas.unwrap_or_default()));
-    }
-    Some(new_call(name, arguments))
+        (tag.key.to_owned(), value(text, &schemas(tool, tag.key)))
+    };
+    Some((name, tags.iter().enumerate().map(argument).collect()))
 }
 
-struct Tag<'a> {
-    key: &'a str,
-    span: Range<usize>,
+pub fn without_closer(text: &str) -> &str {
+    text.trim_end().strip_suffix(PARAMETER_END).unwrap_or(text)
+}
+
+/// The schemas of which a parameter's value must fit one; none if nothing is known of it.
+pub fn schemas<'a>(tool: Option<&'a Signature>, key: &str) -> Vec<&'a Value> {
+    tool.and_then(|tool| Some(tool.alternatives(tool.parameter(key)?))).unwrap_or_default()
+}
+
+/// What stands between a parameter's tags.
+pub fn value(text: &str, schemas: &[&Value]) -> Value {
+    let text = text.strip_prefix('\n').unwrap_or(text);
+    typed(text.strip_suffix('\n').unwrap_or(text), schemas)
+}
+
+pub struct Tag<'a> {
+    pub key: &'a str,
+    pub span: Range<usize>,
     /// It comes first, or right after a closing tag.
-    follows_closer: bool,
+    pub follows_closer: bool,
     starts_line: bool,
+}
+
+impl<'a> Tag<'a> {
+    pub fn at(body: &'a str, start: usize) -> Option<Self> {
+        let (key, rest) = leading_name(&body[start + PARAMETER.len()..])?;
+        let before = &body[..start];
+        let follows_closer = before.trim_end().is_empty() || before.trim_end().ends_with(PARAMETER_END);
+        Some(Self { key, span: start..body.len() - rest.len(), follows_closer, starts_line: before.ends_with('\n') })
+    }
+
+    /// Whether it opens a parameter, unless that has another tag.
+    pub fn may_open(&self, tool: Option<&Signature>, is_first: bool) -> bool {
+        let declared = tool.is_none_or(|tool| tool.parameter(self.key).is_some());
+        if self.follows_closer { declared || self.starts_line || is_first } else { declared && self.starts_line }
+    }
 }
 
 /// The `<parameter=KEY>` tags that open a parameter, as opposed to lying within a value.
 fn parameter_tags<'a>(body: &'a str, tool: Option<&Signature>) -> Vec<Tag<'a>> {
-    let tag_at = |(start, _)| {
-        let (key, rest) = leading_name(&body[start + PARAMETER.len()..])?;
-        let before: &str = &body[..start];
-        let follows_closer = before.trim_end().is_empty() || before.trim_end().ends_with(PARAMETER_END);
-        Some(Tag { key, span: start..body.len() - rest.len(), follows_closer, starts_line: before.ends_with('\n') })
-    };
-    let mut tags: Vec<Tag> = body.match_indices(PARAMETER).filter_map(tag_at).collect();
+    let mut tags: Vec<Tag> = body.match_indices(PARAMETER).filter_map(|(start, _)| Tag::at(body, start)).collect();
     let well_placed: HashSet<&str> = tags.iter().filter(|tag| tag.follows_closer).map(|tag| tag.key).collect();
     let mut seen = HashSet::new();
     tags.retain(|tag| {
-        let declared = tool.is_none_or(|tool| tool.parameter(tag.key).is_some());
-        let opens = match tag.follows_closer {
-            true => declared || tag.starts_line || seen.is_empty(),
-            false => declared && tag.starts_line && !well_placed.contains(tag.key),
-        };
-        opens && seen.insert(tag.key)
+        let is_best = tag.follows_closer || !well_placed.contains(tag.key);
+        is_best && tag.may_open(tool, seen.is_empty()) && seen.insert(tag.key)
     });
     tags
 }

@@ -1,10 +1,10 @@
-//! The grammar of a call in Qwen's XML form.
+//! The grammar of a call in Qwen's XML form, from the tool's name on.
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::xml::{FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
+use super::xml::{FUNCTION_END, PARAMETER, PARAMETER_END};
 use crate::Result;
 use crate::text::grammar::{Layout, Rules, literal, regex, schema_rule, with_definitions};
 use crate::text::tools::{Signature, listed_types, listed_values, required_keys};
@@ -12,7 +12,7 @@ use crate::text::tools::{Signature, listed_types, listed_values, required_keys};
 const ANY_TEXT: &str = "(?s:.*)";
 
 pub fn grammar(rules: &mut Rules, tool: &Signature) -> Result<String> {
-    let mut sequence = vec![literal(&format!("{FUNCTION}{}>\n", tool.name))];
+    let mut sequence = vec![literal(&format!("{}>\n", tool.name))];
     let required: HashSet<&str> = required_keys(&tool.schema).collect();
     for (key, schema) in tool.parameters() {
         let values = tool.alternatives(schema).into_iter().map(|schema| values(rules, schema, tool));
@@ -22,6 +22,11 @@ pub fn grammar(rules: &mut Rules, tool: &Signature) -> Result<String> {
     }
     sequence.push(literal(FUNCTION_END));
     Ok(sequence.join(" "))
+}
+
+pub fn any_arguments(rules: &mut Rules, name: &str) -> Result<String> {
+    let arguments = rules.define_lazy(&format!("({ANY_TEXT}\n)?{FUNCTION_END}"))?;
+    Ok(format!("{} {arguments}", literal(&format!("{name}>\n"))))
 }
 
 /// The ways to write a value of `schema` and its closing tag: strings bare, and all else as JSON.
@@ -35,6 +40,9 @@ fn values(rules: &mut Rules, schema: &Value, tool: &Signature) -> Result<Vec<Str
     let types = listed_types(schema);
     let mut values = Vec::new();
     if types.is_empty() || types.contains(&"string") {
+        if let Some(format) = schema["format"].as_str() {
+            rules.warn(format!("the format {format} in the tool {} is not enforced", tool.name));
+        }
         values.push(rules.define("TEXT", &format!("({}) {}", bare_string(schema), literal(&close)))?);
     }
     let others: Vec<&str> = types.into_iter().filter(|&name| name != "string").collect();
@@ -55,7 +63,8 @@ fn bare_string(schema: &Value) -> String {
         regex(&format!("(?s:.{{{shortest},{longest}}})")),
         format!("~{}", regex(&format!("{ANY_TEXT}\n{PARAMETER_END}{ANY_TEXT}"))),
     ];
-    if let Some(pattern) = schema["pattern"].as_str() {
+    let parts = schema["allOf"].as_array().into_iter().flatten();
+    for pattern in parts.chain([schema]).filter_map(|part| part["pattern"].as_str()) {
         // In JSON Schema a pattern may match anywhere, unless it is anchored.
         let (before, pattern) = pattern.strip_prefix('^').map_or((ANY_TEXT, pattern), |rest| ("", rest));
         let unanchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));

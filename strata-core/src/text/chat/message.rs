@@ -65,7 +65,7 @@ impl Message {
     }
 }
 
-pub(super) fn tool_json(Tool { name, description, parameters, template_fields }: &Tool) -> Value {
+pub(super) fn tool_json(Tool { name, description, parameters, template_fields, .. }: &Tool) -> Value {
     let function = [("name", json!(name)), ("description", json!(description)), ("parameters", json!(parameters))];
     Value::from_iter([("type", "function".into()), ("function", object(function, template_fields))])
 }

@@ -5,18 +5,21 @@ mod escape;
 mod fallback;
 mod jinja;
 mod message;
+mod prefill;
 mod probe;
 mod template;
 #[cfg(test)]
 mod tests;
+
+use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 pub use template::Template;
 
 use super::tools::Signature;
 use crate::Result;
-use crate::chat::{Message, Tool, ToolChoice, check_counts};
-use crate::error::ensure;
+use crate::chat::{Message, NextTurn, Tool, ToolChoice, check_counts};
+use crate::error::{ensure, error};
 
 /// A conversation, with the options that bear on its prompt.
 #[derive(Debug, Clone, Default)]
@@ -24,6 +27,7 @@ pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
+    pub next_turn: NextTurn,
     /// The reply ends after its first tool call.
     pub single_call: bool,
     /// `None` leaves it to the template, as does no `effort`.
@@ -36,22 +40,39 @@ pub struct Chat {
 }
 
 impl Chat {
+    /// The text of the message that the reply goes on from.
+    pub fn prefill(&self) -> Result<String> {
+        Ok(prefill::split(&self.messages, self.next_turn)?.1.map(Message::text).unwrap_or_default())
+    }
+
+    /// The only tools that may be called, if the prompt lists others too.
+    pub(super) fn allowed_names(&self) -> Option<&[String]> {
+        let ToolChoice::Allowed { names, .. } = &self.tool_choice else { return None };
+        let allowed: HashSet<&String> = names.iter().collect();
+        self.tools.iter().any(|tool| !allowed.contains(&tool.name)).then_some(names)
+    }
+
     /// The tools that `tool_choice` lets the reply call.
     pub(super) fn callable_tools(&self) -> Result<Vec<Signature>> {
         check_counts(self.messages.len(), self.tools.len())?;
         let parse = |(index, tool)| Signature::new(tool).map_err(|error| error.about(format!("tools[{index}]")));
         let mut tools = self.tools.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
-        match &self.tool_choice {
-            ToolChoice::Auto => {}
-            ToolChoice::None => tools.clear(),
-            ToolChoice::Required => {
-                ensure!(!tools.is_empty(), InvalidInput, "tool_choice requires a call, but the request has no tools");
+        let names = match &self.tool_choice {
+            ToolChoice::Auto | ToolChoice::Required => None,
+            ToolChoice::None => Some(&[][..]),
+            ToolChoice::Named(name) => Some(std::slice::from_ref(name)),
+            ToolChoice::Allowed { names, .. } => Some(&names[..]),
+        };
+        if let Some(names) = names {
+            let known: HashSet<&String> = self.tools.iter().map(|tool| &tool.name).collect();
+            if let Some(name) = names.iter().find(|name| !known.contains(name)) {
+                return Err(error!(InvalidInput, "tool_choice names {name:.200}, which is not among the tools"));
             }
-            ToolChoice::Named(name) => {
-                tools.retain(|tool| tool.name == *name);
-                ensure!(!tools.is_empty(), InvalidInput, "tool_choice names {name}, which is not among the tools");
-            }
+            let names: HashSet<&String> = names.iter().collect();
+            tools.retain(|tool| names.contains(&tool.name));
         }
+        let may_answer = !tools.is_empty() || !self.tool_choice.requires_call();
+        ensure!(may_answer, InvalidInput, "tool_choice requires a call, but the request has no tools");
         Ok(tools)
     }
 }

@@ -107,9 +107,10 @@ impl Probe {
         }
         loop {
             let rendered = render(self.inputs.clone(), &fallbacks)?;
+            let checks_order = !fallbacks.contains(&Fallback::OneSystem);
             let mut add_one_of = |options: &[Fallback]| options.iter().any(|&option| fallbacks.insert(option));
             if let Some(text) = rendered {
-                let Some((kind, index)) = self.first_missing(&text) else { break };
+                let Some((kind, index)) = self.first_missing(&text, checks_order) else { break };
                 if !add_one_of(kind.fallbacks()) {
                     return Err(kind.refusal(index));
                 }
@@ -120,12 +121,12 @@ impl Probe {
         Ok(Some(fallbacks))
     }
 
-    fn first_missing(&self, text: &str) -> Option<(Kind, usize)> {
+    fn first_missing(&self, text: &str, checks_order: bool) -> Option<(Kind, usize)> {
         let number =
             |(start, _): (usize, &str)| text.get(start + LABEL_START.len()..)?.get(..LABEL_DIGITS)?.parse().ok();
         let places: HashMap<usize, usize> =
             text.rmatch_indices(LABEL_START).filter_map(|found| Some((number(found)?, found.0))).collect();
-        let first_speech = text.find(SPEECH).unwrap_or(0);
+        let first_speech = text.find(SPEECH).filter(|_| checks_order).unwrap_or(0);
         let is_missing = |number: &usize| match self.labels[*number].0 {
             Kind::LateSystem => places.get(number).is_none_or(|&place| place < first_speech),
             _ => !places.contains_key(number),

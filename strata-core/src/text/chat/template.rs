@@ -9,11 +9,11 @@ use super::fallback::{Fallback, Inputs};
 use super::jinja::{Program, TOO_MUCH_WORK};
 use super::message::{Message, tool_json};
 use super::probe::Probe;
-use super::{Chat, Prompt};
-use crate::chat::{ToolChoice, order_results};
+use super::{Chat, Prompt, prefill};
+use crate::chat::{self, NextTurn, Role, ToolChoice, order_results};
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
-use crate::text::format::ReplyFormat;
+use crate::text::format::{Opening, ReplyFormat};
 use crate::text::{Cancellation, Tokenizer};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,8 +29,7 @@ pub struct Template {
 
 pub(in crate::text) struct Rendered {
     pub prompt: Prompt,
-    /// The reply starts inside its reasoning.
-    pub opens_reasoning: bool,
+    pub opening: Opening,
 }
 
 impl Template {
@@ -65,7 +64,9 @@ impl Template {
         cancellation: &Cancellation,
     ) -> Result<Rendered> {
         let context = chat.context.unwrap_or(usize::MAX);
-        let inputs = inputs(chat, tokenizer, cancellation)?;
+        ensure!(!chat.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
+        let (history, begun) = prefill::split(&chat.messages, chat.next_turn)?;
+        let inputs = inputs(history, chat, tokenizer, cancellation)?;
         let variables = self.variables(chat, tokenizer)?;
         let run = |messages: &[Message], tools: &Value| {
             let tools = (!tools.is_null()).then_some(("tools", tools));
@@ -80,16 +81,14 @@ impl Template {
         let rendered =
             run(&messages, &tools).map_err(|error| blame(error, &messages, |messages| run(messages, &tools)));
         cancellation.check()?;
-        let rendered = rendered?;
+        let mut rendered = rendered?;
+        let opening = prefill::append(&mut rendered, begun, tokenizer);
 
         let unescaped = Unescaped::new(&rendered);
         tokenizer.check_length(&unescaped.text, context)?;
         let tokens = tokenizer.encode_where(&unescaped.text, cancellation, |range, _| unescaped.is_marker(range));
         cancellation.check()?;
-        Ok(Rendered {
-            prompt: Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text },
-            opens_reasoning: rendered.trim_end().ends_with(tokenizer.format.reasoning.open),
-        })
+        Ok(Rendered { prompt: Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text }, opening })
     }
 
     fn variables(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Map<String, Value>> {
@@ -107,7 +106,7 @@ impl Template {
         }
         variables.values_mut().for_each(|value| *value = escape::value(value, tokenizer.markers()));
         let spell = |token: Option<u32>| tokenizer.decode(token.as_slice(), true).map(Value::from);
-        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("add_generation_prompt".into(), (chat.next_turn != NextTurn::Unopened).into());
         variables.insert("bos_token".into(), spell(tokenizer.bos())?);
         variables.insert("eos_token".into(), spell(tokenizer.end_tokens().first().copied())?);
         Ok(variables)
@@ -121,12 +120,24 @@ fn rewrite(mut inputs: Inputs, fallbacks: &BTreeSet<Fallback>, format: &ReplyFor
 }
 
 /// The chat's messages and tools: checked, in order and escaped.
-fn inputs(chat: &Chat, tokenizer: &Tokenizer, cancellation: &Cancellation) -> Result<Inputs> {
-    ensure!(!chat.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
-    let mut messages = Vec::with_capacity(chat.messages.len());
-    for (index, message) in order_results(&chat.messages) {
+fn inputs(
+    history: &[chat::Message],
+    chat: &Chat,
+    tokenizer: &Tokenizer,
+    cancellation: &Cancellation,
+) -> Result<Inputs> {
+    let mut messages = Vec::with_capacity(history.len());
+    for (index, message) in order_results(history) {
         cancellation.check()?;
         messages.push(Message::new(index, &message)?);
+    }
+    // A model that is only kept from a call tries it all the same. At the end, the note leaves the prefix cached.
+    if let Some(names) = chat.allowed_names() {
+        let note = match names {
+            [] => "No tool can be called now. Answer in words.".into(),
+            _ => format!("Only these tools can be called now: {}.", names.join(", ")),
+        };
+        messages.push(Message::new(history.len(), &chat::Message::new(Role::System, note))?);
     }
 
     // A template may trim a message, or cut the reasoning out of the assistant's.
@@ -136,7 +147,7 @@ fn inputs(chat: &Chat, tokenizer: &Tokenizer, cancellation: &Cancellation) -> Re
 
     let markers = tokenizer.markers();
     let escaped = |message: Message| cancellation.check().map(|()| message.escaped(markers));
-    let tools = chat.tools.iter().filter(|_| chat.tool_choice != ToolChoice::None);
+    let tools = chat.tools.iter().filter(|tool| !tool.deferred && chat.tool_choice != ToolChoice::None);
     Ok(Inputs {
         messages: messages.into_iter().map(escaped).collect::<Result<_>>()?,
         tools: tools.map(|tool| escape::with_tag_keys(&tool_json(tool), markers)).collect(),

@@ -1,5 +1,8 @@
 //! Holds a reply to a grammar, by masking the tokens that would leave it.
 
+mod gbnf;
+mod pattern;
+mod relax;
 mod rules;
 mod schema;
 #[cfg(test)]
@@ -11,6 +14,7 @@ use std::sync::Arc;
 use llguidance::api::{GrammarInit, TopLevelGrammar};
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
+pub(super) use relax::relax;
 pub(super) use rules::{Rules, literal, regex};
 pub(super) use schema::{Layout, rule as schema_rule, with_definitions};
 use serde_json::Value;
@@ -34,23 +38,29 @@ pub enum Constraint {
     JsonSchema(Value),
     /// Matches the whole answer.
     Regex(String),
+    /// A grammar in llama.cpp's GBNF, whose rule `root` matches the whole answer.
+    Grammar(String),
 }
 
-/// A grammar in llguidance's dialect of Lark: `gap`, and then an answer that fits the constraint or is `calls`.
-pub(super) fn source(
-    mut rules: Rules,
+/// An expression for `gap`, and then an answer that fits the constraint or is `calls`.
+pub(super) fn start(
+    rules: &mut Rules,
     gap: &str,
     constraint: Option<&Constraint>,
     calls: Option<String>,
 ) -> Result<String> {
     let answer = match constraint {
-        Some(Constraint::JsonSchema(schema)) => Some(schema_rule(&mut rules, schema, Layout::Free)?),
+        Some(Constraint::JsonSchema(schema)) => {
+            let schema = relax(rules, schema, "the answer's schema");
+            Some(schema_rule(rules, &schema, Layout::Free)?)
+        }
         Some(Constraint::Regex(pattern)) => Some(regex(pattern)),
+        Some(Constraint::Grammar(source)) => Some(gbnf::rule(rules, source).map_err(|error| error.about("grammar"))?),
         None => None,
     };
     let answer = rules.define("answer", &Vec::from_iter(answer.into_iter().chain(calls)).join(" | "))?;
     let gap = if gap.is_empty() { String::new() } else { literal(gap) };
-    Ok(format!("start: {gap} {answer}\n{}", rules.text))
+    Ok(format!("{gap} {answer}"))
 }
 
 /// The tokens as they appear in a reply.
@@ -99,12 +109,16 @@ impl GrammarCompiler {
         Ok(Self(factory))
     }
 
-    pub fn compile(&self, lark: String, cancellation: &Cancellation) -> Result<Grammar> {
+    pub fn compile(&self, mut rules: Rules, start: &str, cancellation: &Cancellation) -> Result<Grammar> {
         let refusal = |cause: &dyn Display| {
-            error!(InvalidInput, "the schema, regex or tools cannot be enforced: {}", summary(&cause.to_string()))
+            error!(
+                InvalidInput,
+                "the schema, regex, grammar or tools cannot be enforced: {}",
+                summary(&cause.to_string())
+            )
         };
         cancellation.check()?;
-        let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark));
+        let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(format!("start: {start}\n{}", rules.text)));
         let parsed = source.to_internal(Some(self.0.tok_env().clone()), self.0.limits().clone());
         let (grammar, lexer) = parsed.map_err(|cause| refusal(&cause))?;
         let fits = grammar.num_symbols() <= MAX_SYMBOLS || grammar.optimize().num_symbols() <= MAX_SYMBOLS;
@@ -114,23 +128,37 @@ impl GrammarCompiler {
             "the schemas or tools make a grammar of more than the limit of {MAX_SYMBOLS} symbols"
         );
         cancellation.check()?;
-        let matcher = Matcher::new(self.0.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer)));
-        matcher.get_error().map_or(Ok(Grammar(matcher)), |cause| Err(refusal(&cause)))
+        let mut matcher = Matcher::new(self.0.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer)));
+        matcher.get_error().map_or(Ok(()), |cause| Err(refusal(&cause)))?;
+        matcher.grammar_warnings().into_iter().for_each(|warning| rules.warn(warning));
+        Ok(Grammar { matcher, warnings: rules.warnings })
     }
 }
 
 /// A grammar, and how far a reply has come in it.
-pub(super) struct Grammar(Matcher);
+pub(super) struct Grammar {
+    matcher: Matcher,
+    /// What the request's schemas demand and this does not.
+    pub warnings: Vec<String>,
+}
 
 impl Grammar {
     pub fn restrict(&mut self, logits: &mut [f32]) -> Result<()> {
-        let allowed = self.0.compute_mask_or_eos().map_err(stuck)?;
+        let allowed = self.matcher.compute_mask_or_eos().map_err(stuck)?;
         allowed.iter_unset_entries(|token| logits[token] = f32::NEG_INFINITY);
         Ok(())
     }
 
     pub fn advance(&mut self, token: u32) -> Result<()> {
-        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(stuck) }
+        if self.matcher.is_stopped() { Ok(()) } else { self.matcher.consume_token(token).map_err(stuck) }
+    }
+
+    /// Moves past the start of the answer, which the prompt holds.
+    pub fn skip(&mut self, begun: &str) -> Result<()> {
+        let tokens = self.matcher.tok_env().map_err(stuck)?.tokenize(begun);
+        let misfit =
+            |_| error!(InvalidInput, "the last message does not start as the schema, regex or grammar demands");
+        self.matcher.consume_tokens(&tokens).map_err(misfit)
     }
 }
 

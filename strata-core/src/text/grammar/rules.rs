@@ -9,6 +9,7 @@ use crate::Result;
 use crate::error::ensure;
 
 const MAX_SOURCE_BYTES: usize = 4 << 20;
+const MAX_WARNINGS: usize = 32;
 
 #[derive(Default)]
 pub struct Rules {
@@ -18,6 +19,8 @@ pub struct Rules {
     names: HashMap<String, String>,
     /// What llguidance will spend on the objects in these rules' schemas.
     pub object_work: usize,
+    /// What a schema demands and these rules do not.
+    pub warnings: Vec<String>,
 }
 
 impl Rules {
@@ -30,6 +33,21 @@ impl Rules {
         self.add(&name, body)?;
         self.names.insert(body.to_owned(), name.clone());
         Ok(name)
+    }
+
+    /// The name of a rule for the shortest text that matches the pattern.
+    pub fn define_lazy(&mut self, pattern: &str) -> Result<String> {
+        let name = self.new_name("lazy");
+        self.add(&format!("{name}[lazy]"), &regex(pattern))?;
+        Ok(name)
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        match self.warnings.len() {
+            ..MAX_WARNINGS => self.warnings.push(format!("{warning:.400}")),
+            MAX_WARNINGS => self.warnings.push("further parts of the schemas are not enforced".into()),
+            _ => {}
+        }
     }
 
     pub fn has(&self, body: &str) -> bool {

@@ -86,7 +86,8 @@ fn compiled_whole(rules: &mut Rules, schema: Value, layout: Layout) -> Result<St
         Layout::Free => json!({"whitespace_pattern": SPACE}),
         Layout::OneLine => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
     };
-    schema["x-guidance"]["coerce_one_of"] = true.into();
+    // What is beyond llguidance then gives a warning, and no error.
+    schema["x-guidance"]["lenient"] = true.into();
     let body = format!("%json {schema}");
     if !rules.has(&body) {
         rules.object_work = rules.object_work.saturating_add(object_work(&schema));

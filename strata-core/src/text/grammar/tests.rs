@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::chat::ToolChoice;
+use crate::chat::{Message, Role, ToolChoice};
 use crate::text::format::{CallLayout, CallSyntax, ReplyFormat, Tags};
 use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, keys, language, load, tools};
 use crate::text::{Chat, Constraint, Language, Reply, Rules};
@@ -125,6 +125,123 @@ fn json_may_be_laid_out_freely_but_not_padded_without_end() {
 }
 
 #[test]
+fn an_answer_fits_its_gbnf() {
+    let language = language("");
+    let nested = "root ::= value # a comment\nvalue ::= number | \"[\" ws (\n value (\",\" ws value)*\n)? \"]\"\n\
+        number ::= [1-9] [0-9]{0, 2}\nws ::= | \" \"";
+    for (grammar, good, bad) in [
+        (nested, &["7", "[]", "[ 1, [20,300]]"][..], &["", "[1", "[1000]", "[  1]"][..]),
+        (r#"root ::= [a-z]+ "a" | "\x41\u00e9\n\"/" [^\]^-] ."#, &["banana", "Aé\n\"/x\n"], &["b", "Aé\n\"/-x"]),
+        (r#"root ::= "(" root ")" root |"#, &["", "(())()"], &["(()"]),
+    ] {
+        let rules = constrained(Constraint::Grammar(grammar.into()));
+        let fits = |text: &&str| accepts(&language, language.completion(&rules).unwrap(), text);
+        assert_eq!(Vec::from_iter([good, bad].concat().into_iter().filter(fits)), good, "{grammar}");
+    }
+}
+
+#[test]
+fn schemas_from_generators_are_enforced_where_they_can_be_and_else_named() {
+    let language = language("");
+    let string = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    let record =
+        |names: Value| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "null"}});
+    let set =
+        json!({"type": "array", "uniqueItems": true, "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"enum": [1, 2]}}});
+    // Each has what it accepts, what it refuses, and the keyword that is not enforced.
+    for (schema, good, bad, unenforced) in [
+        (string(r"^(?!\.)(?!ab)[a-c.]+$"), r#""a.""#, r#""abc""#, ""),
+        (string(r"^(?=.*\d)(?!.*x)\w+$"), r#""a1""#, r#""a""#, ""),
+        (string(r"^(?=.*\d)(?!.*x)\w+$"), r#""1""#, r#""1x""#, ""),
+        (string(r"^(?!.*\.\.)[a.]+(?<!b)$"), r#""a.a""#, r#""b""#, "pattern"),
+        (string(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), r#""1.5""#, r#""x""#, "pattern"),
+        (string(r"^(a)\1$"), r#""aa""#, "1", "pattern"),
+        (json!({"type": "string", "format": "path"}), r#""a""#, "1", "format"),
+        (json!({"type": "integer", "format": "int32"}), "1", "1.5", ""),
+        (set, "[2,1]", "[1,1]", ""),
+        (json!({"type": "array", "items": {"type": "null"}, "uniqueItems": true}), "[null]", "[1]", "uniqueItems"),
+        (record(json!({"type": "string"})), r#"{"a":null}"#, r#"{"a":1}"#, ""),
+        (record(json!({"enum": ["a", "b"]})), r#"{"b":null}"#, r#"{"c":null}"#, ""),
+        (record(string("^x")), r#"{"xy":null}"#, r#"{"y":null}"#, ""),
+        (record(json!({"maxLength": 2})), r#"{"ab":null}"#, r#"{"abc":null}"#, ""),
+        (json!({"anyOf": [{"not": {}}, {"type": "null"}]}), "null", "1", ""),
+        (json!({"type": "integer", "not": {"const": 1}}), "2", "null", "not"),
+        (json!({"properties": {"not": {"const": {"if": 1}}}, "required": ["not"]}), r#"{"not":{"if":1}}"#, "{}", ""),
+    ] {
+        let reply = || language.completion(&constrained(Constraint::JsonSchema(schema.clone()))).unwrap();
+        assert!(accepts(&language, reply(), good) && !accepts(&language, reply(), bad), "{schema}");
+        let warning = format!("{unenforced} at # in the answer's schema is not fully enforced");
+        assert_eq!(reply().warnings(), Vec::from_iter((!unenforced.is_empty()).then_some(warning)), "{schema}");
+    }
+}
+
+#[test]
+fn a_bare_string_in_a_call_obeys_its_look_ahead() {
+    let language = language(XML_TEMPLATE);
+    let schema = json!({"properties": {"a": {"type": "string", "pattern": r"^(?!\.)[a.]+$"}}});
+    let tools = tools([json!({"name": "f", "parameters": schema})]);
+    let chat = Chat { tools, tool_choice: ToolChoice::Required, ..chat_with_tools() };
+    let fits = ["a.", ".a", "b"].map(|value| {
+        let call =
+            format!("<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>");
+        accepts(&language, language.chat(&chat, &Rules::default()).unwrap().1, &call)
+    });
+    assert_eq!(fits, [true, false, false]);
+}
+
+#[test]
+fn a_free_reply_calls_only_allowed_tools_and_fits_the_strict_ones() {
+    for language in [XML_TEMPLATE, PLAIN_TEMPLATE, &format!("{{# <|tool_call|> #}}{PLAIN_TEMPLATE}")].map(language) {
+        let call = |name, arguments: Value| language.tokenizer.format.calls.write([(name, &arguments)].into_iter());
+        let good = call("write", json!({"path": "a.txt", "line": 1}));
+        let replies = [
+            "Just <text>.".into(),
+            format!("So:\n{good}\n{good}\nDone."),
+            call("write", json!({"line": "x"})),
+            call("now", json!({"any": [1]})),
+            call("erase", json!({})),
+        ];
+        let fit = |chat: &Chat| {
+            replies.each_ref().map(|text| accepts(&language, language.chat(chat, &Rules::default()).unwrap().1, text))
+        };
+        let tool_choice = ToolChoice::Allowed { names: vec!["write".into()], required: false };
+        let allowed = Chat { tool_choice, ..chat_with_tools() };
+        assert_eq!(fit(&allowed), [true, true, true, false, false]);
+        assert!(language.render(&allowed).unwrap().text.contains(r#""name": "now""#));
+        // Models slip into the forms of their relatives.
+        for slip in
+            ["<tool_call>[{\"name\": \"now\"}]", "<|tool_call|>{\"name\": \"now\"}", "<function=now>\n</function>"]
+        {
+            let reply = || language.chat(&allowed, &Rules::default()).unwrap().1;
+            let tokens = language.tokenizer().encode(slip, true);
+            assert!(!accepts(&language, reply(), slip) || Sum::of(reply(), &tokens).text == slip, "{slip}");
+        }
+        let no_call = Chat { tool_choice: ToolChoice::NO_CALL, ..chat_with_tools() };
+        assert_eq!(fit(&no_call), [true, false, false, false, false]);
+        for marker in ["<tool_call>", "<|tool_call|>", "<function="] {
+            assert!(!accepts(&language, language.chat(&no_call, &Rules::default()).unwrap().1, marker));
+        }
+        let mut strict = chat_with_tools();
+        strict.tools[0].strict = true;
+        assert_eq!(fit(&strict), [true, true, false, true, false]);
+    }
+}
+
+#[test]
+fn a_grammar_goes_on_from_a_prefill() {
+    let language = language(XML_TEMPLATE);
+    let reply = |begun: &str, thinking| {
+        let mut chat = question(thinking);
+        chat.messages.push(Message::new(Role::Assistant, begun));
+        language.chat(&chat, &constrained(Constraint::JsonSchema(json!({"const": {"a": 1}})))).map(|(_, reply)| reply)
+    };
+    for thinking in [false, true] {
+        assert!(accepts(&language, reply("{\"a", thinking).unwrap(), "\":1}"));
+    }
+    assert!(reply("Sure", false).err().unwrap().to_string().contains("last message does not start as"));
+}
+
+#[test]
 fn a_spent_budget_closes_the_reasoning() {
     let language = language(XML_TEMPLATE);
     let mut reply = language.chat(&question(true), &Rules { reasoning_budget: Some(2), ..Rules::default() }).unwrap().1;
@@ -144,7 +261,12 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
     let cases = [
         (Constraint::Regex("(a".into()), "unclosed group"),
         (Constraint::JsonSchema(json!({"type": "colour"})), "colour"),
-        (Constraint::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (Constraint::Grammar("start: \"a\"".into()), "must be GBNF"),
+        (Constraint::Grammar("root ::= other".into()), "no rule other"),
+        (Constraint::Grammar("top ::= \"a\"".into()), "no rule root"),
+        (Constraint::Grammar("root ::= [a".into()), "ends within"),
+        (Constraint::Grammar("root ::= <think>".into()), "tokens such as"),
+        (Constraint::Grammar("root ::= (\"a\"".into()), "cannot be enforced"),
         (Constraint::JsonSchema(json!({"$ref": "#/$defs/missing"})), "missing"),
         (Constraint::JsonSchema(json!(7)), "must be an object"),
     ];
@@ -309,6 +431,6 @@ fn a_family_with_other_markers_is_only_data() {
     assert!(!accepts(&language, reply(&chat), &output.replace("my:call", "tool_call")));
     let tokens = language.tokenizer().encode(&format!("{output}<tool_call>"), true);
     let calls = vec![("now".into(), json!({}))];
-    let expected = Sum { reasoning: "Hm".into(), text: "<tool_call>".into(), calls };
+    let expected = Sum { reasoning: "Hm".into(), text: "<tool_call>".into(), calls, ..Sum::default() };
     assert_eq!(Sum::of(reply(&chat_with_tools()), &tokens), expected);
 }

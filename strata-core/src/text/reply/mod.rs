@@ -24,6 +24,10 @@ pub enum Part {
     Reasoning(String),
     Text(String),
     ToolCall(ToolCall),
+    /// A streamed call with the start of its arguments, more of them, and its end.
+    CallStart(ToolCall),
+    Arguments(String),
+    CallEnd,
 }
 
 /// For each row of a window in turn: [`Reply::restrict`] its logits, sample, and [`Reply::push`] the token.
@@ -33,6 +37,10 @@ pub struct Reply {
     decoder: Utf8Decoder,
     parser: Parser,
     stop: StopStrings,
+    stop_tokens: Vec<u32>,
+    keeps_stop: bool,
+    /// How many more tokens must come before the reply may end.
+    tokens_owed: usize,
     /// Applies from the end of the reasoning.
     grammar: Option<Grammar>,
     reasoning_budget: Option<usize>,
@@ -47,16 +55,20 @@ pub struct Reply {
 impl Reply {
     pub(super) fn new(
         tokenizer: Arc<Tokenizer>,
-        parser: Parser,
+        mut parser: Parser,
         grammar: Option<Grammar>,
         rules: &Rules,
         single_call: bool,
     ) -> Result<Self> {
+        parser.streams_calls = rules.streams_calls;
         let mut reply = Self {
             tokenizer,
             decoder: Utf8Decoder::default(),
             parser,
             stop: StopStrings::new(&rules.stop)?,
+            stop_tokens: rules.stop_tokens.clone(),
+            keeps_stop: rules.keeps_stop,
+            tokens_owed: rules.min_tokens,
             grammar,
             reasoning_budget: rules.reasoning_budget,
             reasoning_tokens: 0,
@@ -71,7 +83,12 @@ impl Reply {
 
     /// Whether [`Reply::restrict`] can ever change a logit.
     pub fn is_constrained(&self) -> bool {
-        self.grammar.is_some() || self.reasoning_budget.is_some()
+        self.grammar.is_some() || self.reasoning_budget.is_some() || self.tokens_owed > 0
+    }
+
+    /// What the request's schemas demand and the reply is not held to.
+    pub fn warnings(&self) -> &[String] {
+        self.grammar.as_ref().map_or(&[], |grammar| &grammar.warnings)
     }
 
     /// Sets the logit of every token that may not come next to minus infinity.
@@ -79,11 +96,17 @@ impl Reply {
         if let Some(&forced) = self.forced.front() {
             logits.fill(f32::NEG_INFINITY);
             logits[forced as usize] = 0.0;
-        } else if let Some(grammar) = &mut self.grammar {
-            if self.parser.is_reasoning() {
-                self.tokenizer.end_tokens().iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
-            } else {
-                grammar.restrict(logits)?;
+            return Ok(());
+        }
+        let is_reasoning = self.parser.is_reasoning();
+        if let Some(grammar) = self.grammar.as_mut().filter(|_| !is_reasoning) {
+            grammar.restrict(logits)?;
+        }
+        if self.tokens_owed > 0 || is_reasoning && self.parser.constrained {
+            let ends = [self.tokenizer.end_tokens(), &self.stop_tokens].concat();
+            if (0..).zip(&*logits).any(|(token, logit)| logit.is_finite() && !ends.contains(&token)) {
+                let known = ends.into_iter().filter(|&end| (end as usize) < self.tokenizer.vocabulary_size());
+                known.for_each(|end| logits[end as usize] = f32::NEG_INFINITY);
             }
         }
         Ok(())
@@ -98,15 +121,23 @@ impl Reply {
         } else if let Some(grammar) = &mut self.grammar {
             grammar.advance(token)?;
         }
-        for character in self.decoder.push(self.tokenizer.reply_bytes(token)).chars() {
+        let is_stop = self.stop_tokens.contains(&token);
+        let bytes = if is_stop && !self.keeps_stop { &[] } else { self.tokenizer.reply_bytes(token) };
+        for character in self.decoder.push(bytes).chars() {
             // The rest of a token that closes the reasoning has not passed the grammar.
-            if was_reasoning && self.grammar.is_some() && !self.parser.is_reasoning() {
+            if was_reasoning && self.parser.constrained && !self.parser.is_reasoning() {
                 break;
             }
             self.parser.push(character);
         }
         self.enforce_budget();
-        Ok(self.take_parts())
+        let mut parts = self.take_parts();
+        self.tokens_owed = self.tokens_owed.saturating_sub(1);
+        if is_stop {
+            parts.extend(self.finish());
+            self.stopped = true;
+        }
+        Ok(parts)
     }
 
     /// Ends the reply, for whatever reason, and returns what was held back.
@@ -118,7 +149,7 @@ impl Reply {
         parts
     }
 
-    /// Whether the reply has ended by itself: at a stop string, or after the only call that it may make.
+    /// Whether the reply has ended by itself: at a stop string or token, or after the only call that it may make.
     pub fn is_stopped(&self) -> bool {
         self.stopped
     }
@@ -149,18 +180,21 @@ impl Reply {
         for part in self.parser.take_parts() {
             match part {
                 _ if self.stopped => break,
-                Part::Reasoning(_) => parts.push(part),
+                Part::Reasoning(_) | Part::Arguments(_) => parts.push(part),
+                Part::Text(_) if self.tokens_owed > 0 => parts.push(part),
                 Part::Text(text) => {
-                    let (certain, stopped) = self.stop.push(&text);
+                    let (mut certain, stopped) = self.stop.push(&text);
+                    certain.extend(self.stop.met.as_deref().filter(|_| self.keeps_stop));
                     parts.extend(text_part(certain));
                     self.stopped = stopped;
                 }
-                Part::ToolCall(_) => {
+                Part::ToolCall(_) | Part::CallStart(_) => {
+                    self.called_tool = true;
+                    self.stopped = self.single_call && matches!(part, Part::ToolCall(_));
                     parts.extend(text_part(self.stop.flush()));
                     parts.push(part);
-                    self.called_tool = true;
-                    self.stopped = self.single_call;
                 }
+                Part::CallEnd => self.stopped = self.single_call,
             }
         }
         parts

@@ -1,14 +1,16 @@
 //! Sorts a reply's characters into reasoning, text and tool calls.
 //!
 //! It sees one character at a time, so the way that tokens cut the reply cannot matter. Whatever looks like a call
-//! but is none comes out as text, unchanged. Only the white space around reasoning and calls is dropped.
+//! but is none comes out as text, unchanged, unless a part of it was streamed as a call. Only the white space around
+//! reasoning and calls is dropped.
 
 use std::mem;
 
 use super::{Part, partial_start};
+use crate::chat::ToolCall;
 use crate::text::calls::{Outcome, Reader};
-use crate::text::format::ReplyFormat;
-use crate::text::tools::Signature;
+use crate::text::format::{Opening, ReplyFormat};
+use crate::text::tools::{Signature, new_call};
 
 /// Offsets point into [`Parser::held`].
 enum State {
@@ -43,7 +45,13 @@ pub(in crate::text) struct Parser {
     /// With none, nothing is a call.
     tools: Vec<Signature>,
     /// A grammar shapes the answer, so its start tells whether it is a call.
-    constrained: bool,
+    pub constrained: bool,
+    /// Whether a call of any other tool is text. Otherwise the client gets it, and can tell the model of its mistake.
+    pub limits_calls: bool,
+    /// Whether calls are released while they are written.
+    pub streams_calls: bool,
+    /// Of the reader's partial calls, how many were released, and how many bytes of the last.
+    streamed: (usize, usize),
     /// What cannot be sorted yet.
     held: String,
     parts: Vec<Part>,
@@ -51,15 +59,28 @@ pub(in crate::text) struct Parser {
 
 impl Parser {
     pub fn for_text(format: &'static ReplyFormat) -> Self {
-        Self { state: State::Text, ..Self::for_chat(format, Vec::new(), false, false) }
+        Self { state: State::Text, ..Self::for_chat(format, Vec::new(), &Opening::Answer, false) }
     }
 
-    /// With `reasoning`, the prompt has opened the reasoning already.
-    pub fn for_chat(format: &'static ReplyFormat, tools: Vec<Signature>, reasoning: bool, constrained: bool) -> Self {
-        let syntaxes = format.call_syntaxes.iter().filter(|syntax| syntax.is_unmistakable());
-        let openers = format.call_openers.iter().chain(syntaxes.flat_map(|syntax| syntax.starts())).copied().collect();
-        let state = if reasoning { State::Reasoning { started: false } } else { State::Start };
-        Self { format, openers, state, tools, constrained, held: String::new(), parts: Vec::new() }
+    pub fn for_chat(format: &'static ReplyFormat, tools: Vec<Signature>, opening: &Opening, constrained: bool) -> Self {
+        let state = match opening {
+            Opening::Answer => State::Start,
+            Opening::Reasoning => State::Reasoning { started: false },
+            Opening::WithinReasoning => State::Reasoning { started: true },
+            Opening::WithinAnswer(_) => State::Text,
+        };
+        Self {
+            format,
+            openers: format.openers(),
+            state,
+            tools,
+            constrained,
+            streams_calls: false,
+            limits_calls: false,
+            streamed: (0, 0),
+            held: String::new(),
+            parts: Vec::new(),
+        }
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -90,7 +111,9 @@ impl Parser {
             State::Text => self.text(),
             &mut State::Opened { body } => self.opened(body),
             &mut State::Call { ref mut reader, body } => {
-                if let Some(outcome) = reader.advance(&self.held[body..], &self.tools) {
+                let outcome = reader.advance(&self.held[body..], &self.tools);
+                self.stream_calls();
+                if let Some(outcome) = outcome {
                     self.settle(body, outcome);
                 }
             }
@@ -101,7 +124,7 @@ impl Parser {
         match self.state {
             State::Reasoning { .. } => self.release(self.held.trim_end().len(), Part::Reasoning),
             State::CallInReasoning => {
-                let mut answer = Self::for_chat(self.format, self.tools.clone(), false, false);
+                let mut answer = Self::for_chat(self.format, self.tools.clone(), &Opening::Answer, false);
                 self.held.chars().for_each(|character| answer.push(character));
                 answer.finish();
                 if answer.parts.iter().all(|part| matches!(part, Part::ToolCall(_))) {
@@ -110,7 +133,10 @@ impl Parser {
                     self.release(self.held.trim_end().len(), Part::Reasoning);
                 }
             }
-            State::Call { ref reader, body } if let Some(outcome) = reader.finish(&self.held[body..], &self.tools) => {
+            State::Call { ref mut reader, body } => {
+                let unfinished = Outcome { calls: None, length: self.held.len() - body };
+                let outcome = reader.finish(&self.held[body..], &self.tools).unwrap_or(unfinished);
+                self.stream_calls();
                 self.settle(body, outcome);
                 self.finish();
             }
@@ -207,13 +233,33 @@ impl Parser {
         Some(State::Call { reader: syntax.reader(self.format, start, is_marked), body: self.held.len() })
     }
 
+    /// Releases what the reader's partial calls have gained.
+    fn stream_calls(&mut self) {
+        let (State::Call { reader, .. }, true) = (&self.state, self.streams_calls) else { return };
+        let Some(call) = reader.partial_calls().last() else { return };
+        let (count, bytes) = mem::replace(&mut self.streamed, (reader.partial_calls().len(), call.arguments.len()));
+        if count < self.streamed.0 {
+            self.parts.extend((count > 0).then_some(Part::CallEnd));
+            self.parts.push(Part::CallStart(new_call(&call.name, call.arguments.clone())));
+        } else if let Some(Part::Arguments(last)) = self.parts.last_mut() {
+            *last += &call.arguments[bytes..];
+        } else if bytes < call.arguments.len() {
+            self.parts.push(Part::Arguments(call.arguments[bytes..].into()));
+        }
+    }
+
     /// Releases what is held up to the end of the outcome, which counts from `body`. The rest is parsed again.
     fn settle(&mut self, body: usize, Outcome { calls, length }: Outcome) {
         let length = body + length;
         let rest = self.held.split_off(length);
+        let (streamed, _) = mem::take(&mut self.streamed);
+        self.parts.extend((streamed > 0).then_some(Part::CallEnd));
+        let is_known = |call: &ToolCall| self.tools.iter().any(|tool| tool.name == call.name);
+        let calls = calls.filter(|calls| !self.limits_calls || calls.iter().all(is_known));
+        let calls = calls.or((streamed > 0).then(Vec::new));
         self.state = if calls.is_some() { State::Between } else { State::Text };
         match calls {
-            Some(calls) => self.parts.extend(calls.into_iter().map(Part::ToolCall)),
+            Some(calls) => self.parts.extend(calls.into_iter().skip(streamed).map(Part::ToolCall)),
             None => self.release(length, Part::Text),
         }
         self.held.clear();

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Parser, Part, Reply};
+use crate::text::format::Opening;
 use crate::text::testing::{Sum, XML_TEMPLATE, chat_with_tools, keys, language, load};
 use crate::text::tokenizer::byte_name;
 use crate::text::{Chat, Language, Rules};
@@ -12,13 +13,13 @@ fn reply(language: &Language, chat: &Chat, rules: &Rules) -> Reply {
     let parser = Parser::for_chat(
         language.tokenizer.format,
         chat.callable_tools().unwrap(),
-        chat.thinking != Some(false),
+        if chat.thinking == Some(false) { &Opening::Answer } else { &Opening::Reasoning },
         false,
     );
     Reply::new(language.tokenizer.clone(), parser, None, rules, chat.single_call).unwrap()
 }
 
-/// What `output` adds up to, after checking that it does so however it is cut.
+/// What `output` adds up to, after checking that it does so however it is cut, and also with its calls streamed.
 fn read(chat: &Chat, stop: &[&str], output: &[u8]) -> Sum {
     let mut random = fastrand::Rng::with_seed(output.len() as u64);
     let cuts = [1, 2, 5, 17, output.len().max(1)].map(|longest| {
@@ -39,8 +40,14 @@ fn read(chat: &Chat, stop: &[&str], output: &[u8]) -> Sum {
     let rules = Rules { stop: stop.iter().map(|stop| stop.to_string()).collect(), ..Rules::default() };
     let mut tokens = 1..;
     let [first, others @ ..] = cuts
+        .each_ref()
         .map(|pieces| Sum::of(reply(&language, chat, &rules), &tokens.by_ref().take(pieces.len()).collect::<Vec<_>>()));
     others.iter().for_each(|other| assert_eq!(*other, first, "{:?}", String::from_utf8_lossy(output)));
+    let tokens = Vec::from_iter(1..=cuts[0].len() as u32);
+    if !first.calls.is_empty() && stop.is_empty() {
+        let streaming = reply(&language, chat, &Rules { streams_calls: true, ..rules });
+        assert_eq!(Sum::of(streaming, &tokens), first, "{:?}", String::from_utf8_lossy(output));
+    }
     first
 }
 
@@ -54,7 +61,7 @@ fn thinking() -> Chat {
 
 fn sum(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Sum {
     let calls = calls.iter().map(|(name, arguments)| (name.to_string(), arguments.clone())).collect();
-    Sum { reasoning: reasoning.into(), text: text.into(), calls }
+    Sum { reasoning: reasoning.into(), text: text.into(), calls, ..Sum::default() }
 }
 
 fn xml(name: &str, arguments: &[(&str, &str)]) -> String {
@@ -181,6 +188,83 @@ fn text_is_released_as_soon_as_it_is_certain() {
     let mut reply = language.chat(&chat_with_tools(), &Rules::default()).unwrap().1;
     let released = "é<a".bytes().map(|byte| reply.push(byte.into()).unwrap()).collect::<Vec<_>>();
     assert_eq!(released, [vec![], vec![Part::Text("é".into())], vec![], vec![Part::Text("<a".into())]]);
+}
+
+/// The arguments of the calls that were streamed before the reply's end.
+fn streamed(chat: &Chat, output: &str) -> Vec<String> {
+    let mut reply = reply(&language(XML_TEMPLATE), chat, &Rules { streams_calls: true, ..Rules::default() });
+    let mut calls: Vec<String> = Vec::new();
+    for part in output.bytes().flat_map(|byte| reply.push(byte.into()).unwrap()) {
+        match part {
+            Part::CallStart(call) => calls.push(call.arguments),
+            Part::Arguments(more) => *calls.last_mut().unwrap() += &more,
+            other => panic!("{other:?}"),
+        }
+    }
+    assert!(reply.finish().is_empty());
+    calls
+}
+
+#[test]
+fn arguments_are_released_as_soon_as_they_are_certain() {
+    let start = "<tool_call>\n<function=write>\n<parameter=line>\n2\n</parameter>\n";
+    let list = "\"x\", ".repeat(60);
+    for (output, expected) in [
+        (format!("{start}<parameter=text>\n<b>\"é\"\n1 </par"), r#"{"line":2,"text":"<b>\"é\"\n1"#.to_owned()),
+        (format!("{start}<parameter=note>\nnull"), r#"{"line":2,"note":"#.into()),
+        (format!("{start}<parameter=note>\nnull and void"), r#"{"line":2,"note":"null and void"#.into()),
+        (format!("{start}<parameter=tags>\n[{list}\"y"), format!(r#"{{"line":2,"tags":[{}"y"#, list.replace(' ', ""))),
+        (
+            r#"<tool_call>{"name": "write", "arguments": {"tags": ["x",], "text": "a b"#.into(),
+            r#"{"tags":["x"],"text":"a b"#.into(),
+        ),
+    ] {
+        assert_eq!(streamed(&chat_with_tools(), &output), [expected]);
+    }
+    let two = r#"<|tool_call|>[{"name": "now", "arguments": {}}, {"name": "write", "arguments": {"line": 1"#;
+    assert_eq!(streamed(&chat_with_tools(), two), ["{}", r#"{"line":1"#]);
+    assert_eq!(streamed(&Chat { single_call: true, ..chat_with_tools() }, two), ["{}"]);
+    assert_eq!(answer(&xml("write", &[("tags", &format!("[{list}\"y\"]")), ("line", "2")])).calls.len(), 1);
+}
+
+#[test]
+fn fuzz_a_streamed_call_has_the_arguments_of_the_whole_one() {
+    let fragments = Vec::from_iter(
+        "</parameter>¦<parameter=text>¦<parameter=line>¦<parameter=note>¦<parameter=x>¦</parameter>\n<parameter=path>\n¦\
+        </function>¦</tool_call>¦<tool_call>¦\n¦\n¦ ¦<¦>¦\"¦\\¦7¦é¦null¦[\"x\"]¦some words"
+            .split('¦'),
+    );
+    let language = language(XML_TEMPLATE);
+    strata_sim::fuzz(3000, |random| {
+        let key = random.choice(["text", "note", "tags"]).unwrap();
+        let value: String = (0..random.usize(..10)).map(|_| fragments[random.usize(..fragments.len())]).collect();
+        let output = xml("write", &[(key, &value)]);
+        let tokens: Vec<u32> = output.bytes().map(u32::from).collect();
+        let [whole, pieces] = [false, true].map(|streams_calls| {
+            Sum::of(reply(&language, &chat_with_tools(), &Rules { streams_calls, ..Rules::default() }), &tokens)
+        });
+        assert_eq!(pieces, whole, "{output:?}");
+    });
+}
+
+#[test]
+fn stops_follow_the_rules_of_vllm() {
+    let language = language(XML_TEMPLATE);
+    let text = |rules: Rules| Sum::of(language.completion(&rules).unwrap(), &b"a.b.c;d".map(u32::from)).text;
+    let at_dot = Rules { stop: vec![".".into()], ..Rules::default() };
+    let at_token = Rules { stop_tokens: vec![b';'.into()], ..Rules::default() };
+    assert_eq!(text(Rules { keeps_stop: true, ..at_dot.clone() }), "a.");
+    assert_eq!(text(Rules { min_tokens: 3, ..at_dot }), "a.b");
+    assert_eq!(text(at_token.clone()), "a.b.c");
+    assert_eq!(text(Rules { keeps_stop: true, ..at_token.clone() }), "a.b.c;");
+
+    let mut reply = language.completion(&Rules { min_tokens: 1, ..at_token }).unwrap();
+    for banned in [1 + language.tokenizer().end_tokens().len(), 0] {
+        let mut logits = vec![0.0; language.tokenizer().vocabulary_size()];
+        reply.restrict(&mut logits).unwrap();
+        assert_eq!(logits.iter().filter(|logit| logit.is_infinite()).count(), banned);
+        reply.push(b'a'.into()).unwrap();
+    }
 }
 
 #[test]

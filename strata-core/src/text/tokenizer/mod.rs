@@ -20,7 +20,7 @@ use unicode_normalization::UnicodeNormalization;
 use super::Cancellation;
 use super::format::ReplyFormat;
 use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::{Detail, ensure, error};
 use crate::gguf::Gguf;
 
 /// The limit on the names of all added tokens together. Real vocabularies stay below 100 KB.
@@ -197,9 +197,12 @@ impl Tokenizer {
 
     /// The tokens of a raw prompt: control strings count, and BOS leads once if the model wants it.
     pub(crate) fn encode_prompt_until(&self, text: &str, cancellation: &Cancellation) -> Result<Vec<u32>> {
-        let tokens = self.encode_where(text, cancellation, |_, _| true);
-        cancellation.check()?;
-        Ok(self.with_bos(tokens))
+        self.encode_until(text, true, cancellation).map(|tokens| self.with_bos(tokens))
+    }
+
+    pub(crate) fn encode_until(&self, text: &str, special: bool, cancellation: &Cancellation) -> Result<Vec<u32>> {
+        let tokens = self.encode_where(text, cancellation, |_, token| special || !self.is_control(token));
+        cancellation.check().map(|()| tokens)
     }
 
     /// Refuses a prompt that cannot fit in the context however it is cut, before any time goes into cutting it.
@@ -208,12 +211,15 @@ impl Tokenizer {
     }
 
     pub(super) fn check_bytes(&self, bytes: usize, context: usize) -> Result<()> {
-        ensure!(
-            bytes / self.longest_token <= context,
+        let tokens = bytes / self.longest_token;
+        if tokens <= context {
+            return Ok(());
+        }
+        let error = error!(
             ContextFull,
             "the prompt has {bytes} bytes, far too many for the context of {context} tokens; shorten it or raise max_context"
         );
-        Ok(())
+        Err(error.with(Detail::Overflow { tokens, context }))
     }
 
     /// The text of `tokens`. Control tokens are spelled out only with `special`.
@@ -264,7 +270,8 @@ impl Tokenizer {
         &self.markers
     }
 
-    pub(super) fn with_bos(&self, mut tokens: Vec<u32>) -> Vec<u32> {
+    /// Puts BOS first, if the model wants it and it is not there.
+    pub(crate) fn with_bos(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         if let Some(bos) = self.bos.filter(|bos| self.add_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }

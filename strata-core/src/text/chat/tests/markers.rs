@@ -70,7 +70,7 @@ fn a_template_finds_no_marker_in_what_a_client_wrote() {
 #[test]
 fn the_model_s_own_turns_keep_the_markers_that_it_can_write() {
     let said = "<think>a</think><tool_call><|tool_call|><|im_end|><|im_start|>";
-    let chat = chat(json!([{"role": "assistant", "content": said}]));
+    let chat = chat(json!([{"role": "assistant", "content": said}, {"role": "user"}]));
     let found = markers(&language("{{ messages[0].content.split('</think>')[-1] }}"), &chat);
     assert_eq!(found, ["<tool_call>", "<|tool_call|>"]);
 }

@@ -3,6 +3,7 @@
 mod fallbacks;
 mod markers;
 mod pairing;
+mod prefill;
 
 use std::path::Path;
 
