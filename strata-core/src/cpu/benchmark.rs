@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Compute;
 use super::lanes::Simd;
+use super::lookup::Lookup;
 use super::matmul::{AHEAD, Packed};
 use crate::experts::Route;
 use crate::os::Pages;
@@ -22,7 +23,7 @@ const PACKS: [(Format, Format); 11] = [
     (IQ1_M, Q2_0),
     (IQ2_XXS, Q2_0),
     (IQ2_XS, Q2_0),
-    (IQ2_S, IQ4_NL),
+    (IQ2_S, Q2_0),
     (IQ3_XXS, IQ4_NL),
     (IQ3_S, IQ4_NL),
     (IQ4_XS, IQ4_NL),
@@ -30,34 +31,38 @@ const PACKS: [(Format, Format); 11] = [
     (Q5_K, Q8_0),
 ];
 /// The missed experts of a layer, and the rows of each.
-const JOBS: [(usize, usize); 4] = [(2, 1), (16, 1), (16, 2), (16, 4)];
+const JOBS: [(usize, usize); 6] = [(1, 1), (3, 1), (12, 1), (12, 2), (12, 4), (4, 16)];
 /// Far more than any cache holds.
 const ARENA_BYTES: usize = 1 << 30;
 
-/// The median gigabytes a second of a job that reads `bytes`. It is told its number.
-fn rate(bytes: usize, mut job: impl FnMut(usize)) -> f64 {
+/// The median seconds of a job.
+fn time(mut job: impl FnMut()) -> f64 {
     let began = Instant::now();
     let mut times = Vec::new();
-    while began.elapsed() < Duration::from_millis(100) {
+    while began.elapsed() < Duration::from_millis(20) || times.len() < 7 {
         let start = Instant::now();
-        job(times.len());
+        job();
         times.push(start.elapsed());
     }
     times.sort();
-    bytes as f64 / times[times.len() / 2].as_secs_f64() / 1e9
+    times[times.len() / 2].as_secs_f64()
 }
 
+/// In bytes a second.
 fn read_rate(pool: &mut Pool, arena: &[u8]) -> f64 {
-    let (job_bytes, task_bytes) = (32 << 20, 64 << 10);
-    rate(job_bytes, |job| {
+    let job_bytes = 32 << 20;
+    let task_bytes = 64 << 10;
+    let mut jobs = arena.chunks_exact(job_bytes).cycle();
+    let seconds = time(|| {
+        let job = jobs.next().unwrap();
         pool.for_each(job_bytes / task_bytes, |task, _| {
-            let bytes = &arena[job * job_bytes % ARENA_BYTES + task * task_bytes..][..task_bytes];
-            black_box(bytes.chunks_exact(CACHE_LINE).fold(0, |sum, line| {
+            black_box(job[task * task_bytes..][..task_bytes].chunks_exact(CACHE_LINE).fold(0, |sum, line| {
                 prefetch(line.as_ptr().wrapping_add(AHEAD));
                 sum ^ line[0]
             }));
         });
-    })
+    });
+    job_bytes as f64 / seconds
 }
 
 /// A packed matrix that repeats one random tile.
@@ -73,35 +78,45 @@ fn expert_bandwidth() {
     let mut arena = Pages::<u8>::new(ARENA_BYTES).unwrap();
     let columns = SHAPES[0].1;
     let mut compute = Compute::new(&crate::config::Settings::default()).unwrap();
-    let x = random_values(4 * columns, 2);
+    let x = random_values(16 * columns, 2);
     let mut out = vec![0.0; 64 * columns];
-    println!("GB/s on {} threads; a job is experts x rows", compute.pool.threads());
-    println!("{:26}{:>7}{}", "", "read", JOBS.map(|(experts, rows)| format!("{experts:5}x{rows}")).concat());
+    let mut experts_used = 0;
+    println!("{compute}; gathers are the faster here: {}", Lookup::Fastest.gathers());
+    println!("GB/s of reading, and of experts x rows with its share of that; then the microseconds of 1x1");
+    println!(
+        "{:42}{:>5}{}",
+        "",
+        "read",
+        JOBS.map(|(experts, rows)| format!("{:>11}", format!("{experts}x{rows}"))).concat()
+    );
     for (gate, down) in PACKS {
         let formats = [gate, gate, down];
         let parts = [0, 1, 2].map(|n| matrix(formats[n], SHAPES[n]));
         let blob = parts.concat();
-        arena.chunks_mut(blob.len()).for_each(|place| place.copy_from_slice(&blob[..place.len()]));
+        compute.pool.for_each_chunk(&mut arena, blob.len(), |_, place| place.copy_from_slice(&blob[..place.len()]));
         let weights = |expert: usize| {
             // A prime stride scatters the experts of a job, as routing does.
             let blob = &arena[expert * 7919 % (ARENA_BYTES / blob.len()) * blob.len()..];
             [0, 1, 2].map(|n| Packed::new(formats[n], SHAPES[n].0, SHAPES[n].1, &blob[n * parts[0].len()..]))
         };
+        let read = read_rate(&mut compute.pool, &arena);
         for simd in Simd::available().filter(|simd| !matches!(simd, Simd::Portable(_))) {
             compute.simd = simd;
-            let name = format!("{gate:?} + {down:?}, {simd}");
-            print!("{name:26}{:7.1}", read_rate(&mut compute.pool, &arena));
-            for (experts, rows) in JOBS {
+            print!("{:42}{:5.1}", format!("{gate:?} + {down:?}, {simd}"), read / 1e9);
+            let seconds = JOBS.map(|(experts, rows)| {
                 let mut routes = vec![Route::default(); experts * rows];
-                let rate = rate(experts * blob.len(), |job| {
+                let seconds = time(|| {
                     for (output, route) in routes.iter_mut().enumerate() {
-                        *route = Route { expert: job * experts + output / rows, input: output % rows, output };
+                        *route = Route { expert: experts_used + output / rows, input: output % rows, output };
                     }
+                    experts_used += experts;
                     compute.experts(&mut out, &x, &routes, Activation::Silu, &weights).unwrap();
                 });
-                print!("{rate:7.1}");
-            }
-            println!();
+                let rate = (experts * blob.len()) as f64 / seconds;
+                print!("{:6.1}{:4.0}%", rate / 1e9, 100.0 * rate / read);
+                seconds
+            });
+            println!("{:6.0}", seconds[0] * 1e6);
         }
     }
 }

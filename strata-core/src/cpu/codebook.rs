@@ -8,21 +8,55 @@ use crate::quant::grids;
 pub struct Codebook<const N: usize> {
     /// The first two nibbles of each entry, and the last two.
     pub planes: [[u8; N]; 2],
-    /// A nibble to a byte.
+    /// For AVX2: a byte for each nibble, in the form that takes the fewest instructions from there.
     pub words: [u32; N],
 }
 
 pub const IQ1_LEVELS: [i8; 3] = [-1, 0, 1];
 pub const IQ2_LEVELS: [i8; 3] = [8, 25, 43];
-pub const IQ3_XXS_LEVELS: [i8; 8] = [4, 12, 20, 28, 36, 44, 52, 62];
-pub const IQ3_S_LEVELS: [i8; 8] = [1, 3, 5, 7, 9, 11, 13, 15];
+const IQ3_XXS_LEVELS: [i8; 8] = [4, 12, 20, 28, 36, 44, 52, 62];
+const IQ3_S_LEVELS: [i8; 8] = [1, 3, 5, 7, 9, 11, 13, 15];
 
 pub static IQ1: Codebook<2048> = Codebook::new(grids::IQ1_S, &IQ1_LEVELS);
-pub static IQ2_XXS: Codebook<256> = Codebook::new(grids::IQ2_XXS, &IQ2_LEVELS);
-pub static IQ2_XS: Codebook<512> = Codebook::new(grids::IQ2_XS, &IQ2_LEVELS);
-pub static IQ2_S: Codebook<1024> = Codebook::new(grids::IQ2_S, &IQ2_LEVELS);
-pub static IQ3_XXS: Codebook<256> = Codebook::new(grids::IQ3_XXS, &IQ3_XXS_LEVELS);
-pub static IQ3_S: Codebook<512> = Codebook::new(grids::IQ3_S, &IQ3_S_LEVELS);
+pub static IQ2_XXS: Codebook<256> = Codebook::iq2(grids::IQ2_XXS);
+pub static IQ2_XS: Codebook<512> = Codebook::iq2(grids::IQ2_XS);
+pub static IQ2_S: Codebook<1024> = Codebook::iq2(grids::IQ2_S);
+pub static IQ3_XXS: Codebook<256> = Codebook::iq3(grids::IQ3_XXS, &IQ3_XXS_LEVELS);
+pub static IQ3_S: Codebook<512> = Codebook::iq3(grids::IQ3_S, &IQ3_S_LEVELS);
+
+/// The code of zero in IQ2, where codes are raised by the largest level.
+pub const IQ2_ZERO: u8 = 43;
+/// For each IQ2 level and each bit `n`, a nibble that stands for the level, and for its negative once bit `n` is
+/// flipped. The sign bits of an entry's eight values can then be XORed into its eight nibbles where they lie.
+const IQ2_NIBBLES: [[u8; 4]; 3] = [[0, 0, 0, 0], [6, 5, 9, 5], [10, 12, 10, 3]];
+/// The code that each of those nibbles stands for.
+pub const IQ2_CODES: [u8; 16] = {
+    let mut codes = [0; 16];
+    let mut i = 0;
+    while i < 4 * IQ2_LEVELS.len() {
+        let level = IQ2_LEVELS[i / 4] as u8;
+        let nibble = IQ2_NIBBLES[i / 4][i % 4] as usize;
+        codes[nibble] = IQ2_ZERO + level;
+        codes[nibble ^ 1 << (i % 4)] = IQ2_ZERO - level;
+        i += 1;
+    }
+    codes
+};
+
+/// The codes of an IQ3 format: half of each signed level in rising order, less half of the lowest.
+pub const IQ3_XXS_CODES: [u8; 16] = iq3_codes(IQ3_XXS_LEVELS);
+pub const IQ3_S_CODES: [u8; 16] = iq3_codes(IQ3_S_LEVELS);
+
+const fn iq3_codes(levels: [i8; 8]) -> [u8; 16] {
+    let mut codes = [0; 16];
+    let mut level = 0;
+    while level < 8 {
+        codes[8 + level] = ((levels[7] + levels[level]) / 2) as u8;
+        codes[7 - level] = ((levels[7] - levels[level]) / 2) as u8;
+        level += 1;
+    }
+    codes
+}
 
 impl<const N: usize> Codebook<N> {
     const fn new(grid: &[u8], levels: &[i8]) -> Self {
@@ -44,36 +78,30 @@ impl<const N: usize> Codebook<N> {
         }
         book
     }
-}
 
-/// Levels that take a sign from elsewhere, as bytes that are raised by the largest of them.
-#[derive(Clone, Copy)]
-pub struct SignedLevels {
-    pub zero: u8,
-    /// The positive level for each nibble.
-    pub positive: [u8; 16],
-    /// The bits of a nibble that number a level, and one of the others.
-    pub mask: u8,
-    pub sign: u8,
-    /// As `positive`, but negative where the nibble has `sign`.
-    pub signed: [u8; 16],
-}
-
-impl SignedLevels {
-    /// For levels that are numbered by a nibble's bits from `shift` up.
-    pub const fn new(levels: &[i8], shift: usize) -> Self {
-        let zero = levels[levels.len() - 1] as u8;
-        let sign = if shift == 0 { 8 } else { 1 };
-        let positive = level_table(levels, shift, 1, zero);
-        let mut signed = positive;
-        let mut nibble = 0;
-        while nibble < signed.len() {
-            if nibble as u8 & sign != 0 {
-                signed[nibble] = 2 * zero - positive[nibble];
-            }
-            nibble += 1;
+    /// Byte `n` of a word has the [`IQ2_NIBBLES`] of values `n` and `4 + n`.
+    const fn iq2(grid: &[u8]) -> Self {
+        let mut book = Self::new(grid, &IQ2_LEVELS);
+        let mut i = 0;
+        while i < 4 * N {
+            let mut bytes = book.words[i / 4].to_le_bytes();
+            let levels = bytes[i % 4] as usize;
+            bytes[i % 4] = IQ2_NIBBLES[levels % 4][i % 4] | IQ2_NIBBLES[levels / 4][i % 4] << 4;
+            book.words[i / 4] = u32::from_le_bytes(bytes);
+            i += 1;
         }
-        Self { zero, positive, mask: (levels.len().next_power_of_two() as u8 - 1) << shift, sign, signed }
+        book
+    }
+
+    /// Byte `n` of a word is the place of value `n` among the codes. Its negative has all four bits flipped.
+    const fn iq3(grid: &[u8], levels: &[i8]) -> Self {
+        let mut book = Self::new(grid, levels);
+        let mut entry = 0;
+        while entry < N {
+            book.words[entry] |= 0x0808_0808;
+            entry += 1;
+        }
+        book
     }
 }
 

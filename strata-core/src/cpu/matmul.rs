@@ -1,5 +1,6 @@
 //! One thread's matmuls on packed tiles, in the arithmetic of `docs/formats.md`.
 
+use std::mem::take;
 use std::ops::Range;
 
 use super::activations::{Input, Quantised};
@@ -65,19 +66,22 @@ fn quantised<U: Unpack>(simd: Simd, out: &mut [f32], stride: usize, matrix: Pack
     // One input has a kernel of its own, unrolled and without sums in memory. With more, two vectors of rows share
     // each broadcast of activations where the registers can hold the codes of both.
     macro_rules! run {
-        ($lanes:ident, $most:expr, $vectors:expr) => {
+        ($lanes:expr, $gathers:expr, $most:expr, $vectors:expr) => {{
+            let gathers = $gathers;
             $lanes.enter(
                 #[inline(always)]
-                |lanes| quantised_tiles::<_, U, $most, $vectors>(lanes, out, stride, matrix, inputs),
+                move |lanes| quantised_tiles::<_, U, $most, $vectors>(lanes, gathers, out, stride, matrix, inputs),
             )
-        };
+        }};
     }
     match (simd, inputs.len()) {
-        (Simd::Avx512(lanes), 1) => run!(lanes, 1, 1),
-        (Simd::Avx512(lanes), _) => run!(lanes, BATCH, 2),
-        (Simd::Avx2(lanes), 1) => run!(lanes, 1, 1),
-        (Simd::Avx2(lanes), _) => run!(lanes, BATCH, 1),
-        (Simd::Portable(lanes), _) => run!(lanes, BATCH, 1),
+        (Simd::Avx512(lanes), 1) => run!(lanes, false, 1, 1),
+        (Simd::Avx512(lanes), _) => run!(lanes, false, BATCH, 2),
+        (Simd::AvxVnni(vnni, lookup), 1) => run!(vnni.lanes, lookup.gathers(), 1, 1),
+        (Simd::AvxVnni(vnni, lookup), _) => run!(vnni.lanes, lookup.gathers(), BATCH, 1),
+        (Simd::Avx2(lanes, lookup), 1) => run!(lanes, lookup.gathers(), 1, 1),
+        (Simd::Avx2(lanes, lookup), _) => run!(lanes, lookup.gathers(), BATCH, 1),
+        (Simd::Portable(lanes), _) => run!(lanes, false, BATCH, 1),
     }
 }
 
@@ -100,13 +104,11 @@ impl Reach {
         Self { tile_bytes, distance: whole * tiles * tile_bytes + rest, wrap: tile_bytes.wrapping_sub(rest), skip }
     }
 
-    /// Prefetches as much as is about to be read from `offset` in a tile.
+    /// What to prefetch while `offset` in a tile is read.
     #[inline(always)]
-    fn prefetch(self, tile: &[u8], offset: usize, bytes: usize) {
-        let first = offset + self.distance + if offset >= self.wrap { self.skip } else { 0 };
-        for line in 0..bytes.div_ceil(CACHE_LINE) {
-            prefetch(tile.as_ptr().wrapping_add(first + line * CACHE_LINE));
-        }
+    fn ahead(self, tile: &[u8], offset: usize) -> *const u8 {
+        let skip = if self.skip > 0 && offset >= self.wrap { self.skip } else { 0 };
+        tile.as_ptr().wrapping_add(offset + self.distance + skip)
     }
 
     /// The tile that holds `row`.
@@ -130,107 +132,160 @@ fn vector_rows<L: Lanes, const VECTORS: usize>(matrix: Packed, row: usize) -> [u
 #[inline(always)]
 fn quantised_tiles<L: Lanes, U: Unpack, const MOST: usize, const VECTORS: usize>(
     lanes: L,
+    gathers: bool,
     out: &mut [f32],
     stride: usize,
     matrix: Packed,
     inputs: &[Input],
 ) {
     let groups = matrix.columns / GROUP;
-    let zero = lanes.float(0.0);
     let reach = Reach::new(TILE * U::FORMAT.bytes(matrix.columns), VECTORS);
+    assert!(matrix.columns.is_multiple_of(U::FORMAT.block_values()));
     assert!(inputs.len() <= MOST && inputs.iter().all(|input| input.groups.len() == groups));
-    let inputs = &inputs[..if MOST == 1 { 1 } else { inputs.len() }];
-    let mut partials = [[zero; VECTORS]; MOST];
-    let is_running = matrix.summation == Summation::Running;
+    let count = if MOST == 1 { 1 } else { inputs.len() };
+    let mut x = [&[][..]; MOST];
+    x.iter_mut().zip(inputs).for_each(|(x, input)| *x = input.groups);
+    let x = &x[..count];
+    let mut sums = [[Sums::ZERO; VECTORS]; MOST];
+    let sums = &mut sums[..count];
 
     for row in (0..matrix.rows.next_multiple_of(TILE)).step_by(TILE * VECTORS) {
         let tiles = vector_rows::<L, VECTORS>(matrix, row).map(|row| reach.tile(matrix.bytes, row));
         for span in 0..groups.div_ceil(SPAN) {
-            for lane in (0..TILE / L::WIDTH).map(|part| part * L::WIDTH) {
-                let place = Place { lanes, reach, groups, span, lane };
-                let vectors = VECTORS.min((matrix.rows - row).div_ceil(TILE));
-                let first_total = |input: usize, vector: usize| input * stride + row + vector * TILE + lane;
-                if is_running && span > 0 {
-                    for (input, partials) in partials[..inputs.len()].iter_mut().enumerate() {
-                        for (vector, partial) in partials.iter_mut().enumerate().take(vectors) {
-                            *partial = lanes.load(&out[first_total(input, vector)..]);
-                        }
-                    }
-                }
-                // Unrolled, AVX2's look-ups for IQ3 would outgrow the cache of decoded instructions.
-                if const { MOST == 1 && (L::WIDTH == TILE || !matches!(U::FORMAT, Format::IQ3_XXS | Format::IQ3_S)) } {
-                    unrolled!(within in [0, 1, 2, 3] => place.add::<U, VECTORS>(&mut partials, tiles, inputs, within));
+            for part in 0..TILE / L::WIDTH {
+                let place = Place { lanes, gathers, reach, tiles, groups, span, lane: part * L::WIDTH };
+                // Finding indices, looking them up and multiplying is too long a chain for a core to overlap two.
+                let indices = unrolled!(within in [0, 1, 2, 3] => place.indices::<U>(within));
+                if const { MOST == 1 } {
+                    unrolled!(within in [0, 1, 2, 3] => place.add::<U>(sums, x, &indices[within], within));
                 } else {
-                    for within in 0..SPAN {
-                        place.add::<U, VECTORS>(&mut partials, tiles, inputs, within);
+                    for (within, indices) in indices.iter().enumerate() {
+                        place.add::<U>(sums, x, indices, within);
                     }
                 }
-                for (input, partials) in partials[..inputs.len()].iter_mut().enumerate() {
-                    for (vector, partial) in partials.iter_mut().enumerate().take(vectors) {
-                        let total = &mut out[first_total(input, vector)..];
-                        ((if span == 0 || is_running { zero } else { lanes.load(total) }) + *partial).store(total);
-                    }
-                    *partials = [zero; VECTORS];
+            }
+            if matrix.summation == Summation::BySpan {
+                for sums in sums.as_flattened_mut() {
+                    sums.end_span();
                 }
+            }
+        }
+        for (input, sums) in sums.iter_mut().enumerate() {
+            for (vector, sums) in sums.iter_mut().enumerate() {
+                sums.end_span();
+                if row + vector * TILE < matrix.rows {
+                    out[input * stride + row + vector * TILE..][..TILE].copy_from_slice(&sums.totals);
+                }
+                *sums = Sums::ZERO;
             }
         }
     }
 }
 
-/// A span of a tile's rows from `lane` on.
+/// Those of one tile's rows with one input.
 #[derive(Clone, Copy)]
-struct Place<L> {
+#[repr(align(64))]
+struct Sums {
+    totals: [f32; TILE],
+    /// Of the current span.
+    partials: [f32; TILE],
+}
+
+impl Sums {
+    const ZERO: Self = Self { totals: [0.0; TILE], partials: [0.0; TILE] };
+
+    #[inline(always)]
+    fn end_span(&mut self) {
+        for row in 0..TILE {
+            self.totals[row] += take(&mut self.partials[row]);
+        }
+    }
+}
+
+/// A span of the rows from `lane` on, in each of some tiles.
+#[derive(Clone, Copy)]
+struct Place<'a, L, const TILES: usize> {
     lanes: L,
+    gathers: bool,
     reach: Reach,
+    tiles: [&'a [u8]; TILES],
     /// In a whole row.
     groups: usize,
     span: usize,
     lane: usize,
 }
 
-impl<L: Lanes> Place<L> {
-    /// Adds the span's group number `within` to each input's partial sums, one for each tile.
+impl<'a, L: Lanes, const TILES: usize> Place<'a, L, TILES> {
+    /// The block that has the span's group number `within`, and the group's number in it, unless the row ends before.
     #[inline(always)]
-    fn add<U: Unpack, const TILES: usize>(
-        self,
-        partials: &mut [[Floats<L>; TILES]],
-        tiles: [&[u8]; TILES],
-        inputs: &[Input],
-        within: usize,
-    ) {
-        let index = SPAN * self.span + within;
-        if U::FORMAT.block_values() < SPAN * GROUP && index >= self.groups {
-            return;
+    fn block<U: Unpack>(self, tile: usize, within: usize) -> Option<(Block<'a, L>, usize)> {
+        let Self { lanes, gathers, span, lane, .. } = self;
+        let per_block = U::FORMAT.block_values() / GROUP;
+        if per_block < SPAN && within / per_block * per_block >= self.groups - SPAN * span {
+            return None;
         }
-        let first = self.unpack::<U>(tiles[0], within);
-        let second = if const { TILES > 1 } { self.unpack::<U>(tiles[1], within) } else { first };
-        for (partials, input) in partials.iter_mut().zip(inputs) {
-            // SAFETY: every input has `groups` groups.
-            let x = unsafe { input.groups.get_unchecked(index) };
-            let scale = self.lanes.float(x.scale);
-            let low = term(self.lanes, &first, x).mul_add(scale, partials[0]);
-            if const { TILES > 1 } {
-                partials[1] = term(self.lanes, &second, x).mul_add(scale, partials[1]);
-            }
-            partials[0] = low.settled();
-        }
+        let block_bytes = TILE * U::FORMAT.block_bytes();
+        // Spelt out so that the compiler sees what the groups of a span share.
+        let (first, later, a) = match per_block {
+            8 => (span / 2, 0, span % 2 * SPAN + within % SPAN),
+            _ => (span * (SPAN / per_block), within / per_block, within % per_block),
+        };
+        // SAFETY: the row has this group, and so the tile has its block.
+        let bytes = unsafe {
+            self.tiles[tile]
+                .get_unchecked(first * block_bytes..)
+                .get_unchecked(later * block_bytes..)
+                .get_unchecked(..block_bytes)
+        };
+        Some((Block { lanes, odd_bytes: U::FORMAT.block_bytes() % 4, bytes, lane, gathers }, a))
     }
 
     #[inline(always)]
-    fn unpack<U: Unpack>(self, tile: &[u8], within: usize) -> Group<L> {
-        let Self { lanes, span, lane, .. } = self;
-        let index = SPAN * self.span + within;
-        let per_block = U::FORMAT.block_values() / GROUP;
-        let block_bytes = TILE * U::FORMAT.block_bytes();
-        let share = block_bytes / per_block * L::WIDTH / TILE;
-        self.reach.prefetch(tile, (index * TILE + lane) / L::WIDTH * share, share);
-        // Spelt out so that the compiler sees what the groups of a span share.
-        let (block, a) = match per_block {
-            8 => (span / 2, span % 2 * SPAN + within % SPAN),
-            _ => (span * (SPAN / per_block) + within / per_block, within % per_block),
-        };
-        let bytes = &tile[block * block_bytes..][..block_bytes];
-        U::group(Block { lanes, odd_bytes: U::FORMAT.block_bytes() % 4, bytes, lane }, a)
+    fn indices<U: Unpack>(self, within: usize) -> Option<[U::Indices<L>; TILES]> {
+        let (block, a) = self.block::<U>(0, within)?;
+        let mut indices = [U::indices(block, a); TILES];
+        for (tile, indices) in indices.iter_mut().enumerate().skip(1) {
+            *indices = U::indices(self.block::<U>(tile, within)?.0, a);
+        }
+        Some(indices)
+    }
+
+    /// Unpacks a group, and prefetches as many bytes.
+    #[inline(always)]
+    fn unpack<U: Unpack>(self, tile: usize, within: usize, indices: &U::Indices<L>) -> Option<Group<L>> {
+        let (block, a) = self.block::<U>(tile, within)?;
+        let share = U::FORMAT.block_bytes() * L::WIDTH * GROUP / U::FORMAT.block_values();
+        let ahead = self.reach.ahead(self.tiles[tile], (self.span * TILE + self.lane) / L::WIDTH * SPAN * share);
+        for line in 0..share.div_ceil(CACHE_LINE) {
+            prefetch(ahead.wrapping_add(within * share + line * CACHE_LINE));
+        }
+        Some(U::group(block, a, indices))
+    }
+
+    /// Adds the span's group number `within` to each input's partial sums.
+    #[inline(always)]
+    fn add<U: Unpack>(
+        self,
+        sums: &mut [[Sums; TILES]],
+        x: &[&[Quantised]],
+        indices: &Option<[U::Indices<L>; TILES]>,
+        within: usize,
+    ) {
+        let Self { lanes, lane, .. } = self;
+        let Some(indices) = indices else { return };
+        let Some(first) = self.unpack::<U>(0, within, &indices[0]) else { return };
+        let second = if const { TILES > 1 } { self.unpack::<U>(1, within, &indices[1]) } else { None };
+        for (sums, x) in sums.iter_mut().zip(x) {
+            // SAFETY: every input has as many groups as a row.
+            let x = unsafe { x.get_unchecked(SPAN * self.span..).get_unchecked(within) };
+            let scale = lanes.float(x.scale);
+            let low = term(lanes, &first, x).mul_add(scale, lanes.load(&sums[0].partials[lane..]));
+            if let Some(second) = &second {
+                let partials = &mut sums[TILES - 1].partials[lane..];
+                term(lanes, second, x).mul_add(scale, lanes.load(partials)).store(partials);
+            }
+            low.settled().store(&mut sums[0].partials[lane..]);
+        }
     }
 }
 
@@ -302,7 +357,7 @@ fn float_rows<L: Lanes, const N: usize>(
             let weights = unrolled!(vector in [0, 1] => {
                 let (tile, offset) = (vectors[vector].0, word * CACHE_LINE + vectors[vector].1);
                 if vector < tiles {
-                    reach.prefetch(tile, offset, CACHE_LINE);
+                    prefetch(reach.ahead(tile, offset));
                 }
                 // SAFETY: a tile has a line for each word, and the vector lies within the line.
                 let word = lanes.load_words(unsafe { tile.get_unchecked(offset..offset + 4 * L::WIDTH) });

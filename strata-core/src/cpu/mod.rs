@@ -8,6 +8,7 @@ mod codebook;
 mod compute;
 mod experts;
 mod lanes;
+mod lookup;
 mod matmul;
 mod unpack;
 mod vector;

@@ -1,9 +1,7 @@
 //! Decodes one group of a packed block for a vector of rows: each format once, for every width.
 
-use super::codebook::{
-    self, Codebook, IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, SignedLevels, level_table,
-};
-use super::lanes::{Coding, Floats, Lanes, Words, unrolled};
+use super::codebook::{self, Codebook, IQ1_LEVELS, IQ2_ZERO, IQ3_S_CODES, IQ3_XXS_CODES, level_table};
+use super::lanes::{Coding, Floats, Indices, Lanes, Words, unrolled};
 use crate::quant::{Format, TILE, grids};
 
 /// Thirty-two weights of each lane's row, in the terms of `docs/formats.md`.
@@ -39,7 +37,13 @@ macro_rules! halves {
 impl<L: Lanes> Group<L> {
     #[inline(always)]
     fn new(codes: [Words<L>; 8], zero: u8, largest: u8, scale: Floats<L>) -> Self {
-        Self { codes, coding: Coding { zero, largest }, scale, sub_scales: None, min: Min::None }
+        Self { codes, coding: Coding { zero: zero.into(), largest }, scale, sub_scales: None, min: Min::None }
+    }
+
+    /// For codes whose zero is half of the largest.
+    #[inline(always)]
+    fn symmetric(codes: [Words<L>; 8], largest: u8, scale: Floats<L>) -> Self {
+        Self { coding: Coding { zero: f32::from(largest) / 2.0, largest }, ..Self::new(codes, 0, largest, scale) }
     }
 
     #[inline(always)]
@@ -61,6 +65,7 @@ pub struct Block<'a, L> {
     pub odd_bytes: usize,
     pub bytes: &'a [u8],
     pub lane: usize,
+    pub gathers: bool,
 }
 
 impl<L: Lanes> Block<'_, L> {
@@ -93,6 +98,17 @@ impl<L: Lanes> Block<'_, L> {
         (self.word(first + k % 4) >> (4 * (k / 4))).look_up(table)
     }
 
+    /// The same, for IQ4's levels, which fill a byte.
+    #[inline(always)]
+    fn iq4_levels(self, first: usize, k: usize) -> Words<L> {
+        if L::FLIPS_WIDE_CODES {
+            // The compiler drops both flips.
+            self.levels(first, k, bytemuck::cast(grids::IQ4)) ^ 0x8080_8080
+        } else {
+            self.levels(first, k, IQ4)
+        }
+    }
+
     /// Nibbles with fifth bits from the word before.
     #[inline(always)]
     fn five_bits(self, first: usize, k: usize) -> Words<L> {
@@ -120,37 +136,58 @@ impl<L: Lanes> Block<'_, L> {
         Group::new(codes, 0, largest, d * scale).plus(dmin * -1.0 * min)
     }
 
-    /// An IQ2 group, from its four entries and its 32 sign bits.
+    /// The low bytes and the high ones of IQ2_XS group `a`'s four fields of 16 bits.
     #[inline(always)]
-    fn iq2(self, entries: [Words<L>; 4], signs: Words<L>, scale: Floats<L>) -> Group<L> {
-        let codes = codes!(k => self.lanes.signed_levels(&IQ2[k % 2], entries[k / 2], signs, 4 * k));
-        Group::new(codes, IQ2[0].zero, 2 * IQ2[0].zero, scale)
+    fn iq2_xs_bytes(self, a: usize) -> [Words<L>; 2] {
+        let [first, second] = halves!(h => self.word(2 * a + h));
+        let even = (first & 0xffff) | second << 16;
+        let odd = first >> 16 | (second & 0xffff_0000);
+        [(even & 0x00ff_00ff) | (odd << 8 & 0xff00_ff00), (even >> 8 & 0x00ff_00ff) | (odd & 0xff00_ff00)]
     }
 
-    /// The entries of IQ3 group `a`, from a byte of the indices' ninth bits.
+    /// An IQ2 group, from its 32 sign bits.
     #[inline(always)]
-    fn iq3_entries<const N: usize>(self, a: usize, high: Words<L>, book: &Codebook<N>) -> [[Words<L>; 4]; 2] {
-        halves!(h => {
-            let high = high.select_by_bits(4 * h, self.lanes.word(0x0101_0101), self.lanes.word(0));
-            self.word(2 * a + h).entries(high, book)
-        })
+    fn iq2<const N: usize>(
+        self,
+        book: &Codebook<N>,
+        indices: &Indices<L, N>,
+        signs: Words<L>,
+        scale: Floats<L>,
+    ) -> Group<L> {
+        let entries = indices.entries(self.lanes, book, self.gathers);
+        let codes = unrolled!(n in [0, 1, 2, 3] => self.lanes.iq2_codes(entries[n], signs, n));
+        Group::symmetric(codes!(k => codes[k / 2][k % 2]), 2 * IQ2_ZERO, scale)
     }
 
-    /// An IQ3 group, from its entries and its 32 sign bits.
+    /// `2s + 1` for both nibbles of byte `a` of the words from `first` on.
     #[inline(always)]
-    fn iq3(self, levels: &SignedLevels, entries: [[Words<L>; 4]; 2], signs: Words<L>, scale: Floats<L>) -> Group<L> {
-        let codes = codes!(k => self.lanes.signed_levels(levels, entries[k / 4][k % 4], signs, 4 * k));
-        Group::new(codes, levels.zero, 2 * levels.zero, scale)
+    fn iq2_sub_scales(self, first: usize, a: usize) -> [Floats<L>; 2] {
+        halves!(h => (self.word(first + a / 4) >> (4 * h)).look_up(ODD).field(8 * (a % 4), 8).to_floats())
     }
 
-    /// IQ1 group `a`, from its indices' high bits and, for each entry, a word whose bit 0 makes its shift negative.
+    /// An IQ3 group, from its 32 sign bits. Codes are halved, so `scale` must be doubled.
     #[inline(always)]
-    fn iq1(self, a: usize, high: Words<L>, negative: [Words<L>; 4], scale: Floats<L>) -> Group<L> {
-        let entries = self.word(a).entries(high, &codebook::IQ1);
-        let two = self.lanes.word(0x0202_0202);
-        let none = self.lanes.word(0);
-        let codes = codes!(k => entries[k / 2].look_up(IQ1[k % 2]) - negative[k / 2].select_if_odd(two, none));
-        Group::new(codes, IQ1_ZERO, 2 * IQ1_ZERO, scale)
+    fn iq3<const N: usize>(
+        self,
+        book: &Codebook<N>,
+        codes: [u8; 16],
+        indices: &[Indices<L, N>; 2],
+        signs: Words<L>,
+        scale: Floats<L>,
+    ) -> Group<L> {
+        let entries = halves!(h => indices[h].entries(self.lanes, book, self.gathers));
+        Group::symmetric(
+            codes!(k => self.lanes.iq3_codes(codes, entries[k / 4][k % 4], signs, 4 * k)),
+            codes[15],
+            scale,
+        )
+    }
+
+    /// An IQ1 group, from bytes of 1 for each entry whose shift is negative. Codes are halved here too.
+    #[inline(always)]
+    fn iq1(self, indices: &Indices<L, 2048>, negative: [Words<L>; 4], scale: Floats<L>) -> Group<L> {
+        let entries = indices.entries(self.lanes, &codebook::IQ1, self.gathers);
+        Group::symmetric(codes!(k => entries[k / 2].look_up(IQ1[k % 2]) - negative[k / 2]), 9, scale)
     }
 }
 
@@ -158,20 +195,32 @@ impl<L: Lanes> Block<'_, L> {
 pub trait Unpack {
     const FORMAT: Format;
 
+    /// A group's indices into the format's codebook, if it has one. They can be found well ahead of the rest.
+    type Indices<L: Lanes>: Copy;
+
+    fn indices<L: Lanes>(block: Block<L>, a: usize) -> Self::Indices<L>;
+
     /// Group `a` of the block.
-    fn group<L: Lanes>(block: Block<L>, a: usize) -> Group<L>;
+    fn group<L: Lanes>(block: Block<L>, a: usize, indices: &Self::Indices<L>) -> Group<L>;
 }
 
 macro_rules! formats {
-    (|$block:ident, $a:ident| $($name:ident => $body:block)+) => {$(
+    (|$block:ident, $a:ident, $indices:ident| $($name:ident $(with $type:ty = $find:block)? => $body:block)+) => {$(
         #[allow(non_camel_case_types)]
         pub struct $name;
 
+        #[allow(unused_variables, unused_parens)]
         impl Unpack for $name {
             const FORMAT: Format = Format::$name;
+            type Indices<L: Lanes> = ($($type)?);
 
             #[inline(always)]
-            fn group<L: Lanes>($block: Block<L>, #[allow(unused_variables)] $a: usize) -> Group<L> {
+            fn indices<L: Lanes>($block: Block<L>, $a: usize) -> Self::Indices<L> {
+                $($find)?
+            }
+
+            #[inline(always)]
+            fn group<L: Lanes>($block: Block<L>, $a: usize, $indices: &Self::Indices<L>) -> Group<L> {
                 $body
             }
         }
@@ -179,7 +228,7 @@ macro_rules! formats {
 }
 
 formats! {
-    |block, a|
+    |block, a, indices|
     Q2_0 => {
         Group::new(codes!(k => block.word(2 * a + k / 4).byte_fields(2 * (k % 4), 2)), 1, 3, block.d())
     }
@@ -194,10 +243,10 @@ formats! {
         Group::new(codes!(k => block.five_bits(2, k)), 0, 31, d).plus(m)
     }
     Q8_0 => { Group::new(codes!(k => block.word(k) ^ 0x8080_8080), 128, 255, block.d()) }
-    IQ4_NL => { Group::new(codes!(k => block.levels(0, k, IQ4)), 128, 255, block.d()) }
+    IQ4_NL => { Group::new(codes!(k => block.iq4_levels(0, k)), 128, 255, block.d()) }
     IQ4_XS => {
         let scale = (block.field(1, 4, a) | block.field(0, 2, 8 + a) << 4).to_floats() + -32.0;
-        let codes = codes!(k => block.levels(2 + 4 * a, k, IQ4));
+        let codes = codes!(k => block.iq4_levels(2 + 4 * a, k));
         Group::new(codes, 128, 255, block.word(0).split_f16()[0] * scale)
     }
     MXFP4 => {
@@ -233,48 +282,56 @@ formats! {
         Group::new(codes, 32, 63, block.d())
             .times(halves!(h => four.field(16 * (a % 2) + 8 * h, 8).to_floats() + -128.0))
     }
-    IQ2_XXS => {
-        let entries = block.word(2 * a).entries(block.lanes.word(0), &codebook::IQ2_XXS);
+    IQ2_XXS with Indices<L, 256> = { block.lanes.indices(block.word(2 * a), block.lanes.word(0)) } => {
         let tail = block.word(2 * a + 1);
-        block.iq2(entries, with_parity(tail.fields_to_bytes(7)), block.d() * odd(tail >> 28) * 0.125)
-    }
-    IQ2_XS => {
-        // Four fields of 16 bits become their low bytes and their high ones.
-        let [first, second] = halves!(h => block.word(2 * a + h));
-        let (even, odd_fields) = ((first & 0xffff) | second << 16, first >> 16 | (second & 0xffff_0000));
-        let low = (even & 0x00ff_00ff) | (odd_fields << 8 & 0xff00_ff00);
-        let high = (even >> 8 & 0x00ff_00ff) | (odd_fields & 0xff00_ff00);
-        block
-            .iq2(low.entries(high, &codebook::IQ2_XS), with_parity(high.byte_fields(1, 7)), block.d() * 0.125)
-            .times(halves!(h => odd(block.field(16, 4, 2 * a + h))))
-    }
-    IQ2_S => {
-        let entries = block.word(a).entries(block.field(16, 8, a).fields_to_bytes(2), &codebook::IQ2_S);
-        block.iq2(entries, block.word(8 + a), block.d() * 0.125).times(halves!(h => odd(block.field(18, 4, 2 * a + h))))
-    }
-    IQ3_XXS => {
-        let entries = block.iq3_entries(a, block.lanes.word(0), &codebook::IQ3_XXS);
-        let tail = block.word(16 + a);
-        let levels = &const { SignedLevels::new(&IQ3_XXS_LEVELS, 0) };
         let signs = with_parity(tail.fields_to_bytes(7));
-        block.iq3(levels, entries, signs, block.d() * odd(tail >> 28) * 0.25)
+        block.iq2(&codebook::IQ2_XXS, indices, signs, block.d() * 0.125 * odd(tail >> 28))
     }
-    IQ3_S => {
-        let entries = block.iq3_entries(a, block.field(16, 8, a), &codebook::IQ3_S);
-        let levels = &const { SignedLevels::new(&IQ3_S_LEVELS, 0) };
-        block.iq3(levels, entries, block.word(18 + a), block.d() * odd(block.field(26, 4, a)))
+    IQ2_XS with Indices<L, 512> = {
+        let [low, high] = block.iq2_xs_bytes(a);
+        block.lanes.indices(low, high)
+    } => {
+        let signs = with_parity(block.iq2_xs_bytes(a)[1].byte_fields(1, 7));
+        block.iq2(&codebook::IQ2_XS, indices, signs, block.d() * 0.125).times(block.iq2_sub_scales(16, a))
     }
-    IQ1_S => {
+    IQ2_S with Indices<L, 1024> = {
+        // Each byte keeps its own field, which then lies in one half of a nibble.
+        let fields = block.word(16 + a / 4).spread(a % 4) & 0xc030_0c03;
+        let high = (fields | fields >> 4).look_up([0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0]);
+        block.lanes.indices(block.word(a), high)
+    } => {
+        block.iq2(&codebook::IQ2_S, indices, block.word(8 + a), block.d() * 0.125).times(block.iq2_sub_scales(18, a))
+    }
+    IQ3_XXS with [Indices<L, 256>; 2] = {
+        halves!(h => block.lanes.indices(block.word(2 * a + h), block.lanes.word(0)))
+    } => {
+        let tail = block.word(16 + a);
+        let signs = with_parity(tail.fields_to_bytes(7));
+        block.iq3(&codebook::IQ3_XXS, IQ3_XXS_CODES, indices, signs, block.d() * 0.5 * odd(tail >> 28))
+    }
+    IQ3_S with [Indices<L, 512>; 2] = {
+        halves!(h => {
+            let first = 8 * (a % 4) + 4 * h;
+            let high = block.word(16 + a / 4).select_by_bits(first, block.lanes.word(0x0101_0101), block.lanes.word(0));
+            block.lanes.indices(block.word(2 * a + h), high)
+        })
+    } => {
+        let scale = block.d() * 2.0 * odd(block.field(26, 4, a));
+        block.iq3(&codebook::IQ3_S, IQ3_S_CODES, indices, block.word(18 + a), scale)
+    }
+    IQ1_S with Indices<L, 2048> = { block.lanes.indices(block.word(a), block.field(8, 16, a).fields_to_bytes(3)) } => {
         let high = block.field(8, 16, a);
-        block.iq1(a, high.fields_to_bytes(3), [high >> 15; 4], block.d() * odd(high.field(12, 3)) * 0.125)
+        block.iq1(indices, [(high >> 15).spread(0); 4], block.d() * 0.25 * odd(high.field(12, 3)))
     }
-    IQ1_M => {
-        let high = block.field(8, 16, a);
+    IQ1_M with Indices<L, 2048> = { block.lanes.indices(block.word(a), block.field(8, 16, a).fields_to_bytes(4)) } => {
         // The f16 scale is the top nibbles of four 16-bit fields.
         let [d0, d1, d2, d3] = unrolled!(n in [0, 1, 2, 3] => block.field(12, 4, 4 * n + 3) << (4 * n));
-        let scale = (d0 | d1 | d2 | d3).split_f16()[0] * 0.125;
+        let scale = (d0 | d1 | d2 | d3).split_f16()[0] * 0.25;
+        let negative = unrolled!(n in [0, 1, 2, 3] => {
+            block.word(8 + a / 2).byte_fields(3 + 4 * (n % 2), 1).spread(2 * (a % 2) + n / 2)
+        });
         block
-            .iq1(a, high.fields_to_bytes(4), unrolled!(g in [0, 1, 2, 3] => high >> (4 * g + 3)), scale)
+            .iq1(indices, negative, scale)
             .times(halves!(h => odd(block.field(12, 16, a / 2).field(6 * (a % 2) + 3 * h, 3))))
     }
 }
@@ -292,13 +349,11 @@ fn with_parity<L: Lanes>(signs: Words<L>) -> Words<L> {
     signs | (signs ^ signs >> 4).look_up(PARITY)
 }
 
-// Codes are raised to be unsigned.
+const ODD: [u8; 16] = [1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31];
 
-const IQ1_ZERO: u8 = 9;
+// Codes are raised to be unsigned.
 
 const IQ4: [u8; 16] = level_table(&grids::IQ4, 0, 1, 128);
 const FP4: [u8; 16] = level_table(&grids::FP4, 0, 1, 12);
-/// For the first four values of an entry, and for the last four.
-const IQ2: [SignedLevels; 2] = halves!(h => SignedLevels::new(&IQ2_LEVELS, 2 * h));
-/// `8 * grid + 1`, likewise.
-const IQ1: [[u8; 16]; 2] = halves!(h => level_table(&IQ1_LEVELS, 2 * h, 8, IQ1_ZERO + 1));
+/// `(8 * grid + 1) / 2`, for the first four values of an entry and for the last four.
+const IQ1: [[u8; 16]; 2] = halves!(h => level_table(&IQ1_LEVELS, 2 * h, 4, 5));

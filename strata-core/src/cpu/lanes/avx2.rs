@@ -1,28 +1,30 @@
-//! Eight lanes on AVX2, FMA and F16C.
+//! Eight lanes on AVX2, FMA and F16C, with or without AVX-VNNI.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::mem::transmute;
 
-use super::{Codebook, Coding, Lanes, SignedLevels, Words, intrinsics, read, remove_zero, unrolled};
+use super::{Codebook, Coding, Indices, Lanes, Words, intrinsics, read, remove_zero, unrolled};
+use crate::cpu::codebook::{IQ2_CODES, IQ3_S_CODES};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false>(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
             .then_some(Self(()))
     }
+}
 
-    /// The lanes of `b` that `MASK` names, and the others of `a`. Left alone, the compiler makes slower inserts of it.
-    #[inline(always)]
-    fn blend<const MASK: i32>(self, a: __m256i, b: __m256i) -> __m256i {
-        // SAFETY: `detect` found the instructions.
-        unsafe {
-            let [a, b] = [touch(_mm256_castsi256_ps(a)), touch(_mm256_castsi256_ps(b))];
-            _mm256_blend_epi32::<MASK>(_mm256_castps_si256(a), _mm256_castps_si256(b))
-        }
+#[derive(Debug, Clone, Copy)]
+pub struct AvxVnni {
+    pub plain: Avx2,
+    pub lanes: Avx2<true>,
+}
+
+impl AvxVnni {
+    pub fn detect() -> Option<Self> {
+        Avx2::detect().filter(|_| is_x86_feature_detected!("avxvnni")).map(|plain| Self { plain, lanes: Avx2(()) })
     }
 }
 
@@ -38,19 +40,24 @@ fn touch(mut value: __m256) -> __m256 {
 }
 
 // SAFETY: both types are eight plain 32-bit values.
-unsafe impl Lanes for Avx2 {
+unsafe impl<const VNNI: bool> Lanes for Avx2<VNNI> {
     const WIDTH: usize = 8;
+    const FLIPS_WIDE_CODES: bool = !VNNI;
     type W = __m256i;
     type F = __m256;
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce(Self) -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
-        fn with_avx2<R>(lanes: Avx2, body: impl FnOnce(Avx2) -> R) -> R {
+        fn with_avx2<L, R>(lanes: L, body: impl FnOnce(L) -> R) -> R {
+            body(lanes)
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<L, R>(lanes: L, body: impl FnOnce(L) -> R) -> R {
             body(lanes)
         }
         // SAFETY: `detect` found these instructions.
-        unsafe { with_avx2(self, body) }
+        unsafe { if const { VNNI } { with_vnni(self, body) } else { with_avx2(self, body) } }
     }
 
     intrinsics! {
@@ -89,9 +96,16 @@ unsafe impl Lanes for Avx2 {
         fn settle(a: __m256) -> __m256 { touch(a) }
 
         fn dot(codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> __m256 {
+            let mut total = _mm256_setzero_si256();
+            if const { VNNI } {
+                for word in 0..codes.len() {
+                    total = _mm256_dpbusd_avx_epi32(total, codes[word].1, _mm256_set1_epi32(x[word] as i32));
+                }
+                return remove_zero(codes[0].0, total, coding, sum);
+            }
             // Products are added in 16 bits for as long as they cannot overflow.
             let run = i16::MAX as usize / (2 * 127 * usize::from(coding.largest));
-            let (mut total, mut short) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            let mut short = _mm256_setzero_si256();
             for word in 0..codes.len() {
                 let x = _mm256_set1_epi32(x[word] as i32);
                 let pairs = if run > 0 {
@@ -111,43 +125,59 @@ unsafe impl Lanes for Avx2 {
         }
     }
 
-    /// The sign joins the level's number, as a blend of bytes costs more than a look-up.
+    /// Indices of 16 bits: those of lanes 0, 1, 4 and 5, and then those of the others.
     #[inline(always)]
-    fn signed_levels(self, levels: &SignedLevels, entry: Words<Self>, signs: Words<Self>, first: usize) -> Words<Self> {
-        let bits = self.and(self.spread_byte(signs.1, first / 8), self.splat_word(0x0804_0201 << (first % 8)));
-        // SAFETY: `detect` found the instructions, and the table is as long as what is read.
+    fn indices<const N: usize>(self, low: Words<Self>, high: Words<Self>) -> Indices<Self, N> {
+        let high = high & ((N as u32 / 256 - 1) * 0x0101_0101);
+        // SAFETY: `detect` found the instructions.
+        Indices(unsafe { [_mm256_unpacklo_epi8(low.1, high.1), _mm256_unpackhi_epi8(low.1, high.1)] })
+    }
+
+    #[inline(always)]
+    fn entries<const N: usize>(self, book: &Codebook<N>, indices: &Indices<Self, N>, gathers: bool) -> [__m256i; 4] {
+        let words = book.words.as_ptr().cast::<i32>();
+        // SAFETY: `detect` found the instructions, and `indices` kept the indices within the book. Volatile reads take
+        // them through memory, which is the cheapest way out of a vector and keeps the compiler from finding them late.
         unsafe {
-            let sign = _mm256_set1_epi8(levels.sign as i8);
-            let sign = if first.is_multiple_of(8) { _mm256_sign_epi8(sign, bits) } else { _mm256_min_epu8(sign, bits) };
-            // An entry of four values has nothing but its levels' numbers.
-            let numbers =
-                if levels.mask == 7 { entry.1 } else { self.and(entry.1, _mm256_set1_epi8(levels.mask as i8)) };
-            Words(self, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(&levels.signed)), self.or(numbers, sign)))
+            if gathers {
+                let [a, b] =
+                    unrolled!(half in [0, 1] => _mm256_castsi256_ps((&raw const indices.0[half]).read_volatile()));
+                let pairs = [_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b)];
+                unrolled!(byte in [0, 1, 2, 3] => {
+                    let pair = Words(self, _mm256_castps_si256(pairs[byte / 2]));
+                    _mm256_i32gather_epi32::<4>(words, pair.field(16 * (byte % 2), 16).1)
+                })
+            } else {
+                let mut pairs = [0_u32; 16];
+                for (n, pair) in pairs.iter_mut().enumerate() {
+                    *pair = indices.0.as_ptr().cast::<u32>().add(n).read_volatile();
+                }
+                unrolled!(byte in [0, 1, 2, 3] => {
+                    let [a, b, c, d, e, f, g, h] = unrolled!(place in [0, 1, 4, 5, 2, 3, 6, 7] => {
+                        *words.add(usize::from((pairs[2 * place + byte / 2] >> (16 * (byte % 2))) as u16))
+                    });
+                    _mm256_setr_epi32(a, b, c, d, e, f, g, h)
+                })
+            }
         }
     }
 
-    /// Plain loads, as most CPUs without AVX-512 gather more slowly.
     #[inline(always)]
-    fn entries<const N: usize>(self, book: &Codebook<N>, low: __m256i, high: __m256i) -> [__m256i; 4] {
-        // SAFETY: `detect` found the instructions, the arrays are of equal sizes, and the masked indices lie within
-        // the book. Volatile reads take a lane's four indices through memory, which is the cheapest way out of a vector.
+    fn iq2_codes(self, entry: Words<Self>, signs: Words<Self>, byte: usize) -> [Words<Self>; 2] {
+        let nibbles = entry ^ (signs.spread(byte) & 0x8844_2211);
+        [nibbles.look_up(IQ2_CODES), (nibbles >> 4).look_up(IQ2_CODES)]
+    }
+
+    #[inline(always)]
+    fn iq3_codes(self, codes: [u8; 16], entry: Words<Self>, signs: Words<Self>, first: usize) -> Words<Self> {
+        let bits = (signs.spread(first / 8) & 0x0804_0201 << (first % 8)).1;
+        let all = self.splat_word(0x0f0f_0f0f);
+        // SAFETY: `detect` found the instructions, and the table is as long as what is read.
         unsafe {
-            let high = _mm256_and_si256(high, _mm256_set1_epi8((N / 256 - 1) as i8));
-            let stored: [u64; 8] = transmute([_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)]);
-            let indices = unrolled!(place in [0, 1, 4, 5, 2, 3, 6, 7] => (&raw const stored[place]).read_volatile());
-            unrolled!(byte in [0, 1, 2, 3] => {
-                let [a, b] = unrolled!(first in [0, 4] => {
-                    let [a, b] = unrolled!(pair in [0, 2] => {
-                        let [a, b] = unrolled!(lane in [0, 1] => {
-                            let index = (indices[first + pair + lane] >> (16 * byte)) as u16;
-                            self.splat_word(*book.words.get_unchecked(usize::from(index)))
-                        });
-                        self.blend::<0xaa>(a, b)
-                    });
-                    self.blend::<0xcc>(a, b)
-                });
-                self.blend::<0xf0>(a, b)
-            })
+            let flips = if first.is_multiple_of(8) { _mm256_sign_epi8(all, bits) } else { _mm256_min_epu8(all, bits) };
+            let places = self.xor(entry.1, flips);
+            let table = _mm256_broadcastsi128_si256(read(&codes));
+            Words(self, if codes[15] == IQ3_S_CODES[15] { places } else { _mm256_shuffle_epi8(table, places) })
         }
     }
 }

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::avx2::FIRST_BYTES;
-use super::{Codebook, Coding, Lanes, Words, intrinsics, read, remove_zero, unrolled};
+use super::{Codebook, Coding, Indices, Lanes, Words, intrinsics, read, remove_zero, unrolled};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512(());
@@ -126,7 +126,12 @@ unsafe impl Lanes for Avx512 {
 
     /// Byte permutes find 64 entries at once, which beats gathers.
     #[inline(always)]
-    fn entries<const N: usize>(self, book: &Codebook<N>, low: __m512i, high: __m512i) -> [__m512i; 4] {
+    fn entries<const N: usize>(
+        self,
+        book: &Codebook<N>,
+        &Indices([low, high]): &Indices<Self, N>,
+        _: bool,
+    ) -> [__m512i; 4] {
         let [first, second] = unrolled!(plane in [0, 1] => self.look_up_bytes(&book.planes[plane], low, high));
         let pairs = self.pair_bytes(first, second);
         unrolled!(byte in [0, 1, 2, 3] => {

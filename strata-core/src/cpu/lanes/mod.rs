@@ -11,9 +11,11 @@ use std::fmt;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
 use self::avx2::Avx2;
+pub use self::avx2::AvxVnni;
 use self::avx512::Avx512;
 use self::portable::Portable;
-use super::codebook::{Codebook, SignedLevels};
+use super::codebook::{Codebook, IQ2_LEVELS, IQ2_ZERO, level_table};
+use super::lookup::Lookup;
 use crate::Result;
 use crate::config::SimdChoice;
 use crate::error::error;
@@ -22,15 +24,18 @@ use crate::error::error;
 #[derive(Debug, Clone, Copy)]
 pub enum Simd {
     Avx512(Avx512),
-    Avx2(Avx2),
+    AvxVnni(AvxVnni, Lookup),
+    Avx2(Avx2, Lookup),
     Portable(Portable),
 }
 
 impl Simd {
     pub fn choose(choice: SimdChoice) -> Result<Self> {
-        let (avx512, avx2) = (Avx512::detect().map(Self::Avx512), Avx2::detect().map(Self::Avx2));
+        let avx512 = Avx512::detect().map(Self::Avx512);
+        let vnni = AvxVnni::detect().map(|vnni| Self::AvxVnni(vnni, Lookup::Fastest));
+        let avx2 = Avx2::detect().map(|avx2| Self::Avx2(avx2, Lookup::Fastest));
         match choice {
-            SimdChoice::Auto => Ok(avx512.or(avx2).unwrap_or(Self::Portable(Portable))),
+            SimdChoice::Auto => Ok(avx512.or(vnni).or(avx2).unwrap_or(Self::Portable(Portable))),
             SimdChoice::Avx512 => {
                 avx512.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX-512 with VNNI and VBMI"))
             }
@@ -39,29 +44,36 @@ impl Simd {
         }
     }
 
-    /// Every set that this CPU has.
+    /// Every set that this CPU has, with each of its ways to look up codebooks.
     #[cfg(test)]
     pub fn available() -> impl Iterator<Item = Self> {
-        [SimdChoice::Portable, SimdChoice::Avx2, SimdChoice::Avx512].into_iter().flat_map(Self::choose)
+        let lookups = [Lookup::Loads, Lookup::Gathers];
+        let avx2 = Avx2::detect().map(|avx2| lookups.map(|lookup| Self::Avx2(avx2, lookup)));
+        let vnni = AvxVnni::detect().map(|vnni| lookups.map(|lookup| Self::AvxVnni(vnni, lookup)));
+        let narrow = avx2.into_iter().chain(vnni).flatten();
+        [Self::Portable(Portable)].into_iter().chain(narrow).chain(Avx512::detect().map(Self::Avx512))
     }
 }
 
 impl fmt::Display for Simd {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Avx512(_) => "AVX-512",
-            Self::Avx2(_) => "AVX2",
-            Self::Portable(_) => "portable",
-        })
+        match self {
+            Self::Avx512(_) => write!(formatter, "AVX-512"),
+            Self::AvxVnni(_, lookup) => write!(formatter, "AVX-VNNI{}", lookup.suffix()),
+            Self::Avx2(_, lookup) => write!(formatter, "AVX2{}", lookup.suffix()),
+            Self::Portable(_) => write!(formatter, "portable"),
+        }
     }
 }
 
 /// `with_lanes!(simd, |lanes| body)` compiles `body` once for each set of instructions, and runs the chosen one.
+/// AVX-VNNI counts as AVX2 here, as only quantised matmuls gain from it.
 macro_rules! with_lanes {
     ($simd:expr, |$lanes:tt| $body:expr) => {
         match $simd {
             $crate::cpu::lanes::Simd::Avx512(lanes) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
-            $crate::cpu::lanes::Simd::Avx2(lanes) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
+            $crate::cpu::lanes::Simd::AvxVnni($crate::cpu::lanes::AvxVnni { plain: lanes, .. }, _)
+            | $crate::cpu::lanes::Simd::Avx2(lanes, _) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
             $crate::cpu::lanes::Simd::Portable(lanes) => $crate::cpu::lanes::with_lanes!(@enter lanes, $lanes, $body),
         }
     };
@@ -95,8 +107,8 @@ use intrinsics;
 /// How unsigned bytes stand for a format's signed codes.
 #[derive(Clone, Copy)]
 pub struct Coding {
-    /// The byte for zero. It is 128 if `largest` is over 128.
-    pub zero: u8,
+    /// The byte for zero, or the middle between two. It is 128 if `largest` is over 128.
+    pub zero: f32,
     pub largest: u8,
 }
 
@@ -106,6 +118,8 @@ pub struct Coding {
 /// `W` and `F` must be `WIDTH` plain 32-bit values, valid for any bits.
 pub unsafe trait Lanes: Copy {
     const WIDTH: usize;
+    /// Whether [`dot`](Self::dot) flips the top bit of codes that fill a byte.
+    const FLIPS_WIDE_CODES: bool = false;
     type W: Copy;
     type F: Copy;
 
@@ -125,8 +139,9 @@ pub unsafe trait Lanes: Copy {
     fn select_bytes(self, a: Self::W, mask: u32, set: Self::W, clear: Self::W) -> Self::W;
     /// `table[index % 16]` for each byte.
     fn look_up(self, table: [u8; 16], indices: Self::W) -> Self::W;
-    /// Entry `(256 * high + low) % N` for each of a word's bytes: a word whose bytes end in the entry's nibbles.
-    fn entries<const N: usize>(self, book: &Codebook<N>, low: Self::W, high: Self::W) -> [Self::W; 4];
+    /// The entry for each of four [`indices`](Self::indices): a word whose bytes end in the entry's nibbles, unless
+    /// [`iq2_codes`](Self::iq2_codes) and [`iq3_codes`](Self::iq3_codes) expect otherwise. See [`Lookup`] for `gathers`.
+    fn entries<const N: usize>(self, book: &Codebook<N>, indices: &Indices<Self, N>, gathers: bool) -> [Self::W; 4];
     /// The first `WIDTH` bytes, with their signs.
     fn widen_bytes(self, bytes: &[u8]) -> Self::W;
 
@@ -148,11 +163,25 @@ pub unsafe trait Lanes: Copy {
     /// The exact dot product of each lane's codes with `x`, whose words hold four signed bytes that total `sum`.
     fn dot(self, codes: &[Words<Self>], coding: Coding, x: &[u32], sum: f32) -> Self::F;
 
-    /// The level for each byte of an entry, negated as the four bits of `signs` from bit `first` say.
+    /// The index `(256 * high + low) % N` for each of a word's bytes, as [`entries`](Self::entries) takes them.
     #[inline(always)]
-    fn signed_levels(self, levels: &SignedLevels, entry: Words<Self>, signs: Words<Self>, first: usize) -> Words<Self> {
-        let positive = entry.look_up(levels.positive);
-        signs.select_by_bits(first, self.word(2 * u32::from(levels.zero) * 0x0101_0101) - positive, positive)
+    fn indices<const N: usize>(self, low: Words<Self>, high: Words<Self>) -> Indices<Self, N> {
+        Indices([low.1, high.1])
+    }
+
+    /// The eight codes of an IQ2 entry, negated as the bits of one byte of `signs` say.
+    #[inline(always)]
+    fn iq2_codes(self, entry: Words<Self>, signs: Words<Self>, byte: usize) -> [Words<Self>; 2] {
+        const LEVELS: [[u8; 16]; 2] = unrolled!(half in [0, 1] => level_table(&IQ2_LEVELS, 2 * half, 1, IQ2_ZERO));
+        unrolled!(half in [0, 1] => entry.look_up(LEVELS[half]).negated(2 * IQ2_ZERO, signs, 8 * byte + 4 * half))
+    }
+
+    /// The four of `codes` that an IQ3 entry names, negated as the four bits of `signs` from bit `first` say.
+    #[inline(always)]
+    fn iq3_codes(self, codes: [u8; 16], entry: Words<Self>, signs: Words<Self>, first: usize) -> Words<Self> {
+        let mut positive = codes;
+        positive.copy_within(8.., 0);
+        entry.look_up(positive).negated(codes[15], signs, first)
     }
 
     #[inline(always)]
@@ -201,6 +230,10 @@ unsafe fn read<T>(bytes: &[u8]) -> T {
 #[derive(Clone, Copy)]
 pub struct Words<L: Lanes>(L, L::W);
 
+/// Four indices for each lane, into a codebook of `N` entries.
+#[derive(Clone, Copy)]
+pub struct Indices<L: Lanes, const N: usize>([L::W; 2]);
+
 /// An f32 in each lane.
 #[derive(Clone, Copy)]
 pub struct Floats<L: Lanes>(L, L::F);
@@ -225,23 +258,21 @@ impl<L: Lanes> Words<L> {
         Self(self.0, self.0.select_bytes(bits, 0x0804_0201 << (first % 8), set.1, clear.1))
     }
 
-    /// The whole of `set` if the word is odd, and otherwise of `clear`.
+    /// Takes four codes from `largest`, each if its bit of the four from bit `first` of `signs` is set.
     #[inline(always)]
-    pub fn select_if_odd(self, set: Self, clear: Self) -> Self {
-        Self(self.0, self.0.select_bytes(self.0.spread_byte(self.1, 0), 0x0101_0101, set.1, clear.1))
+    fn negated(self, largest: u8, signs: Self, first: usize) -> Self {
+        signs.select_by_bits(first, self.0.word(u32::from(largest) * 0x0101_0101) - self, self)
+    }
+
+    /// See [`Lanes::spread_byte`].
+    #[inline(always)]
+    pub fn spread(self, byte: usize) -> Self {
+        Self(self.0, self.0.spread_byte(self.1, byte))
     }
 
     #[inline(always)]
     pub fn look_up(self, table: [u8; 16]) -> Self {
         Self(self.0, self.0.look_up(table, self.1))
-    }
-
-    /// See [`Lanes::entries`].
-    #[inline(always)]
-    pub fn entries<const N: usize>(self, high: Self, book: &Codebook<N>) -> [Self; 4] {
-        let lanes = self.0;
-        let [a, b, c, d] = self.0.entries(book, self.1, high.1);
-        [Self(lanes, a), Self(lanes, b), Self(lanes, c), Self(lanes, d)]
     }
 
     /// The first four fields of `width` bits, a field to a byte.
@@ -266,6 +297,15 @@ impl<L: Lanes> Words<L> {
     pub fn split_f16(self) -> [Floats<L>; 2] {
         let [low, high] = self.0.split_f16(self.1);
         [Floats(self.0, low), Floats(self.0, high)]
+    }
+}
+
+impl<L: Lanes, const N: usize> Indices<L, N> {
+    /// See [`Lanes::entries`].
+    #[inline(always)]
+    pub fn entries(&self, lanes: L, book: &Codebook<N>, gathers: bool) -> [Words<L>; 4] {
+        let entries = lanes.entries(book, self, gathers);
+        unrolled!(byte in [0, 1, 2, 3] => Words(lanes, entries[byte]))
     }
 }
 
@@ -324,11 +364,11 @@ operators! {
     Floats: Mul<f32>::mul = |lanes, a, b| lanes.multiply(a, lanes.splat_float(b));
 }
 
-/// Turns a dot product of a coding's bytes into that of its codes. Every term is a whole number below 2^24.
+/// Turns a dot product of a coding's bytes into that of its codes. Every term is exact in f32.
 #[inline(always)]
 fn remove_zero<L: Lanes>(lanes: L, dot: L::W, coding: Coding, sum: f32) -> L::F {
     match coding.zero {
-        0 => lanes.convert(dot),
-        zero => lanes.multiply_add(lanes.splat_float(-f32::from(zero)), lanes.splat_float(sum), lanes.convert(dot)),
+        0.0 => lanes.convert(dot),
+        zero => lanes.multiply_add(lanes.splat_float(-zero), lanes.splat_float(sum), lanes.convert(dot)),
     }
 }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Codebook, Coding, Lanes, Words, remove_zero};
+use super::{Codebook, Coding, Indices, Lanes, Words, remove_zero};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -82,8 +82,16 @@ unsafe impl Lanes for Portable {
     }
 
     #[inline]
-    fn entries<const N: usize>(self, book: &Codebook<N>, low: u32, high: u32) -> [u32; 4] {
-        from_fn(|i| book.words[usize::from(u16::from_le_bytes([byte(low, i), byte(high, i)])) % N])
+    fn entries<const N: usize>(
+        self,
+        book: &Codebook<N>,
+        &Indices([low, high]): &Indices<Self, N>,
+        _: bool,
+    ) -> [u32; 4] {
+        from_fn(|i| {
+            let index = usize::from(u16::from_le_bytes([byte(low, i), byte(high, i)])) % N;
+            bytes(|nibble| book.planes[nibble / 2][index] >> (4 * (nibble % 2)))
+        })
     }
 
     #[inline]
