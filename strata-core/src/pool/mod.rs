@@ -7,6 +7,7 @@
 mod disjoint;
 
 use std::any::Any;
+use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -282,9 +283,15 @@ impl Shared {
 /// Starts to bring a cache line into the second-level cache. The address need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}
+
+/// The same, into the first-level cache.
+#[inline(always)]
+pub fn prefetch_near(address: *const u8) {
+    // SAFETY: as above.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
 #[cfg(test)]

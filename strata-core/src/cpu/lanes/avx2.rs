@@ -143,21 +143,28 @@ unsafe impl<const VNNI: bool> Lanes for Avx2<VNNI> {
                 let [a, b] =
                     unrolled!(half in [0, 1] => _mm256_castsi256_ps((&raw const indices.0[half]).read_volatile()));
                 let pairs = [_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b)];
+                // A gather clears its mask. Copying a hidden one is free, where making a new one is not.
+                let all = _mm256_castps_si256(touch(_mm256_castsi256_ps(self.splat_word(!0))));
                 unrolled!(byte in [0, 1, 2, 3] => {
                     let pair = Words(self, _mm256_castps_si256(pairs[byte / 2]));
-                    _mm256_i32gather_epi32::<4>(words, pair.field(16 * (byte % 2), 16).1)
+                    _mm256_mask_i32gather_epi32::<4>(self.splat_word(0), words, pair.field(16 * (byte % 2), 16).1, all)
                 })
             } else {
-                let mut pairs = [0_u32; 16];
-                for (n, pair) in pairs.iter_mut().enumerate() {
-                    *pair = indices.0.as_ptr().cast::<u32>().add(n).read_volatile();
-                }
-                unrolled!(byte in [0, 1, 2, 3] => {
-                    let [a, b, c, d, e, f, g, h] = unrolled!(place in [0, 1, 4, 5, 2, 3, 6, 7] => {
-                        *words.add(usize::from((pairs[2 * place + byte / 2] >> (16 * (byte % 2))) as u16))
+                let [[a, b], [c, d]] = unrolled!(pair in [0, 1] => {
+                    let [low, high] = unrolled!(first in [0, 2] => {
+                        let pairs = unrolled!(place in [0, 1, 4, 5] => {
+                            indices.0.as_ptr().cast::<u32>().add(2 * (first + place) + pair).read_volatile()
+                        });
+                        unrolled!(shift in [0, 16] => {
+                            let [a, b, c, d] = unrolled!(lane in [0, 1, 2, 3] => {
+                                words.add((pairs[lane] >> shift & 0xffff) as usize).read_volatile()
+                            });
+                            _mm_setr_epi32(a, b, c, d)
+                        })
                     });
-                    _mm256_setr_epi32(a, b, c, d, e, f, g, h)
-                })
+                    unrolled!(half in [0, 1] => _mm256_setr_m128i(low[half], high[half]))
+                });
+                [a, b, c, d]
             }
         }
     }

@@ -1,7 +1,10 @@
 //! Decodes one group of a packed block for a vector of rows: each format once, for every width.
 
-use super::codebook::{self, Codebook, IQ1_LEVELS, IQ2_ZERO, IQ3_S_CODES, IQ3_XXS_CODES, level_table};
-use super::lanes::{Coding, Floats, Indices, Lanes, Words, unrolled};
+mod iq;
+
+pub use self::iq::*;
+use super::codebook::level_table;
+use super::lanes::{Coding, Floats, Lanes, Words, unrolled};
 use crate::quant::{Format, TILE, grids};
 
 /// Thirty-two weights of each lane's row, in the terms of `docs/formats.md`.
@@ -28,11 +31,13 @@ pub enum Min<L: Lanes> {
 macro_rules! codes {
     ($k:ident => $body:expr) => { unrolled!($k in [0, 1, 2, 3, 4, 5, 6, 7] => $body) };
 }
+use codes;
 
 /// Something for each half of a group, from an expression for half `h`.
 macro_rules! halves {
     ($h:ident => $body:expr) => { unrolled!($h in [0, 1] => $body) };
 }
+use halves;
 
 impl<L: Lanes> Group<L> {
     #[inline(always)]
@@ -135,100 +140,48 @@ impl<L: Lanes> Block<'_, L> {
         let [d, dmin] = self.word(0).split_f16();
         Group::new(codes, 0, largest, d * scale).plus(dmin * -1.0 * min)
     }
-
-    /// The low bytes and the high ones of IQ2_XS group `a`'s four fields of 16 bits.
-    #[inline(always)]
-    fn iq2_xs_bytes(self, a: usize) -> [Words<L>; 2] {
-        let [first, second] = halves!(h => self.word(2 * a + h));
-        let even = (first & 0xffff) | second << 16;
-        let odd = first >> 16 | (second & 0xffff_0000);
-        [(even & 0x00ff_00ff) | (odd << 8 & 0xff00_ff00), (even >> 8 & 0x00ff_00ff) | (odd & 0xff00_ff00)]
-    }
-
-    /// An IQ2 group, from its 32 sign bits.
-    #[inline(always)]
-    fn iq2<const N: usize>(
-        self,
-        book: &Codebook<N>,
-        indices: &Indices<L, N>,
-        signs: Words<L>,
-        scale: Floats<L>,
-    ) -> Group<L> {
-        let entries = indices.entries(self.lanes, book, self.gathers);
-        let codes = unrolled!(n in [0, 1, 2, 3] => self.lanes.iq2_codes(entries[n], signs, n));
-        Group::symmetric(codes!(k => codes[k / 2][k % 2]), 2 * IQ2_ZERO, scale)
-    }
-
-    /// `2s + 1` for both nibbles of byte `a` of the words from `first` on.
-    #[inline(always)]
-    fn iq2_sub_scales(self, first: usize, a: usize) -> [Floats<L>; 2] {
-        halves!(h => (self.word(first + a / 4) >> (4 * h)).look_up(ODD).field(8 * (a % 4), 8).to_floats())
-    }
-
-    /// An IQ3 group, from its 32 sign bits. Codes are halved, so `scale` must be doubled.
-    #[inline(always)]
-    fn iq3<const N: usize>(
-        self,
-        book: &Codebook<N>,
-        codes: [u8; 16],
-        indices: &[Indices<L, N>; 2],
-        signs: Words<L>,
-        scale: Floats<L>,
-    ) -> Group<L> {
-        let entries = halves!(h => indices[h].entries(self.lanes, book, self.gathers));
-        Group::symmetric(
-            codes!(k => self.lanes.iq3_codes(codes, entries[k / 4][k % 4], signs, 4 * k)),
-            codes[15],
-            scale,
-        )
-    }
-
-    /// An IQ1 group, from bytes of 1 for each entry whose shift is negative. Codes are halved here too.
-    #[inline(always)]
-    fn iq1(self, indices: &Indices<L, 2048>, negative: [Words<L>; 4], scale: Floats<L>) -> Group<L> {
-        let entries = indices.entries(self.lanes, &codebook::IQ1, self.gathers);
-        Group::symmetric(codes!(k => entries[k / 2].look_up(IQ1[k % 2]) - negative[k / 2]), 9, scale)
-    }
 }
 
 /// A quantised format as a type, so that each kernel is compiled from its own format's code alone.
 pub trait Unpack {
     const FORMAT: Format;
 
-    /// A group's indices into the format's codebook, if it has one. They can be found well ahead of the rest.
-    type Indices<L: Lanes>: Copy;
+    /// What is best worked out for all groups of a span before any is decoded.
+    type Early<L: Lanes>: Copy;
 
-    fn indices<L: Lanes>(block: Block<L>, a: usize) -> Self::Indices<L>;
+    fn early<L: Lanes>(block: Block<L>, a: usize) -> Self::Early<L>;
 
     /// Group `a` of the block.
-    fn group<L: Lanes>(block: Block<L>, a: usize, indices: &Self::Indices<L>) -> Group<L>;
+    fn group<L: Lanes>(block: Block<L>, a: usize, early: &Self::Early<L>) -> Group<L>;
 }
 
+/// `Name => { group }`, or `Name with Early = { early } => { group }`
 macro_rules! formats {
-    (|$block:ident, $a:ident, $indices:ident| $($name:ident $(with $type:ty = $find:block)? => $body:block)+) => {$(
+    (|$block:ident, $a:ident, $early:ident| $($name:ident $(with $type:ty = $first:block)? => $body:block)+) => {$(
         #[allow(non_camel_case_types)]
         pub struct $name;
 
         #[allow(unused_variables, unused_parens)]
         impl Unpack for $name {
             const FORMAT: Format = Format::$name;
-            type Indices<L: Lanes> = ($($type)?);
+            type Early<L: Lanes> = ($($type)?);
 
             #[inline(always)]
-            fn indices<L: Lanes>($block: Block<L>, $a: usize) -> Self::Indices<L> {
-                $($find)?
+            fn early<L: Lanes>($block: Block<L>, $a: usize) -> Self::Early<L> {
+                $($first)?
             }
 
             #[inline(always)]
-            fn group<L: Lanes>($block: Block<L>, $a: usize, $indices: &Self::Indices<L>) -> Group<L> {
+            fn group<L: Lanes>($block: Block<L>, $a: usize, $early: &Self::Early<L>) -> Group<L> {
                 $body
             }
         }
     )+};
 }
+use formats;
 
 formats! {
-    |block, a, indices|
+    |block, a, early|
     Q2_0 => {
         Group::new(codes!(k => block.word(2 * a + k / 4).byte_fields(2 * (k % 4), 2)), 1, 3, block.d())
     }
@@ -282,78 +235,9 @@ formats! {
         Group::new(codes, 32, 63, block.d())
             .times(halves!(h => four.field(16 * (a % 2) + 8 * h, 8).to_floats() + -128.0))
     }
-    IQ2_XXS with Indices<L, 256> = { block.lanes.indices(block.word(2 * a), block.lanes.word(0)) } => {
-        let tail = block.word(2 * a + 1);
-        let signs = with_parity(tail.fields_to_bytes(7));
-        block.iq2(&codebook::IQ2_XXS, indices, signs, block.d() * 0.125 * odd(tail >> 28))
-    }
-    IQ2_XS with Indices<L, 512> = {
-        let [low, high] = block.iq2_xs_bytes(a);
-        block.lanes.indices(low, high)
-    } => {
-        let signs = with_parity(block.iq2_xs_bytes(a)[1].byte_fields(1, 7));
-        block.iq2(&codebook::IQ2_XS, indices, signs, block.d() * 0.125).times(block.iq2_sub_scales(16, a))
-    }
-    IQ2_S with Indices<L, 1024> = {
-        // Each byte keeps its own field, which then lies in one half of a nibble.
-        let fields = block.word(16 + a / 4).spread(a % 4) & 0xc030_0c03;
-        let high = (fields | fields >> 4).look_up([0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0]);
-        block.lanes.indices(block.word(a), high)
-    } => {
-        block.iq2(&codebook::IQ2_S, indices, block.word(8 + a), block.d() * 0.125).times(block.iq2_sub_scales(18, a))
-    }
-    IQ3_XXS with [Indices<L, 256>; 2] = {
-        halves!(h => block.lanes.indices(block.word(2 * a + h), block.lanes.word(0)))
-    } => {
-        let tail = block.word(16 + a);
-        let signs = with_parity(tail.fields_to_bytes(7));
-        block.iq3(&codebook::IQ3_XXS, IQ3_XXS_CODES, indices, signs, block.d() * 0.5 * odd(tail >> 28))
-    }
-    IQ3_S with [Indices<L, 512>; 2] = {
-        halves!(h => {
-            let first = 8 * (a % 4) + 4 * h;
-            let high = block.word(16 + a / 4).select_by_bits(first, block.lanes.word(0x0101_0101), block.lanes.word(0));
-            block.lanes.indices(block.word(2 * a + h), high)
-        })
-    } => {
-        let scale = block.d() * 2.0 * odd(block.field(26, 4, a));
-        block.iq3(&codebook::IQ3_S, IQ3_S_CODES, indices, block.word(18 + a), scale)
-    }
-    IQ1_S with Indices<L, 2048> = { block.lanes.indices(block.word(a), block.field(8, 16, a).fields_to_bytes(3)) } => {
-        let high = block.field(8, 16, a);
-        block.iq1(indices, [(high >> 15).spread(0); 4], block.d() * 0.25 * odd(high.field(12, 3)))
-    }
-    IQ1_M with Indices<L, 2048> = { block.lanes.indices(block.word(a), block.field(8, 16, a).fields_to_bytes(4)) } => {
-        // The f16 scale is the top nibbles of four 16-bit fields.
-        let [d0, d1, d2, d3] = unrolled!(n in [0, 1, 2, 3] => block.field(12, 4, 4 * n + 3) << (4 * n));
-        let scale = (d0 | d1 | d2 | d3).split_f16()[0] * 0.25;
-        let negative = unrolled!(n in [0, 1, 2, 3] => {
-            block.word(8 + a / 2).byte_fields(3 + 4 * (n % 2), 1).spread(2 * (a % 2) + n / 2)
-        });
-        block
-            .iq1(indices, negative, scale)
-            .times(halves!(h => odd(block.field(12, 16, a / 2).field(6 * (a % 2) + 3 * h, 3))))
-    }
 }
-
-/// `2s + 1`
-#[inline(always)]
-fn odd<L: Lanes>(s: Words<L>) -> Floats<L> {
-    (s << 1 | 1).to_floats()
-}
-
-/// Gives each byte of seven sign bits its parity as the eighth.
-#[inline(always)]
-fn with_parity<L: Lanes>(signs: Words<L>) -> Words<L> {
-    const PARITY: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
-    signs | (signs ^ signs >> 4).look_up(PARITY)
-}
-
-const ODD: [u8; 16] = [1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31];
 
 // Codes are raised to be unsigned.
 
 const IQ4: [u8; 16] = level_table(&grids::IQ4, 0, 1, 128);
 const FP4: [u8; 16] = level_table(&grids::FP4, 0, 1, 12);
-/// `(8 * grid + 1) / 2`, for the first four values of an entry and for the last four.
-const IQ1: [[u8; 16]; 2] = halves!(h => level_table(&IQ1_LEVELS, 2 * h, 4, 5));
