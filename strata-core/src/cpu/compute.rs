@@ -13,10 +13,10 @@ use crate::experts::Route;
 use crate::os::Pages;
 use crate::pool::{CACHE_LINE, Disjoint, Pool, Stage};
 use crate::quant::arithmetic::GROUP;
-use crate::quant::packed_bytes;
+use crate::quant::{TILE, packed_bytes};
 
-/// The fewest rows of a matrix in one task. A strip of an expert's hidden layer is then one group, which its task quantises.
-pub(super) const STRIP: usize = GROUP;
+/// The rows of a matrix in most tasks: two tiles, which AVX-512 multiplies by several inputs at once.
+pub(super) const STRIP: usize = 2 * TILE;
 /// What a task should read, and the most strips that it takes for that.
 const TASK_BYTES: usize = 24 << 10;
 const MOST_STRIPS: usize = 4;
@@ -190,7 +190,7 @@ impl<'a> ResultBuffers<'a> {
     }
 }
 
-/// Multiplies whole strips of a matrix by each input, and returns the results one after another.
+/// Multiplies whole tiles of a matrix by each input, and returns the results one after another.
 pub(super) fn multiply_rows<'a, 'b>(
     simd: Simd,
     buffer: &'a mut [f32],

@@ -10,7 +10,13 @@ use crate::Result;
 use crate::backend::ExpertLayout;
 use crate::experts::{ExpertCompute, Job, Route};
 use crate::pool::{Disjoint, Pool, Stage};
+use crate::quant::TILE;
 use crate::quant::arithmetic::{Activation, GROUP};
+
+/// The most groups that one task quantises, so that all threads share even a single row.
+const GROUPS_IN_TASK: usize = 20;
+/// With fewer strips than this for each thread, they would wait too long for the last one.
+const FEW_STRIPS: usize = 32;
 
 impl ExpertCompute for Compute {
     fn pool(&mut self) -> &mut Pool {
@@ -66,7 +72,10 @@ impl Compute {
         let buffers = ResultBuffers::new(&mut self.thread_scratch, &self.pool)?;
 
         // A task is some rows of one expert's matrix: this gives its routes, the rows, and the matrices.
-        let first_half = (STRIP, width.div_ceil(STRIP));
+        // With several rows for each expert, the two tiles of a strip gain more from sharing their inputs.
+        let is_small = routes.len() < 2 * runs.len() && runs.len() * width < FEW_STRIPS * STRIP * self.pool.threads();
+        let hidden_rows = if is_small { TILE } else { STRIP };
+        let first_half = (hidden_rows, width.div_ceil(hidden_rows));
         let second_half = (task_rows(down), columns.div_ceil(task_rows(down)));
         let locate = |task: usize, (rows, tasks): (usize, usize)| {
             let run = runs[task / tasks].clone();
@@ -76,10 +85,13 @@ impl Compute {
         let batches =
             |run: Range<usize>| run.clone().step_by(BATCH).map(move |first| first..run.end.min(first + BATCH));
 
+        let input_tasks = groups.div_ceil(GROUPS_IN_TASK);
         let quantise_input = |task: usize, _| {
-            let row = inputs[task];
-            // SAFETY: each task has its own row.
-            quantise(simd, unsafe { quantised_x.write(row * groups, groups) }, &x[row * columns..][..columns]);
+            let within = task % input_tasks * GROUPS_IN_TASK;
+            let first = inputs[task / input_tasks] * groups + within;
+            // SAFETY: each task has its own part of a row.
+            let out = unsafe { quantised_x.write(first, GROUPS_IN_TASK.min(groups - within)) };
+            quantise(simd, out, &x[first * GROUP..]);
         };
         let gate_and_up = |task, thread| {
             let (run, rows, [gate, up, _]) = locate(task, first_half);
@@ -96,26 +108,22 @@ impl Compute {
                     Activation::Silu => update!(simd, gate in gates, up in ups => Activation::Silu.apply(gate, up)),
                     _ => update!(simd, gate in gates, up in ups => activation.apply(gate, up)),
                 }
-                for (route, values) in batch.zip(gates.chunks_exact(STRIP)) {
-                    // SAFETY: each task has its own strip of its own routes.
-                    unsafe {
-                        if hidden_groups > 0 {
-                            quantise(
-                                simd,
-                                quantised_hidden.write(route * hidden_groups + rows.start / GROUP, 1),
-                                values,
-                            );
-                        } else {
-                            let len = STRIP.min(width - rows.start);
-                            hidden.write(route * width + rows.start, len).copy_from_slice(&values[..len]);
-                        }
-                    }
+                let len = rows.len().min(width - rows.start);
+                for (route, values) in batch.zip(gates.chunks_exact(rows.len())) {
+                    // SAFETY: each task has its own rows of its own routes.
+                    unsafe { hidden.write(route * width + rows.start, len) }.copy_from_slice(&values[..len]);
                 }
             }
         };
+        let quantise_hidden = |route: usize, _| {
+            // SAFETY: each task has its own route, and only the stage before writes the hidden layer.
+            let (out, hidden) =
+                unsafe { (quantised_hidden.write(route * hidden_groups, hidden_groups), hidden.read()) };
+            quantise(simd, out, &hidden[route * width..]);
+        };
         let down = |task, thread| {
             let (run, rows, [.., down]) = locate(task, second_half);
-            // SAFETY: only the stage before writes the hidden layer.
+            // SAFETY: only the stages before write the hidden layer.
             let hidden = unsafe { Inputs { columns: width, values: hidden.read(), groups: quantised_hidden.read() } };
             // SAFETY: `thread` is this one.
             let buffer = unsafe { buffers.of(thread) };
@@ -136,8 +144,9 @@ impl Compute {
             }
         };
         self.pool.run(&[
-            Stage { tasks: if groups > 0 { inputs.len() } else { 0 }, work: &quantise_input, reads: None },
+            Stage { tasks: inputs.len() * input_tasks, work: &quantise_input, reads: None },
             Stage { tasks: runs.len() * first_half.1, work: &gate_and_up, reads: Some(&reads(0, first_half)) },
+            Stage { tasks: routes.len(), work: &quantise_hidden, reads: None },
             Stage { tasks: runs.len() * second_half.1, work: &down, reads: Some(&reads(2, second_half)) },
         ]);
         Ok(())
@@ -155,7 +164,7 @@ mod tests {
         use Format::*;
         let cases = [
             ([Q2_0, Q2_0, Q2_0], 320, 192),
-            ([IQ3_S, IQ2_XS, IQ4_NL], 512, 96),
+            ([IQ3_S, IQ2_XS, IQ4_NL], 768, 96),
             ([Q4_K, F16, Q6_K], 256, 256),
             ([Q8_0, Q8_0, BF16], 96, 41),
             ([F32, F8_E4M3, Q5_1], 75, 64),
@@ -178,17 +187,20 @@ mod tests {
             let pairs = [(2, 7), (0, 1), (0, 7)].into_iter().chain((1..BATCH + 4).map(|input| (1, input)));
             let routes: Vec<_> =
                 (0..).zip(pairs).map(|(n, (expert, input))| Route { expert, input, output: 50 - n }).collect();
-            let mut expected = vec![7.0; 52 * columns];
-            for &Route { expert, input, output } in &routes {
-                let (x, out) = (&x[input * columns..][..columns], &mut expected[output * columns..][..columns]);
-                reference_expert([0, 1, 2].map(|n| (formats[n], &files[expert][n][..])), columns, x, out);
-            }
-            for (simd, threads) in Simd::available().flat_map(|simd| [(simd, 1), (simd, 3)]) {
-                let mut found = vec![7.0; expected.len()];
-                Compute::with(simd, Pool::new(Some(threads)).unwrap())
-                    .experts(&mut found, &x, &routes, Activation::Silu, &weights)
-                    .unwrap();
-                assert!(found == expected, "{formats:?} on {simd} with {threads} threads");
+            // The first three alone are a small job, which is cut into smaller tasks.
+            for routes in [&routes[..3], &routes] {
+                let mut expected = vec![7.0; 52 * columns];
+                for &Route { expert, input, output } in routes {
+                    let (x, out) = (&x[input * columns..][..columns], &mut expected[output * columns..][..columns]);
+                    reference_expert([0, 1, 2].map(|n| (formats[n], &files[expert][n][..])), columns, x, out);
+                }
+                for (simd, threads) in Simd::available().flat_map(|simd| [(simd, 1), (simd, 3)]) {
+                    let mut found = vec![7.0; expected.len()];
+                    Compute::with(simd, Pool::new(Some(threads)).unwrap())
+                        .experts(&mut found, &x, routes, Activation::Silu, &weights)
+                        .unwrap();
+                    assert!(found == expected, "{formats:?} on {simd} with {threads} threads");
+                }
             }
         }
     }

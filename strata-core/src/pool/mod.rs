@@ -23,7 +23,7 @@ use crate::{Result, os};
 
 pub const CACHE_LINE: usize = 64;
 
-const MAX_STAGES: usize = 3;
+const MAX_STAGES: usize = 4;
 /// A waiting thread keeps its core for this long, and then offers it to others between looks.
 const HOLD: Duration = Duration::from_micros(300);
 /// A worker sleeps when no job has come for this long: more than the gap between two windows on a GPU.
@@ -48,7 +48,7 @@ pub struct Stage<'a> {
     pub tasks: usize,
     /// Takes the task's number and the thread's.
     pub work: &'a (dyn Fn(usize, usize) + Sync),
-    /// The memory that a task and its successors will read. Waiting threads prefetch it.
+    /// The memory that a task and its successors will read. Threads prefetch it while they wait for earlier stages.
     pub reads: Option<&'a (dyn Fn(usize) -> &'a [u8] + Sync)>,
 }
 
@@ -221,17 +221,23 @@ impl Shared {
     fn take_part(&self, stages: &[Stage], thread: usize) {
         let threads = self.claimed.len();
         let result = panic::catch_unwind(AssertUnwindSafe(|| {
+            let share = |stage: &Stage, owner: usize| (stage.tasks * owner).div_ceil(threads);
+            let mut unread: &[u8] = &[];
             for (index, stage) in stages.iter().enumerate() {
-                let share = |owner: usize| (stage.tasks * owner).div_ceil(threads);
-                let next = stage.reads.filter(|_| share(thread) < stage.tasks).map(|reads| reads(share(thread)));
-                if index > 0 && !self.wait(index - 1, stages[index - 1].tasks, next.unwrap_or_default()) {
+                if index == 0 || stages[index - 1].reads.is_some() {
+                    let reader = stages[index..].iter().find_map(|stage| Some((stage, stage.reads?)));
+                    let reader = reader.filter(|(stage, _)| share(stage, thread) < stage.tasks);
+                    unread = reader.map_or(&[], |(stage, reads)| reads(share(stage, thread)));
+                    unread = &unread[..unread.len().min(WARM_BYTES)];
+                }
+                if index > 0 && !self.wait(index - 1, stages[index - 1].tasks, &mut unread) {
                     return;
                 }
                 let mut done = 0;
                 for owner in (thread..threads).chain(0..thread) {
                     let claimed = &self.claimed[owner][index];
-                    let first = share(owner);
-                    let end = share(owner + 1);
+                    let first = share(stage, owner);
+                    let end = share(stage, owner + 1);
                     while first + claimed.load(Relaxed) < end
                         && let task = first + claimed.fetch_add(1, Relaxed)
                         && task < end
@@ -252,15 +258,14 @@ impl Shared {
         }
     }
 
-    /// Waits for a stage's tasks, prefetching `next` meanwhile. Returns false if they will never finish.
-    fn wait(&self, stage: usize, tasks: usize, next: &[u8]) -> bool {
-        let mut next = next[..next.len().min(WARM_BYTES)].chunks(16 * CACHE_LINE);
+    /// Waits for a stage's tasks, prefetching from `unread` meanwhile. Returns false if they will never finish.
+    fn wait(&self, stage: usize, tasks: usize, unread: &mut &[u8]) -> bool {
         let since = Instant::now();
         while self.finished[stage].load(Acquire) < tasks {
             if self.flags.failed.load(Relaxed) {
                 return false;
             }
-            match next.next() {
+            match unread.split_off(..16 * CACHE_LINE) {
                 Some(bytes) => bytes.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr())),
                 None => drop(self.pause(since)),
             }

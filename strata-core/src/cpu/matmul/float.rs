@@ -1,6 +1,6 @@
 //! Matrices of floats.
 
-use super::{AHEAD, Packed, Reach};
+use super::{Packed, Reach};
 use crate::cpu::activations::Input;
 use crate::cpu::lanes::{Lanes, unrolled};
 use crate::pool::{CACHE_LINE, prefetch};
@@ -51,7 +51,7 @@ fn float_rows<L: Lanes, const N: usize>(
     let tiles = (2 * L::WIDTH).div_ceil(TILE);
     let words = columns.div_ceil(per_word);
     let per_span = span(format) / per_word;
-    let reach = Reach::new(words * CACHE_LINE, tiles, AHEAD / tiles);
+    let reach = Reach::new(words * CACHE_LINE, tiles);
     let vectors = rows.map(|row| (matrix.tile(row / TILE, words * CACHE_LINE), 4 * (row % TILE)));
     let mut totals = [[zero; 2]; N];
     for first in (0..words).step_by(per_span) {
@@ -60,7 +60,7 @@ fn float_rows<L: Lanes, const N: usize>(
             let weights = unrolled!(vector in [0, 1] => {
                 let (tile, offset) = (vectors[vector].0, word * CACHE_LINE + vectors[vector].1);
                 if vector < tiles {
-                    prefetch(tile.as_ptr().wrapping_add(offset + reach.at(offset)));
+                    prefetch(tile.as_ptr().wrapping_add(reach.ahead(offset)));
                 }
                 // SAFETY: a tile has a line for each word, and the vector lies within the line.
                 let word = lanes.load_words(unsafe { tile.get_unchecked(offset..offset + 4 * L::WIDTH) });

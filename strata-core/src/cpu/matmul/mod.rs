@@ -68,10 +68,10 @@ pub fn multiply(simd: Simd, out: &mut [f32], stride: usize, matrix: Packed, inpu
     }
 }
 
-/// Where to prefetch for streams that divide some bytes equally, and go on in the same way with the bytes after them.
+/// Where to prefetch for some tiles that are read side by side.
 #[derive(Clone, Copy)]
 struct Reach {
-    /// From the byte being read, until that is `wrap` into its stream; then `skip` more.
+    /// From the byte being read, until that is `wrap` into its tile; then `skip` more.
     distance: usize,
     wrap: usize,
     skip: usize,
@@ -79,22 +79,16 @@ struct Reach {
 
 impl Reach {
     #[inline(always)]
-    fn new(stream_bytes: usize, streams: usize, ahead: usize) -> Self {
-        if streams <= 1 {
-            return Self { distance: ahead, wrap: 0, skip: 0 };
-        }
-        let rest = ahead % stream_bytes;
-        Self {
-            distance: (ahead - rest) * streams + rest,
-            wrap: stream_bytes - rest,
-            skip: (streams - 1) * stream_bytes,
-        }
+    fn new(tile_bytes: usize, tiles: usize) -> Self {
+        let rest = if tiles == 1 { AHEAD } else { AHEAD / tiles % tile_bytes };
+        let distance = (AHEAD / tiles - rest) * tiles + rest;
+        Self { distance, wrap: tile_bytes.wrapping_sub(rest), skip: (tiles - 1) * tile_bytes }
     }
 
-    /// How far ahead to prefetch while `offset` in a stream is read.
+    /// What to prefetch while `offset` in a tile is read, from that tile's start.
     #[inline(always)]
-    fn at(self, offset: usize) -> usize {
-        self.distance + if offset >= self.wrap { self.skip } else { 0 }
+    fn ahead(self, offset: usize) -> usize {
+        offset + self.distance + if offset >= self.wrap { self.skip } else { 0 }
     }
 }
 
@@ -156,8 +150,8 @@ mod tests {
     }
 
     #[test]
-    fn any_number_of_tiles_is_shared_among_the_streams() {
-        for tiles in 1..=6 {
+    fn any_number_of_tiles_gives_the_reference_bits() {
+        for tiles in 1..=4 {
             let bytes = random_blocks(Format::Q2_0, tiles * TILE * 192, 5);
             for count in [1, 2] {
                 check(Format::Q2_0, &bytes, 192, &random_values(count * 192, 6));

@@ -7,16 +7,12 @@ use super::{AHEAD, BATCH, Packed, Reach};
 use crate::cpu::activations::{Input, Quantised};
 use crate::cpu::lanes::{Floats, Lanes, Simd, unrolled};
 use crate::cpu::unpack::{Block, Group, Min, Unpack};
-use crate::pool::{CACHE_LINE, prefetch, prefetch_near};
+use crate::pool::{CACHE_LINE, prefetch_near};
 use crate::quant::arithmetic::{GROUP, Summation, span};
 use crate::quant::{Format, TILE};
 
 /// The groups in a span of any quantised format.
 const SPAN: usize = span(Format::Q8_0) / GROUP;
-/// A matrix's halves are read side by side, as a core's own prefetcher then keeps more lines on their way.
-const STREAMS: usize = 2;
-/// How far ahead weights are moved on to the first-level cache, in bytes.
-const NEAR: usize = 1024;
 
 pub fn quantised<U: Unpack>(simd: Simd, out: &mut [f32], stride: usize, matrix: Packed, inputs: &[Input]) {
     // One input has a kernel of its own, which is unrolled. With more, two vectors of rows share
@@ -53,47 +49,47 @@ fn quantised_tiles<L: Lanes, U: Unpack, const MOST: usize, const VECTORS: usize>
 ) {
     let groups = matrix.columns / GROUP;
     let tile_bytes = TILE * U::FORMAT.bytes(matrix.columns);
-    let tiles = matrix.rows.div_ceil(TILE);
-    let per_stream = tiles.div_ceil(STREAMS);
-    let reach = Reach::new(per_stream * tile_bytes, STREAMS.min(tiles), AHEAD);
+    let tile_count = matrix.rows.div_ceil(TILE);
+    let reach = Reach::new(tile_bytes, VECTORS);
     assert!(matrix.columns.is_multiple_of(U::FORMAT.block_values()));
     assert!(inputs.len() <= MOST && inputs.iter().all(|input| input.groups.len() == groups));
     let count = if MOST == 1 { 1 } else { inputs.len() };
     let mut x = [&[][..]; MOST];
     x.iter_mut().zip(inputs).for_each(|(x, input)| *x = input.groups);
     let x = &x[..count];
-    let mut sums = [[Sums::ZERO; MOST]; STREAMS];
+    let mut sums = [[Sums::ZERO; VECTORS]; MOST];
+    let sums = &mut sums[..count];
 
-    for first in 0..per_stream {
-        let streams = (tiles - first).div_ceil(per_stream);
-        let number = |stream: usize| first + stream.min(streams - 1) * per_stream;
+    // These are on their way already, unless the thread has just come from elsewhere.
+    matrix.bytes.chunks(CACHE_LINE).take(AHEAD / CACHE_LINE).for_each(|line| prefetch_near(line.as_ptr()));
+    for first in (0..tile_count).step_by(VECTORS) {
+        // Past the matrix's end, its last tile is simply computed again.
+        let numbers: [usize; VECTORS] = from_fn(|vector| (first + vector).min(tile_count - 1));
+        let tiles = numbers.map(|number| matrix.tile(number, tile_bytes));
         for span in 0..groups.div_ceil(SPAN) {
-            let ahead = reach.at(first * tile_bytes + span * span_bytes::<U>());
-            for (stream, sums) in (0..streams).step_by(VECTORS).zip(sums.as_chunks_mut::<VECTORS>().0) {
-                let tiles = from_fn(|vector| matrix.tile(number(stream + vector), tile_bytes));
-                for part in 0..TILE / L::WIDTH {
-                    let place = Place { lanes, gathers, tiles, groups, span, lane: part * L::WIDTH, ahead };
-                    // Finding indices, looking them up and multiplying is too long a chain for a core to overlap two.
-                    let early = unrolled!(within in [0, 1, 2, 3] => place.early::<U>(within));
-                    if const { MOST == 1 } {
-                        unrolled!(within in [0, 1, 2, 3] => place.add::<U, MOST>(sums, x, &early[within], within));
-                    } else {
-                        for (within, early) in early.iter().enumerate() {
-                            place.add::<U, MOST>(sums, x, early, within);
-                        }
-                    }
-                }
-                if matrix.summation == Summation::BySpan {
-                    for sums in sums.iter_mut().flat_map(|sums| &mut sums[..count]) {
-                        sums.end_span();
+            let ahead = reach.ahead(span * span_bytes::<U>());
+            for part in 0..TILE / L::WIDTH {
+                let place = Place { lanes, gathers, tiles, groups, span, lane: part * L::WIDTH, ahead };
+                // Finding indices, looking them up and multiplying is too long a chain for a core to overlap two.
+                let early = unrolled!(within in [0, 1, 2, 3] => place.early::<U>(within));
+                if const { MOST == 1 } {
+                    unrolled!(within in [0, 1, 2, 3] => place.add::<U>(sums, x, &early[within], within));
+                } else {
+                    for (within, early) in early.iter().enumerate() {
+                        place.add::<U>(sums, x, early, within);
                     }
                 }
             }
+            if matrix.summation == Summation::BySpan {
+                for sums in sums.as_flattened_mut() {
+                    sums.end_span();
+                }
+            }
         }
-        for (stream, sums) in sums[..streams].iter_mut().enumerate() {
-            for (input, sums) in sums[..count].iter_mut().enumerate() {
+        for (input, sums) in sums.iter_mut().enumerate() {
+            for (sums, number) in sums.iter_mut().zip(numbers) {
                 sums.end_span();
-                out[input * stride + number(stream) * TILE..][..TILE].copy_from_slice(&take(&mut sums.totals));
+                out[input * stride + number * TILE..][..TILE].copy_from_slice(&take(&mut sums.totals));
             }
         }
     }
@@ -135,7 +131,7 @@ struct Place<'a, L, const TILES: usize> {
     groups: usize,
     span: usize,
     lane: usize,
-    /// How far ahead to prefetch.
+    /// What to prefetch during the span, from a tile's start.
     ahead: usize,
 }
 
@@ -179,20 +175,18 @@ impl<'a, L: Lanes, const TILES: usize> Place<'a, L, TILES> {
     fn unpack<U: Unpack>(self, tile: usize, within: usize, early: &U::Early<L>) -> Option<Group<L>> {
         let (block, a) = self.block::<U>(tile, within)?;
         let share = span_bytes::<U>() / SPAN * L::WIDTH / TILE;
-        let offset = self.span * span_bytes::<U>() + (self.lane / L::WIDTH * SPAN + within) * share;
+        let first = self.tiles[tile].as_ptr().wrapping_add(self.ahead + self.lane / L::WIDTH * SPAN * share);
         for line in 0..share.div_ceil(CACHE_LINE) {
-            let line = self.tiles[tile].as_ptr().wrapping_add(offset + line * CACHE_LINE);
-            prefetch(line.wrapping_add(self.ahead));
-            prefetch_near(line.wrapping_add(NEAR));
+            prefetch_near(first.wrapping_add(within * share + line * CACHE_LINE));
         }
         Some(U::group(block, a, early))
     }
 
     /// Adds the span's group number `within` to each input's partial sums.
     #[inline(always)]
-    fn add<U: Unpack, const MOST: usize>(
+    fn add<U: Unpack>(
         self,
-        sums: &mut [[Sums; MOST]; TILES],
+        sums: &mut [[Sums; TILES]],
         x: &[&[Quantised]],
         early: &Option<[U::Early<L>; TILES]>,
         within: usize,
@@ -201,16 +195,16 @@ impl<'a, L: Lanes, const TILES: usize> Place<'a, L, TILES> {
         let Some(early) = early else { return };
         let Some(first) = self.unpack::<U>(0, within, &early[0]) else { return };
         let second = if const { TILES > 1 } { self.unpack::<U>(1, within, &early[1]) } else { None };
-        for (input, x) in (0..MOST).zip(x) {
+        for (sums, x) in sums.iter_mut().zip(x) {
             // SAFETY: every input has as many groups as a row.
             let x = unsafe { x.get_unchecked(SPAN * self.span..).get_unchecked(within) };
             let scale = lanes.float(x.scale);
-            let low = term(lanes, &first, x).mul_add(scale, lanes.load(&sums[0][input].partials[lane..]));
+            let low = term(lanes, &first, x).mul_add(scale, lanes.load(&sums[0].partials[lane..]));
             if let Some(second) = &second {
-                let partials = &mut sums[TILES - 1][input].partials[lane..];
+                let partials = &mut sums[TILES - 1].partials[lane..];
                 term(lanes, second, x).mul_add(scale, lanes.load(partials)).store(partials);
             }
-            low.settled().store(&mut sums[0][input].partials[lane..]);
+            low.settled().store(&mut sums[0].partials[lane..]);
         }
     }
 }
