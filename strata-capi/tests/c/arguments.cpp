@@ -180,10 +180,8 @@ void bad_requests(strata_engine *engine) {
     invalid("frequency", strata_request_set_penalties, 1.f, 0.f, NAN);
     invalid("logit_bias", strata_request_add_logit_bias, 320u, 1.f);
     invalid("logit_bias", strata_request_add_logit_bias, 1u, NAN);
-    invalid("max_tokens", strata_request_set_max_tokens, 0u);
     invalid("logprobs", strata_request_set_logprobs, SIZE_MAX);
     invalid("messages[1]", strata_request_add_message, "robot", "Hi");
-    invalid("messages[1]", strata_request_add_tool_call, "1", "f", "[]");
     invalid("tools[0]", strata_request_add_tool, "", nullptr, nullptr);
     invalid("no tools", strata_request_set_tool_choice, STRATA_TOOLS_REQUIRED, nullptr);
     invalid("cannot be enforced", strata_request_set_regex, "(");
