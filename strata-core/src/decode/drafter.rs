@@ -4,7 +4,7 @@ use super::cost::{CostModel, Draft};
 use super::suffix::SuffixIndex;
 use super::{Sequence, Writer};
 use crate::Result;
-use crate::backend::{MAX_WINDOW, Row, Stage, Summary};
+use crate::backend::{MAX_WINDOW, Row, Stage};
 use crate::model::Model;
 
 /// One sequence's guesses at its next tokens.
@@ -89,7 +89,7 @@ impl Drafter {
     }
 
     /// Computes the draft layer's KV of the rows just kept. The last of each sequence gives its first draft.
-    fn catch_up<W>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
+    fn catch_up<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
         self.rows.clear();
         for Sequence { conversation, kept, drafts, .. } in sequences.iter_mut() {
             self.rows.extend(conversation.draft_rows(conversation.held - kept.len(), kept.start));
@@ -106,7 +106,7 @@ impl Drafter {
     }
 
     /// Adds a draft to each chain that the head can extend, if that is worth a step.
-    fn extend<W>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>], cost: &CostModel) -> Result<bool> {
+    fn extend<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>], cost: &CostModel) -> Result<bool> {
         self.rows.clear();
         let mut expected = 0.0;
         for Sequence { conversation, drafts, .. } in sequences.iter_mut() {
@@ -127,7 +127,7 @@ impl Drafter {
     }
 
     /// Runs the draft head over `rows` and appends its guess to the chain of each sequence with a `head_row`.
-    fn step<W>(&self, model: &mut Model, stage: Stage, sequences: &mut [Sequence<W>]) -> Result<()> {
+    fn step<W: Writer>(&self, model: &mut Model, stage: Stage, sequences: &mut [Sequence<W>]) -> Result<()> {
         let mut wanted = sequences.iter().filter_map(|sequence| sequence.drafts.head_row);
         // Several outputs are taken as all, which keeps the kinds of pass, and so the graphs, few.
         let outputs = match (wanted.next(), wanted.next()) {
@@ -141,11 +141,11 @@ impl Drafter {
             model.expect(conversation.tokens.iter().copied().chain(drafts.chain.iter().map(|draft| draft.token)).rev());
         }
         model.draft(stage, &self.rows, outputs.clone())?;
-        for Sequence { drafts, .. } in sequences {
+        for Sequence { conversation, writer, drafts, .. } in sequences {
             let Some(row) = drafts.head_row else { continue };
-            let Summary { best, log_sum_exp } = model.backend().summary(row - outputs.start);
-            let guess = best.first().filter(|_| log_sum_exp.is_finite());
-            match guess.map(|best| (best.token, (best.logit - log_sum_exp).exp())) {
+            let summary = model.backend().summary(row - outputs.start);
+            let position = conversation.tokens.len() + drafts.chain.len();
+            match writer.sampler().guess(summary, position, drafts.chain.iter().map(|draft| draft.token)) {
                 Some((token, probability)) if probability >= self.min_probability => {
                     drafts.chain.push(Draft::from_head(token, probability));
                 }

@@ -29,6 +29,8 @@ use crate::prefill::Conversation;
 pub trait Writer {
     /// Picks the token for `position` and adds it to the answer.
     fn write(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32>;
+    /// What picks the tokens, and so also draws the drafts.
+    fn sampler(&mut self) -> &mut Sampler;
     /// The most tokens that may still be written; 0 once the answer has ended.
     fn remaining(&self) -> usize;
     /// Passes on what was written. It is called once for each window.

@@ -3,6 +3,10 @@
 //! The order is bias and penalties, temperature, top-k, top-p, min-p. A pick walks down the ranking, so a prefix of the
 //! ranking either gives the very pick of the whole row or shows that it is too short. The random number is a function
 //! of the seed and the position alone, so drafts cannot change the text.
+//!
+//! If that pick is among the best few, they decide it again by Gumbel-max, with noise that is a function of the token
+//! too. This keeps the distribution. A draft that is drawn with the same noise is then right far more often than the
+//! draft head's best token would be, since a small error in the logits seldom changes the winner.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -13,6 +17,26 @@ use crate::error::{ensure, error};
 
 /// Covers the rounding of a summary's `log_sum_exp`, as a share of the total.
 const SLACK: f64 = 2e-4;
+/// The best tokens that are picked among by Gumbel-max. A summary must hold this many, even after penalties.
+const CONTENDERS: usize = 16;
+
+/// The random numbers of one pick.
+#[derive(Clone, Copy)]
+struct Draw {
+    seed: u64,
+    counter: u64,
+}
+
+impl Draw {
+    fn uniform(self) -> f64 {
+        uniform(self.seed, self.counter)
+    }
+
+    /// The exponential of a token's Gumbel noise.
+    fn boost(self, token: u32) -> f64 {
+        -1.0 / uniform(self.uniform().to_bits(), token.into()).ln()
+    }
+}
 
 /// How a request's tokens are picked.
 #[derive(Debug, Clone)]
@@ -82,8 +106,8 @@ impl Sampling {
     }
 
     /// Picks from the head of the ranking, or returns `None` if the pick may lie further down. `complete` says that
-    /// there is nothing further down; `total` is the weight of the whole row, if known.
-    fn choose(&self, ranked: &[Candidate], complete: bool, mut total: Option<f64>, draw: f64) -> Option<u32> {
+    /// there is nothing further down; `total` is the weight of all that top-k keeps, if known.
+    fn choose(&self, ranked: &[Candidate], complete: bool, mut total: Option<f64>, draw: Draw) -> Option<u32> {
         let best = ranked.first()?;
         if self.temperature == 0.0 {
             return Some(best.token);
@@ -98,8 +122,8 @@ impl Sampling {
         };
         let mut kept = ranked;
         let mut closed = complete;
-        if self.top_k > 0 {
-            kept = ranked.get(..self.top_k).or(complete.then_some(ranked))?;
+        if self.top_k > 0 && (complete || ranked.len() >= self.top_k) {
+            kept = &ranked[..self.top_k.min(ranked.len())];
             (closed, total) = (true, Some(kept.iter().map(weight).sum()));
         }
         if self.top_p < 1.0
@@ -113,13 +137,18 @@ impl Sampling {
         if self.top_p < 1.0 || self.min_p > 0.0 {
             total = closed.then(|| kept.iter().map(weight).sum());
         }
-        let index = reach(kept, draw * total?).or(closed.then_some(kept.len() - 1))?;
-        Some(kept[index].token)
+        let index = reach(kept, draw.uniform() * total?).or(closed.then_some(kept.len() - 1))?;
+        if index >= CONTENDERS {
+            return Some(kept[index].token);
+        }
+        let contenders = kept.get(..CONTENDERS).or(closed.then_some(kept))?.iter();
+        let scores = contenders.map(|candidate| (candidate.token, weight(candidate) * draw.boost(candidate.token)));
+        scores.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(token, _)| token)
     }
 }
 
 /// What is known of a token whose logit a request changes.
-#[derive(Default)]
+#[derive(Default, Clone, Copy)]
 struct Adjustment {
     bias: f32,
     seen: bool,
@@ -168,10 +197,10 @@ impl Sampler {
 
     /// The token for `position`.
     pub fn pick(&mut self, logits: &mut dyn Logits, position: usize) -> Result<u32> {
-        let draw = uniform(self.options.seed, 2 * position as u64);
+        let draw = self.draw(position, 0);
         let summary = logits.summary();
         // Untouched logits have their total in the summary. Both ways must use the same one.
-        let untouched = self.adjustments.is_empty() && self.options.temperature == 1.0;
+        let untouched = self.adjustments.is_empty() && self.options.temperature == 1.0 && self.options.top_k == 0;
         let total = summary.best.first().filter(|_| untouched);
         let total = total.map(|best| self.options.weight(summary.log_sum_exp, best.logit));
         match self.pick_from_summary(summary, total, draw) {
@@ -188,10 +217,46 @@ impl Sampler {
         position: usize,
         allowed: &dyn Fn(u32) -> bool,
     ) -> Result<u32> {
-        self.pick_from_row(logits.whole()?, allowed, None, uniform(self.options.seed, 2 * position as u64 + 1))
+        self.pick_from_row(logits.whole()?, allowed, None, self.draw(position, 1))
     }
 
-    fn pick_from_summary(&mut self, summary: Summary, total: Option<f64>, draw: f64) -> Option<u32> {
+    /// What [`Sampler::pick`] would give at `position` if a draft's logits were the model's, after the `pending` drafts.
+    /// With it comes a measure of how likely that is to hold, from 0 to 1.
+    pub fn guess(
+        &mut self,
+        Summary { best, log_sum_exp }: Summary,
+        position: usize,
+        pending: impl Iterator<Item = u32> + Clone,
+    ) -> Option<(u32, f32)> {
+        let draw = self.draw(position, 0);
+        let (options, ranked) = (&self.options, &mut self.ranked);
+        ranked.clear();
+        ranked.extend(best.iter().map(|&Candidate { token, logit }| {
+            let mut adjustment = self.adjustments.get(&token).copied().unwrap_or_default();
+            adjustment.uses += pending.clone().filter(|&draft| draft == token).count() as u32;
+            adjustment.seen |= adjustment.uses > 0;
+            Candidate { token, logit: adjustment.apply(logit, options) }
+        }));
+        ranked.retain(|candidate| candidate.logit.is_finite() && log_sum_exp.is_finite());
+        ranked.sort_unstable_by(rank);
+        let top = ranked.first()?.logit;
+        let total = ranked.iter().map(|candidate| options.weight(candidate.logit, top)).sum();
+        let token = options.choose(ranked, true, Some(total), draw)?;
+
+        // The winner's lead among the contenders, times how much of the draft's belief those have.
+        let noise = |token| draw.boost(token).powf(options.temperature.into());
+        let score = |candidate: &Candidate| f64::from(candidate.logit - top).exp() * noise(candidate.token);
+        let contenders = ranked.iter().take(CONTENDERS);
+        let own = contenders.clone().find(|candidate| candidate.token == token).map_or(0.0, score);
+        let belief: f32 = best.iter().take(CONTENDERS).map(|candidate| (candidate.logit - log_sum_exp).exp()).sum();
+        Some((token, (own / contenders.map(score).sum::<f64>()) as f32 * belief))
+    }
+
+    fn draw(&self, position: usize, attempt: u64) -> Draw {
+        Draw { seed: self.options.seed, counter: 2 * position as u64 + attempt }
+    }
+
+    fn pick_from_summary(&mut self, summary: Summary, total: Option<f64>, draw: Draw) -> Option<u32> {
         let Self { options, adjustments, ranked, can_raise, .. } = self;
         let last = summary.best.last().filter(|_| !*can_raise)?;
         ranked.clear();
@@ -202,13 +267,18 @@ impl Sampler {
         ranked.sort_unstable_by(rank);
         // Every token outside the summary ranks after its last, so those still at or before it are the true head.
         let head = &ranked[..ranked.partition_point(|candidate| rank(candidate, last).is_le())];
-        if total.is_some() || !options.needs_total() {
+        let unknown = if options.temperature > 0.0 { options.top_k.saturating_sub(head.len()) } else { 0 };
+        if unknown == 0 && (total.is_some() || !options.needs_total()) {
             return options.choose(head, false, total, draw);
         }
         // A larger total never picks a better token. So if both its bounds give one pick, the total itself does.
         let best = head.first()?.logit;
-        let known: f64 = ranked.iter().map(|candidate| options.weight(candidate.logit, best)).sum();
-        let bounds = [known * (1.0 - SLACK), (known + options.most_outside(summary, best)?) * (1.0 + SLACK)];
+        let weight = |some: &[Candidate]| some.iter().map(|candidate| options.weight(candidate.logit, best)).sum::<f64>();
+        let (known, most_unknown) = match unknown {
+            0 => (weight(ranked), options.most_outside(summary, best)?),
+            _ => (weight(head), unknown as f64 * options.weight(last.logit, best)),
+        };
+        let bounds = [known * (1.0 - SLACK), (known + most_unknown) * (1.0 + SLACK)];
         let [low, high] = bounds.map(|total| options.choose(head, false, Some(total), draw));
         low.filter(|_| low == high)
     }
@@ -218,7 +288,7 @@ impl Sampler {
         row: &[f32],
         allowed: &dyn Fn(u32) -> bool,
         total: Option<f64>,
-        draw: f64,
+        draw: Draw,
     ) -> Result<u32> {
         let Self { options, adjustments, ranked, .. } = self;
         ranked.clear();

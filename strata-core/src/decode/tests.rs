@@ -108,6 +108,63 @@ fn a_temperature_alone_seldom_reads_the_whole_row() {
 }
 
 #[test]
+fn a_penalty_on_most_of_the_summary_seldom_reads_the_whole_row() {
+    let direct = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, presence_penalty: 1.5, ..Sampling::default() };
+    let mut sampler = Sampler::new(direct, &[]);
+    (0..700).for_each(|token| sampler.accept(token));
+    let mut whole_reads = 0;
+    for position in 0..300 {
+        // Fewer than twenty stay ahead of the summary's last.
+        let logits: Vec<_> = (0..700).map(|token| -1.2 * (((token + position) % 700 + 1) as f32).ln()).collect();
+        let (mut row, mut bare) = (Row::new(&logits, 64), Row::new(&logits, 0));
+        assert_eq!(sampler.pick(&mut row, position as usize).unwrap(), sampler.pick(&mut bare, position as usize).unwrap());
+        whole_reads += row.whole_reads;
+    }
+    assert!(whole_reads < 30, "{whole_reads} of 300 picks read the whole row");
+}
+
+#[test]
+fn a_draft_that_shares_the_picks_noise_is_right_more_often_than_its_best_token() {
+    let options = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, presence_penalty: 1.5, ..Sampling::default() };
+    let mut sampler = Sampler::new(options, &[]);
+    let mut right = [0; 2];
+    let mut by_confidence = [[0; 2]; 2];
+    for position in 0..1000 {
+        let logits = made_up_logits(position);
+        let error = |token| uniform(!position, token) as f32 - 0.5;
+        let draft = Row::new(&Vec::from_iter((0..).zip(&logits).map(|(token, logit)| logit + error(token))), 64);
+        let mut row = Row::new(&logits, 64);
+        let (exact, _) = sampler.guess(row.summary(), position as usize, [].into_iter()).unwrap();
+        let (guess, confidence) = sampler.guess(draft.summary(), position as usize, [].into_iter()).unwrap();
+        let token = sampler.pick(&mut row, position as usize).unwrap();
+        assert_eq!(exact, token);
+        right[0] += usize::from(draft.best[0].token == token);
+        right[1] += usize::from(guess == token);
+        by_confidence[usize::from(confidence > 0.3)][usize::from(guess == token)] += 1;
+    }
+    assert!(right[1] > 800 && right[1] > right[0] + 100, "{right:?}");
+    let [unsure, sure] = by_confidence.map(|[wrong, right]| right as f32 / (wrong + right) as f32);
+    assert!(sure > unsure + 0.1, "{by_confidence:?}");
+}
+
+#[test]
+fn a_draft_counts_the_drafts_before_it_for_the_penalties() {
+    let mut sampler = Sampler::new(Sampling { temperature: 0.0, presence_penalty: 1.0, ..Sampling::default() }, &[]);
+    let row = Row::new(&[3.0, 2.5, 1.2], 3);
+    let mut guess = |pending: &[u32]| sampler.guess(row.summary(), 0, pending.iter().copied()).unwrap().0;
+    assert_eq!([guess(&[]), guess(&[0]), guess(&[0, 1])], [0, 1, 0]);
+}
+
+#[test]
+fn picks_past_the_contenders_keep_their_share() {
+    let mut sampler = Sampler::new(Sampling::default(), &[]);
+    let mut row = Row::new(&Vec::from_iter((0..40).map(|token| if token < 8 { 2f32.ln() } else { 0.0 })), 40);
+    let mut eighths = [0.0; 5];
+    (0..20_000).for_each(|position| eighths[sampler.pick(&mut row, position).unwrap() as usize / 8] += 1.0 / 20_000.0);
+    assert!(eighths.iter().zip([2.0f64, 1.0, 1.0, 1.0, 1.0]).all(|(share, weight)| (share - weight / 6.0).abs() < 0.012));
+}
+
+#[test]
 fn picks_follow_the_filtered_distribution() {
     let logits = [0.5f32, 0.25, 0.15, 0.1].map(f32::ln);
     let plain = Sampling::default;

@@ -190,6 +190,10 @@ impl Writer for Answer {
         if self.stopped { 0 } else { self.most_tokens - self.usage.completion_tokens }
     }
 
+    fn sampler(&mut self) -> &mut Sampler {
+        &mut self.sampler
+    }
+
     fn flush(&mut self) {
         self.channel.send(self.events.drain(..), self.usage);
     }
