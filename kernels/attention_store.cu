@@ -17,28 +17,44 @@ DEVICE void sine_and_cosine(float& sine, float& cosine, u64 turns_per_position, 
     cosine = (quadrant & 1 ? s : c) * ((quadrant + 1) & 2 ? -1 : 1);
 }
 
-DEVICE void copy_head(float* to, const float* from, int width) {
-#pragma unroll 8
-    for (int i = lane_id(); i < width; i += 32) to[i] = from[i];
-}
+// A lane's values of a head. All their loads are in flight before any is used.
+struct LaneValues {
+    float f[HEAD_WIDTH / 32];
 
-DEVICE void normalise(float* head, int width, const NormWeights& norm) {
-    if (norm.kind == NO_NORM) return;
-    float mean = 0, squares = 0;
-    if (norm.kind == LAYER_NORM) {
-        for (int i = lane_id(); i < width; i += 32) mean += head[i];
-        mean = warp_sum(mean) / width;
+    DEVICE LaneValues(const float* head, int width, float otherwise = 0) {
+#pragma unroll
+        for (int i = 0; i < HEAD_WIDTH / 32; i++)
+            f[i] = head && lane_id() + 32 * i < width ? head[lane_id() + 32 * i] : otherwise;
     }
-    for (int i = lane_id(); i < width; i += 32) squares = fused(head[i] - mean, head[i] - mean, squares);
-    float scale = inverse_rms(warp_sum(squares), width, norm.epsilon);
-#pragma unroll 8
-    for (int i = lane_id(); i < width; i += 32)
-        head[i] = (head[i] - mean) * scale * (norm.weight ? norm.weight[i] : 1) + (norm.bias ? norm.bias[i] : 0);
+
+    DEVICE void store(float* head, int width) const {
+#pragma unroll
+        for (int i = 0; i < HEAD_WIDTH / 32; i++)
+            if (lane_id() + 32 * i < width) head[lane_id() + 32 * i] = f[i];
+    }
+};
+
+// Norms a head into shared memory.
+DEVICE void normalise(float* head, LaneValues x, int width, const NormWeights& norm) {
+    LaneValues weights(norm.weight, width, 1), biases(norm.bias, width);
+    if (norm.kind != NO_NORM) {
+        float mean = 0, squares = 0;
+        if (norm.kind == LAYER_NORM) {
+            for (float value : x.f) mean += value;
+            mean = warp_sum(mean) / width;
+        }
+#pragma unroll
+        for (int i = 0; i < HEAD_WIDTH / 32; i++)
+            if (lane_id() + 32 * i < width) squares = fused(x.f[i] - mean, x.f[i] - mean, squares);
+        float scale = inverse_rms(warp_sum(squares), width, norm.epsilon);
+#pragma unroll
+        for (int i = 0; i < HEAD_WIDTH / 32; i++) x.f[i] = (x.f[i] - mean) * scale * weights.f[i] + biases.f[i];
+    }
+    x.store(head, width);
+    warp_sync();
 }
 
-DEVICE void norm_and_turn(const RopeTable& rope, float* head, int width, const NormWeights& norm, int position) {
-    normalise(head, width, norm);
-    warp_sync();
+DEVICE void turn(const RopeTable& rope, float* head, int position) {
     for (int pair = lane_id(); pair < rope.pairs; pair += 32) {
         int first = rope.neighbours ? 2 * pair : pair,
             second = first + (rope.neighbours ? 1 : rope.pairs);
@@ -55,7 +71,9 @@ DEVICE void store_record(u8* record, const float* head, int width, bool int8) {
         for (int i = lane_id(); i < width; i += 32) ((u16*)record)[i] = float_to_half(head[i]);
         return;
     }
-    for (int first = 0; first < width; first += 64) {
+#pragma unroll
+    for (int first = 0; first < HEAD_WIDTH; first += 64) {
+        if (first >= width) break;
         int i = first + lane_id();
         float a = i < width ? head[i] : 0, b = i + 32 < width ? head[i + 32] : 0;
         u16 bits = float_to_half(as_float(warp_max(greater(as_bits(a) << 1, as_bits(b) << 1)) >> 1) / 127);
@@ -70,30 +88,39 @@ DEVICE void store_record(u8* record, const float* head, int width, bool int8) {
 }
 
 // The first row of a block in this pass makes the block's key, if the pass completes it. A conversation's first row is
-// the only one that reads the ring, so it is also the one that renews it.
+// the only one that reads the ring. Up to TENTATIVE rows cannot reach what it reads, so each of them enters the ring
+// itself. With more, the first does that for all.
 DEVICE void store_block_key(const AttentionArgs& args, const RopeTable& rope, float* head, int row, PassRow place) {
     const Indexer& indexer = args.indexer;
     PassRun run = args.pass.header->runs[place.run];
     int width = indexer.head_width, size = indexer.block, ring = size + TENTATIVE, end = run.position + run.rows;
     int start = place.position / size * size;
-    float* recent = indexer.recent.first + place.slot * indexer.recent.slot_floats;
+    auto remembered = [&](int position) {
+        return indexer.recent.first + place.slot * indexer.recent.slot_floats + position % ring * width;
+    };
     auto fresh = [&](int position) { return indexer.key + (i64)(run.first_row + position - run.position) * width; };
 
     if ((row == run.first_row || place.position == start) && start + size <= end) {
-        for (int i = lane_id(); i < width; i += 32) {
-            float sum = 0;
-#pragma unroll 4
-            for (int at = start; at < start + size; at++)
-                sum += (at < run.position ? recent + at % ring * width : fresh(at))[i];
-            head[i] = sum / size;
+        LaneValues mean(nullptr, width);
+        for (int first = start; first < start + size; first += 4) {
+            auto key = [&](int at) {
+                return LaneValues(at >= start + size ? nullptr : at < run.position ? remembered(at) : fresh(at), width);
+            };
+            LaneValues keys[4] = {key(first), key(first + 1), key(first + 2), key(first + 3)};
+#pragma unroll
+            for (int i = 0; i < HEAD_WIDTH / 32; i++)
+                mean.f[i] = mean.f[i] + keys[0].f[i] + keys[1].f[i] + keys[2].f[i] + keys[3].f[i];
         }
-        norm_and_turn(rope, head, width, indexer.key_norm, start);
+        for (float& value : mean.f) value /= size;
+        normalise(head, mean, width, indexer.key_norm);
+        turn(rope, head, start);
         BlockKey key(args, place.slot, start / size);
         for (int quad = lane_id(); quad < width / 4; quad += 32) key[quad] = ((const Floats4*)head)[quad];
     }
+    if (run.rows <= TENTATIVE) return LaneValues(fresh(place.position), width).store(remembered(place.position), width);
     if (row == run.first_row)
         for (int at = greater(run.position, end - ring); at < end; at++)
-            copy_head(recent + at % ring * width, fresh(at), width);
+            LaneValues(fresh(at), width).store(remembered(at), width);
 }
 
 DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
@@ -103,9 +130,9 @@ DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
     int job = block_x() * WARPS + warp_id(), row = args.first_row + block_y(), kv_heads = args.cache.kv_heads;
     PassRow place = args.pass.rows[row];
     auto turn_in_place = [&](float* query, int width, const NormWeights& norm) {
-        copy_head(head, query, width);
-        norm_and_turn(rope, head, width, norm, place.position);
-        copy_head(query, head, width);
+        normalise(head, {query, width}, width, norm);
+        turn(rope, head, place.position);
+        LaneValues(head, width).store(query, width);
     };
 
     if (job < args.heads)
@@ -118,9 +145,9 @@ DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
         if (args.lines.tags && job == 0 && lane_id() == 0)
             if (Line line(args, place.slot, place.position); line.has_copy()) line.tag->position = 0;
         u8* key = kv_at(cache, place.slot, place.position) + kv_head * (cache.key_bytes + cache.value_bytes);
-        copy_head(head, (is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
-        if (is_value) normalise(head, width, args.value_norm);
-        else norm_and_turn(rope, head, width, args.key_norm, place.position);
+        LaneValues values((is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
+        normalise(head, values, width, is_value ? args.value_norm : args.key_norm);
+        if (!is_value) turn(rope, head, place.position);
         return store_record(key + is_value * cache.key_bytes, head, width, cache.int8);
     }
     job -= 2 * kv_heads;

@@ -2,7 +2,7 @@
 //
 // A block keeps one head's matrix in registers: four threads share a column, 32 keys each. Tentative rows leave the
 // stored matrix alone and are logged. The next window first replays those that were committed, so a commit costs no
-// launch and no second reading of the state.
+// launch and no second reading of the state. A window's second micro-batch replays the first one's rows likewise.
 #include "common/delta.h"
 
 namespace {
@@ -14,6 +14,7 @@ DEVICE int padded(int i) { return i + (i >> 5) * 4; }
 struct Chunk {
     alignas(16) float vectors[CHUNK][3][DELTA_WIDTH + 16];
     alignas(16) float outputs[CHUNK][DELTA_WIDTH];
+    alignas(16) float errors[CHUNK][DELTA_WIDTH];
     float decays[CHUNK], betas[CHUNK];
 };
 
@@ -41,8 +42,8 @@ struct Quarter {
 #pragma unroll
         for (int i = 0; i < 32; i++) sums[i % 4] = fused(f[i], other.f[i], sums[i % 4]);
         float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        sum += shuffle_xor(sum, 1);
-        return sum + shuffle_xor(sum, 2);
+        sum += shuffle_xor(sum, 8);
+        return sum + shuffle_xor(sum, 16);
     }
 
     DEVICE void update(float decay, const Quarter& key, float error) {
@@ -58,27 +59,34 @@ KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
     if (block_y() >= args.pass.header->run_count) return await_inputs();
     DeltaHead head(args, block_y(), block_x());
     const PassRun& run = head.run;
-    int width = args.head_width, column = thread_id() >> 2, quarter = padded((thread_id() & 3) * 32);
-    float *stored = head.memory + 4 * thread_id(), *log = head.log();
+    // Eight neighbouring lanes have the same keys, so that shared memory serves them at once.
+    int width = args.head_width, column = 8 * warp_id() + lane_id() % 8, first_key = lane_id() / 8 * 32;
+    int quarter = padded(first_key);
+    float *stored = head.matrix(column, first_key), *log = head.log();
 
     Quarter matrix = {}, vector;
     if (run.position > 0) matrix.load(stored, 4 * block_threads());
     bool convolves = thread_id() < 3 * width;
-    int own = convolves ? thread_id() : 0, kind = quotient(own, width), place = run.position % head.ring_size();
+    int own = convolves ? thread_id() : 0, kind = quotient(own, width), place = (u32)run.position % head.ring_size();
     Convolution convolution(head, own, 0);
+    int replayed = run.replay + run.logged;
     Floats4 norm = lane_values(args.norm.weight, width);
     // Keys past the head's width stay zero throughout.
-#pragma unroll 2
-    for (u32 i = thread_id(); i < CHUNK * DELTA_WIDTH; i += block_threads()) {
-        int t = i / DELTA_WIDTH, k = i % DELTA_WIDTH;
-        bool logged = t < run.replay && k < width;
-        chunk.vectors[t][QUERY][padded(k)] = 0;
-        chunk.vectors[t][KEY][padded(k)] = logged ? log[t * LOG_ROW + k] : 0;
-        chunk.vectors[t][VALUE][padded(k)] = logged ? log[t * LOG_ROW + DELTA_WIDTH + k] : 0;
-        if (logged && k == 0) chunk.decays[t] = log[t * LOG_ROW + 2 * DELTA_WIDTH];
+    if (width < DELTA_WIDTH) {
+        for (u32 i = thread_id(); i < sizeof chunk.vectors / sizeof(float); i += block_threads())
+            ((float*)chunk.vectors)[i] = 0;
+        block_sync();
+    }
+#pragma unroll 1
+    for (int t = warp_id(); t < replayed; t += block_warps()) {
+        const float* row = log + t * LOG_ROW;
+        Floats4 key = lane_values(row, width), errors = lane_values(row + DELTA_WIDTH, width);
+        if (lane_id() == 0) chunk.decays[t] = row[2 * DELTA_WIDTH];
+        *(Floats4*)(chunk.vectors[t][KEY] + padded(4 * lane_id())) = key;
+        *(Floats4*)(chunk.vectors[t][VALUE] + padded(4 * lane_id())) = errors;
     }
     block_sync();
-    for (int t = 0; t < run.replay; t++) {
+    for (int t = 0; t < replayed; t++) {
         vector.load(chunk.vectors[t][KEY] + quarter, 4);
         matrix.update(chunk.decays[t], vector, chunk.vectors[t][VALUE][padded(column)]);
     }
@@ -86,6 +94,7 @@ KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
         matrix.store(stored, 4 * block_threads());
     await_inputs();
     if (args.only_replays) return;
+    log += run.logged * LOG_ROW;
 
     for (int first = 0; first < run.rows; first += CHUNK) {
         int rows = lesser<int>(CHUNK, run.rows - first);
@@ -96,8 +105,9 @@ KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
         block_sync();
         if (convolves) {
             float inputs[CHUNK];
+            const float* input = &head.input(convolution.channel, first);
 #pragma unroll
-            for (int t = 0; t < CHUNK; t++) inputs[t] = t < rows ? head.input(convolution.channel, first + t) : 0;
+            for (int t = 0; t < CHUNK; t++, input += head.channels()) inputs[t] = t < rows ? *input : 0;
 #pragma unroll
             for (int t = 0; t < CHUNK; t++) {
                 if (t >= rows) break;
@@ -123,14 +133,16 @@ KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
             matrix.update(decay, vector, error);
             vector.load(chunk.vectors[t][QUERY] + quarter, 4);
             float output = matrix.dot(vector);
-            if (thread_id() & 3) continue;
-            chunk.outputs[t][column] = output;
-            if (run.keep) continue;
-            log[t * LOG_ROW + column] = chunk.vectors[t][KEY][padded(column)];
-            log[t * LOG_ROW + DELTA_WIDTH + column] = error;
-            if (column == 0) log[t * LOG_ROW + 2 * DELTA_WIDTH] = decay;
+            if (first_key == 0) chunk.outputs[t][column] = output, chunk.errors[t][column] = error;
         }
         block_sync();
+        // The last warps write the log, while the first finish the outputs.
+        for (int t = block_warps() - 1 - warp_id(); t < rows && !run.keep; t += block_warps()) {
+            float* row = log + t * LOG_ROW;
+            if (lane_id() == 0) row[2 * DELTA_WIDTH] = chunk.decays[t];
+            ((Floats4*)row)[lane_id()] = load_four(chunk.vectors[t][KEY] + padded(4 * lane_id()));
+            ((Floats4*)(row + DELTA_WIDTH))[lane_id()] = lane_values(chunk.errors[t], width);
+        }
         for (int t = warp_id(); t < rows; t += block_warps()) {
             if (t > warp_id()) gates = lane_values(args.gate + start_of(t), width);
             Floats4 outputs = gated(args, lane_values(chunk.outputs[t], width), gates, norm);

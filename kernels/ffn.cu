@@ -3,7 +3,10 @@
 // A job is one network with the rows that use it. In `ffn_hidden` a block makes 32 hidden values of one job from its
 // gate and up matrices, which is one group of the quantised input of `ffn_output`. There a block makes some rows of the
 // job's output. Outputs stand in the order of the jobs, and `combine` adds each row's up.
-#include "common/matmul.h"
+//
+// If experts may have to cross PCIe, `ffn_hidden` runs twice. The first time, some of its blocks copy those while the
+// others work on the experts in VRAM.
+#include "common/whole_rows.h"
 
 namespace {
 // One network and its rows. Grid y counts them.
@@ -15,49 +18,94 @@ struct Job {
     u32 rows;
     int first_output = 0;
 
-    DEVICE Job(const FfnArgs& args)
-        : group(block_y() + args.first_job - 1), part(args.parts[group >= 0]), rows(~0u >> (32 - args.rows)) {
+    DEVICE Job(const FfnArgs& args, int pass = ALL_JOBS)
+        : group(block_y() + args.first_job - 1 - (pass == WHILE_FETCHING)),
+          part(args.parts[group >= 0]), rows(~0u >> (32 - args.rows)) {
         if (group < 0) return;
         ExpertGroup routed = args.routing.groups[group];
         place = (u64)args.routing.places[group];
-        rows = place ? routed.rows : 0;
+        rows = place && (pass == ALL_JOBS || routed.is_fetched == (pass == ONCE_FETCHED)) ? routed.rows : 0;
         first_output = routed.first_output;
+    }
+
+    // The rows from number `n` on.
+    DEVICE u32 rows_from(int n) const {
+        u32 rest = rows;
+#pragma unroll 1
+        for (; n > 0; n--) rest &= rest - 1;
+        return rest;
+    }
+
+    DEVICE int row(int n) const {
+        u32 rest = rows_from(n);
+        return popcount(~rest & (rest - 1));
     }
 
     DEVICE const u8* data(const Weights& weights) const { return (const u8*)((u64)weights.data + place); }
 };
 
+// One line of the grid copies PCIe's share of the missed experts into VRAM.
+DEVICE void fetch(const FfnArgs& args) {
+    enum { IN_FLIGHT = 8 };
+    await_earlier();
+    int words = args.expert_bytes >> 4, piece = IN_FLIGHT * block_threads();
+    Fetches fetches = *args.routing.fetches;
+    // Sharing PCIe would make both micro-batches late.
+    if (thread_id() == 0)
+        while (fetches.count > 0 && fetches.began - (u32)clock_ns() <= MOST_DELAY_NS) spin_pause();
+    block_sync();
+#pragma unroll 1
+    for (u32 i = 0; i < fetches.count; i++) {
+        Transfer transfer = args.routing.transfers[i];
+#pragma unroll 1
+        for (int first = block_x() * piece + thread_id(); first < words; first += grid_x() * piece) {
+            Words4 values[IN_FLIGHT];
+#pragma unroll
+            for (int n = 0; n < IN_FLIGHT; n++)
+                values[n] = load_streaming((const Words4*)transfer.from + lesser(first + n * block_threads(), words - 1));
+#pragma unroll
+            for (int n = 0; n < IN_FLIGHT; n++)
+                if (int at = first + n * block_threads(); at < words) ((Words4*)transfer.to)[at] = values[n];
+        }
+    }
+}
+
 // Grid x: groups of 32 hidden values.
 template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
-    if (block_y() + args.first_job > 0) await_inputs();
-    Job job(args);
+    if (args.pass == WHILE_FETCHING && block_y() == 0) return fetch(args);
+    if (args.routing.groups) await_inputs();
+    if (args.pass == ONCE_FETCHED && block_x() + block_y() + thread_id() == 0) args.routing.fetches->ended = clock_ns();
+    Job job(args, args.pass);
     const Weights &gate = job.part.gate, &up = job.part.up;
     if (job.rows == 0 || 32 * block_x() >= gate.rows) return await_inputs();
     const u8* gates = job.data(gate) + 2 * block_x() * gate.tile_bytes;
     const u8* ups = job.data(up) + 2 * block_x() * up.tile_bytes;
 
     // Tiles 0 and 1 are the gate's, 2 and 3 the up matrix's. In one format, they share their staged vectors.
-    int tiles = Format != ANY_FORMAT || gate.format == up.format ? 4 : 2;
+    auto tile_at = [&](int tile) { return tile < 2 ? gates + tile * (u32)gate.tile_bytes : ups + (tile - 2) * (u32)up.tile_bytes; };
+    auto fill = [&](const Stage& stage) { stage.copy(args.x, [&](int t) { return job.row(t) * stage.columns; }); };
 #pragma unroll 1
     while (job.rows) {
         int vectors = lesser(args.batch, popcount(job.rows));
         Sums gated, lifted;
-#pragma unroll(Format == ANY_FORMAT ? 1 : 2)
-        for (int first = 0; first < 4; first += tiles) {
-            const Weights& weights = first ? up : gate;
-            int tile_bytes = weights.tile_bytes;
-            lifted = multiply<Format, Format == ANY_FORMAT>(
-                first ? gated.after(2) : dynamic_shared<float>(), weights, tiles, vectors,
-                [&](int tile) { return (first + tile < 2 ? gates : ups) + (tile & 1) * tile_bytes; },
-                [&](const Stage& stage) { stage_copy(stage, args.x, job.rows); });
-            if (first == 0) gated = lifted, lifted.first = gated.after(2);
+        if constexpr (Format != ANY_FORMAT) {
+            gated = lifted = multiply_whole_rows<Format, true>(gate, 4, vectors, tile_at, fill);
+            lifted.first = gated.after(2);
+        } else {
+#pragma unroll 1
+            for (int first = 0, tiles = gate.format == up.format ? 4 : 2; first < 4; first += tiles) {
+                lifted = multiply<Format>(first ? gated.after(2) : dynamic_shared<float>(), first ? up : gate, tiles,
+                                                vectors, [&](int tile) { return tile_at(first + tile); }, fill);
+                if (first == 0) gated = lifted, lifted.first = gated.after(2);
+            }
         }
 #pragma unroll 1
         for (int t = warp_id(); t < vectors; t += block_warps()) {
             float hidden = hidden_value(job.part.activation, gated.total(t, lane_id()), lifted.total(t, lane_id()));
             store_activation(job.part.hidden, (job.first_output + t) * gate.rows + 32 * block_x() + lane_id(), hidden);
         }
-        for (; vectors > 0; vectors--, job.first_output++) job.rows &= job.rows - 1;
+        job.rows = job.rows_from(vectors), job.first_output += vectors;
+        if (job.rows) block_sync();
     }
 }
 
@@ -65,19 +113,27 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
 template <int Format> DEVICE void output_layer(const FfnArgs& args) {
     Job job(args);
     const ProjectPart& down = job.part.down;
-    int first_tile = block_x() * down.tiles_per_block;
-    if (job.rows == 0 || first_tile * TILE >= down.weights.rows) return await_inputs();
-    project_tiles<Format, Format == ANY_FORMAT>(down, job.data(down.weights), first_tile, job.part.hidden,
-                                                job.first_output, job.first_output + popcount(job.rows), 1);
+    TileRun run(down, job.data(down.weights), block_x());
+    if (job.rows == 0 || run.rows <= 0) return await_inputs();
+#pragma unroll 1
+    for (int first = job.first_output, end = first + popcount(job.rows); first < end; first += down.batch) {
+        auto fill = [&](const Stage& stage) {
+            stage.copy(job.part.hidden, [&](int t) { return (first + t) * stage.columns; });
+        };
+        int vectors = lesser(down.batch, end - first);
+        if (first > job.first_output) block_sync();
+        if constexpr (Format == ANY_FORMAT) run.store(run.multiply<Format>(vectors, fill), first);
+        else run.store(multiply_whole_rows<Format, false>(down.weights, run.tiles, vectors, run, fill), first);
+    }
 }
 }  // namespace
 
 KERNEL(ffn_hidden, MATMUL_THREADS, 1, FfnArgs) { hidden_layer<ANY_FORMAT>(args); }
 KERNEL(ffn_output, MATMUL_THREADS, 1, FfnArgs) { output_layer<ANY_FORMAT>(args); }
 
-// The formats of the published packs.
-#define HIDDEN(F) KERNEL(ffn_hidden_##F, NARROW_THREADS, 3, FfnArgs) { hidden_layer<F>(args); }
-#define OUTPUT(F) KERNEL(ffn_output_##F, NARROW_THREADS, 3, FfnArgs) { output_layer<F>(args); }
+// The formats of the published packs, for rows of whole turns.
+#define HIDDEN(F) KERNEL(ffn_hidden_##F, EXPERT_THREADS, 5, FfnArgs) { hidden_layer<F>(args); }
+#define OUTPUT(F) KERNEL(ffn_output_##F, EXPERT_THREADS, 5, FfnArgs) { output_layer<F>(args); }
 HIDDEN(Q2_0) HIDDEN(Q4_K) HIDDEN(Q5_K) HIDDEN(Q6_K) HIDDEN(Q8_0) HIDDEN(IQ1_S) HIDDEN(IQ1_M)
 HIDDEN(IQ2_XXS) HIDDEN(IQ2_XS) HIDDEN(IQ2_S) HIDDEN(IQ3_XXS) HIDDEN(IQ3_S) HIDDEN(IQ4_XS)
 OUTPUT(Q2_0) OUTPUT(Q5_1) OUTPUT(Q8_0) OUTPUT(IQ4_NL)

@@ -14,10 +14,6 @@ enum { GROUPS = STEP / 32, PIECES = STEP / 16, STRIDE = STEP + LINE_PADDING };
 // The vectors that the block copies at once.
 enum { COPIED_AT_ONCE = GEMM_ROWS / PIECES };
 
-// A sum that starts at these bits is, read as a float, BIAS more than the integer. That saves converting it.
-constexpr int BIAS_BITS = 0x4b400000;
-constexpr float BIAS = 12582912.0f;
-
 template <Scaling S, int Vectors> struct Shared {
     Words4 rows[GEMM_ROWS][STRIDE / 16], vectors[Vectors][STRIDE / 16];
     // Each row's scale, and then its minimum or the two bytes of its sub-scales.
@@ -66,8 +62,7 @@ DEVICE void copy_vectors(Shared<S, Vectors>& shared, Activations x, int count, i
 // A row's term for one group, from its integer dot products: whole, or of each sixteen columns.
 template <Scaling S> DEVICE float term(int low, int high, float scale, float extra, float sum_of_codes) {
     if constexpr (S == BY_SIXTEEN) return scale * (float)((i8)as_bits(extra) * low + (i8)(as_bits(extra) >> 8) * high);
-    // No scale has so many bits that BIAS times it would round.
-    float scaled = fused(as_float(low), scale, -BIAS * scale);
+    float scaled = scale_biased(low, scale);
     return S == WITH_MINIMA ? fused(-extra, sum_of_codes, scaled) : scaled;
 }
 

@@ -1,9 +1,10 @@
-// Routes a window's rows, brings missed experts over PCIe, and combines the experts' outputs.
+// Routes a window's rows, and combines their experts' outputs.
 //
-// With experts outside VRAM, the host takes part through the mailbox: `route` tells it the groups, it answers with
-// their places, and its pool computes those that have none while the GPU computes the rest.
-//
-// A kernel that waits for too long abandons the window, which then runs to its end without the host and on wrong values.
+// Routing takes one block, so others meanwhile compute the shared expert's output. With experts outside VRAM, the host
+// takes part through the mailbox: `route` tells it the groups, it answers with their places, and its pool computes those
+// that have none while the GPU computes the rest.
+#include "common/mailbox.h"
+#include "common/matmul.h"
 #include "common/router.h"
 
 namespace {
@@ -11,36 +12,33 @@ namespace {
 enum { FIRST_REPLACEABLE = 6 };
 constexpr u32 DROPPED = ~0u;
 
-DEVICE u32 sequence_of(const MoeArgs& args) { return args.pass.header->sequence + args.turn; }
-
-// After the block's earlier stores to host memory.
-DEVICE void raise_flag(Flag* flag, u32 sequence) {
-    system_fence();
-    block_sync();
-    if (thread_id() == 0) store_system(&flag->sequence, sequence);
-}
-
-// Ends every wait of this window, and tells the host.
-DEVICE void abandon(const MoeArgs& args) {
-    args.pass.header->abandoned = 1;
-    store_system(&args.mailbox.planned->abandoned, 1u);
-    store_system(&args.mailbox.computed->abandoned, 1u);
-}
-
-// Waits until the flag is raised or abandoned, and gives the block its last state.
-DEVICE Flag await_flag(const MoeArgs& args, Flag* flag) {
-    SHARED Flag seen;
-    if (thread_id() == 0) {
-        u32 sequence = sequence_of(args);
-        for (u64 start = clock_ns();; spin_pause()) {
-            seen = load_system(flag);
-            if (seen.sequence == sequence || seen.abandoned) break;
-            if (clock_ns() - start > args.mailbox.timeout_ns) abandon(args);
+// A warp adds up the slices of a row's logits, whole tiles of them.
+DEVICE void add_slices(const RouteArgs& args, int row, float* logits) {
+    enum { IN_FLIGHT = 4 };
+    const MoeArgs& moe = args.moe;
+#pragma unroll 1
+    for (int first = 4 * lane_id(); first < moe.experts; first += 128 * IN_FLIGHT) {
+        Floats4 parts[IN_FLIGHT][ROUTER_SLICES] = {};
+#pragma unroll
+        for (int n = 0; n < IN_FLIGHT; n++) {
+            int expert = first + 128 * n;
+            const float* slices = moe.logits + row * moe.strides[0] + (expert & -TILE) * moe.slices[0] + expert % TILE;
+#pragma unroll
+            for (int slice = 0; slice < ROUTER_SLICES; slice++)
+                if (expert < moe.experts && slice < moe.slices[0]) parts[n][slice] = load_four(slices + slice * TILE);
         }
-        system_fence();
+#pragma unroll
+        for (int n = 0; n < IN_FLIGHT; n++) {
+            Floats4 sum = {};
+#pragma unroll
+            for (const Floats4& part : parts[n]) sum = four([&](int k) { return sum.f[k] + part.f[k]; });
+            if (first + 128 * n < moe.experts) *(Floats4*)(logits + first + 128 * n) = sum;
+        }
     }
-    block_sync();
-    return seen;
+    warp_sync();
+    if (!args.bias) return;
+    for (int expert = lane_id(); expert < moe.experts; expert += 32) logits[expert] += args.bias[expert];
+    warp_sync();
 }
 
 // Swaps low-ranked experts outside VRAM for cached ones that the router likes nearly as much.
@@ -55,100 +53,103 @@ DEVICE int prefer_cached(const MoeArgs& args, const Router& router, int own) {
     }
     return own;
 }
-}  // namespace
 
-// Block 0 routes and groups the rows by expert. With a mailbox, block 1 + r sends row r's input to the host.
-KERNEL(route, 256, 1, MoeArgs) {
-    const Mailbox& mailbox = args.mailbox;
-    // A host that has been left behind may still be reading an earlier layer's post.
-    bool posts = mailbox.routed && !args.pass.header->abandoned;
-    if (int row = block_x() - 1; row >= 0) {
-        await_inputs();
-        if (!posts) return;
-        for (int i = row * args.width + 4 * thread_id(); i < (row + 1) * args.width; i += 4 * block_threads())
-            store_system((Floats4*)(mailbox.inputs + i), *(const Floats4*)(args.x + i));
-        return raise_flag(mailbox.input_sent + row, sequence_of(args));
-    }
-
-    // For each expert: the rows that use it, and whether any wants it, which later becomes its group and first output.
+// Routes the rows and groups them by expert. Gives the number of groups, which it `posts` under a sequence number.
+DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
+    const MoeArgs& moe = args.moe;
     SHARED u32 next_number;
-    int experts = args.experts, entries = args.rows * args.used;
+    int experts = moe.experts, padded = (experts + 3) & ~3, entries = moe.rows * moe.used;
     Choice* choices = dynamic_shared<Choice>();
-    u32 *rows = (u32*)(choices + entries), *numbers = rows + experts;
+    float* logits = (float*)(choices + entries);
+    // For each expert: the rows that use it, and whether any wants it, which later becomes its group and first output.
+    u32 *rows = (u32*)(logits + args.routers * padded), *numbers = rows + experts;
     for (int expert = thread_id(); expert < experts; expert += block_threads()) rows[expert] = numbers[expert] = 0;
     if (thread_id() == 0) next_number = 0;
     block_sync();
-    await_inputs();
+    await_earlier();
+    if (!args.waits) start_later();
 
-    for (int row = warp_id(); row < args.rows; row += block_warps()) {
-        Router router(args.rule, args.logits + row * experts, numbers + experts, experts);
-        int own = router.choose(args.used);
-        if (args.cached && args.resident_margin > 0) own = prefer_cached(args, router, own);
-        float weight = router.weight(own, args.used);
+    logits += warp_id() * padded;
+    for (int row = warp_id(); row < moe.rows && warp_id() < args.routers; row += args.routers) {
+        add_slices(args, row, logits);
+        Router router(moe.rule, logits, numbers + experts + warp_id() * Router::shared_words(experts), experts);
+        int own = router.choose(moe.used);
+        if (moe.cached && moe.resident_margin > 0) own = prefer_cached(moe, router, own);
+        float weight = router.weight(own, moe.used);
         warp_sync();
-        if (lane_id() >= args.used) continue;
+        if (lane_id() >= moe.used) continue;
         // Until the groups are numbered, a choice keeps its row in their place.
-        choices[row * args.used + lane_id()] = {own, -1, row, weight};
+        choices[row * moe.used + lane_id()] = {own, -1, row, weight};
         atomic_add(&rows[own], 1u << row);
-        if (!args.cached || !args.tail_rank || lane_id() < args.tail_rank || args.cached[own])
-            atomic_add(&numbers[own], 1u);
+        if (!moe.cached || !moe.tail_rank || lane_id() < moe.tail_rank || moe.cached[own]) atomic_add(&numbers[own], 1u);
     }
     block_sync();
 
     // An expert's first row draws its number: the group in the high half, and the first output in the low one.
     auto publish = [&](u32 group, ExpertGroup value) {
-        args.routing.groups[group] = value;
-        args.routing.places[group] = args.resident ? args.resident + value.expert * args.expert_bytes : nullptr;
-        if (posts) store_system(mailbox.groups + group, value);
+        moe.routing.groups[group] = value;
+        moe.routing.places[group] = moe.resident ? moe.resident + value.expert * moe.expert_bytes : nullptr;
     };
     for (int i = thread_id(); i < entries; i += block_threads()) {
         u32 expert = choices[i].expert, users = rows[expert];
         if ((users & -users) != 1u << choices[i].group) continue;
         u32 number = numbers[expert] = numbers[expert] ? atomic_add(&next_number, 0x10000u + popcount(users)) : DROPPED;
-        if (number != DROPPED) publish(number >> 16, {expert, users, number & 0xffff, 0});
+        if (number == DROPPED) continue;
+        if (posts) store_system(moe.mailbox.groups + (number >> 16), {expert, users, number & 0xffff, sequence});
+        publish(number >> 16, {expert, users, number & 0xffff, 0});
     }
     block_sync();
 
-    for (int group = (next_number >> 16) + thread_id(); group < args.max_groups; group += block_threads())
-        publish(group, {});
+    int groups = next_number >> 16;
+    if (posts && thread_id() == 0) store_system(moe.mailbox.groups + groups, {0, 0, 0, sequence});
+    for (int group = groups + thread_id(); group < moe.max_groups; group += block_threads()) publish(group, {});
     for (int i = thread_id(); i < entries; i += block_threads()) {
         Choice choice = choices[i];
         u32 number = numbers[choice.expert], earlier_rows = rows[choice.expert] & ((1u << choice.group) - 1);
         choice.output = number == DROPPED ? -1 : (int)(number & 0xffff) + popcount(earlier_rows);
         choice.group = number >> 16;
-        args.routing.choices[i] = choice;
+        moe.routing.choices[i] = choice;
     }
-    if (posts) raise_flag(mailbox.routed, sequence_of(args));
+    return groups;
 }
 
-// Any grid. Takes the host's plan and copies PCIe's share of the missed experts into VRAM.
-KERNEL(fetch, 256, 1, MoeArgs) {
-    enum { IN_FLIGHT = 4 };
-    const Mailbox& mailbox = args.mailbox;
-    await_inputs();
-    Flag plan = await_flag(args, mailbox.planned);
-    if (plan.abandoned) return;
-    if (block_x() == 0 && thread_id() == 0) *mailbox.busy_since = clock_ns();
-    if (block_x() == grid_x() - 1)
-        for (int group = 2 * thread_id(); group < args.max_groups; group += 2 * block_threads())
-            *(Words4*)(args.routing.places + group) = load_system((const Words4*)(mailbox.places + group));
-    if (plan.count == 0) return;
+DEVICE void finish_shared_expert(const RouteArgs& args, int block) {
+    const ProjectPart& down = args.down;
+    int batch = quotient(block, down.end_block), first_row = batch * down.batch;
+    TileRun run(down, down.weights.data, block - batch * down.end_block);
+    auto fill = [&](const Stage& stage) {
+        stage.compute([&](int t, int column) {
+            int index = (first_row + t) * stage.columns + column;
+            Floats4 gate = load_four(args.gate + index), up = load_four(args.up + index);
+            return four([&](int k) { return hidden_value(args.activation, gate.f[k], up.f[k]); });
+        });
+    };
+    run.store(run.multiply<ANY_FORMAT>(lesser(down.batch, args.moe.rows - first_row), fill), first_row);
+}
+}  // namespace
 
-    Transfer* transfers = dynamic_shared<Transfer>();
-    for (u32 i = thread_id(); i < plan.count; i += block_threads()) transfers[i] = load_system(mailbox.transfers + i);
-    block_sync();
-    int words = args.expert_bytes / 16, piece = IN_FLIGHT * block_threads(), pieces = divide_up(words, piece);
-    for (u32 job = block_x(); job < plan.count * pieces; job += grid_x()) {
-        Transfer transfer = transfers[job / pieces];
-        int first = job % pieces * piece + thread_id();
-        Words4 values[IN_FLIGHT];
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++)
-            values[i] = load_streaming((const Words4*)transfer.from + lesser(first + i * block_threads(), words - 1));
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++)
-            if (int at = first + i * block_threads(); at < words) ((Words4*)transfer.to)[at] = values[i];
+// Block 0 routes, and the shared expert's blocks follow. With a mailbox, a further one sends each row's input.
+KERNEL(route, PROJECT_THREADS, 2, RouteArgs) {
+    const MoeArgs& moe = args.moe;
+    if (block_x() > 0 && block_x() <= args.shared_blocks) return finish_shared_expert(args, block_x() - 1);
+    // A host that has been left behind may still be reading an earlier layer's post.
+    bool posts = moe.mailbox.groups && !moe.pass.header->abandoned;
+    u32 sequence = posts ? sequence_of(moe) : 0;
+    if (block_x() > 0) {
+        await_inputs();
+        if (posts) send_input(moe, block_x() - args.shared_blocks - 1, sequence);
+        return;
     }
+    int groups = route_rows(args, posts, sequence);
+    if (args.waits) receive_placements(moe, posts ? groups : 0, sequence);
+}
+
+// For a window whose kernels do not wait: one block, after the host has answered.
+KERNEL(take_placements, 256, 1, MoeArgs) {
+    await_inputs();
+    int groups = 0;
+    while (groups < args.max_groups && args.routing.groups[groups].rows) groups++;
+    receive_placements(args, groups, sequence_of(args));
 }
 
 // Grid: pieces of a row, rows. Experts are added in the order of their rank, wherever they were computed.
@@ -171,10 +172,16 @@ KERNEL(combine, 128, 1, MoeArgs) {
         if (lane_id() == 0) on_cpu = lanes;
     }
     block_sync();
-    await_inputs();
-    if (args.mailbox.busy_since && row == 0 && column == 128)
-        store_system(args.mailbox.busy_ns, (u32)(clock_ns() - *args.mailbox.busy_since));
-    if (on_cpu && args.mailbox.computed) await_flag(args, args.mailbox.computed);
+    await_earlier();
+    if (args.mailbox.report && row == 0 && column == 128) {
+        Fetches fetches = *args.routing.fetches;
+        store_system(args.mailbox.report, {fetches.count, fetches.began, fetches.ended, (u32)clock_ns()});
+    }
+    if (on_cpu && args.mailbox.computed) {
+        if (thread_id() == 0) await_entry(args, args.mailbox.computed, sequence_of(args)), system_fence();
+        block_sync();
+    }
+    start_later();
     if (column >= args.width) return;
 
     Floats4 sum = {};
@@ -184,7 +191,11 @@ KERNEL(combine, 128, 1, MoeArgs) {
     };
     Floats4 shared =
         args.shared_output ? *(const Floats4*)(args.shared_output + (i64)row * args.width + column) : Floats4{};
-    float shared_weight = args.shared_logit ? fast_sigmoid(args.shared_logit[row]) : 1;
+    float logits[ROUTER_SLICES] = {};
+#pragma unroll
+    for (int slice = 0; slice < ROUTER_SLICES; slice++)
+        if (args.shared_logit && slice < args.slices[1])
+            logits[slice] = args.shared_logit[(i64)row * args.strides[1] + slice * TILE];
     for (int first = 0; first < args.used; first += IN_FLIGHT) {
         Floats4 values[IN_FLIGHT] = {};
 #pragma unroll
@@ -195,6 +206,9 @@ KERNEL(combine, 128, 1, MoeArgs) {
         for (int i = 0; i < IN_FLIGHT; i++)
             if (first + i < args.used) add(weights[first + i], values[i]);
     }
-    add(shared_weight, shared);
+    float logit = 0;
+#pragma unroll
+    for (float part : logits) logit += part;
+    add(args.shared_logit ? fast_sigmoid(logit) : 1, shared);
     *(Floats4*)(args.y + (i64)row * args.width + column) = sum;
 }

@@ -9,7 +9,8 @@ KERNEL(route_rows, 256, 1, ChunkRouteArgs) {
     const MoeArgs& moe = args.moe;
     int row = block_x() * block_warps() + warp_id();
     if (row >= moe.rows) return;
-    Router router(moe.rule, moe.logits + (i64)row * moe.experts, dynamic_shared<u32>(), moe.experts);
+    u32* shared = dynamic_shared<u32>() + warp_id() * Router::shared_words(moe.experts);
+    Router router(moe.rule, moe.logits + (i64)row * moe.experts, shared, moe.experts);
     int own = router.choose(moe.used);
     float weight = router.weight(own, moe.used);
     if (lane_id() < moe.used)

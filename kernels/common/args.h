@@ -19,8 +19,20 @@ constexpr int TENTATIVE = 8;
 constexpr int PROJECT_PARTS = 6;
 // The most threads in a block that multiplies.
 constexpr int MATMUL_THREADS = 640;
-// The same for the kernels of one quantised format.
-constexpr int NARROW_THREADS = 320;
+// The same for the kernels of one quantised format: `project`, and those of a feed-forward network.
+constexpr int PROJECT_THREADS = 256;
+constexpr int EXPERT_THREADS = 128;
+// When vectors are staged for the matrix units: spare bytes after each one's codes and scales, and zeros before all.
+constexpr int STAGE_GAP = 32;
+constexpr int STAGE_ZEROS = 128;
+// The widest stream, the highest rank and the most streams of a mixer on the matrix units.
+constexpr int MIX_WIDTH = 2560;
+constexpr int MIX_RANK = 320;
+constexpr int MIX_STREAMS = 4;
+// The shared memory of each warp of its first kernel.
+constexpr int MIX_WARP_BYTES = 3072;
+// Every format's blocks divide this many values.
+constexpr int LARGEST_BLOCK = 256;
 // The outputs and the vectors of one block of a chunk's matmul. It has a thread for each output.
 constexpr int GEMM_ROWS = 128;
 constexpr int GEMM_VECTORS = 64;
@@ -141,7 +153,9 @@ struct PassRun {
     int first_row, rows, slot, position;
     // Rows of the slot's last window that were committed and have yet to enter the DeltaNet matrices.
     int replay;
-    // Whether these rows enter them at once.
+    // Rows of this window that its first micro-batch has logged. There are none where `replay` has any.
+    int logged;
+    // Whether these rows enter the matrices at once.
     int keep;
 };
 
@@ -217,7 +231,9 @@ struct ProjectPart {
     int end_block;
     // Only windows have these: a block's tiles, and the vectors that it takes at once.
     int tiles_per_block;
-    int batch, unused;
+    int batch;
+    // For `project`: each tile is cut into this many slices of columns, which `weights` counts as tiles.
+    int slices;
 };
 
 struct ProjectArgs {
@@ -227,24 +243,24 @@ struct ProjectArgs {
     float scale;
 };
 
-// For both halves of a mixer. A stream is cut into `pieces` slices of `piece_width` values.
+// For both halves of a mixer.
 struct MixArgs {
     Activations x;
     // Null if `inject` has no rows.
     Ptr<float> factors;
     Ptr<float> residual;
-    // For each row and slice: its share of `down`'s and `inject`'s tiles, and last its stream's inverse RMS.
+    // For each row and stream: its share of `down`'s and `inject`'s tiles, and last its inverse RMS.
     Ptr<float> partials;
     Branch branch;
     NormWeights norm;
     Weights down, inject, up;
-    int rows, streams, pieces, piece_width;
-    // The length of a slice's partials, a multiple of 4.
+    int rows, streams;
+    // The length of a stream's partials, a multiple of 4.
     int partial_floats;
     // Of 32 columns of a tile of `down` and of `inject`.
     int group_bytes[2];
-    float inverse_streams;
-    int batch, unused;
+    float inverse_streams, inverse_width;
+    int batch;
 };
 
 struct DeltaArgs {
@@ -365,7 +381,9 @@ struct alignas(16) ExpertGroup {
     u32 expert;
     // One bit for each row. The list of groups is filled up with empty ones.
     u32 rows;
-    u32 first_output, unused;
+    u32 first_output;
+    // Whether it crosses PCIe first. In the mailbox this is the sequence number, which says that the entry has come.
+    u32 is_fetched;
 };
 
 // One of the experts that a row uses.
@@ -382,33 +400,46 @@ struct alignas(16) Transfer {
     Ptr<u8> to, from;
 };
 
+// The host's answer for one group. The GPU reads it in one piece, so it needs no flag. One more follows the last group's,
+// whose `slot` is the nanoseconds that the fetches should leave PCIe to those of the other micro-batch.
+struct alignas(16) Placement {
+    // The expert in RAM, if the GPU is to read it from there.
+    Ptr<u8> from;
+    // Its place in VRAM, in units of SLOT_UNIT bytes and counted from 1. It is 0 if there is none.
+    u32 slot;
+    u32 sequence;
+};
+
+constexpr int SLOT_UNIT = 64;
+constexpr int MOST_DELAY_NS = 2000000;
+
 // A flag that one side raises to a sequence number and the other waits on.
 struct alignas(16) Flag {
     u32 sequence;
     // Set by either side when it gives up, which ends every wait.
     u32 abandoned;
-    // How many entries come with it.
-    u32 count;
-    u32 unused;
+    u32 unused[2];
+};
+
+// A layer's fetches, and in the GPU's nanoseconds when they began and ended and when its own experts were computed.
+struct alignas(16) Fetches {
+    u32 count, began, ended, computed;
 };
 
 // Host memory through which a running window hands missed experts to the CPU. All null if there are none.
 struct Mailbox {
-    // From the GPU: the groups; and each row's input, with a flag each.
-    Ptr<Flag> routed;
+    // From the GPU: the groups, followed by an empty one; and each row's input, with a flag each.
     Ptr<ExpertGroup> groups;
     Ptr<Flag> input_sent;
     Ptr<float> inputs;
-    // From the host: where each group's weights are in VRAM, null for the CPU's, and what to fetch first.
-    Ptr<Flag> planned;
-    Ptr<Ptr<u8>> places;
-    Ptr<Transfer> transfers;
+    // From the host: where each group's weights are. Their slots count from `slots`.
+    Ptr<Placement> placements;
+    Ptr<u8> slots;
     // From the host: the CPU's outputs.
     Ptr<Flag> computed;
     Ptr<float> outputs;
-    // From the GPU: the nanoseconds from the last plan until its own experts were done, and in VRAM their start.
-    Ptr<u32> busy_ns;
-    Ptr<u64> busy_since;
+    // From the GPU, for the last layer.
+    Ptr<Fetches> report;
     u64 timeout_ns;
 };
 
@@ -418,9 +449,11 @@ struct Routing {
     Ptr<ExpertGroup> groups;
     // Each group's weights, or null if the CPU computes it.
     Ptr<Ptr<u8>> places;
+    Ptr<Transfer> transfers;
+    Ptr<Fetches> fetches;
 };
 
-// For routing a window, fetching its missed experts and combining their outputs.
+// For routing rows and combining their experts' outputs.
 struct MoeArgs {
     Ptr<float> y, x, logits, outputs;
     // The shared expert's output and the logit of its gate; each is null if there is none.
@@ -439,6 +472,26 @@ struct MoeArgs {
     int rows, width, experts, used, max_groups;
     float resident_margin;
     int tail_rank;
+    // Of the matrices that made `logits` and `shared_logit`, and the floats from one row's to the next's.
+    int slices[2], strides[2];
+};
+
+// The most slices of a router's matrix.
+constexpr int ROUTER_SLICES = 5;
+
+struct RouteArgs {
+    MoeArgs moe;
+    // Added to the logits; or null.
+    Ptr<float> bias;
+    // The shared expert's second half, which further blocks compute.
+    Ptr<float> gate, up;
+    HiddenActivation activation;
+    ProjectPart down;
+    int shared_blocks, unused;
+    // The warps that have shared memory for a row.
+    int routers;
+    // Whether the kernel waits for the host's placements.
+    int waits;
 };
 
 // A feed-forward network. For routed experts, `data` is an offset from the expert's place.
@@ -449,6 +502,9 @@ struct FfnPart {
     HiddenActivation activation;
 };
 
+// Which jobs a launch of `ffn_hidden` takes.
+enum { ALL_JOBS, WHILE_FETCHING, ONCE_FETCHED };
+
 // Job 0 is a network that all rows use, and the others are the routed groups.
 struct FfnArgs {
     FfnPart parts[2];
@@ -457,7 +513,8 @@ struct FfnArgs {
     int rows, first_job;
     // The vectors that `ffn_hidden` takes at once.
     int batch;
-    int unused;
+    int pass;
+    i64 expert_bytes;
 };
 
 // Up to `GEMM_VECTORS` outputs of one expert.
@@ -565,6 +622,23 @@ struct SummaryArgs {
     Ptr<LogitSummary> partials;
     Ptr<float> logits;
     int vocabulary, slices;
+};
+
+// For each class of tokens: its best one, and the log-sum-exp of all of them.
+struct Shortlist {
+    RankedLogit best[BEST_LOGITS];
+    float log_sum_exps[BEST_LOGITS];
+};
+
+// For a draft's head, of which `coarse` is a copy in Q2_0.
+struct ShortlistArgs {
+    // One for each row, in host memory.
+    Ptr<Shortlist> shortlists;
+    // The coarse copy's.
+    Ptr<float> logits;
+    Weights head, coarse;
+    Activations x;
+    float scale, soft_cap;
 };
 
 struct ExpandArgs {

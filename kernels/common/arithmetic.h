@@ -49,6 +49,11 @@ DEVICE float softplus(float x) {
     return x > 20 ? x : e < 0.03f ? e * (1 - e * (0.5f - e * (1.0f / 3 - e * 0.25f))) : fast_log(1 + e);
 }
 
+// An integer sum that starts at these bits is, read as a float, 12,582,912 more than the integer. That saves converting
+// it. No format's scale has so many bits that its product with that number would round.
+constexpr int BIAS_BITS = 0x4b400000;
+DEVICE float scale_biased(int sum, float scale) { return fused(as_float(sum), scale, -12582912.0f * scale); }
+
 DEVICE float inverse_rms(float squares, int count, float epsilon) { return 1 / square_root(squares / count + epsilon); }
 
 // Unsigned numbers in the order of the floats. None is 0.

@@ -23,8 +23,8 @@ struct DeltaHead {
 
     // A channel's inputs by position, for as long as a row that is taken back may need them.
     DEVICE int ring_size() const { return args.taps - 1 + TENTATIVE; }
-    DEVICE float& remembered(int own, int place) const {
-        return log()[TENTATIVE * LOG_ROW + place * 3 * args.head_width + own];
+    DEVICE float& remembered(u32 own, u32 place) const {
+        return memory[(DELTA_WIDTH + place * 3) * args.head_width + own + TENTATIVE * LOG_ROW];
     }
 
     DEVICE int channel(int own) const {
@@ -33,9 +33,9 @@ struct DeltaHead {
         return (kind * (args.key_heads - 1) + (kind == VALUE ? number : key_head)) * args.head_width + own;
     }
 
-    DEVICE float input(int channel, int row) const {
-        return args
-            .qkv[(i64)(run.first_row + row) * (2 * args.key_heads + args.value_heads) * args.head_width + channel];
+    DEVICE u32 channels() const { return (2 * args.key_heads + args.value_heads) * args.head_width; }
+    DEVICE const float& input(u32 channel, int row) const {
+        return args.qkv[(u64)(u32)(run.first_row + row) * channels() + channel];
     }
 
     DEVICE float log_decay(int row) const {
@@ -55,12 +55,15 @@ struct Convolution {
     float weights[DELTA_TAPS], recent[DELTA_TAPS];
 
     DEVICE Convolution(const DeltaHead& head, int own, int first) : channel(head.channel(own)) {
-        int taps = head.args.taps, place = first < taps ? (head.run.position + first) % head.ring_size() : 0;
+        int taps = head.args.taps, place = first < taps ? (u32)(head.run.position + first) % head.ring_size() : 0;
+        const float* last_weight = head.args.convolution + (u32)((channel + 1) * taps - 1);
+#pragma unroll
+        for (int back = 0; back < DELTA_TAPS; back++) weights[back] = recent[back] = 0;
 #pragma unroll
         for (int back = 0; back < DELTA_TAPS; back++) {
-            weights[back] = back < taps ? head.args.convolution[(channel + 1) * taps - 1 - back] : 0;
-            recent[back] = 0;
-            if (back == 0 || back >= taps || back > head.run.position + first) continue;
+            if (back >= taps) break;
+            weights[back] = last_weight[-back];
+            if (back == 0 || back > head.run.position + first) continue;
             recent[back] = back <= first ? head.input(channel, first - back)
                                          : head.remembered(own, place - back + (place < back ? head.ring_size() : 0));
         }

@@ -22,6 +22,12 @@ DEVICE bool has_sub_scales(int format) {
     return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ2_XS || format == IQ2_S || format == IQ1_M;
 }
 
+DEVICE bool has_minima(int format) { return format == Q4_1 || format == Q5_1 || format == Q4_K || format == Q5_K; }
+DEVICE bool has_offset(int format) { return format == Q2_0 || format == Q4_0 || format == Q5_0; }
+
+// Whether a block is two spans long.
+DEVICE bool has_large_blocks(int format) { return format >= Q2_K && format <= IQ1_M && format != IQ4_NL; }
+
 DEVICE bool has_codebook(int format) {
     return (format >= IQ2_XXS && format <= IQ2_S && format != IQ4_NL) || format == IQ1_M;
 }
@@ -36,17 +42,59 @@ struct Span {
     float offset;
 };
 
+// The fields of a span as they are stored, in the order in which its unpacking reads them.
+struct PackedSpan {
+    u32 fields[36];
+};
+
+// What turns the codes of sixteen of a span's values into weights: `scale * code - minimum`.
+struct Sixteen {
+    float scale, minimum;
+
+    DEVICE Sixteen(const Span& span, int format, int number) : scale(span.scales[number / 2]) {
+        u32 extra = span.extras[number / 2];
+        minimum = fused(scale, span.offset, as_float(extra));
+        if (!has_sub_scales(format)) return;
+        scale *= (i8)(extra >> number % 2 * 8);
+        minimum = span.offset * (extra >> (16 + number % 2 * 8) & 255);
+    }
+};
+
 namespace unpack {
 constexpr u32 ONES = 0x01010101;
 
-// One row's view of one block.
-template <int Bytes> struct Block {
-    const u8* start;
-    int row;
+// Reads one row of a tile. To load a span long before it is decoded, a kernel unpacks it twice: first with a reader
+// that `loads`, of which the compiler keeps only the loads, and then with one that gives the same fields again.
+struct Reader {
+    PackedSpan& packed;
+    bool loads;
+    const u8* tile;
+    u32 row;
+    int next = 0;
 
-    DEVICE Block(const u8* tile, int index, int row) : start(tile + index * (TILE * Bytes)), row(row) {}
-    DEVICE u32 word(int n) const { return load_streaming((const u32*)(start + TILE * (Bytes % 4)) + row + TILE * n); }
-    DEVICE float scale() const { return half_to_float(load_streaming((const u16*)start + row)); }
+    template <class Field> DEVICE u32 read(const Field* address) {
+        if (loads) packed.fields[next] = load_streaming(address);
+        return packed.fields[next++];
+    }
+};
+
+// One row's view of one block, or of one `half` of it.
+template <int Bytes> struct Block {
+    Reader& reader;
+    const u8* start;
+    u32 half;
+
+    DEVICE Block(Reader& reader, u32 index, u32 half = 0)
+        : reader(reader), start(reader.tile + index * (TILE * Bytes)), half(half) {}
+
+    // Word `n`, or in the second half word `n + step`. So written, each load is a register and a constant.
+    DEVICE u32 word(int n, u32 step = 0) const {
+        const u32* first = (const u32*)(start + 4 * (reader.row + half * step * TILE));
+        return reader.read(first + TILE * (Bytes % 4) / 4 + TILE * n);
+    }
+
+    DEVICE float scale() const { return half_to_float(reader.read((const u16*)start + reader.row)); }
+    DEVICE u32 byte() const { return reader.read((const u16*)start + reader.row / 2) >> reader.row % 2 * 8 & 255; }
 };
 
 DEVICE u32 byte_of(u32 word, int n) { return word >> 8 * n & 255; }
@@ -93,19 +141,19 @@ DEVICE void ternary_entry(u32* out, const u32* codebook, u32 entry, u32 lower) {
 }
 
 // The formats with one group to a block. A span's groups past the row's end repeat the last one.
-template <Format F, int Bytes> DEVICE void small_blocks(Span& span, const u8* tile, int index, int row, int columns) {
+template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& reader, int index, int columns) {
     constexpr bool has_min = F == Q4_1 || F == Q5_1, has_fifth_bit = F == Q5_0 || F == Q5_1;
     span.offset = F == Q4_0 ? 8 : F == Q5_0 ? 16 : 0;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        Block<Bytes> block(tile, lesser(4 * index + g, columns / 32 - 1), row);
+        Block<Bytes> block(reader, lesser(4 * index + g, (columns >> 5) - 1));
         u32* out = span.words + 8 * g;
         if constexpr (has_min) {
             u32 pair = block.word(0);
             span.scales[g] = half_to_float(pair);
             span.extras[g] = as_bits(-half_to_float(pair >> 16));
         } else if constexpr (F == MXFP4) {
-            u32 exponent = block.start[row];
+            u32 exponent = block.byte();
             span.scales[g] = as_float(exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23);
         } else {
             span.scales[g] = block.scale();
@@ -127,11 +175,11 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, const u8* ti
     }
 }
 
-DEVICE void q2_0(Span& span, const u8* tile, int index, int row, int columns) {
+DEVICE void q2_0(Span& span, Reader& reader, int index, int columns) {
     span.offset = 1;
 #pragma unroll
     for (int b = 0; b < 2; b++) {
-        Block<18> block(tile, lesser(2 * index + b, columns / 64 - 1), row);
+        Block<18> block(reader, lesser(2 * index + b, (columns >> 6) - 1));
         span.scales[2 * b] = span.scales[2 * b + 1] = block.scale();
 #pragma unroll
         for (int k = 0; k < 4; k++) {
@@ -144,9 +192,11 @@ DEVICE void q2_0(Span& span, const u8* tile, int index, int row, int columns) {
 
 // The same with no offset. With its low bit flipped, a field at the top of a signed byte is -64 times its weight's code.
 DEVICE void centred_q2_0(Span& span, const u8* tile, int index, int row, int columns) {
+    PackedSpan packed;
+    Reader reader = {packed, true, tile, (u32)row};
 #pragma unroll
     for (int b = 0; b < 2; b++) {
-        Block<18> block(tile, lesser(2 * index + b, (columns >> 6) - 1), row);
+        Block<18> block(reader, lesser(2 * index + b, (columns >> 6) - 1));
         span.scales[2 * b] = span.scales[2 * b + 1] = block.scale() * (-1.0f / 64);
 #pragma unroll
         for (int k = 0; k < 4; k++) {
@@ -158,12 +208,12 @@ DEVICE void centred_q2_0(Span& span, const u8* tile, int index, int row, int col
     }
 }
 
-DEVICE void q2_k(Span& span, Block<84> block, int half) {
-    u32 units = block.word(20), packed[2] = {block.word(2 * half), block.word(2 * half + 1)};
+DEVICE void q2_k(Span& span, Block<84> block) {
+    u32 units = block.word(20), packed[2] = {block.word(0, 2), block.word(1, 2)};
     span.offset = half_to_float(units >> 16);
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 word = block.word(4 + 8 * half + k);
+        u32 word = block.word(4 + k, 8);
 #pragma unroll
         for (int g = 0; g < 4; g++) span.words[8 * g + k] = fields(word, 2 * g, 3);
     }
@@ -175,52 +225,66 @@ DEVICE void q2_k(Span& span, Block<84> block, int half) {
     }
 }
 
-DEVICE void q3_k(Span& span, Block<110> block, int half) {
+DEVICE void q3_k(Span& span, Block<110> block) {
     float scale = block.scale();
-    u32 low[2] = {block.word(24), block.word(25)}, high = block.word(26) >> 4 * half;
+    u32 low[2] = {block.word(24), block.word(25)}, high = block.word(26) >> 4 * block.half;
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 word = block.word(8 + 8 * half + k), third = block.word(k) >> 4 * half;
+        u32 word = block.word(8 + k, 8), third = block.word(k) >> 4 * block.half;
 #pragma unroll
         for (int g = 0; g < 4; g++) span.words[8 * g + k] = less(fields(word, 2 * g, 3) | fields(third, g, 1) << 2, 4);
     }
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 four = less(fields(low[g / 2], 4 * half, 15) | fields(high, 2 * (g / 2), 3) << 4, 32);
+        u32 four = less(fields(low[g / 2], 4 * block.half, 15) | fields(high, 2 * (g / 2), 3) << 4, 32);
         span.scales[g] = scale;
         span.extras[g] = four >> 16 * (g % 2);
     }
 }
 
+// The factors of one span's groups, from the first four words of a block of Q4_K or Q5_K.
+struct SixBitScales {
+    u32 units, scales, minima;
+
+    static DEVICE SixBitScales of(u32 units, u32 a, u32 b, u32 c, u32 half) {
+        if (half) return {units, fields(c, 0, 15) | fields(a, 2, 48), fields(c, 4, 15) | fields(b, 2, 48)};
+        return {units, fields(a, 0, 63), fields(b, 0, 63)};
+    }
+
+    DEVICE float scale(int group) const { return times(units, scales, group); }
+    DEVICE float minimum(int group) const { return times(units >> 16, minima, group); }
+
+    // A byte in the low bits of 2^23 is 2^23 more than itself, which saves converting it.
+    static DEVICE float times(u16 unit, u32 bytes, int n) {
+        return fused(half_to_float(unit), as_float(byte_permute(bytes, 0x4b000000, 0x7440 + n)), half_to_float(unit) * -8388608.0f);
+    }
+};
+
 // Q4_K and Q5_K.
-template <int Bytes> DEVICE void with_minima(Span& span, Block<Bytes> block, int half) {
+template <int Bytes> DEVICE void with_minima(Span& span, Block<Bytes> block) {
     constexpr bool has_fifth_bit = Bytes == 176;
-    u32 units = block.word(0), a = block.word(1), b = block.word(2), c = block.word(3);
+    u32 header[4] = {block.word(0), block.word(1), block.word(2), block.word(3)};
+    auto factors = SixBitScales::of(header[0], header[1], header[2], header[3], block.half);
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 fifth = has_fifth_bit ? block.word(4 + k) >> 4 * half : 0;
+        u32 fifth = has_fifth_bit ? block.word(4 + k) >> 4 * block.half : 0;
 #pragma unroll
         for (int g = 0; g < 4; g += 2) {
-            u32 word = block.word((has_fifth_bit ? 12 : 4) + 16 * half + 4 * g + k);
+            u32 word = block.word((has_fifth_bit ? 12 : 4) + 4 * g + k, 16);
             span.words[8 * g + k] = fields(word, 0, 15) | (fifth << (4 - g) & 16 * ONES);
             span.words[8 * g + 8 + k] = fields(word, 4, 15) | (fifth << (3 - g) & 16 * ONES);
         }
     }
-    u32 scales = half ? fields(c, 0, 15) | fields(a, 2, 48) : fields(a, 0, 63);
-    u32 minima = half ? fields(c, 4, 15) | fields(b, 2, 48) : fields(b, 0, 63);
 #pragma unroll
-    for (int g = 0; g < 4; g++) {
-        span.scales[g] = half_to_float(units) * (float)byte_of(scales, g);
-        span.extras[g] = as_bits(half_to_float(units >> 16) * (float)byte_of(minima, g));
-    }
+    for (int g = 0; g < 4; g++) span.scales[g] = factors.scale(g), span.extras[g] = as_bits(factors.minimum(g));
 }
 
-DEVICE void q6_k(Span& span, Block<210> block, int half) {
+DEVICE void q6_k(Span& span, Block<210> block) {
     float scale = block.scale();
-    u32 scales[2] = {block.word(48 + 2 * half), block.word(49 + 2 * half)};
+    u32 scales[2] = {block.word(48, 2), block.word(49, 2)};
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 low[2] = {block.word(16 * half + k), block.word(16 * half + 8 + k)}, high = block.word(32 + 8 * half + k);
+        u32 low[2] = {block.word(k, 16), block.word(8 + k, 16)}, high = block.word(32 + k, 8);
 #pragma unroll
         for (int g = 0; g < 4; g++)
             span.words[8 * g + k] = less(fields(low[g % 2], 4 * (g / 2), 15) | fields(high, 2 * g, 3) << 4, 32);
@@ -232,23 +296,23 @@ DEVICE void q6_k(Span& span, Block<210> block, int half) {
     }
 }
 
-DEVICE void iq4_xs(Span& span, Block<136> block, int half) {
-    u32 first = block.word(0), low = block.word(1) >> 16 * half, high = first >> (16 + 8 * half);
+DEVICE void iq4_xs(Span& span, Block<136> block) {
+    u32 first = block.word(0), low = block.word(1) >> 16 * block.half, high = first >> (16 + 8 * block.half);
 #pragma unroll
     for (int g = 0; g < 4; g++) {
         span.scales[g] = half_to_float(first) * (float)((int)((low >> 4 * g & 15) | (high >> 2 * g & 3) << 4) - 32);
 #pragma unroll
         for (int k = 0; k < 4; k++)
-            look_up(span.words[8 * g + k], span.words[8 * g + k + 4], block.word(2 + 16 * half + 4 * g + k),
+            look_up(span.words[8 * g + k], span.words[8 * g + k + 4], block.word(2 + 4 * g + k, 16),
                     iq4_levels());
     }
 }
 
-DEVICE void iq2_xxs(Span& span, Block<66> block, int half, const u32* codebook) {
+DEVICE void iq2_xxs(Span& span, Block<66> block, const u32* codebook) {
     float scale = block.scale();
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 entries = block.word(8 * half + 2 * g), signs = block.word(8 * half + 2 * g + 1);
+        u32 entries = block.word(2 * g, 8), signs = block.word(2 * g + 1, 8);
         span.scales[g] = scale * (float)(2 * (signs >> 28) + 1) * 0.125f;
 #pragma unroll
         for (int k = 0; k < 4; k++)
@@ -256,12 +320,12 @@ DEVICE void iq2_xxs(Span& span, Block<66> block, int half, const u32* codebook) 
     }
 }
 
-DEVICE void iq2_xs(Span& span, Block<74> block, int half, const u32* codebook) {
+DEVICE void iq2_xs(Span& span, Block<74> block, const u32* codebook) {
     float scale = block.scale() * 0.125f;
-    u32 scales = block.word(16 + half);
+    u32 scales = block.word(16, 1);
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 words[2] = {block.word(8 * half + 2 * g), block.word(8 * half + 2 * g + 1)};
+        u32 words[2] = {block.word(2 * g, 8), block.word(2 * g + 1, 8)};
         span.scales[g] = scale;
         span.extras[g] = odd_pair(scales >> 8 * g & 15, scales >> (8 * g + 4) & 15);
 #pragma unroll
@@ -272,12 +336,12 @@ DEVICE void iq2_xs(Span& span, Block<74> block, int half, const u32* codebook) {
     }
 }
 
-DEVICE void iq2_s(Span& span, Block<82> block, int half, const u32* codebook) {
+DEVICE void iq2_s(Span& span, Block<82> block, const u32* codebook) {
     float scale = block.scale() * 0.125f;
-    u32 high = block.word(16 + half), scales = block.word(18 + half);
+    u32 high = block.word(16, 1), scales = block.word(18, 1);
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low = block.word(4 * half + g), signs = block.word(8 + 4 * half + g);
+        u32 low = block.word(g, 4), signs = block.word(8 + g, 4);
         span.scales[g] = scale;
         span.extras[g] = odd_pair(scales >> 8 * g & 15, scales >> (8 * g + 4) & 15);
 #pragma unroll
@@ -288,12 +352,12 @@ DEVICE void iq2_s(Span& span, Block<82> block, int half, const u32* codebook) {
     }
 }
 
-DEVICE void iq3_xxs(Span& span, Block<98> block, int half, const u32* codebook) {
+DEVICE void iq3_xxs(Span& span, Block<98> block, const u32* codebook) {
     float scale = block.scale();
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 entries[2] = {block.word(8 * half + 2 * g), block.word(8 * half + 2 * g + 1)};
-        u32 signs = block.word(16 + 4 * half + g);
+        u32 entries[2] = {block.word(2 * g, 8), block.word(2 * g + 1, 8)};
+        u32 signs = block.word(16 + g, 4);
         span.scales[g] = scale * (float)(2 * (signs >> 28) + 1) * 0.25f;
 #pragma unroll
         for (int k = 0; k < 8; k++)
@@ -302,13 +366,13 @@ DEVICE void iq3_xxs(Span& span, Block<98> block, int half, const u32* codebook) 
     }
 }
 
-DEVICE void iq3_s(Span& span, Block<110> block, int half, const u32* codebook) {
+DEVICE void iq3_s(Span& span, Block<110> block, const u32* codebook) {
     float scale = block.scale();
-    u32 high = block.word(16 + half), scales = block.word(26) >> 16 * half;
+    u32 high = block.word(16, 1), scales = block.word(26) >> 16 * block.half;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low[2] = {block.word(8 * half + 2 * g), block.word(8 * half + 2 * g + 1)};
-        u32 signs = block.word(18 + 4 * half + g);
+        u32 low[2] = {block.word(2 * g, 8), block.word(2 * g + 1, 8)};
+        u32 signs = block.word(18 + g, 4);
         span.scales[g] = scale * (float)(2 * (scales >> 4 * g & 15) + 1);
 #pragma unroll
         for (int k = 0; k < 8; k++) {
@@ -318,12 +382,12 @@ DEVICE void iq3_s(Span& span, Block<110> block, int half, const u32* codebook) {
     }
 }
 
-DEVICE void iq1_s(Span& span, Block<50> block, int half, const u32* codebook) {
+DEVICE void iq1_s(Span& span, Block<50> block, const u32* codebook) {
     float scale = block.scale();
-    u32 pairs[2] = {block.word(8 + 2 * half), block.word(9 + 2 * half)};
+    u32 pairs[2] = {block.word(8, 2), block.word(9, 2)};
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low = block.word(4 * half + g), high = pairs[g / 2] >> 16 * (g % 2);
+        u32 low = block.word(g, 4), high = pairs[g / 2] >> 16 * (g % 2);
         span.scales[g] = scale * (float)(2 * (high >> 12 & 7) + 1) * 0.125f;
 #pragma unroll
         for (int k = 0; k < 4; k++)
@@ -332,12 +396,12 @@ DEVICE void iq1_s(Span& span, Block<50> block, int half, const u32* codebook) {
     }
 }
 
-DEVICE void iq1_m(Span& span, Block<56> block, int half, const u32* codebook) {
-    u32 a = block.word(12), b = block.word(13), pairs[2] = {block.word(8 + 2 * half), block.word(9 + 2 * half)};
+DEVICE void iq1_m(Span& span, Block<56> block, const u32* codebook) {
+    u32 a = block.word(12), b = block.word(13), pairs[2] = {block.word(8, 2), block.word(9, 2)};
     float scale = half_to_float((a >> 12 & 15) | (a >> 24 & 0xf0) | (b >> 4 & 0xf00) | (b >> 16 & 0xf000)) * 0.125f;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low = block.word(4 * half + g), scales = (half ? b : a) >> (16 * (g / 2) + 6 * (g % 2));
+        u32 low = block.word(g, 4), scales = (block.half ? b : a) >> (16 * (g / 2) + 6 * (g % 2));
         span.scales[g] = scale;
         span.extras[g] = odd_pair(scales & 7, scales >> 3 & 7);
 #pragma unroll
@@ -361,32 +425,38 @@ DEVICE void unpack_floats(u32 (&words)[32], int format, const u8* tile, int inde
 }
 
 // Span number `index` of a tile's row, in any quantised format.
-DEVICE void unpack_span(Span& span, int format, const u8* tile, int index, int row, int columns, const u32* codebook) {
+DEVICE void unpack_span(Span& span, int format, unpack::Reader reader, int index, int columns, const u32* codebook) {
     using namespace unpack;
-    int block = index >> 1, half = index & 1;
+    u32 block = index >> 1, half = index & 1;
     span.offset = 0;
     span.extras[0] = span.extras[1] = span.extras[2] = span.extras[3] = 0;
     switch (format) {
-    case Q2_0: return q2_0(span, tile, index, row, columns);
-    case Q4_0: return small_blocks<Q4_0, 18>(span, tile, index, row, columns);
-    case Q4_1: return small_blocks<Q4_1, 20>(span, tile, index, row, columns);
-    case Q5_0: return small_blocks<Q5_0, 22>(span, tile, index, row, columns);
-    case Q5_1: return small_blocks<Q5_1, 24>(span, tile, index, row, columns);
-    case IQ4_NL: return small_blocks<IQ4_NL, 18>(span, tile, index, row, columns);
-    case MXFP4: return small_blocks<MXFP4, 17>(span, tile, index, row, columns);
-    case Q2_K: return q2_k(span, {tile, block, row}, half);
-    case Q3_K: return q3_k(span, {tile, block, row}, half);
-    case Q4_K: return with_minima<144>(span, {tile, block, row}, half);
-    case Q5_K: return with_minima<176>(span, {tile, block, row}, half);
-    case Q6_K: return q6_k(span, {tile, block, row}, half);
-    case IQ4_XS: return iq4_xs(span, {tile, block, row}, half);
-    case IQ2_XXS: return iq2_xxs(span, {tile, block, row}, half, codebook);
-    case IQ2_XS: return iq2_xs(span, {tile, block, row}, half, codebook);
-    case IQ2_S: return iq2_s(span, {tile, block, row}, half, codebook);
-    case IQ3_XXS: return iq3_xxs(span, {tile, block, row}, half, codebook);
-    case IQ3_S: return iq3_s(span, {tile, block, row}, half, codebook);
-    case IQ1_S: return iq1_s(span, {tile, block, row}, half, codebook);
-    case IQ1_M: return iq1_m(span, {tile, block, row}, half, codebook);
-    default: return small_blocks<Q8_0, 34>(span, tile, index, row, columns);
+    case Q2_0: return q2_0(span, reader, index, columns);
+    case Q4_0: return small_blocks<Q4_0, 18>(span, reader, index, columns);
+    case Q4_1: return small_blocks<Q4_1, 20>(span, reader, index, columns);
+    case Q5_0: return small_blocks<Q5_0, 22>(span, reader, index, columns);
+    case Q5_1: return small_blocks<Q5_1, 24>(span, reader, index, columns);
+    case IQ4_NL: return small_blocks<IQ4_NL, 18>(span, reader, index, columns);
+    case MXFP4: return small_blocks<MXFP4, 17>(span, reader, index, columns);
+    case Q2_K: return q2_k(span, {reader, block, half});
+    case Q3_K: return q3_k(span, {reader, block, half});
+    case Q4_K: return with_minima<144>(span, {reader, block, half});
+    case Q5_K: return with_minima<176>(span, {reader, block, half});
+    case Q6_K: return q6_k(span, {reader, block, half});
+    case IQ4_XS: return iq4_xs(span, {reader, block, half});
+    case IQ2_XXS: return iq2_xxs(span, {reader, block, half}, codebook);
+    case IQ2_XS: return iq2_xs(span, {reader, block, half}, codebook);
+    case IQ2_S: return iq2_s(span, {reader, block, half}, codebook);
+    case IQ3_XXS: return iq3_xxs(span, {reader, block, half}, codebook);
+    case IQ3_S: return iq3_s(span, {reader, block, half}, codebook);
+    case IQ1_S: return iq1_s(span, {reader, block, half}, codebook);
+    case IQ1_M: return iq1_m(span, {reader, block, half}, codebook);
+    default: return small_blocks<Q8_0, 34>(span, reader, index, columns);
     }
+}
+
+// The same in one go.
+DEVICE void unpack_span(Span& span, int format, const u8* tile, int index, int row, int columns, const u32* codebook) {
+    PackedSpan packed;
+    unpack_span(span, format, {packed, true, tile, (u32)row}, index, columns, codebook);
 }

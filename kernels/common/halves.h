@@ -9,16 +9,11 @@ DEVICE void store_quantised_row(Words4* to, const Weights& weights, const u8* ti
     unpack_span(span, format, tile, first / STEP, row, weights.columns, codebook);
 #pragma unroll
     for (int half = 0; half < 8; half++) {
-        u32 extra = span.extras[half / 2];
-        float scale = span.scales[half / 2], minimum = fused(scale, span.offset, as_float(extra));
-        if (has_sub_scales(format)) {
-            scale *= (i8)(extra >> half % 2 * 8);
-            minimum = span.offset * (extra >> (16 + half % 2 * 8) & 255);
-        }
+        Sixteen sixteen(span, format, half);
         // A code plus 128, in the low byte of 2^23, is 2^23 + 128 more than the code.
         auto value = [&](int i) {
             u32 bits = byte_permute(span.words[4 * half + i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
-            return fused(as_float(bits) - 8388736.0f, scale, -minimum);
+            return fused(as_float(bits) - 8388736.0f, sixteen.scale, -sixteen.minimum);
         };
 #pragma unroll
         for (int i = 0; i < 16; i += 8)

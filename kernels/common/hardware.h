@@ -81,15 +81,19 @@ template <class T> DEVICE T* in_global_memory(T* pointer) {
     return pointer;
 }
 
-// From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_inputs` before
-// it reads what that one writes, or writes what it reads. Older kernels have ended.
+// From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_earlier` before
+// it reads what that one writes, or writes what it reads. Older kernels have ended. The next kernel starts once all
+// blocks have called `start_later` or ended.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-constexpr bool STARTS_EARLY = true;
-DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void start_later() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 #else
-constexpr bool STARTS_EARLY = false;
-DEVICE void await_inputs() {}
+DEVICE void await_earlier() {}
+DEVICE void start_later() {}
 #endif
+
+// For a block that waits for nothing else. Otherwise the next kernel's blocks would keep other streams off the GPU.
+DEVICE void await_inputs() { await_earlier(), start_later(); }
 
 // Good to a unit in the last place or two.
 DEVICE float fast_reciprocal(float value) {
@@ -100,6 +104,15 @@ DEVICE float fast_reciprocal(float value) {
     return 1 / value;
 #else
     return __builtin_amdgcn_rcpf(value);
+#endif
+}
+
+DEVICE float fast_inverse_root(float value) {
+#if defined(__CUDA_ARCH__)
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+#else
+    return fast_reciprocal(square_root(value));
 #endif
 }
 

@@ -4,57 +4,11 @@
 // a slot, share a span. The spans' sums then meet in shared memory and are added in order, as on the CPU.
 //
 // Most of these launches are so short that the instructions before the first load and after the last count as much as
-// the memory does. Hence two barriers in all, and no integer division.
+// the memory does. Hence two barriers in all and no integer division, and a thread's next span is on its way while it
+// multiplies the last.
 #pragma once
-#include "arithmetic.h"
 #include "formats.h"
-
-// The vectors in shared memory, in the one form that the weights need, each padded with zeros to whole spans.
-struct Stage {
-    Activations x;
-    int vectors, columns, stride;
-    bool is_quantised;
-};
-
-// Stages the vectors of `x` whose bits are the lowest set in `mask`. The copies end with `await_copies`.
-DEVICE void stage_copy(const Stage& stage, Activations x, u32 mask) {
-    int each = stage.is_quantised ? 16 : 4;
-#pragma unroll 1
-    for (int column = each * thread_id(); column < stage.stride; column += each * block_threads()) {
-        bool inside = column < stage.columns;
-        u32 rest = mask;
-#pragma unroll 1
-        for (int to = column; to < stage.vectors * stage.stride; to += stage.stride, rest &= rest - 1) {
-            int from = popcount(~rest & (rest - 1)) * stage.columns + column;
-            auto copy = [&](auto* to, auto* from) { inside ? copy_async(to, from) : (void)(*to = {}); };
-            if (!stage.is_quantised) {
-                copy((Words4*)(stage.x.values + to), (const Words4*)(x.values + from));
-                continue;
-            }
-            copy((Words4*)(stage.x.codes + to), (const Words4*)(x.codes + from));
-            if ((column & 16) == 0) copy(stage.x.scales + (to >> 5), x.scales + (from >> 5));
-        }
-    }
-}
-
-// Stages `values(vector, column)`, four columns at a time. With more than one `InFlight`, their loads overlap.
-template <int InFlight, class Values> DEVICE void stage_computed(const Stage& stage, Values values) {
-    int count = stage.vectors * stage.stride, step = 4 * block_threads();
-#pragma unroll 1
-    for (int first = 4 * thread_id(); first - 4 * lane_id() < count; first += InFlight * step) {
-        Floats4 found[InFlight];
-#pragma unroll
-        for (int n = 0; n < InFlight; n++) {
-            int index = lesser(first + n * step, count - 4), vector = quotient(index, stage.stride);
-            int column = index - vector * stage.stride;
-            Floats4 inner = values(vector, lesser(column, stage.columns - 4));
-            found[n] = four([&](int k) { return column < stage.columns ? inner.f[k] : 0; });
-        }
-#pragma unroll
-        for (int n = 0; n < InFlight; n++)
-            store_activations(stage.x, first + n * step, found[n], first + n * step < count);
-    }
-}
+#include "stage.h"
 
 namespace matmul {
 DEVICE int dot16(const u32* codes, Words4 x, int sum) {
@@ -63,7 +17,7 @@ DEVICE int dot16(const u32* codes, Words4 x, int sum) {
     return sum;
 }
 
-template <bool SubScales> DEVICE float span_sum(const Span& span, bool minima, const Words4* x, const Floats4* scales) {
+template <bool SubScales> DEVICE float span_sum(const Span& span, int format, const Words4* x, const Floats4* scales) {
     const u32 ones[4] = {unpack::ONES, unpack::ONES, unpack::ONES, unpack::ONES};
     Floats4 pairs[2] = {scales[0], scales[1]};
     float sum = 0;
@@ -76,13 +30,14 @@ template <bool SubScales> DEVICE float span_sum(const Span& span, bool minima, c
         if constexpr (SubScales) {
             term =
                 span.scales[g] * (float)((i8)extra * dot + (i8)(extra >> 8) * dot16(span.words + 8 * g + 4, high, 0));
-            if (minima) {
+            if (format == Q2_K) {
                 term = fused(-(span.offset * (float)(extra >> 16 & 255)), (float)dot16(ones, low, 0), term);
                 term = fused(-(span.offset * (float)(extra >> 24)), (float)dot16(ones, high, 0), term);
             }
         } else {
-            float whole = fused(-span.offset, codes, (float)dot16(span.words + 8 * g + 4, high, dot));
-            term = fused(-as_float(extra), codes, span.scales[g] * whole);
+            float whole = dot16(span.words + 8 * g + 4, high, dot);
+            term = span.scales[g] * (has_offset(format) ? fused(-span.offset, codes, whole) : whole);
+            if (has_minima(format)) term = fused(-as_float(extra), codes, term);
         }
         sum = fused(term, scale, sum);
     }
@@ -94,7 +49,7 @@ template <Format F> DEVICE void float_sums(float* sums, u32 (&words)[32], const 
 #pragma unroll 1
     for (int t = 0; t < stage.vectors; t += 2) {
         bool both = t + 1 < stage.vectors;
-        const Floats4 *first = (const Floats4*)(x + t * stage.stride), *second = first + (both ? stage.stride / 4 : 0);
+        const Floats4 *first = (const Floats4*)(x + t * stage.padded), *second = first + (both ? stage.padded / 4 : 0);
         float sum[2] = {};
 #pragma unroll
         for (int k = 0; k < (F == F32 ? 8 : 16); k++) {
@@ -123,18 +78,28 @@ DEVICE void span_sums(float* sums, u32 (&words)[32], int format, int index, cons
     else float_sums<F32>(sums, words, stage.x.values + 32 * index, stage);
 }
 
-DEVICE void span_sums(float* sums, const Span& span, int format, int index, const Stage& stage) {
+// Calls `take(vector, sum)` with a span's sum for each vector.
+template <class Take> DEVICE void each_span_sum(const Span& span, int format, int index, const Stage& stage, Take take) {
     const Words4* x = (const Words4*)stage.x.codes + 8 * index;
     const Floats4* scales = (const Floats4*)stage.x.scales + 2 * index;
-    if (has_sub_scales(format)) {
+    auto each = [&](auto sum) {
+        int t = 0;
 #pragma unroll 1
-        for (int t = 0; t < stage.vectors; t++, x += stage.stride >> 4, scales += stage.stride >> 6)
-            sums[t * TILE] = span_sum<true>(span, format == Q2_K, x, scales);
-    } else {
-#pragma unroll 1
-        for (int t = 0; t < stage.vectors; t++, x += stage.stride >> 4, scales += stage.stride >> 6)
-            sums[t * TILE] = span_sum<false>(span, false, x, scales);
-    }
+        do take(t, sum()), x += stage.padded >> 4, scales += stage.padded >> 6;
+        while (++t < stage.vectors);
+    };
+    if (has_sub_scales(format)) each([&] { return span_sum<true>(span, format, x, scales); });
+    else each([&] { return span_sum<false>(span, format, x, scales); });
+}
+
+// Starts copying the format's codebook to the start of `scratch`, and gives the stage that follows it.
+DEVICE Stage stage_after_codebook(float* scratch, const Weights& weights, int format, int vectors) {
+    int words = has_codebook(format) ? weights.codebook_words : 0, padded = (weights.columns + 127) & ~127;
+    if (has_codebook(format))
+        for (int i = 4 * thread_id(); i < words; i += 4 * block_threads())
+            copy_async((Words4*)(scratch + i), (const Words4*)(weights.codebook + i));
+    i8* codes = (i8*)(scratch + words);
+    return {true, {nullptr, codes, (GroupScale*)(codes + vectors * padded)}, vectors, weights.columns, padded};
 }
 }  // namespace matmul
 
@@ -143,108 +108,136 @@ struct Sums {
     float* first;
     int spans, vectors;
 
-    // The row is counted over all of the tiles.
-    DEVICE float total(int vector, u32 row) const {
+    // Of every `each`th span from `start` on. The row is counted over all of the tiles.
+    DEVICE float total(int vector, u32 row, int start = 0, int each = 1) const {
         int step = vectors * TILE;
-        const float* sums = first + row / TILE * spans * step + vector * TILE + row % TILE;
+        const float* sums = first + (row / TILE * spans + start) * step + vector * TILE + row % TILE;
         float total = 0;
-#pragma unroll 1
-        for (int left = spans; left > 0; left -= 8, sums += 8 * step) {
-            float some[8];
-#pragma unroll
-            for (int i = 0; i < 8; i++) some[i] = i < left ? sums[i * step] : 0;
-#pragma unroll
-            for (int i = 0; i < 8; i++) total += some[i];
-        }
+#pragma unroll 5
+        for (int span = start; span < spans; span += each, sums += each * step) total += *sums;
         return total;
     }
 
     DEVICE float* after(int tiles) const { return first + tiles * spans * vectors * TILE; }
 };
 
-// A kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for none.
+// Beside floats, a kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for none.
 enum { ANY_FORMAT = -1, ONLY_FLOATS = -2 };
+
+namespace matmul {
+// One block's matmul. An item is one span of one tile, and a slot takes one item in each round.
+template <class TileAt, class Fill> struct Rounds {
+    float* scratch;
+    const Weights& weights;
+    int tiles, vectors;
+    TileAt tile_at;
+    Fill fill;
+    int spans;
+    // This thread's next item, and the steps to the one after it.
+    int tile, index, tile_step, index_step;
+
+    DEVICE void begin(int shift) {
+        int slots = block_threads() >> 4, slot = thread_id() >> 4;
+        spans = ((weights.columns - 1) >> shift) + 1;
+        tile = quotient(slot, spans), index = slot - tile * spans;
+        tile_step = quotient(slots, spans), index_step = slots - tile_step * spans;
+    }
+
+    DEVICE bool advance() {
+        tile += tile_step, index += index_step;
+        if (index >= spans) tile++, index -= spans;
+        return tile < tiles;
+    }
+
+    template <int Build> DEVICE float* of_codes() {
+        int format = Build >= 0 ? Build : weights.format;
+        u32 *codebook = (u32*)scratch, row = thread_id() & 15;
+        PackedSpan packed;
+        auto load = [&] {
+            Span unused;
+            pin_in_register(row);
+            unpack_span(unused, format, {packed, true, tile_at(tile), row}, index, weights.columns, codebook);
+        };
+        begin(7);
+        bool has_item = tile < tiles;
+        if (has_item) load();
+
+        Stage stage = stage_after_codebook(scratch, weights, format, vectors);
+        stage.take(fill);
+
+        // The build for any format has no registers for two spans.
+        constexpr bool LOADS_AHEAD = Build >= 0;
+        float *sums = stage.end(), *own = sums + (thread_id() >> 4) * vectors * TILE + row;
+#pragma unroll 1
+        for (; has_item; own += block_threads() * vectors) {
+            Span span;
+            int loaded = index;
+            unpack_span(span, format, {packed, false, weights.data, row}, loaded, weights.columns, codebook);
+            has_item = advance();
+            if (LOADS_AHEAD && has_item) load();
+            each_span_sum(span, format, loaded, stage, [&](int t, float sum) { own[t * TILE] = sum; });
+            if (!has_item) break;
+            if (!LOADS_AHEAD) load();
+        }
+        return sums;
+    }
+
+    DEVICE float* of_floats() {
+        int format = weights.format, shift = format == F32 ? 5 : 6, row = thread_id() & 15;
+        u32 words[32];
+        auto load = [&] { unpack_floats(words, format, tile_at(tile), index, row, weights.columns); };
+        begin(shift);
+        bool has_item = tile < tiles;
+        if (has_item) load();
+        Stage stage = {false, {scratch}, vectors, weights.columns, spans << shift};
+        stage.take(fill);
+        float *sums = stage.end(), *own = sums + (thread_id() >> 4) * vectors * TILE + row;
+#pragma unroll 1
+        for (; has_item; own += block_threads() * vectors, load()) {
+            span_sums(own, words, format, index, stage);
+            if (!advance()) break;
+        }
+        return sums;
+    }
+};
+}  // namespace matmul
 
 // `tile_at(i)` gives a tile's address, and `fill(stage)` supplies the vectors once the kernel's inputs are ready.
 // `scratch` is shared memory of the size that gpu/matmul.rs reckons; a later call with no more vectors may use it again
 // at once.
-template <int Quantised, bool Floats, class TileAt, class Fill>
+template <int Build, class TileAt, class Fill>
 DEVICE Sums multiply(float* scratch, const Weights& weights, int tiles, int vectors, TileAt tile_at, Fill fill) {
-    bool quantised = !Floats || (Quantised != ONLY_FLOATS && is_quantised(weights.format));
-    int format = quantised && Quantised >= 0 ? Quantised : weights.format, columns = weights.columns;
-    int shift = quantised ? 7 : span_shift(format), spans = ((columns - 1) >> shift) + 1;
-    u32* codebook = (u32*)scratch;
-    int codebook_words = quantised && has_codebook(format) ? weights.codebook_words : 0;
-    if (codebook_words) {
-        for (int i = 4 * thread_id(); i < codebook_words; i += 4 * block_threads())
-            *(Words4*)(codebook + i) = *(const Words4*)(weights.codebook + i);
-        block_sync();
-    }
-    scratch += codebook_words;
-    int staged = vectors * (spans << shift);
-    Sums sums = {scratch + (quantised ? (staged >> 4) * 5 : staged), spans, vectors};
-
-    // Each kind of weight has its own copy of this, or the registers of both would have to be kept.
-    auto rounds = [&](Activations x, bool is_quantised, auto& span, auto unpack) {
-        Stage stage = {x, vectors, columns, spans << shift, is_quantised};
-        // A kernel that starts early has time to fetch its first weights before the vectors are there.
-        if (!STARTS_EARLY) fill(stage);
-        int slots = block_threads() >> 4, item = thread_id() >> 4;
-#pragma unroll 1
-        do {
-            int row = thread_id() & 15, tile = quotient(lesser(item, tiles * spans - 1), spans);
-            int index = lesser(item - tile * spans, spans - 1);
-            pin_in_register(row);
-            unpack(tile_at(tile), index, row);
-            if (item < slots) {
-                if (STARTS_EARLY) await_inputs(), fill(stage);
-                await_copies();
-                block_sync();
-            }
-            if (item < tiles * spans)
-                matmul::span_sums(sums.first + item * vectors * TILE + row, span, format, index, stage);
-            item += slots;
-        } while (item < tiles * spans);
-    };
-    if (quantised) {
-        Span span;
-        rounds({nullptr, (i8*)scratch, (GroupScale*)((i8*)scratch + staged)}, true, span,
-               [&](const u8* tile, int index, int row) {
-                   unpack_span(span, format, tile, index, row, columns, codebook);
-               });
-    } else {
-        u32 words[32];
-        rounds({scratch}, false, words,
-               [&](const u8* tile, int index, int row) { unpack_floats(words, format, tile, index, row, columns); });
-    }
+    matmul::Rounds<TileAt, Fill> rounds = {scratch, weights, tiles, vectors, tile_at, fill};
+    float* sums;
+    if constexpr (Build == ONLY_FLOATS) sums = rounds.of_floats();
+    else sums = is_quantised(weights.format) ? rounds.template of_codes<Build>() : rounds.of_floats();
     block_sync();
-    return sums;
+    return {sums, rounds.spans, vectors};
 }
 
-// The same from a later value on, which starts a group.
-DEVICE Activations skip(Activations x, int values) {
-    return {x.values + values, x.codes + values, x.scales + (values >> 5)};
-}
+// A block's tiles of a part's matrix.
+struct TileRun {
+    const ProjectPart& part;
+    const u8* first;
+    int first_row, rows, tiles;
 
-// Multiplies the tiles from `first_tile` on by the vectors from `first_vector` to `end`, and writes their rows of
-// `out`.
-template <int Quantised, bool Floats>
-DEVICE void project_tiles(const ProjectPart& part, const u8* data, int first_tile, Activations x, int first_vector,
-                          int end, float scale) {
-    const Weights& weights = part.weights;
-    int rows = lesser(part.tiles_per_block * TILE, weights.rows - first_tile * TILE), tiles = (rows + TILE - 1) >> 4;
-    int tile_bytes = weights.tile_bytes;
-    data += (i64)first_tile * tile_bytes;
+    DEVICE TileRun(const ProjectPart& part, const u8* data, int block)
+        : part(part), first(data + (u64)(u32)(block * part.tiles_per_block) * (u32)part.weights.tile_bytes),
+          first_row(block * part.tiles_per_block * TILE),
+          rows(lesser(part.tiles_per_block * TILE, part.weights.rows - first_row)), tiles((rows + TILE - 1) >> 4) {}
+
+    DEVICE const u8* operator()(u32 tile) const { return first + tile * (u32)part.weights.tile_bytes; }
+
+    template <int Build, class Fill> DEVICE Sums multiply(int vectors, Fill fill) const {
+        return ::multiply<Build>(dynamic_shared<float>(), part.weights, tiles, vectors, *this, fill);
+    }
+
+    // Writes these rows of the outputs from `first_vector` on.
+    DEVICE void store(const Sums& sums, int first_vector, float scale = 1) const {
 #pragma unroll 1
-    for (; first_vector < end; first_vector += part.batch) {
-        int vectors = lesser(part.batch, end - first_vector);
-        Sums sums = multiply<Quantised, Floats>(
-            dynamic_shared<float>(), weights, tiles, vectors, [&](int tile) { return data + tile * tile_bytes; },
-            [&](const Stage& stage) { stage_copy(stage, skip(x, first_vector * weights.columns), ~0u); });
-#pragma unroll 1
-        for (int i = thread_id(); i < vectors * rows; i += block_threads()) {
+        for (int i = thread_id(); i < sums.vectors * rows; i += block_threads()) {
             int t = quotient(i, rows), row = i - t * rows;
-            part.out[(first_vector + t) * weights.rows + first_tile * TILE + row] = scale * sums.total(t, row);
+            part.out[(first_vector + t) * part.weights.rows + first_row + row] = scale * sums.total(t, row);
         }
     }
-}
+};

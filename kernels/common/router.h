@@ -11,8 +11,10 @@ struct Router {
     // Of the experts whose number is this lane's, or more by a multiple of 32.
     u32 best_key = 0;
 
+    static DEVICE int shared_words(int experts) { return experts + experts / 2 + ROUTER_WORDS; }
+
     DEVICE Router(const RouterRule& rule, const float* logits, u32* shared, int experts)
-        : rule(rule), logits(logits), keys(shared + warp_id() * (experts + experts / 2 + ROUTER_WORDS)), experts(experts) {
+        : rule(rule), logits(logits), keys(shared), experts(experts) {
         if (rule.choice_bias || rule.groups) {
             rank_by_scores();
             return;

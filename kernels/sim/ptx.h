@@ -17,6 +17,8 @@ template <int M, int K, class Sum> BUILTIN void mma(Sum* c, const Fragments<M * 
     for (int i = 0; i < M / 4; i++) c[i] += d[g + i / 2 * 8][2 * t + i % 2];
 }
 
+BUILTIN float widen_bf16(u32 pair, int half) { return __builtin_bit_cast(float, pair >> 16 * half << 16); }
+
 // Lands this lane's copies that belong to groups before `group`.
 inline void land_copies(int group) {
     Copies& copies = lane().copies;
@@ -53,6 +55,23 @@ BUILTIN Words4 ldmatrix_x4(const void* row) {
 #if PTX_ARCH >= 800
 BUILTIN void mma_m16n8k16_f16(float (&c)[4], Words4 a, u32 b0, u32 b1) {
     sim::mma<16, 8>(c, {{a.w[0], a.w[1], a.w[2], a.w[3]}, {b0, b1}});
+}
+
+BUILTIN void mma_m16n8k16_bf16(float (&c)[4], Words4 a, u32 b0, u32 b1) {
+    const auto* offers = sim::exchange(sim::Fragments<4>{{a.w[0], a.w[1], a.w[2], a.w[3]}, {b0, b1}});
+    int g = sim::lane_in_warp() >> 2, t = sim::lane_in_warp() % 4;
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 16; k++)
+            c[i] += sim::widen_bf16(offers[4 * g + k / 2 % 4].a[i / 2 + k / 8 * 2], k % 2) *
+                    sim::widen_bf16(offers[4 * (2 * t + i % 2) + k / 2 % 4].b[k / 8], k % 2);
+}
+
+BUILTIN u32 add_bf16x2(u32 a, u32 b) {
+    auto sum = [&](int half) {
+        u32 bits = __builtin_bit_cast(u32, sim::widen_bf16(a, half) + sim::widen_bf16(b, half));
+        return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return sum(0) | sum(1) << 16;
 }
 
 BUILTIN void mma_m16n8k32_s8(int (&c)[4], Words4 a, u32 b0, u32 b1) {

@@ -39,6 +39,8 @@ pub struct Declared {
     pub memories: Vec<MemoryShape>,
     pub ffns: Vec<Ffn>,
     pub mixers: Vec<Mixer>,
+    /// The output matrix of all draft passes.
+    pub draft_head: Option<Matrix>,
     /// The values that a target pass brings along for each row, or 0 if the model has not said.
     pub input_width: usize,
 }

@@ -135,7 +135,7 @@ pub trait Backend: Send {
 
     /// The best tokens of the last pass's output number `output`, counted from the start of `pass.outputs`.
     fn summary(&self, output: usize) -> Summary<'_>;
-    /// All logits of that output.
+    /// All logits of that output. For a draft pass they may be rough, and its summary may lack some of the best tokens.
     fn logits(&mut self, output: usize) -> Result<&[f32]>;
 
     /// Copies out the state that cannot be rewound, as it is after the slot's committed rows: DeltaNet matrices and

@@ -41,6 +41,12 @@ pub enum Stage {
     Chain,
 }
 
+impl Stage {
+    pub fn is_draft(self) -> bool {
+        matches!(self, Self::Draft | Self::Chain)
+    }
+}
+
 /// A vector for each of a pass's rows. A backend has them written where it needs them, and perhaps in mid-pass.
 pub trait Embeddings {
     /// The values of all the rows.

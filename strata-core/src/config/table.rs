@@ -27,6 +27,7 @@ const BACKENDS: Choice<BackendChoice> = Choice(&[
 pub enum SimdChoice {
     Auto,
     Avx512,
+    AvxVnni,
     Avx2,
     Portable,
 }
@@ -34,6 +35,7 @@ pub enum SimdChoice {
 const SIMD: Choice<SimdChoice> = Choice(&[
     ("auto", SimdChoice::Auto),
     ("avx512", SimdChoice::Avx512),
+    ("avx_vnni", SimdChoice::AvxVnni),
     ("avx2", SimdChoice::Avx2),
     ("portable", SimdChoice::Portable),
 ]);
@@ -174,6 +176,9 @@ settings! {
     adapt_decay: f32 = "0.96", Real(0.0..=1.0), Same;
     /// The share of missed experts that the GPU reads over PCIe while the CPU computes the rest. `auto` measures.
     pcie_frac: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Same;
+    /// Cuts a decode step into two micro-batches, so that one computes while the other waits for its missed experts.
+    /// `auto` does while that measures faster.
+    micro_batches: Option<bool> = "auto", Auto(Flag), Same;
 
     /// Records each shape of decode step once, and replays it as a GPU graph.
     graphs: bool = "true", Flag, Same;
@@ -200,13 +205,15 @@ settings! {
     spec: usize = "8", Whole(1..=8), Same;
     /// A draft token is not verified if the MTP head gives it a lower probability than this.
     spec_min_p: f32 = "0", Real(0.0..=1.0), Same;
+    /// Drafts read a 2-bit copy of the output matrix, and compute exact logits only for a short list of tokens.
+    draft_shortlist: bool = "true", Flag, Same;
     /// Mixes the residual streams for all tokens of a decode step in one launch.
     head_mix_multi: bool = "true", Flag, Same;
     /// A decode step of one token writes the recurrent state itself and needs no commit step.
     one_token_commit: bool = "true", Flag, Same;
-    /// Runs the MTP head's shared expert on a second stream.
+    /// Computes the MTP head's shared expert beside its routing, and not among its routed experts.
     mtp_shared_branch: bool = "true", Flag, Same;
-    /// Runs each layer's shared expert on a second stream.
+    /// The same for each layer's shared expert.
     sh_stream: bool = "true", Flag, Same;
     /// Replaces a low-ranked missed expert by one in VRAM whose router logit is within this margin. 0 is off.
     route_resident: f32 = "0", Real(0.0..=100.0), Lossy;

@@ -68,7 +68,8 @@ impl Model {
         let routed = experts.map(|expert| Routed { expert, rows: random.u32(..20).saturating_sub(13) });
         let routed: Vec<_> = routed.filter(|routed| routed.rows > 0).collect();
         let mut places = vec![Place::Cpu; routed.len()];
-        self.tier.place(layer, &routed, (1.5 * random.f32()).min(1.0), &mut places);
+        let whole = super::vram::MicroBatch { index: 0, of: 1 };
+        self.tier.place(layer, whole, &routed, |misses| misses.min(random.usize(..=misses * 3 / 2)), &mut places);
 
         let mut on_gpu = Vec::new();
         for (routed, place) in routed.iter().zip(places) {

@@ -21,7 +21,7 @@ mod vram;
 
 pub use compute::{ExpertCompute, Job, Route};
 pub use files::{FileTier, read_packed};
-pub use pcie::PcieShare;
+pub use pcie::{GpuTimes, PcieShare};
 pub use profile::{Layer, Profile};
 pub use ram::{RamTier, STAGED_EXPERTS};
 pub use ram_budget::{Demand, RamBudget, RamDemand, RamMode, divide_ram};

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::ops::DerefMut;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::compute::{ExpertCompute, Job, Route};
 use super::files::FileTier;
 use super::pcie::PcieShare;
 use super::profile::Profile;
 use super::ram::{IsSpare, RamTier};
-use super::vram::{Load, Place, Routed, VramTier};
+use super::vram::{Load, MicroBatch, Place, Routed, VramTier};
 use crate::Result;
 use crate::backend::Counters;
 
@@ -47,6 +47,8 @@ pub struct ExpertStore<Ram> {
     arriving: Vec<Load>,
     /// This pass's fetches into slots. They count as resident before the GPU has copied them.
     admitted: Vec<Load>,
+    /// Of this pass.
+    micro_batches: usize,
 }
 
 impl<Ram: HeldRam> ExpertStore<Ram> {
@@ -66,6 +68,7 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
             counters: Counters::default(),
             arriving: Vec::with_capacity(most_swaps),
             admitted: Vec::new(),
+            micro_batches: 1,
         }
     }
 
@@ -97,22 +100,35 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
         }
     }
 
-    pub fn begin_pass(&mut self) {
+    pub fn begin_pass(&mut self, micro_batches: usize) {
         self.admitted.clear();
+        self.micro_batches = micro_batches;
+        self.pcie.begin_pass();
     }
 
-    /// Decides who computes each of the distinct experts that a window routes to in one layer.
-    /// A GPU that reads them `in_place`, as an APU does, takes all that it can reach.
-    pub fn place(&mut self, layer: usize, routed: &[Routed], in_place: bool, places: &mut [Place]) {
+    /// Decides who computes each of the distinct experts that a micro-batch routes to in one layer, and tells how long
+    /// its fetches should wait. A GPU that reads experts `in_place`, as an APU does, takes all that it can reach.
+    pub fn place(
+        &mut self,
+        layer: usize,
+        micro_batch: usize,
+        routed: &[Routed],
+        in_place: bool,
+        places: &mut [Place],
+    ) -> Duration {
+        let now = Instant::now();
+        if self.micro_batches == 1 {
+            self.pcie.drain(now);
+        }
         let ram = &mut self.ram[layer];
         let is_at_hand = |routed: &Routed| {
             let expert = routed.expert as usize;
             ram.is_pinned() && ram.offset(expert).is_some() || self.vram.offset(layer, expert).is_some()
         };
-        let usual = if in_place { 1.0 } else { self.pcie.share() };
         // While some miss must come from the files, the CPU has time for the others, and may give their places away.
-        let share = if routed.iter().all(is_at_hand) { self.fixed_share.unwrap_or(usual) } else { 0.0 };
-        self.vram.place(layer, routed, share, places);
+        let share = if routed.iter().all(is_at_hand) { self.fixed_share.or(in_place.then_some(1.0)) } else { Some(0.0) };
+        let micro_batch = MicroBatch { index: micro_batch, of: self.micro_batches };
+        self.vram.place(layer, micro_batch, routed, |misses| self.pcie.fetches(misses, share, now), places);
         for (routed, &place) in routed.iter().zip(&*places) {
             let expert = routed.expert as usize;
             match place {
@@ -127,6 +143,8 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
                 Place::Cpu => {}
             }
         }
+        let fetches = places.iter().filter(|place| matches!(place, Place::Fetch(_)) && !in_place).count();
+        self.pcie.enqueue(fetches, now)
     }
 
     /// The slots that a failed window may have left unfilled. RAM holds every expert if there are any.
@@ -284,7 +302,7 @@ mod tests {
             for _ in 0..60 {
                 for layer in 0..2 {
                     let routed = [Routed { expert: random.u32(..LOST as u32), rows: random.u32(1..5) }];
-                    store.place(layer, &routed, false, &mut [Place::Cpu]);
+                    store.place(layer, 0, &routed, false, &mut [Place::Cpu]);
                 }
                 store.vram.rank(4);
                 let started = store.start_swaps(|ram, copy| {

@@ -1,7 +1,9 @@
 //! The tier on small cases and against a synthetic router, PCIe's controller, and profile files.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use super::vram::MicroBatch;
 
 use fastrand::Rng;
 
@@ -20,7 +22,8 @@ fn fresh(layers: &[Layer], budget: VramBudget) -> VramTier {
 
 fn place(tier: &mut VramTier, layer: usize, routed: &[Routed], pcie_share: f32) -> Vec<Place> {
     let mut places = vec![Place::Cpu; routed.len()];
-    tier.place(layer, routed, pcie_share, &mut places);
+    let fetches = |misses| (pcie_share * misses as f32).round() as usize;
+    tier.place(layer, MicroBatch { index: 0, of: 1 }, routed, fetches, &mut places);
     places
 }
 
@@ -52,7 +55,8 @@ fn pcie_gets_its_share_of_lone_misses_and_the_busiest_first() {
         place(&mut tier, 0, &routed([1, 4, 1, 2]), 0.5),
         [Place::Cpu, Place::Fetch(0), Place::Cpu, Place::Fetch(8)]
     );
-    assert_eq!((0..100).filter(|_| place(&mut tier, 0, &routed([1]), 0.25) != [Place::Cpu]).count(), 25);
+    let mut controller = PcieShare::new(25e9, 5, 1 << 20);
+    assert_eq!((0..100).map(|_| controller.fetches(1, Some(0.25), Instant::now())).sum::<usize>(), 25);
 }
 
 #[test]
@@ -169,84 +173,30 @@ fn adapting_beats_a_fixed_profile_and_least_recently_used() {
 }
 
 #[test]
-fn pcie_share_settles_where_both_sides_end_together() {
+fn misses_are_shared_in_whole_experts_so_that_the_layer_ends_soonest() {
+    let micros = Duration::from_micros;
     let mut controller = PcieShare::new(25e9, 5, 1 << 20);
-    assert!((controller.share() - 0.5).abs() < 1e-3);
-    for cpu_microseconds in [120.0, 15.0] {
-        let ends = |fetched: f32| [60.0 + 40.0 * fetched, cpu_microseconds * (100.0 - fetched)];
-        for _ in 0..500 {
-            let fetched = (controller.share() * 100.0).round();
-            let [pcie, cpu] = ends(fetched).map(|time| Duration::from_secs_f32(time / 1e6));
-            controller.measure_pcie(fetched as usize, pcie);
-            controller.measure_cpu(100 - fetched as usize, cpu);
+    let now = Instant::now();
+    // The CPU's time for an expert, and the best number of fetches for 0 to 6 misses.
+    for (cpu, best) in [(130, [0, 1, 2, 3, 3, 4, 5]), (17, [0, 0, 0, 0, 1, 1, 1])] {
+        for _ in 0..10_000 {
+            controller.measure_gpu(GpuTimes { fetches: 2, first_part: micros(70), second_part: micros(20) });
+            controller.measure_gpu(GpuTimes { fetches: 0, first_part: micros(15), second_part: micros(20) });
+            controller.measure_cpu(1, micros(cpu));
         }
-        let settled = controller.share();
-        let [pcie, cpu] = ends(settled * 100.0);
-        assert!((pcie / cpu - 1.0).abs() < 0.02, "{pcie} and {cpu}");
         controller.measure_cpu(5, Duration::from_secs(1));
-        assert!(controller.share() - settled < 0.01, "one stall changes little");
+        assert_eq!([0, 1, 2, 3, 4, 5, 6].map(|misses| controller.fetches(misses, None, now)), best, "{cpu}");
     }
-}
-
-fn original_profile(shape: [u32; 2], ranking: &[[u32; 2]]) -> Vec<u8> {
-    let header = [u32::from_le_bytes(*b"STRP"), 1, shape[0], shape[1], 0, ranking.len() as u32];
-    let pairs = ranking.iter().map(|[layer, expert]| layer | expert << 16);
-    header.into_iter().chain(pairs).chain(0..shape[0] * shape[1]).flat_map(u32::to_le_bytes).collect()
-}
-
-#[test]
-fn the_originals_profile_is_read_and_learning_is_saved_beside_it() {
-    let folder = tempfile::tempdir().unwrap();
-    let layers = layers(&[(3, 1), (3, 1)]);
-    let path = folder.path().join("shipped.bin");
-    let original = original_profile([2, 3], &[[1, 2], [0, 1], [1, 0]]);
-    assert_eq!(Profile::load(&path, &layers).unwrap(), Profile::uniform(&layers));
-    std::fs::write(&path, &original).unwrap();
-    let load =
-        || VramTier::new(&layers, VramBudget { slots: 2, ..UNLIMITED }, &Profile::load(&path, &layers).unwrap(), DECAY);
-    let mut tier = load();
-    assert_eq!(residents(&tier), [(0, 1), (1, 2)]);
-    tier.count_prompt(0, &[0, 0, 5000], 5000);
-    tier.profile().save(&path).unwrap();
-    assert_eq!(load().profile(), tier.profile());
-    assert_eq!(residents(&load()), [(0, 2), (1, 2)]);
-    assert_eq!((std::fs::read(&path).unwrap(), folder.path().read_dir().unwrap().count()), (original, 2));
+    // While PCIe is busy with the other micro-batch, fetches wait, and the CPU takes more.
+    assert_eq!(controller.enqueue(3, now), Duration::ZERO);
+    assert_eq!(controller.fetches(6, None, now), 0);
+    assert!((micros(80)..micros(105)).contains(&controller.enqueue(1, now)));
 }
 
 #[test]
-fn a_bad_profile_is_refused_with_its_cause() {
-    let folder = tempfile::tempdir().unwrap();
-    let shape = layers(&[(3, 1), (3, 1)]);
-    let path = folder.path().join("new/profile");
-    Profile::uniform(&shape).save(&path).unwrap();
-    let ours = std::fs::read(&path).unwrap();
-    let refusal = |bytes: &[u8]| {
-        std::fs::write(&path, bytes).unwrap();
-        Profile::load(&path, &shape).unwrap_err().to_string()
-    };
-    assert!(refusal(b"<html>").ends_with("new/profile: this is not an expert profile"));
-    assert!(refusal(&ours[..ours.len() - 1]).contains("cut short"));
-    assert!(refusal(&original_profile([48, 3], &[])).contains("a model with 48 layers, and this has 2"));
-    assert!(refusal(&original_profile([2, 3], &[[0, 3]])).contains("expert 3 of layer 0"));
-}
-
-#[test]
-fn fuzz_a_profile_is_refused_or_usable() {
-    let folder = tempfile::tempdir().unwrap();
-    let shape = layers(&[(3, 1), (3, 1)]);
-    let path = folder.path().join("profile");
-    Profile::uniform(&shape).save(&path).unwrap();
-    let samples = [std::fs::read(&path).unwrap(), original_profile([2, 3], &[[1, 2], [0, 1]])];
-    strata_sim::fuzz(20_000, |random| {
-        let mut bytes = samples[random.usize(..2)].clone();
-        strata_sim::damage(&mut bytes, random);
-        let mut profile = Profile::uniform(&shape);
-        if profile.parse(&bytes[..bytes.len() - random.usize(..3)]).is_ok() {
-            assert!(profile.counts().iter().all(|count| count.is_finite() && count.is_sign_positive()));
-            assert_eq!(
-                VramTier::new(&shape, VramBudget { slots: 2, ..UNLIMITED }, &profile, DECAY).residents().count(),
-                2
-            );
-        }
-    });
+fn a_side_that_was_slow_is_tried_again() {
+    let mut controller = PcieShare::new(50e9, 1, 1 << 20);
+    let now = Instant::now();
+    assert_eq!(controller.fetches(3, None, now), 3);
+    assert!((0..10_000).any(|_| controller.fetches(3, None, now) < 3));
 }

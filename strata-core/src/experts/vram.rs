@@ -30,6 +30,13 @@ pub struct Routed {
     pub rows: u32,
 }
 
+/// One of a window's micro-batches, which run side by side.
+#[derive(Debug, Clone, Copy)]
+pub struct MicroBatch {
+    pub index: usize,
+    pub of: usize,
+}
+
 /// Who computes a routed expert, and from which offset of the VRAM region.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Place {
@@ -103,8 +110,6 @@ pub struct VramTier {
     usable: usize,
     bytes: usize,
     window: u32,
-    /// The fraction of a fetch that earlier layers owe PCIe.
-    owed: f32,
     /// Whether a fetched expert may take a resident's slot.
     pub keeps_fetches: bool,
     /// The prefill workspace never borrows the slots before this offset.
@@ -160,7 +165,6 @@ impl VramTier {
             experts,
             bytes,
             window: 1,
-            owed: 0.0,
             keeps_fetches: true,
             kept_bytes: usize::MAX,
         }
@@ -219,9 +223,17 @@ impl VramTier {
         self.spans.iter().enumerate().map(order).collect()
     }
 
-    /// Decides who computes each of a layer's distinct routed experts. PCIe gets `pcie_share` of the misses,
-    /// and of them those most worth keeping. A fetch never overwrites an expert that this window or the last has used.
-    pub fn place(&mut self, layer: usize, routed: &[Routed], pcie_share: f32, places: &mut [Place]) {
+    /// Decides who computes each of a layer's distinct routed experts. PCIe gets `fetches(misses)` of the misses, and of
+    /// them those most worth keeping. A fetch never overwrites an expert that this window or the last has used, nor the
+    /// staging slots of another micro-batch.
+    pub fn place(
+        &mut self,
+        layer: usize,
+        micro_batch: MicroBatch,
+        routed: &[Routed],
+        fetches: impl FnOnce(usize) -> usize,
+        places: &mut [Place],
+    ) {
         let Span { experts: ref span, class } = self.spans[layer];
         let first = span.start;
         let experts = &mut self.experts[span.clone()];
@@ -238,9 +250,8 @@ impl VramTier {
             }
         }
 
-        let wanted = self.owed + pcie_share * self.misses.len() as f32;
-        let fetches = (wanted as usize).min(self.misses.len()).min(self.staging.len());
-        self.owed = wanted.fract();
+        let staging = self.staging.len() / micro_batch.of;
+        let fetches = fetches(self.misses.len()).min(staging);
         self.misses.sort_unstable();
         for turn in 0..fetches {
             let miss = self.misses[self.misses.len() - 1 - turn];
@@ -251,7 +262,7 @@ impl VramTier {
             if let Some(offset) = slot {
                 self.experts[index].home = Home::Resident(offset);
             }
-            places[miss.index()] = Place::Fetch(slot.unwrap_or(self.staging[turn]));
+            places[miss.index()] = Place::Fetch(slot.unwrap_or(self.staging[micro_batch.index * staging + turn]));
         }
     }
 

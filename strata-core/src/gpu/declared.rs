@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::args::{DELTA_TAPS, DELTA_WIDTH, HEAD_WIDTH, MAX_USED, Weights};
 use super::driver::Device;
-use super::matmul::{MixSlices, hidden_shared_bytes, mix_up_shared_bytes};
+use super::matmul::{MixShares, hidden_shared_bytes, mix_up_shared_bytes};
 use super::workspace::MIX_PARTIALS;
 use crate::Result;
 use crate::backend::{Declared, ExpertLayer, Matrix};
@@ -59,7 +59,7 @@ impl Declared {
         let source = |matrix: Matrix| &self.matrices[matrix.id];
         let experts = self.expert_layers.iter().map(ExpertLayer::shape);
 
-        // A mixer's `down` and `inject` are multiplied in slices, which always fit.
+        // A mixer's `down` and `inject` are multiplied a stream at a time.
         let sliced = self.mixers.iter().flat_map(|mixer| [Some(mixer.down), mixer.inject]).flatten();
         let sliced: HashSet<_> = sliced.map(|matrix| matrix.id).collect();
         let whole = self.matrices.iter().enumerate().filter(|(id, _)| !sliced.contains(id)).map(|(_, matrix)| matrix);
@@ -76,9 +76,10 @@ impl Declared {
             let sizes = |matrix| Weights::sizes_of(source(matrix));
             let streams = mixer.down.columns / mixer.norm.group;
             fits(source(mixer.up), mix_up_shared_bytes(&sizes(mixer.up), streams, 1))?;
-            let slices = MixSlices::new(&sizes(mixer.down), &mixer.inject.map(sizes).unwrap_or_default(), streams);
+            let shares = MixShares::new(sizes(mixer.down), mixer.inject.map(sizes).unwrap_or_default(), streams);
+            fits(source(mixer.down), shares.least_shared_bytes())?;
             ensure!(
-                streams * slices.pieces * slices.partial_floats <= MIX_PARTIALS,
+                streams * shares.partial_floats() <= MIX_PARTIALS,
                 Config,
                 "tensor {} mixes {streams} streams at a rank of {}, which is too large for the GPU kernels; set \
                  backend to cpu",

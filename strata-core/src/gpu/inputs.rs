@@ -1,7 +1,7 @@
 //! Where in host memory the GPU finds a pass's header and embeddings.
 
 use super::Context;
-use super::args::WINDOW;
+use super::args::{PassHeader, WINDOW};
 use super::driver::Gpu;
 use super::mapped::Mapped;
 use super::pointer::Ptr;
@@ -37,7 +37,7 @@ impl InputBuffers {
         Ok(Self { window: InputBuffer::new(gpu, 2 * WINDOW * widest)?, chunk, max_rows })
     }
 
-    pub fn inputs(&mut self, gpu: &Gpu, header: Ptr<f32>, pass: &Pass) -> Result<Inputs<'_>> {
+    pub fn inputs(&mut self, gpu: &Gpu, headers: [Ptr<PassHeader>; 2], pass: &Pass) -> Result<Inputs<'_>> {
         let rows = pass.rows.len();
         let floats = pass.embeddings.floats();
         let buffer = if rows <= WINDOW {
@@ -47,14 +47,15 @@ impl InputBuffers {
             let kept = self.chunk.take().filter(|buffer| buffer.floats >= needed);
             self.chunk.insert(kept.map_or_else(|| InputBuffer::new(gpu, needed), Ok)?)
         };
-        Ok(Inputs { memory: &buffer.memory, header, embeddings: buffer.first, ngrams: buffer.first.skip(floats) })
+        Ok(Inputs { memory: &buffer.memory, headers, embeddings: buffer.first, ngrams: buffer.first.skip(floats) })
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     memory: &'a Mapped,
-    pub header: Ptr<f32>,
+    /// One for each micro-batch.
+    pub headers: [Ptr<PassHeader>; 2],
     pub embeddings: Ptr<f32>,
     pub ngrams: Ptr<f32>,
 }

@@ -23,16 +23,23 @@ pub struct Family<Args> {
     general: Kernel<Args>,
     floats: Option<Kernel<Args>>,
     quantised: Vec<(Format, Kernel<Args>)>,
+    /// The most threads in a block of those.
+    quantised_threads: usize,
 }
 
 impl<Args: Pod> Family<Args> {
-    fn load(modules: &Kernels, name: &str, early: bool) -> Result<Self> {
+    fn load(modules: &Kernels, name: &str, quantised_threads: usize, early: bool) -> Result<Self> {
         let find = |suffix: &str| Ok(modules.find(&format!("{name}_{suffix}"))?.map(|found| Kernel::new(found, early)));
         let mut quantised = Vec::new();
         for &format in Format::ALL.iter().filter(|format| format.is_quantised()) {
             quantised.extend(find(&format!("{format:?}"))?.map(|kernel| (format, kernel)));
         }
-        Ok(Self { general: Kernel::new(modules.function(name)?, early), floats: find("floats")?, quantised })
+        let general = Kernel::new(modules.function(name)?, early);
+        Ok(Self { general, floats: find("floats")?, quantised, quantised_threads })
+    }
+
+    pub fn general(&self) -> &Kernel<Args> {
+        &self.general
     }
 
     /// The kernel for a launch with these matrices, and the most threads in its blocks.
@@ -48,19 +55,21 @@ impl<Args: Pod> Family<Args> {
             .iter()
             .find(|(format, _)| *format == first)
             .filter(|_| formats.all(|format| format == first));
-        own.map_or((&self.general, MATMUL_THREADS), |(_, kernel)| (kernel, NARROW_THREADS))
+        own.map_or((&self.general, MATMUL_THREADS), |(_, kernel)| (kernel, self.quantised_threads))
     }
 }
 
 macro_rules! kernels {
     (
-        by_format { $($family:ident($family_args:ty),)+ }
+        by_format { $($family:ident($family_args:ty, $threads:expr),)+ }
+        on_some_gpus { $($optional:ident($optional_args:ty),)+ }
         awaiting { $($early:ident($early_args:ty),)+ }
         plain { $($name:ident($args:ty),)+ }
     ) => {
         /// Every kernel, looked up at the start because a driver may block while it loads one.
         pub struct Catalogue {
             $(pub $family: Family<$family_args>,)+
+            $(pub $optional: Option<Kernel<$optional_args>>,)+
             $(pub $early: Kernel<$early_args>,)+
             $(pub $name: Kernel<$args>,)+
             pub modules: Kernels,
@@ -71,7 +80,8 @@ macro_rules! kernels {
                 let modules = Kernels::load(gpu, settings)?;
                 let early = settings.early_start && modules.can_start_early();
                 Ok(Self {
-                    $($family: Family::load(&modules, stringify!($family), early)?,)+
+                    $($family: Family::load(&modules, stringify!($family), $threads, early)?,)+
+                    $($optional: modules.find(stringify!($optional))?.map(|found| Kernel::new(found, early)),)+
                     $($early: Kernel::new(modules.function(stringify!($early))?, early),)+
                     $($name: Kernel::new(modules.function(stringify!($name))?, false),)+
                     modules,
@@ -81,14 +91,18 @@ macro_rules! kernels {
     };
 }
 
-// The first two kinds call `await_inputs`, so they may start before the kernel ahead has ended.
+// All but the last kind call `await_earlier`, so they may start before the kernel ahead has ended.
 kernels! {
     by_format {
-        project(ProjectArgs),
-        mix_down(MixArgs),
-        mix_up(MixArgs),
-        ffn_hidden(FfnArgs),
-        ffn_output(FfnArgs),
+        project(ProjectArgs, PROJECT_THREADS),
+        mix_down(MixArgs, MATMUL_THREADS),
+        mix_up(MixArgs, MATMUL_THREADS),
+        ffn_hidden(FfnArgs, EXPERT_THREADS),
+        ffn_output(FfnArgs, EXPERT_THREADS),
+    }
+    on_some_gpus {
+        mix_down_tiles(MixArgs),
+        mix_up_tiles(MixArgs),
     }
     awaiting {
         repeat(RepeatArgs),
@@ -109,11 +123,12 @@ kernels! {
         ngram_gate(NgramArgs),
         ngram_convolve(NgramArgs),
         ngram_remember(NgramArgs),
-        route(MoeArgs),
-        fetch(MoeArgs),
+        route(RouteArgs),
+        take_placements(MoeArgs),
         combine(MoeArgs),
         rank_logits(SummaryArgs),
         summarise_logits(SummaryArgs),
+        shortlist(ShortlistArgs),
     }
     plain {
         delta_prepare(DeltaArgs),
@@ -129,6 +144,7 @@ kernels! {
         place_rows(ChunkRouteArgs),
         expand(ExpandArgs),
         widen_rows(WidenArgs),
+        coarsen(ShortlistArgs),
     }
 }
 

@@ -4,27 +4,37 @@
 //! A prefill chunk is queued afresh, in a workspace that it borrows from the expert cache.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use super::Context;
-use super::args::{LogitSummary, PassHeader, PassRow, PassRun, WINDOW};
+use super::args::WINDOW;
 use super::driver::{DeviceMemory, Graph, Stream};
+use super::header::Headers;
 use super::inputs::InputBuffers;
-use super::mapped::Mapped;
+use super::micro_batch::{MICRO_BATCH_ROWS, Part, Splitter};
 use super::offload::{ExpertOffload, RetainedState};
 use super::plan::{Layout, Plan, PrefillWorkspace};
-use super::pointer::{Cursor, Ptr};
-use super::record::{PassContext, Recorder};
+use super::pointer::Cursor;
+use super::record::{PassContext, Recorded, Recorder};
+use super::summaries::Summaries;
 use super::weights::Uploader;
-use super::workspace::header_bytes;
 use crate::backend::{Buffer, Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
 use crate::error::ensure;
 use crate::experts::ExpertCompute;
 use crate::pool::Pool;
 use crate::{ErrorKind, Result};
 
+/// How a pass is launched.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Launch {
+    /// Kernel by kernel. None of them waits for the host.
+    Stepped,
+    Graph,
+    MicroBatches,
+}
+
 pub struct Loaded {
-    /// Each with its expert layers in order.
-    graphs: HashMap<PassShape, (Graph, Vec<usize>)>,
+    graphs: HashMap<(PassShape, Part), (Graph, Recorded)>,
     pub layout: Layout,
     pub offload: ExpertOffload,
     pub footprint: Footprint,
@@ -32,17 +42,12 @@ pub struct Loaded {
     prefill: Option<PrefillWorkspace>,
     /// Whether the last target pass, and the last draft pass, left their results in the prefill workspace.
     in_prefill: [bool; 2],
-    sequence: u32,
-    mapped: Mapped,
-    header: Ptr<PassHeader>,
+    splitter: Splitter,
+    headers: Headers,
+    summaries: Summaries,
     input_buffers: InputBuffers,
     logits: Vec<f32>,
     _fixed: DeviceMemory,
-}
-
-/// A pass takes a number for itself and one for each expert layer.
-fn next_sequence(context: &Context, sequence: u32) -> u32 {
-    sequence.wrapping_add(context.declared.expert_layers.len() as u32 + 1)
 }
 
 impl Loaded {
@@ -59,9 +64,10 @@ impl Loaded {
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
         let input_buffers = InputBuffers::new(context, max_rows)?;
-        let (mapped, (header, summaries)) =
-            Mapped::new(gpu, |cursor| (cursor.take::<u8>(header_bytes(max_rows)).cast(), cursor.take(WINDOW)))?;
-        layout.logits.summaries = summaries;
+        let headers = Headers::new(context, max_rows)?;
+        let summaries = Summaries::new(gpu)?;
+        layout.logits.summaries = summaries.summaries;
+        layout.shortlists = summaries.shortlists;
         stream.fill(fixed.address(), 0, fixed_bytes)?;
         layout.cells.allocate_ram(gpu)?;
 
@@ -73,6 +79,7 @@ impl Loaded {
         };
         let mut uploader = Uploader::new(gpu, stream, pool, &mut advance, total as usize)?;
         layout.weights.load(declared, &mut uploader)?;
+        layout.weights.make_coarse_head(context)?;
         let offload = ExpertOffload::load(
             context,
             slots,
@@ -94,9 +101,9 @@ impl Loaded {
             max_rows,
             prefill: None,
             in_prefill: [false; 2],
-            sequence: 0,
-            mapped,
-            header,
+            splitter: Splitter::default(),
+            headers,
+            summaries,
             input_buffers,
             logits: vec![0.0; vocabulary],
             _fixed: fixed,
@@ -105,86 +112,161 @@ impl Loaded {
 
     pub fn run(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, pass: &Pass, program: Program) -> Result<()> {
         self.settle_workspace(context, pass)?;
-        let can_repeat = self.write_header(context, pass)?;
+        let prefers_log = !pass.is_chunk && self.offload.is_watched(context);
+        let can_repeat = self.headers.begin(context, pass, &mut self.layout.recurrent, prefers_log)?;
         // A draft that goes wrong is only a poor guess: its KV cache entry is written before its experts are asked for.
-        let is_draft = matches!(pass.stage, Stage::Draft | Stage::Chain);
-        self.launch(context, cpu, pass, program, self.offload.may_wait(context, is_draft || can_repeat))?;
-        if !self.offload.is_abandoned() {
-            return Ok(());
+        let is_draft = pass.stage.is_draft();
+        let how = self.choose_launch(context, pass, is_draft || can_repeat);
+        self.launch(context, cpu, pass, program, how)?;
+        if self.offload.is_abandoned() {
+            if how == Launch::MicroBatches {
+                self.splitter.pause();
+            }
+            self.offload.recover(context)?;
+            if !is_draft {
+                ensure!(can_repeat, Internal, "the GPU waited for the CPU for longer than gpu_timeout_ms");
+                context.log.debug("the GPU could wait no longer for the CPU, so a window is computed again");
+                self.headers.rewind();
+                self.launch(context, cpu, pass, program, Launch::Stepped)?;
+            }
         }
-        self.offload.recover(context)?;
-        if is_draft {
-            return Ok(());
+        if is_draft && self.layout.weights.coarse_head.is_some() {
+            self.summaries.merge_shortlists(pass.outputs.len());
         }
-        ensure!(can_repeat, Internal, "the GPU waited for the CPU for longer than gpu_timeout_ms");
-        context.log.debug("the GPU could wait no longer for the CPU, so a window is computed again");
-        self.rewind_header(context);
-        self.launch(context, cpu, pass, program, false)
+        Ok(())
     }
 
-    /// Computes the pass in the header. A graph's kernels wait for the host, and no others do.
+    /// Whether a draft pass continues from results in the prefill workspace.
+    fn gathers_from_prefill(&self, pass: &Pass) -> bool {
+        pass.stage.is_draft() && self.in_prefill[usize::from(pass.stage == Stage::Chain)]
+    }
+
+    fn choose_launch(&mut self, context: &Context, pass: &Pass, can_abandon: bool) -> Launch {
+        let settings = &context.settings;
+        let wants_graph = settings.graphs && !settings.stepped && !settings.dbg_nan;
+        let has_graph = !pass.is_chunk && !self.gathers_from_prefill(pass);
+        if !(wants_graph && has_graph && self.offload.may_wait(context, can_abandon)) {
+            return Launch::Stepped;
+        }
+        let splits = can_abandon && self.can_split(pass) && self.splitter.splits(settings.micro_batches);
+        if splits { Launch::MicroBatches } else { Launch::Graph }
+    }
+
+    fn can_split(&self, pass: &Pass) -> bool {
+        pass.stage == Stage::Target && (2..=2 * MICRO_BATCH_ROWS).contains(&pass.rows.len()) && self.offload.serves_two()
+    }
+
     fn launch(
         &mut self,
         context: &Context,
         cpu: &mut dyn ExpertCompute,
         pass: &Pass,
         program: Program,
-        allows_graph: bool,
+        how: Launch,
     ) -> Result<()> {
-        let Context { stream, settings, .. } = context;
+        let began = Instant::now();
         let rows = pass.rows.len();
-        let is_chunk = pass.is_chunk;
-        let inputs = self.input_buffers.inputs(&context.gpu, self.header.cast(), pass)?;
-        let gathers_from_prefill = match pass.stage {
-            Stage::Target | Stage::Head => false,
-            Stage::Draft => self.in_prefill[0],
-            Stage::Chain => self.in_prefill[1],
-        };
-        self.in_prefill[usize::from(matches!(pass.stage, Stage::Draft | Stage::Chain))] = is_chunk;
-        self.offload.begin_pass(self.sequence, cpu.pool())?;
+        let parts: &[Part] = if how == Launch::MicroBatches { &[Part::First, Part::Second] } else { &[Part::Whole] };
+        // SAFETY: no pass is running.
+        unsafe { self.headers.write(context, pass, parts.iter().map(|part| part.rows(rows))) };
+        self.offload.begin_pass(self.headers.sequence, parts.len(), cpu.pool())?;
+        let graphs = self.graphs.len();
+        let has_graphs = how != Launch::Stepped
+            && match self.record_graphs(context, cpu, pass, program, parts) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    return self.launch(context, cpu, pass, program, Launch::Stepped);
+                }
+                recorded => recorded.map(|()| true)?,
+            };
+        if has_graphs {
+            self.replay(context, cpu, pass, parts)?;
+        } else {
+            let recorded = self.record(context, cpu, pass, program, Part::Whole, false)?;
+            self.offload.end_pass(context, cpu.pool(), pass, &recorded.layers)?;
+        }
+        self.in_prefill[usize::from(pass.stage.is_draft())] = pass.is_chunk;
+        context.stream.synchronize()?;
+        if has_graphs && self.can_split(pass) && self.graphs.len() == graphs {
+            self.splitter.measure(how == Launch::MicroBatches, began.elapsed(), self.offload.least_miss_time());
+        }
+        Ok(())
+    }
 
-        let workspace = |in_prefill| {
-            self.prefill.as_ref().filter(|_| in_prefill).map_or(&self.layout.window, |prefill| &prefill.workspace)
-        };
+    /// Records the graphs of these parts, and that of a head which they leave out, unless they are there.
+    fn record_graphs(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        pass: &Pass,
+        program: Program,
+        parts: &[Part],
+    ) -> Result<()> {
+        for &part in parts {
+            let key = (pass.shape(), part);
+            if !self.graphs.contains_key(&key) {
+                let mut recorded = Recorded::default();
+                let record = || self.record(context, cpu, pass, program, part, true).map(|found| recorded = found);
+                let graph = part.stream(context).capture(record)?;
+                self.graphs.insert(key.clone(), (graph, recorded));
+            }
+            if let Some((x, head)) = self.graphs[&key].1.head {
+                self.record_graphs(context, cpu, pass, &|ops| ops.head(x, &head), &[Part::Head])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a part's kernels.
+    fn record(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        pass: &Pass,
+        program: Program,
+        part: Part,
+        replayed: bool,
+    ) -> Result<Recorded> {
+        let gathers_from_prefill = self.gathers_from_prefill(pass);
+        let layout = &self.layout;
+        let workspace =
+            |in_prefill| self.prefill.as_ref().filter(|_| in_prefill).map_or(&layout.window, |prefill| &prefill.workspace);
+        let second = (part == Part::Second)
+            .then(|| layout.second.with_rows_of(&layout.window, part.rows(pass.rows.len()).start, &context.declared));
         let pass_context = PassContext {
             context,
-            layout: &self.layout,
-            workspace: workspace(is_chunk),
+            layout,
+            workspace: second.as_ref().unwrap_or(workspace(pass.is_chunk)),
             earlier: workspace(gathers_from_prefill),
             ring: self.prefill.as_ref().map(|prefill| prefill.ring).unwrap_or_default(),
-            inputs,
+            inputs: self.input_buffers.inputs(&context.gpu, self.headers.places, pass)?,
             pass,
-            replayed: allows_graph
-                && settings.graphs
-                && !settings.stepped
-                && !settings.dbg_nan
-                && !is_chunk
-                && !gathers_from_prefill,
+            part,
+            replayed,
         };
-        if pass_context.replayed {
-            if !self.graphs.contains_key(&pass.shape()) {
-                let mut layers = Vec::new();
-                let graph = stream.capture(|| {
-                    Recorder::record(pass_context, &mut self.offload, cpu, program).map(|found| layers = found)
-                });
-                if graph.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
-                    return self.launch(context, cpu, pass, program, false);
-                }
-                self.graphs.insert(pass.shape(), (graph?, layers));
-            }
-            for (place, embeddings) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
-                // SAFETY: no pass is running.
-                unsafe { inputs.write(place, embeddings) }?;
-            }
-            let (graph, layers) = &self.graphs[&pass.shape()];
-            stream.launch_graph(graph)?;
-            self.offload.serve(context, cpu, layers, rows)?;
-            self.offload.end_pass(context, cpu.pool(), pass, layers)?;
-        } else {
-            let layers = Recorder::record(pass_context, &mut self.offload, cpu, program)?;
-            self.offload.end_pass(context, cpu.pool(), pass, &layers)?;
+        Recorder::record(pass_context, &mut self.offload, cpu, program)
+    }
+
+    /// Launches the parts' graphs, and serves their misses.
+    fn replay(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, pass: &Pass, parts: &[Part]) -> Result<()> {
+        let inputs = self.input_buffers.inputs(&context.gpu, self.headers.places, pass)?;
+        for (place, embeddings) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
+            // SAFETY: no pass is running.
+            unsafe { inputs.write(place, embeddings) }?;
         }
-        stream.synchronize()
+        let graph = |part| self.graphs.get(&(pass.shape(), part));
+        let launch = |part: Part| graph(part).map_or(Ok(()), |(graph, _)| part.stream(context).launch_graph(graph));
+        let layers = graph(parts[0]).map_or(&[][..], |(_, recorded)| &recorded.layers);
+        let rows = |part: Part| part.rows(pass.rows.len()).len();
+        launch(parts[0])?;
+        if let &[first, second] = parts {
+            self.offload.serve_two(context, cpu, layers, [rows(first), rows(second)], || launch(second))?;
+            context.side.record(&context.joined)?;
+            context.stream.wait(&context.joined)?;
+            launch(Part::Head)?;
+        } else {
+            self.offload.serve(context, cpu, layers, pass.rows.len())?;
+        }
+        self.offload.end_pass(context, cpu.pool(), pass, layers)
     }
 
     /// A chunk borrows memory, and keeps it for the draft passes that read its results.
@@ -207,60 +289,6 @@ impl Loaded {
         Ok(())
     }
 
-    /// Puts the pass's header where its first kernel reads it. Tells whether the pass could be computed twice.
-    fn write_header(&mut self, context: &Context, pass: &Pass) -> Result<bool> {
-        let prefers_log = !pass.is_chunk && self.offload.is_watched(context);
-        // SAFETY: no pass is running.
-        let header = unsafe { &mut self.mapped.slice_mut(self.header, 1)[0] };
-        // SAFETY: the same, and the rows lie after the header.
-        let rows = unsafe { self.mapped.slice_mut(self.header.skip(1).cast(), pass.rows.len()) };
-        self.sequence = next_sequence(context, self.sequence);
-        header.sequence = self.sequence;
-        header.run_count = 0;
-        let mut first_row = 0;
-        for run in pass.rows.chunk_by(|a, b| a.slot == b.slot) {
-            let first = run[0];
-            let index = header.run_count;
-            ensure!(
-                (index as usize) < WINDOW
-                    && first.slot < context.capacity.slots
-                    && run.iter().all(|row| row.position < context.capacity.context),
-                Internal,
-                "a row lies outside the conversations' memory"
-            );
-            // The first row of a window is never a guess, so alone it can enter the state at once.
-            let keep = !first.tentative || (run.len() == 1 && context.settings.one_token_commit);
-            let (slot, position) = (first.slot as i32, first.position as i32);
-            let entry = &mut header.runs[index as usize];
-            *entry = PassRun {
-                first_row: first_row as i32,
-                rows: run.len() as i32,
-                slot,
-                position,
-                replay: 0,
-                keep: keep.into(),
-            };
-            if pass.stage == Stage::Target {
-                self.layout.recurrent.advance(entry, prefers_log);
-            }
-            for (row, place) in run.iter().zip(&mut rows[first_row..]) {
-                *place = PassRow { slot, position: row.position as i32, source: row.source as i32, run: index };
-            }
-            first_row += run.len();
-            header.run_count += 1;
-        }
-        Ok(header.runs[..header.run_count as usize].iter().all(|run| self.layout.recurrent.can_repeat(run)))
-    }
-
-    /// Readies the header for a second attempt at its pass. The first has replayed the committed rows.
-    fn rewind_header(&mut self, context: &Context) {
-        // SAFETY: no pass is running.
-        let header = unsafe { &mut self.mapped.slice_mut(self.header, 1)[0] };
-        self.sequence = next_sequence(context, self.sequence);
-        header.sequence = self.sequence;
-        header.runs.iter_mut().for_each(|run| run.replay = 0);
-    }
-
     pub fn read_buffer(&self, stream: &Stream, buffer: Buffer, out: &mut [f32]) -> Result<()> {
         let workspace = self
             .prefill
@@ -272,11 +300,7 @@ impl Loaded {
 
     pub fn summary(&self, output: usize) -> Summary<'_> {
         // SAFETY: kernels write summaries only during `run`, which borrows `self` mutably.
-        let summary: &LogitSummary = &unsafe { self.mapped.slice(self.layout.logits.summaries, WINDOW) }[output];
-        Summary {
-            best: bytemuck::cast_slice(&summary.best[..summary.count as usize]),
-            log_sum_exp: summary.log_sum_exp,
-        }
+        unsafe { self.summaries.get(output) }
     }
 
     pub fn logits(&mut self, stream: &Stream, output: usize) -> Result<&[f32]> {

@@ -5,18 +5,21 @@ mod backend;
 mod declared;
 pub mod driver;
 mod gemm;
+mod header;
 mod inputs;
 mod kv_cache;
 mod launcher;
 mod loaded;
 mod mapped;
 mod matmul;
+mod micro_batch;
 mod offload;
 mod plan;
 mod pointer;
 mod record;
 mod recurrent;
 mod split;
+mod summaries;
 #[cfg(test)]
 pub mod tests;
 mod weights;
@@ -40,7 +43,9 @@ use crate::{Log, Result};
 struct Context {
     /// For every pass, drafts included.
     stream: Stream,
-    side: SideStream,
+    /// For a window's second micro-batch, and the event by which the first stream waits for it.
+    side: Stream,
+    joined: Event,
     /// For experts on their way to VRAM.
     copies: Stream,
     /// Keeps the host within a layer of the GPU during a chunk.
@@ -69,7 +74,8 @@ impl Context {
         log.debug(format_args!("the kernels were built by {}", kernels.modules.compiler()));
         Ok(Self {
             stream,
-            side: SideStream { stream: side, forked: Event::new(&gpu)?, joined: Event::new(&gpu)? },
+            side,
+            joined: Event::new(&gpu)?,
             copies,
             milestone: Event::new(&gpu)?,
             multipliers: Multipliers::load(&gpu, &kernels, settings, log)?,
@@ -90,11 +96,4 @@ impl Context {
             None => RamBudget::new(&self.settings, &vram.ram_demands(), self.capacity.ram),
         }
     }
-}
-
-/// A second stream for kernels, and the events that fork it off and join it again.
-struct SideStream {
-    stream: Stream,
-    forked: Event,
-    joined: Event,
 }

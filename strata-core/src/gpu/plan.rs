@@ -1,8 +1,9 @@
 //! How VRAM is divided. The loader and `strata plan` both ask this code.
 
 use super::Context;
-use super::args::{LOGIT_SLICE, SummaryArgs, WINDOW};
+use super::args::{LOGIT_SLICE, Shortlist, SummaryArgs, WINDOW};
 use super::kv_cache::KvCache;
+use super::micro_batch::MICRO_BATCH_ROWS;
 use super::offload::Ring;
 use super::pointer::{Cursor, Ptr};
 use super::recurrent::Recurrent;
@@ -13,7 +14,7 @@ use crate::backend::{Footprint, PAGE};
 use crate::error::ensure;
 use crate::experts::{Layer, Profile, VramBudget, VramTier};
 
-/// The experts of one layer that a window can read over PCIe.
+/// The experts of one layer that a window can read over PCIe. Each micro-batch may take half.
 const MOST_FETCHES: usize = 32;
 /// There is always VRAM for a chunk of this many rows, so that free VRAM never decides which kernels prefill takes.
 const LEAST_CHUNK: usize = 2 * WINDOW;
@@ -34,17 +35,23 @@ pub struct Layout {
     pub recurrent: Recurrent,
     pub cells: KvCache,
     pub window: Workspace,
+    /// For a window's second micro-batch.
+    pub second: Workspace,
     pub logits: SummaryArgs,
+    /// In host memory, as the summaries are.
+    pub shortlists: Ptr<Shortlist>,
 }
 
 impl Layout {
     pub fn new(cursor: &mut Cursor, context: &Context, vocabulary: usize) -> Self {
         let slices = vocabulary.div_ceil(LOGIT_SLICE);
         Self {
-            weights: DenseWeights::new(cursor, &context.declared),
+            weights: DenseWeights::new(cursor, &context.declared).with_coarse_head(cursor, context),
             recurrent: Recurrent::new(cursor, context),
             cells: KvCache::new(cursor, context),
             window: Workspace::new(cursor, context, WINDOW),
+            second: Workspace::new(cursor, context, MICRO_BATCH_ROWS),
+            shortlists: Ptr::NULL,
             logits: SummaryArgs {
                 summaries: Ptr::NULL,
                 partials: cursor.take(WINDOW * slices),

@@ -2,7 +2,9 @@
 
 mod amd;
 mod faults;
+mod head;
 mod limits;
+mod mixer;
 mod ram;
 mod range;
 mod recovery;
@@ -149,7 +151,7 @@ fn multiply_every_format(
 #[test]
 fn a_window_gives_the_reference_bits_in_every_format() {
     for settings in gpus() {
-        for (rows, columns) in [(96, 160), (32, 6496)] {
+        for (rows, columns) in [(96, 160), (32, 6496), (160, 512)] {
             multiply_every_format(&settings, (rows, columns), &[1, 11], |format, bytes, x, found| {
                 let mut expected = vec![0.0; found.len()];
                 reference_matmul(format, bytes, x.len() * rows / found.len(), x, &mut expected);
@@ -284,7 +286,7 @@ fn an_expert_gives_the_reference_bits_wherever_it_lives() {
 }
 
 #[test]
-fn each_formats_own_expert_kernels_give_the_reference_bits() {
+fn the_expert_kernels_give_the_reference_bits_in_every_format() {
     for (settings, &format) in gpus().iter().flat_map(|gpu| Format::ALL.iter().map(move |format| (gpu, format))) {
         let down = if OneExpert::WIDTH.is_multiple_of(format.block_values()) { format } else { Format::Q8_0 };
         let layer = OneExpert::new([format, format, down]);
@@ -292,6 +294,36 @@ fn each_formats_own_expert_kernels_give_the_reference_bits() {
         let (input, expected) = layer.case(13);
         let Bench { x, y, .. } = bench;
         assert!(bench.run(&input, |ops| ops.moe(y, x, &moe)) == expected, "{format:?}");
+    }
+}
+
+#[test]
+fn so_do_those_for_rows_of_whole_turns() {
+    use Format::*;
+    const COLUMNS: usize = 768;
+    const WIDTH: usize = 384;
+    let hidden = [Q2_0, Q4_K, Q5_K, Q6_K, Q8_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS];
+    let pairs = hidden.into_iter().zip([Q2_0, Q5_1, Q8_0, IQ4_NL].into_iter().cycle());
+    for (settings, (gate, down)) in gpus().iter().flat_map(|gpu| pairs.clone().map(move |pair| (gpu, pair))) {
+        let formats = [gate, gate, down];
+        let files = [0, 1, 2].map(|n| random_blocks(formats[n], COLUMNS * WIDTH, n as u64));
+        let [gate, up, down] = [0, 1, 2].map(|n| stored(formats[n], [COLUMNS, WIDTH][n / 2], &files[n]));
+        let mut bench = Setup::new(settings, COLUMNS, 32);
+        let router = bench.loader.declare_matrix(first_values(1, COLUMNS));
+        let experts = bench.loader.declare_experts(vec![ExpertRows { gate, up, down }], 1, Activation::Silu);
+        let out = bench.loader.declare_buffer(COLUMNS);
+        let mut bench = bench.load();
+
+        let input = random_values(6 * COLUMNS, 4);
+        let mut found = vec![0.0; input.len()];
+        let x = bench.x;
+        bench.run(&input, |ops| ops.moe(out, x, &Moe::new(Router::top_k(router, 1), experts)));
+        bench.backend.read_buffer(out, &mut found).unwrap();
+        for (x, found) in input.chunks(COLUMNS).zip(found.chunks(COLUMNS)) {
+            let mut expected = [0.0; COLUMNS];
+            reference_expert([0, 1, 2].map(|n| (formats[n], &files[n][..])), COLUMNS, x, &mut expected);
+            assert!(found == expected, "{formats:?}");
+        }
     }
 }
 

@@ -1,7 +1,9 @@
 //! The weights that every token needs, in VRAM, and the way there from the model's files.
 
-use super::args::{LAYER_NORM, NormWeights, RMS_NORM, Weights};
+use super::Context;
+use super::args::{LAYER_NORM, NormWeights, RMS_NORM, ShortlistArgs, Weights};
 use super::driver::{Address, Event, Gpu, PinnedMemory, Stream};
+use super::launcher::Grid;
 use super::pointer::{Cursor, Ptr};
 use crate::Result;
 use crate::backend::{Declared, Matrix, Norm, NormKind, Vector, packed_size};
@@ -9,10 +11,13 @@ use crate::error::ensure;
 use crate::experts::read_packed;
 use crate::gguf::Rows;
 use crate::pool::Pool;
+use crate::quant::arithmetic::span;
 use crate::quant::{Format, TILE, grids, packed_bytes, packed_format};
 
 /// Each of the two buffers that matrices pass through.
 const STAGING_BYTES: usize = 96 << 20;
+/// A smaller vocabulary takes too little time to be worth a coarse head.
+const LEAST_COARSE_ROWS: usize = 16_384;
 
 const CODEBOOKS: [(&[Format], &[u8]); 6] = [
     (&[Format::IQ2_XXS], grids::IQ2_XXS),
@@ -47,6 +52,8 @@ pub struct DenseWeights {
     vectors: Vec<Ptr<f32>>,
     /// The largest magnitude in each vector.
     largest: Vec<f32>,
+    /// A copy in Q2_0 of the output matrix that drafts use, for `kernels/shortlist.cu`.
+    pub coarse_head: Option<Weights>,
 }
 
 impl DenseWeights {
@@ -54,6 +61,7 @@ impl DenseWeights {
         let mut weights = Self {
             codebooks: CODEBOOKS.map(|(_, bytes)| cursor.take(bytes.len() / 4)),
             matrices: Vec::new(),
+            coarse_head: None,
             vectors: declared.vectors.iter().map(|values| cursor.take(values.len())).collect(),
             largest: declared
                 .vectors
@@ -64,6 +72,26 @@ impl DenseWeights {
         weights.matrices =
             declared.matrices.iter().map(|source| weights.describe(source, cursor.take(packed_size(source)))).collect();
         weights
+    }
+
+    /// Adds a place for the coarse head, if that would halve what a draft step reads of the head.
+    pub fn with_coarse_head(self, cursor: &mut Cursor, context: &Context) -> Self {
+        let Context { declared, settings, .. } = context;
+        let head = declared.draft_head.filter(|_| settings.draft_shortlist).map(|head| &declared.matrices[head.id]);
+        let coarse_head = head.and_then(|head| {
+            let is_possible = head.format.is_quantised() && head.columns.is_multiple_of(span(Format::Q2_0));
+            let coarse = Rows { format: Format::Q2_0, ..head.clone() };
+            let pays = is_possible && head.count >= LEAST_COARSE_ROWS && 2 * packed_size(&coarse) <= packed_size(head);
+            pays.then(|| self.describe(&coarse, cursor.take(packed_size(&coarse))))
+        });
+        Self { coarse_head, ..self }
+    }
+
+    /// Queues the making of the coarse head, once the weights are loaded.
+    pub fn make_coarse_head(&self, Context { declared, kernels, stream, .. }: &Context) -> Result<()> {
+        let Some((head, coarse)) = declared.draft_head.zip(self.coarse_head) else { return Ok(()) };
+        let args = ShortlistArgs { head: self.matrix(head), coarse, ..ShortlistArgs::default() };
+        kernels.coarsen.launch(stream, Grid::new([coarse.tiles().div_ceil(8), coarse.spans(), 1], 8 * TILE), &args)
     }
 
     /// How kernels see `source` once it is packed at `data`.

@@ -6,13 +6,15 @@ use super::gemm::ExpandScratch;
 use super::kv_cache::{kv_bytes, resident_positions};
 use super::pointer::{Cursor, Ptr};
 use crate::backend::{Declared, DeltaShape};
+use crate::quant::TILE;
 use crate::quant::arithmetic::GROUP;
 
 /// Rows that attend in one launch. It bounds the indexer's scores, which grow with the context.
 pub const ATTENDING_ROWS: usize = 2048;
-/// Memory for one row's partial sums in a window's mixer: 25 times what the largest model needs.
-pub const MIX_PARTIALS: usize = 1 << 16;
+/// Memory for one row's partial sums in a window's mixer: 12 times what the largest model needs.
+pub const MIX_PARTIALS: usize = 1 << 14;
 
+#[derive(Clone)]
 pub struct Workspace {
     pub buffers: Vec<Ptr<f32>>,
     pub pass: PassView,
@@ -45,9 +47,9 @@ pub struct AttentionScratch {
 
 #[derive(Clone, Copy)]
 pub struct FfnScratch {
-    /// Only a chunk has these two, and only a window has `hidden.values`.
     pub gate: Ptr<f32>,
     pub up: Ptr<f32>,
+    /// Only a window has its `values`, which are `gate`.
     pub hidden: Activations,
     pub out: Ptr<f32>,
 }
@@ -94,15 +96,9 @@ impl Workspace {
         let mut ffn = |hidden: usize, out: usize| {
             let own = &mut if is_chunk { start } else { *cursor };
             let (gate, quantised) = (own.take(hidden), Activations::quantised(own, hidden, is_chunk));
-            let scratch = match is_chunk {
-                true => FfnScratch { gate, up: own.take(hidden), hidden: quantised, out: own.take(out) },
-                false => FfnScratch {
-                    gate: Ptr::NULL,
-                    up: Ptr::NULL,
-                    hidden: Activations { values: gate, ..quantised },
-                    out: own.take(out),
-                },
-            };
+            let values = if is_chunk { Ptr::NULL } else { gate };
+            let scratch =
+                FfnScratch { gate, up: own.take(hidden), hidden: Activations { values, ..quantised }, out: own.take(out) };
             cursor.pass(own);
             scratch
         };
@@ -117,6 +113,7 @@ impl Workspace {
         cursor.pass(own);
         let weights: usize = declared.matrices.iter().map(|matrix| matrix.count * matrix.columns).sum();
 
+        let logits = |count: usize| if is_chunk { count } else { count.next_multiple_of(TILE) * ROUTER_SLICES };
         let places = cursor.take(outputs.min(WINDOW * MAX_USED).max(experts) + 1);
         Self {
             buffers: declared.buffer_widths.iter().map(|width| cursor.take(rows * width)).collect(),
@@ -125,9 +122,9 @@ impl Workspace {
             mix_partials: cursor.take(if is_chunk { 0 } else { rows * MIX_PARTIALS }),
             attention,
             ffn,
-            router_logits: cursor.take(rows * experts),
-            shared_logit: cursor.take(rows),
-            routing: Routing { choices: cursor.take(outputs), groups: cursor.take(outputs), places },
+            router_logits: cursor.take(rows * logits(experts)),
+            shared_logit: cursor.take(rows * logits(1)),
+            routing: Routing { choices: cursor.take(outputs), groups: cursor.take(outputs), places, transfers: cursor.take(outputs.min(experts)), fetches: cursor.take(1) },
             chunk_routing: ChunkRouting {
                 tiles: cursor.take(outputs / GEMM_VECTORS + experts),
                 first_outputs: cursor.take(experts + 1),
@@ -143,6 +140,12 @@ impl Workspace {
                 ExpandScratch::new(cursor, 0, 0)
             },
         }
+    }
+
+    /// This one's scratch arrays with the buffers of `whole` from a later row on.
+    pub fn with_rows_of(&self, whole: &Self, first_row: usize, declared: &Declared) -> Self {
+        let buffers = whole.buffers.iter().zip(&declared.buffer_widths);
+        Self { buffers: buffers.map(|(buffer, width)| buffer.skip(first_row * width)).collect(), ..self.clone() }
     }
 }
 

@@ -188,6 +188,7 @@ impl Mtp {
         let width = target.x.width;
         let wide = target.residual.width;
         let head = Head { matrix: binder.draft_output(target.head.matrix)?, ..target.head };
+        binder.loader.declared().draft_head = Some(head.matrix);
         Ok(Self {
             embedding_norm: binder.norm("nextn.enorm", width, 1)?,
             // One norm over all streams, as vLLM and SGLang have it; llama.cpp takes one for each.

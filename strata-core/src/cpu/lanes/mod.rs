@@ -39,6 +39,7 @@ impl Simd {
             SimdChoice::Avx512 => {
                 avx512.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX-512 with VNNI and VBMI"))
             }
+            SimdChoice::AvxVnni => vnni.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX-VNNI")),
             SimdChoice::Avx2 => avx2.ok_or_else(|| error!(Config, "simd: this CPU lacks AVX2 with FMA and F16C")),
             SimdChoice::Portable => Ok(Self::Portable(Portable)),
         }

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::ExpertOffload;
+use super::{ExpertOffload, Turn};
 use crate::Result;
 use crate::backend::{Declared, Pass, SHORT_PROMPT, Stage};
 use crate::experts::{ExpertCompute, Route};
@@ -157,7 +157,7 @@ impl ExpertOffload {
         context.stream.download(bytemuck::cast_slice_mut(&mut sources), routing.sources.address())?;
         let floats = rows * self.store.ram[layer].layout.columns;
         // SAFETY: `x` is in the workspace, and the stream is idle, so no kernel uses the mailbox.
-        unsafe { self.mapped.download(&context.stream, self.mailbox.inputs, x, floats) }?;
+        unsafe { self.mailboxes.memory.download(&context.stream, self.mailboxes.each[0].inputs, x, floats) }?;
         for expert in on_cpu {
             let first = counts[..expert].iter().sum::<u32>() as usize;
             let route = |output| Route { expert, input: sources[output] as usize, output };
@@ -233,8 +233,8 @@ impl ExpertOffload {
         if self.routes.is_empty() {
             return Ok(Mailbox::default());
         }
-        self.compute_routes(context, cpu, (layer, rows), true)?;
-        Ok(Mailbox { outputs: self.mailbox.outputs, ..Mailbox::default() })
+        self.compute_routes(context, cpu, Turn { micro_batch: 0, number: 0, layer, rows }, true)?;
+        Ok(Mailbox { outputs: self.mailboxes.each[0].outputs, ..Mailbox::default() })
     }
 
     /// Waits for what a chunk has queued, and forgets what the ring holds.

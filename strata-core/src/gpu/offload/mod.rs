@@ -4,19 +4,22 @@
 //! fit in VRAM, neither has anything to do.
 
 mod chunk;
+mod mailbox;
 mod pinned;
 mod staging;
 mod window;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use self::chunk::Ring;
 use self::chunk::{PrefillStreamer, SELECTIVE_ROWS};
 use self::pinned::{PinnedRam, Pinner};
 use self::staging::StagingBuffers;
-use self::window::{WATCHDOG_LIMIT, WindowScratch};
+pub use self::mailbox::Turn;
+use self::mailbox::{Mailboxes, WATCHDOG_LIMIT};
+use self::window::WindowScratch;
 use super::Context;
-use super::args::{Mailbox, WINDOW};
+use super::args::WINDOW;
 use super::driver::{Address, DeviceMemory, Event};
 use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
@@ -44,19 +47,17 @@ pub struct ExpertOffload {
     /// Follows the copies of the swaps on their way.
     swapped: Event,
     mapped: Mapped,
-    mailbox: Mailbox,
+    mailboxes: Mailboxes,
     /// For lossy routing: a byte for each expert of each layer, which says whether it is in VRAM.
     cached: Vec<Ptr<u8>>,
     scratch: WindowScratch,
     streamer: PrefillStreamer,
     /// The CPU's share of the current layer.
     routes: Vec<Route>,
-    sequence: u32,
     pass_start: Instant,
     /// Whether the last window took longer than a graph may under a watchdog, as it does when the disk is slow.
     is_slow: bool,
     has_learned: bool,
-    _busy_since: DeviceMemory,
 }
 
 impl ExpertOffload {
@@ -81,10 +82,11 @@ impl ExpertOffload {
         // Windows and WSL pin little memory, so what must be pinned comes before the experts.
         let cpu_rows = if can_miss { max_rows.clamp(WINDOW, SELECTIVE_ROWS) } else { 0 };
         let is_lossy = can_miss && (settings.route_resident > 0.0 || settings.route_tail_skip > 0);
-        let (mapped, (mailbox, cached, tables)) = Mapped::new(gpu, |cursor| {
+        let mailboxes = Mailboxes::new(context, cpu_rows, Ptr::at(region.address()))?;
+        let (mapped, (cached, tables)) = Mapped::new(gpu, |cursor| {
             let lossy_layers = declared.expert_layers.iter().filter(|_| is_lossy);
             let cached = lossy_layers.map(|layer| cursor.take(layer.sources.len())).collect();
-            (window::take_mailbox(cursor, context, cpu_rows), cached, chunk::take_tables(cursor, declared))
+            (cached, chunk::take_tables(cursor, declared))
         })?;
         let staging = ram_lacks_some.then(|| StagingBuffers::new(context)).transpose()?;
         if let Some(budget) = budget {
@@ -93,7 +95,6 @@ impl ExpertOffload {
         let pcie_speed = fill_slots(context, &vram, ram, Ptr::at(region.address()), uploader)?;
         let pcie = PcieShare::new(pcie_speed, uploader.pool.threads(), declared.most(|layer| layer.layout().bytes));
 
-        let busy_since = DeviceMemory::new(gpu, size_of::<u64>())?;
         let swapped = Event::new(gpu)?;
         let streamer = PrefillStreamer::new(gpu, tables)?;
         // Nothing fails from here on, so a failed load leaves the RAM retained.
@@ -106,16 +107,14 @@ impl ExpertOffload {
             staging,
             swapped,
             mapped,
-            mailbox: Mailbox { busy_since: Ptr::at(busy_since.address()), ..mailbox },
+            mailboxes,
             cached,
             scratch: WindowScratch::default(),
             streamer,
             routes: Vec::new(),
-            sequence: 0,
             pass_start: Instant::now(),
             is_slow: false,
             has_learned: false,
-            _busy_since: busy_since,
         })
     }
 
@@ -158,15 +157,15 @@ impl ExpertOffload {
     }
 
     /// `sequence` is the one in the pass's header.
-    pub fn begin_pass(&mut self, sequence: u32, pool: &Pool) -> Result<()> {
-        self.sequence = sequence;
+    pub fn begin_pass(&mut self, sequence: u32, micro_batches: usize, pool: &Pool) -> Result<()> {
+        self.mailboxes.sequence = sequence;
         if self.holds_all() {
             return Ok(());
         }
         pool.wake();
         self.pass_start = Instant::now();
         let store = &mut self.store;
-        store.begin_pass();
+        store.begin_pass(micro_batches);
         if store.is_swapping() && self.swapped.is_done()? {
             store.land_swaps();
         }
@@ -176,6 +175,11 @@ impl ExpertOffload {
             (0..flags.len()).for_each(|expert| flags[expert] = store.vram.offset(layer, expert).is_some().into());
         }
         Ok(())
+    }
+
+    /// The time that the last window's misses would take if PCIe and the CPU were never idle.
+    pub fn least_miss_time(&self) -> Duration {
+        self.store.pcie.least_time()
     }
 
     /// Learns from a pass in which no kernel waits for the host any more, and starts the swaps that follow.
@@ -225,21 +229,22 @@ impl ExpertOffload {
         Ok(())
     }
 
-    /// Has `cpu` compute `routes`, from the mailbox's inputs to its outputs.
+    /// Has `cpu` compute `routes`, from a mailbox's inputs to its outputs.
     fn compute_routes(
         &mut self,
         context: &Context,
         cpu: &mut dyn ExpertCompute,
-        (layer, rows): (usize, usize),
+        Turn { micro_batch, layer, rows, .. }: Turn,
         is_chunk: bool,
     ) -> Result<()> {
         let outputs = self.routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
         let width = self.store.ram[layer].layout.columns;
+        let (memory, mailbox) = (&self.mailboxes.memory, self.mailboxes.each[micro_batch]);
         let mut job = Job {
             // SAFETY: the GPU does not touch the outputs until it is told that they are computed.
-            out: unsafe { self.mapped.slice_mut(self.mailbox.outputs, outputs * width) },
+            out: unsafe { memory.slice_mut(mailbox.outputs, outputs * width) },
             // SAFETY: it has sent the inputs, and leaves them alone for as long.
-            x: unsafe { self.mapped.slice(self.mailbox.inputs, rows * width) },
+            x: unsafe { memory.slice(mailbox.inputs, rows * width) },
             activation: context.declared.expert_layers[layer].activation,
             summation: if is_chunk { Summation::Running } else { Summation::BySpan },
         };

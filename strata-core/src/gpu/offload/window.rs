@@ -1,62 +1,35 @@
-//! The host's side of the mailbox (`kernels/route.cu`): it places a running window's experts and computes its share.
-//!
-//! Either side may abandon a window that the host is late for. Its results are then worthless, but the GPU is free.
+//! Serves a running decode window: places each layer's experts, and computes the CPU's share of the misses.
 
-use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::ExpertOffload;
+use super::mailbox::WATCHDOG_LIMIT;
+use super::{ExpertOffload, Turn};
 use crate::Result;
-use crate::error::ensure;
-use crate::experts::{ExpertCompute, Load, Place, Route, Routed};
+use crate::experts::{ExpertCompute, GpuTimes, Load, Place, Route, Routed};
 use crate::gpu::Context;
-use crate::gpu::args::{Flag, Mailbox, Transfer, WINDOW};
-use crate::gpu::pointer::{Cursor, Ptr};
-
-/// A wait spins for about as long as a layer takes, then yields, and in the end asks whether the GPU has failed.
-const SPIN: Duration = Duration::from_micros(300);
-const SUSPICIOUS: Duration = Duration::from_millis(100);
-/// Under a watchdog, the longest wait of a kernel and the longest time that a window's graph is served for. Together
-/// they leave half of Windows's 2 seconds for the rest of the window.
-pub const WATCHDOG_LIMIT: Duration = Duration::from_millis(500);
-
-/// The CPU takes part in passes of up to `rows` rows.
-pub fn take_mailbox(cursor: &mut Cursor, context: &Context, rows: usize) -> Mailbox {
-    let declared = &context.declared;
-    let used = declared.most(|layer| layer.used);
-    let width = declared.most(|layer| layer.layout().columns);
-    let timeout = Duration::from_millis(context.settings.gpu_timeout_ms as u64);
-    let timeout = if context.gpu.device().has_watchdog { timeout.min(WATCHDOG_LIMIT) } else { timeout };
-    Mailbox {
-        routed: cursor.take(1),
-        groups: cursor.take(WINDOW * used),
-        input_sent: cursor.take(WINDOW),
-        inputs: cursor.take(rows * width),
-        planned: cursor.take(1),
-        places: cursor.take(WINDOW * used + 1),
-        transfers: cursor.take(WINDOW * used),
-        computed: cursor.take(1),
-        outputs: cursor.take(rows * used * width),
-        busy_ns: cursor.take(1),
-        busy_since: Ptr::NULL,
-        timeout_ns: timeout.as_nanos() as u64,
-    }
-}
+use crate::gpu::args::{ExpertGroup, MOST_DELAY_NS, Mailbox, SLOT_UNIT};
+use crate::gpu::micro_batch::Part;
+use crate::gpu::pointer::Ptr;
 
 /// What the host keeps from one layer's plan to the next.
 #[derive(Default)]
 pub struct WindowScratch {
+    groups: Vec<ExpertGroup>,
     routed: Vec<Routed>,
     places: Vec<Place>,
-    /// The experts that the last plan gave PCIe.
-    fetched: usize,
+    /// When the latest fetches that have been reported ended, by the GPU's clock.
+    fetches_ended: u32,
 }
 
 impl ExpertOffload {
     /// All null if nothing can miss.
-    pub fn mailbox(&self) -> Mailbox {
-        if self.holds_all() { Mailbox::default() } else { self.mailbox }
+    ///
+    /// Serving micro-batches takes driver calls, which another thread may hold up while it waits for the GPU to be
+    /// idle. So their kernels give up soon.
+    pub fn mailbox(&self, part: Part) -> Mailbox {
+        let mailbox = if self.holds_all() { Mailbox::default() } else { self.mailboxes.each[part.micro_batch()] };
+        let most_ns = if part == Part::Whole { u64::MAX } else { WATCHDOG_LIMIT.as_nanos() as u64 };
+        Mailbox { timeout_ns: mailbox.timeout_ns.min(most_ns), ..mailbox }
     }
 
     /// Whether kernels that wait for the host have a watchdog to fear.
@@ -70,6 +43,11 @@ impl ExpertOffload {
         !self.is_watched(context) || can_abandon && !self.is_slow
     }
 
+    /// Whether two micro-batches can be served at once. While the host reads the disk for one, the other would wait.
+    pub fn serves_two(&self) -> bool {
+        !self.holds_all() && self.staging.is_none()
+    }
+
     /// Answers a window that has been launched whole, until it ends or is abandoned.
     pub fn serve(
         &mut self,
@@ -78,171 +56,150 @@ impl ExpertOffload {
         layers: &[usize],
         rows: usize,
     ) -> Result<()> {
-        if self.holds_all() {
-            return Ok(());
-        }
-        let deadline = self.is_watched(context).then(|| Instant::now() + WATCHDOG_LIMIT);
-        for (turn, &layer) in (1..).zip(layers) {
-            // A watchdog times the whole graph, so many short waits are as bad as a long one.
-            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
-                self.abandon();
-            }
-            if self.is_abandoned() {
+        for (number, &layer) in (1..).zip(layers) {
+            if self.holds_all() || self.gives_up(context) {
                 break;
             }
-            self.plan(context, layer, turn, rows)?;
-            self.compute_share(context, cpu, layer, turn, rows)?;
+            let turn = Turn { micro_batch: 0, number, layer, rows };
+            self.plan(context, turn)?;
+            self.compute(context, cpu, turn)?;
         }
         Ok(())
+    }
+
+    /// The same for two micro-batches, of which the first has been launched.
+    ///
+    /// The second may go on towards a layer's experts only once the first has got there, and so has stored what the
+    /// second reads on the way. Where both are ready the first goes ahead, which keeps their waits apart.
+    pub fn serve_two(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        layers: &[usize],
+        rows: [usize; 2],
+        launch_second: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut launch_second = Some(launch_second);
+        let mut served = [0; 2];
+        while served[1] < layers.len() && !self.gives_up(context) {
+            let next = |micro_batch: usize| {
+                let layer = *layers.get(served[micro_batch])?;
+                let turn = Turn { micro_batch, number: served[micro_batch] as u32 + 1, layer, rows: rows[micro_batch] };
+                self.mailboxes.is_posted(turn).then_some(turn)
+            };
+            let ready = || -> Result<_> {
+                let second = next(1).filter(|_| served[0] >= layers.len().min(served[1] + 2));
+                let is_last = served[1] + 1 == layers.len();
+                Ok(next(0).or(if second.is_some() && is_last && !context.stream.is_idle()? { None } else { second }))
+            };
+            self.mailboxes.wait(context, || Ok(ready()?.is_some()))?;
+            let Some(turn) = ready()? else { continue };
+            self.plan(context, turn)?;
+            launch_second.take().map_or(Ok(()), |launch| launch())?;
+            self.compute(context, cpu, turn)?;
+            served[turn.micro_batch] += 1;
+        }
+        // A pass without expert layers has no turns by which to keep the two apart.
+        match launch_second.filter(|_| layers.is_empty()) {
+            Some(launch) => context.stream.synchronize().and_then(|()| launch()),
+            None => Ok(()),
+        }
+    }
+
+    /// A watchdog times the whole graph, so many short waits are as bad as a long one.
+    fn gives_up(&self, context: &Context) -> bool {
+        let gives_up = self.is_abandoned() || self.is_watched(context) && self.pass_start.elapsed() > WATCHDOG_LIMIT;
+        // One micro-batch may have given up alone.
+        if gives_up {
+            self.abandon();
+        }
+        gives_up
     }
 
     /// Waits for a layer's routing, and tells the GPU where its experts are.
-    pub fn plan(&mut self, context: &Context, layer: usize, turn: u32, rows: usize) -> Result<()> {
-        let mailbox = self.mailbox;
+    pub fn plan(&mut self, context: &Context, turn: Turn) -> Result<()> {
         self.routes.clear();
-        if !self.await_flag(context, mailbox.routed, turn)? {
+        if !self.mailboxes.receive_groups(context, turn, &mut self.scratch.groups)? {
             return Ok(());
         }
-        let busy = Duration::from_nanos(self.mapped.atomic(mailbox.busy_ns).load(Ordering::Relaxed).into());
-        self.store.pcie.measure_pcie(self.scratch.fetched, busy);
-
-        let most = (rows * context.declared.expert_layers[layer].used).min(self.store.ram[layer].experts());
-        // SAFETY: the GPU has written the groups, and leaves these arrays alone until the plan's flag is raised.
-        let (groups, places, transfers) = unsafe {
-            let mapped = &self.mapped;
-            (
-                mapped.slice(mailbox.groups, most),
-                mapped.slice_mut(mailbox.places, most),
-                mapped.slice_mut(mailbox.transfers, most),
-            )
-        };
-        let scratch = &mut self.scratch;
-        let wanted = groups.iter().take_while(|group| group.rows != 0);
-        scratch.routed.clear();
-        scratch.routed.extend(wanted.map(|group| Routed { expert: group.expert, rows: group.rows.count_ones() }));
-        scratch.places.resize(scratch.routed.len(), Place::Cpu);
+        let WindowScratch { groups, routed, places, .. } = &mut self.scratch;
+        routed.clear();
+        routed.extend(groups.iter().map(|group| Routed { expert: group.expert, rows: group.rows.count_ones() }));
+        places.resize(routed.len(), Place::Cpu);
         // An APU has no PCIe to cross: it reads an expert where it lies.
         let in_place = context.gpu.device().integrated;
-        self.store.place(layer, &scratch.routed, in_place, &mut scratch.places);
+        let delay = self.store.place(turn.layer, turn.micro_batch, routed, in_place, places);
 
-        let ram = &self.store.ram[layer];
-        let mut fetched = 0;
-        places.fill(Ptr::NULL);
-        for ((group, place), &decision) in groups.iter().zip(places).zip(&self.scratch.places) {
+        let ram = &self.store.ram[turn.layer];
+        let slot = |offset: usize| (offset / SLOT_UNIT + 1) as u32;
+        for (index, (group, &place)) in groups.iter().zip(&*places).enumerate() {
             let expert = group.expert as usize;
-            match decision {
-                Place::Resident(offset) => *place = self.slot(offset),
-                Place::Fetch(_) if in_place => *place = ram.mapped(expert),
-                Place::Fetch(offset) => {
-                    *place = self.slot(offset);
-                    transfers[fetched] = Transfer { to: *place, from: ram.mapped(expert) };
-                    fetched += 1;
-                }
+            let (from, slot) = match place {
+                Place::Resident(offset) => (Ptr::NULL, slot(offset)),
+                Place::Fetch(offset) => (ram.mapped(expert), if in_place { 0 } else { slot(offset) }),
                 Place::Cpu => {
-                    let inputs = (0..rows).filter(|row| group.rows >> row & 1 == 1);
+                    let inputs = (0..turn.rows).filter(|row| group.rows >> row & 1 == 1);
                     let routes = inputs.zip(group.first_output as usize..);
                     self.routes.extend(routes.map(|(input, output)| Route { expert, input, output }));
+                    (Ptr::NULL, 0)
                 }
-            }
+            };
+            self.mailboxes.send_placement(turn, index, from, slot);
         }
-        self.scratch.fetched = fetched;
-        self.word(mailbox.planned, offset_of!(Flag, count)).store(fetched as u32, Ordering::Relaxed);
-        self.raise(mailbox.planned, turn);
+        self.mailboxes.send_placement(turn, groups.len(), Ptr::NULL, delay.as_nanos().min(MOST_DELAY_NS as u128) as u32);
+        if turn.number > 1 {
+            self.take_report(turn.micro_batch);
+        }
         Ok(())
     }
 
-    /// For a window that is queued step by step: computes the CPU's experts while the GPU computes its own.
-    pub fn compute(
-        &mut self,
-        context: &Context,
-        cpu: &mut dyn ExpertCompute,
-        layer: usize,
-        turn: u32,
-        rows: usize,
-    ) -> Result<()> {
-        context.stream.flush()?;
-        self.compute_share(context, cpu, layer, turn, rows)
+    /// Learns from the GPU's times for a micro-batch's last turn.
+    fn take_report(&mut self, micro_batch: usize) {
+        let report = self.mailboxes.report(micro_batch);
+        let between = |start: u32, end: u32| Duration::from_nanos((end.wrapping_sub(start) as i32).max(0) as u64);
+        let mut first_part = between(report.began, report.ended);
+        if report.count > 0 {
+            // Until the other micro-batch's fetches had ended, PCIe was not these ones' alone.
+            let earlier = std::mem::replace(&mut self.scratch.fetches_ended, report.ended);
+            first_part = first_part.min(Duration::from_nanos(report.ended.wrapping_sub(earlier).into()));
+        }
+        let second_part = between(report.ended, report.computed);
+        self.store.pcie.measure_gpu(GpuTimes { fetches: report.count as usize, first_part, second_part });
     }
 
     /// Computes the experts that the plan gave the CPU.
-    fn compute_share(
-        &mut self,
-        context: &Context,
-        cpu: &mut dyn ExpertCompute,
-        layer: usize,
-        turn: u32,
-        rows: usize,
-    ) -> Result<()> {
-        if self.routes.is_empty() {
+    pub fn compute(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, turn: Turn) -> Result<()> {
+        let start = Instant::now();
+        if self.routes.is_empty() || !self.mailboxes.await_inputs(context, turn)? {
             return Ok(());
         }
-        let start = Instant::now();
-        for row in 0..rows {
-            if !self.await_flag(context, self.mailbox.input_sent.skip(row), turn)? {
-                return Ok(());
-            }
-        }
-        self.compute_routes(context, cpu, (layer, rows), false)?;
-        self.raise(self.mailbox.computed, turn);
-        self.store
-            .pcie
-            .measure_cpu(self.scratch.places.iter().filter(|&&place| place == Place::Cpu).count(), start.elapsed());
+        self.compute_routes(context, cpu, turn, false)?;
+        self.mailboxes.announce_outputs(turn);
+        let experts = self.scratch.places.iter().filter(|&&place| place == Place::Cpu).count();
+        self.store.pcie.measure_cpu(experts, start.elapsed());
         Ok(())
     }
 
     /// Ends every wait of the GPU's, until [`Self::recover`].
     pub fn abandon(&self) {
-        self.abandoned().iter().for_each(|word| word.store(1, Ordering::Release));
-    }
-
-    fn abandoned(&self) -> [&AtomicU32; 2] {
-        [self.mailbox.planned, self.mailbox.computed].map(|flag| self.word(flag, offset_of!(Flag, abandoned)))
+        self.mailboxes.set_abandoned(true);
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.abandoned().iter().any(|word| word.load(Ordering::Acquire) != 0)
+        self.mailboxes.is_abandoned()
     }
 
     /// Returns to a known state after a pass that has failed or was abandoned.
     pub fn recover(&mut self, context: &Context) -> Result<()> {
         self.abandon();
-        context.side.stream.synchronize()?;
+        context.side.synchronize()?;
         self.drain(context)?;
         for Load { layer, expert, offset } in self.store.take_unfinished_fetches() {
             // SAFETY: RAM holds every expert, so none moves.
             unsafe { self.store.ram[layer].send(context, &[(expert, self.slot(offset))]) }?;
         }
         context.copies.synchronize()?;
-        self.scratch.fetched = 0;
-        self.abandoned().iter().for_each(|word| word.store(0, Ordering::Release));
+        self.mailboxes.set_abandoned(false);
         Ok(())
-    }
-
-    fn word(&self, flag: Ptr<Flag>, offset: usize) -> &AtomicU32 {
-        self.mapped.atomic(flag.cast::<u8>().skip(offset).cast())
-    }
-
-    fn raise(&self, flag: Ptr<Flag>, turn: u32) {
-        self.word(flag, offset_of!(Flag, sequence)).store(self.sequence.wrapping_add(turn), Ordering::Release);
-    }
-
-    /// Tells whether the flag was raised. It never is once the window has been abandoned.
-    fn await_flag(&self, context: &Context, flag: Ptr<Flag>, turn: u32) -> Result<bool> {
-        let word = self.word(flag, offset_of!(Flag, sequence));
-        let start = Instant::now();
-        let is_raised = || word.load(Ordering::Acquire) == self.sequence.wrapping_add(turn);
-        while !is_raised() {
-            match start.elapsed() {
-                waited if waited < SPIN => std::hint::spin_loop(),
-                _ if self.is_abandoned() => return Ok(false),
-                waited if waited < SUSPICIOUS => std::thread::yield_now(),
-                _ => {
-                    let is_settled = || is_raised() || self.is_abandoned();
-                    context.gpu.wait_until(|| Ok(is_settled() || context.stream.is_idle()?))?;
-                    ensure!(is_settled(), Device, "the GPU ended a window without asking for its experts");
-                }
-            }
-        }
-        Ok(true)
     }
 }

@@ -25,7 +25,7 @@ impl Recorder<'_> {
             let mut values = vec![0f32; self.rows * buffer.width];
             self.stream.download(bytemuck::cast_slice_mut(&mut values), self.values(buffer).address())?;
             let count = values.iter().filter(|value| !value.is_finite()).count();
-            let layers = self.layers.len();
+            let layers = self.recorded.layers.len();
             if count > 0 {
                 self.context.log.warn(format_args!(
                     "dbg_nan: {count} values are not finite after {operation}, {layers} expert layers into the pass"

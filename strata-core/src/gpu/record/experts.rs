@@ -1,21 +1,25 @@
 //! The mixture of experts, for a window and for a chunk.
 
 use super::Recorder;
+use super::feed_forward::Jobs;
+use super::projection::Projection;
 use crate::Result;
 use crate::backend::{Buffer, ExpertGroups, Moe, Router, Scoring, Stage};
 use crate::error::ensure;
 use crate::gpu::args::*;
 use crate::gpu::gemm::Vectors;
 use crate::gpu::launcher::Grid;
+use crate::gpu::matmul::MatmulBlock;
+use crate::gpu::offload::Turn;
 use crate::gpu::pointer::Ptr;
 
-/// Blocks that copy experts over PCIe: enough reads in flight to fill it.
-const FETCH_BLOCKS: usize = 32;
+/// The most shared memory that a block's routers take together.
+const ROUTERS_BYTES: usize = 32 << 10;
 
-/// The shared memory of the routers in a block of eight warps, which take a row each.
-fn router_bytes(moe: &Moe, rows: usize) -> usize {
+/// The shared memory of a warp that routes a row.
+fn router_bytes(moe: &Moe) -> usize {
     let experts = moe.experts.count;
-    rows.min(8) * (experts + experts / 2 + ROUTER_WORDS) * size_of::<u32>()
+    (experts + experts / 2 + ROUTER_WORDS) * size_of::<u32>()
 }
 
 impl Recorder<'_> {
@@ -53,30 +57,30 @@ impl Recorder<'_> {
         })
     }
 
-    /// Computes the logits of the router and of the shared expert's weight, for the kernels that take the result.
-    fn score_experts(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<MoeArgs> {
-        let weights = &self.layout.weights;
+    /// The matrices of the router and of the shared expert's weight, each with the place of its logits.
+    fn scorers(&self, moe: &Moe) -> Vec<(Ptr<f32>, Weights)> {
+        let router = (self.workspace.router_logits, moe.router.logits.matrix);
+        let shared = moe.shared.and_then(|shared| shared.gate).map(|gate| (self.workspace.shared_logit, gate));
+        [router].into_iter().chain(shared).map(|(out, matrix)| (out, self.layout.weights.matrix(matrix))).collect()
+    }
+
+    fn moe_args(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<MoeArgs> {
         let workspace = self.workspace;
-        let mut parts = vec![(workspace.router_logits, weights.matrix(moe.router.logits.matrix))];
-        parts.extend(
-            moe.shared.and_then(|shared| shared.gate).map(|gate| (workspace.shared_logit, weights.matrix(gate))),
-        );
-        let input = self.input(x, &parts.iter().map(|&(_, weights)| weights).collect::<Vec<_>>())?;
-        self.multiply(&parts, input, self.rows)?;
-        self.add_bias(workspace.router_logits, self.rows, &moe.router.logits)?;
         Ok(MoeArgs {
             y: self.output(y),
-            x: input.values,
+            x: self.values(x),
             logits: workspace.router_logits,
             outputs: workspace.ffn[1].out,
             shared_output: moe.shared.map_or(Ptr::NULL, |_| workspace.ffn[0].out),
-            shared_logit: parts.get(1).map_or(Ptr::NULL, |&(logit, _)| logit),
+            shared_logit: moe.shared.and_then(|shared| shared.gate).map_or(Ptr::NULL, |_| workspace.shared_logit),
             rule: self.router_rule(&moe.router)?,
             resident: self.offload.resident(moe.experts.id),
             routing: workspace.routing,
             pass: workspace.pass,
             expert_bytes: self.context.declared.expert_layers[moe.experts.id].layout().bytes as i64,
-            turn: self.layers.len() as u32,
+            turn: self.recorded.layers.len() as u32,
+            slices: [1, 1],
+            strides: [moe.experts.count as i32, 1],
             rows: self.rows as i32,
             width: x.width as i32,
             experts: moe.experts.count as i32,
@@ -87,57 +91,81 @@ impl Recorder<'_> {
 
     pub(super) fn experts_window(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
         let context = self.context;
-        let kernels = self.kernels;
-        let stream = self.stream;
+        let settings = &context.settings;
         let layer = moe.experts.id;
-        let (settings, side) = (&context.settings, &context.side);
-        let groups = (self.rows * moe.router.used).min(moe.experts.count);
-        let args = MoeArgs {
-            mailbox: self.offload.mailbox(),
+        let most_groups = (self.rows * moe.router.used).min(moe.experts.count);
+        let mut args = MoeArgs {
+            mailbox: self.offload.mailbox(self.pass_context.part),
             cached: self.offload.cached_flags(layer),
-            max_groups: groups as i32,
+            max_groups: most_groups as i32,
             resident_margin: settings.route_resident,
             tail_rank: settings.route_tail_skip as i32,
-            ..self.score_experts(y, x, moe)?
+            ..self.moe_args(y, x, moe)?
         };
-        let routed = self.routed_part(moe);
+        let mut projections: Vec<Projection> = Vec::new();
+        for (index, (out, weights)) in self.scorers(moe).into_iter().enumerate() {
+            let (weights, slices) = weights.sliced();
+            args.slices[index] = slices as i32;
+            args.strides[index] = weights.rows;
+            projections.push((out, weights, slices));
+        }
+
+        // The shared expert runs beside the router and the routing, or else is one more job among the experts.
         let mut shared = moe.shared.map(|shared| self.dense_part(&shared.ffn, args.shared_output));
-        let inputs: Vec<_> = shared.iter().chain([&routed]).flat_map(|part| [part.gate, part.up]).collect();
-        let x = self.input(x, &inputs)?;
+        let is_early = if self.pass.stage == Stage::Target { settings.sh_stream } else { settings.mtp_shared_branch };
+        let early = shared.take_if(|_| is_early);
+        let scratch = self.workspace.ffn[0];
+        projections.extend(early.iter().flat_map(|part| [(scratch.gate, part.gate, 1), (scratch.up, part.up, 1)]));
+        let part = self.routed_part(moe);
+        let later = shared.iter().chain([&part]).flat_map(|part| [part.gate, part.up]);
+        let x = self.input(x, &projections.iter().map(|&(_, weights, _)| weights).chain(later).collect::<Vec<_>>())?;
+        self.multiply_window(&projections, x, self.rows, 1.0)?;
 
-        // On its own stream the shared expert runs beside the routing. Otherwise it is one more job among the experts.
-        let forks = if self.pass.stage == Stage::Target { settings.sh_stream } else { settings.mtp_shared_branch };
-        let aside = shared.take_if(|_| forks);
-        if aside.is_some() {
-            stream.record(&side.forked)?;
-            side.stream.wait(&side.forked)?;
-            self.feed_forward(&side.stream, aside, None, x)?;
-            side.stream.record(&side.joined)?;
+        let can_miss = !self.offload.holds_all();
+        let is_stepped = can_miss && !self.pass_context.replayed;
+        self.route(&args, moe, early, can_miss && !is_stepped)?;
+        let turn = Turn { micro_batch: 0, number: args.turn, layer, rows: self.rows };
+        if is_stepped {
+            self.stream.synchronize()?;
+            self.offload.plan(context, turn)?;
+            self.kernels.take_placements.launch(self.stream, Grid::new([1; 3], 256), &args)?;
         }
-
-        let tiered = !args.mailbox.routed.is_null();
-        let stepped = tiered && !self.pass_context.replayed;
-        let route_bytes = self.rows * moe.router.used * size_of::<Choice>()
-            + 2 * moe.experts.count * size_of::<u32>()
-            + router_bytes(moe, self.rows);
-        let grid = Grid::new([1 + if tiered { self.rows } else { 0 }, 1, 1], 256).sharing(route_bytes);
-        kernels.route.launch(stream, grid, &args)?;
-        if stepped {
-            stream.synchronize()?;
-            self.offload.plan(context, layer, args.turn, self.rows)?;
-        }
-        if tiered {
-            let grid = Grid::new([FETCH_BLOCKS, 1, 1], 256).sharing(groups * size_of::<Transfer>());
-            kernels.fetch.launch(stream, grid, &args)?;
-        }
-        self.feed_forward(stream, shared, Some((routed, groups)), x)?;
-        if stepped {
-            self.offload.compute(context, self.cpu, layer, args.turn, self.rows)?;
-        }
-        if aside.is_some() {
-            stream.wait(&side.joined)?;
+        let fetched_bytes = can_miss.then_some(args.expert_bytes as usize);
+        self.expert_ffns(Jobs { dense: shared, routed: Some((part, most_groups)) }, fetched_bytes, x)?;
+        if is_stepped {
+            self.stream.flush()?;
+            self.offload.compute(context, self.cpu, turn)?;
         }
         self.combine(&args)
+    }
+
+    /// Routes the rows, and meanwhile finishes a shared expert whose gate and up matrices have been multiplied.
+    fn route(&self, moe_args: &MoeArgs, moe: &Moe, shared: Option<FfnPart>, waits: bool) -> Result<()> {
+        let experts = moe.experts.count;
+        let router_bytes = router_bytes(moe) + experts.next_multiple_of(4) * size_of::<f32>();
+        let routers = self.rows.min(PROJECT_THREADS / 32).min(ROUTERS_BYTES / router_bytes);
+        let mut bytes =
+            self.rows * moe.router.used * size_of::<Choice>() + 2 * experts * size_of::<u32>() + routers * router_bytes;
+        let mut args = RouteArgs {
+            moe: *moe_args,
+            bias: self.layout.weights.optional(moe.router.logits.bias),
+            gate: self.workspace.ffn[0].gate,
+            up: self.workspace.ffn[0].up,
+            routers: routers as i32,
+            waits: waits.into(),
+            ..RouteArgs::default()
+        };
+        if let Some(FfnPart { down, activation, .. }) = shared {
+            let block = MatmulBlock::full(self.context.gpu.device(), PROJECT_THREADS);
+            let down = block.part(down.out, down.weights, 1, self.rows);
+            args.down = ProjectPart { end_block: down.blocks() as i32, ..down };
+            args.shared_blocks = (down.blocks() * down.batches(self.rows)) as i32;
+            args.activation = activation;
+            bytes = bytes.max(down.shared_bytes());
+        }
+        let senders = if self.offload.holds_all() { 0 } else { self.rows };
+        let grid = Grid::new([1 + args.shared_blocks as usize + senders, 1, 1], PROJECT_THREADS);
+        self.kernels.route.launch(self.stream, grid.sharing(bytes), &args)
     }
 
     pub(super) fn experts_chunk(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
@@ -153,10 +181,13 @@ impl Recorder<'_> {
         let routing = workspace.chunk_routing;
         let tables = self.offload.tables(layer);
         let ring = self.pass_context.ring;
-        let mut args = self.score_experts(y, x, moe)?;
+        let input = self.input(x, &[])?;
+        self.multiply(&self.scorers(moe), input, rows)?;
+        self.add_bias(workspace.router_logits, rows, &moe.router.logits)?;
+        let mut args = self.moe_args(y, x, moe)?;
         let route = ChunkRouteArgs { moe: args, routing, counts: workspace.expert_counts, host_counts: tables.counts };
         stream.fill(route.counts.address(), 0, experts * size_of::<i32>())?;
-        let grid = Grid::new([rows.div_ceil(8), 1, 1], 256).sharing(router_bytes(moe, rows));
+        let grid = Grid::new([rows.div_ceil(8), 1, 1], 256).sharing(rows.min(8) * router_bytes(moe));
         kernels.route_rows.launch(stream, grid, &route)?;
         kernels.group_rows.launch(stream, Grid::new([1; 3], experts.next_multiple_of(32)), &route)?;
         kernels.place_rows.launch(stream, Grid::over(outputs, 1), &route)?;

@@ -7,8 +7,11 @@ mod attention;
 mod chunk;
 mod diagnosis;
 mod experts;
+mod feed_forward;
+mod head;
+mod mixer;
+mod projection;
 mod recurrent;
-mod window;
 
 use super::Context;
 use super::args::*;
@@ -16,6 +19,7 @@ use super::driver::{Event, Stream};
 use super::gemm::Vectors;
 use super::inputs::Inputs;
 use super::launcher::{Catalogue, Grid};
+use super::micro_batch::Part;
 use super::offload::{ExpertOffload, Ring};
 use super::plan::Layout;
 use super::pointer::Ptr;
@@ -39,8 +43,18 @@ pub struct PassContext<'a> {
     pub ring: Ring,
     pub inputs: Inputs<'a>,
     pub pass: &'a Pass<'a>,
+    pub part: Part,
     /// Whether the launches are captured as a graph. Otherwise the host serves each expert layer as it comes.
     pub replayed: bool,
+}
+
+/// What the host must know of the launches.
+#[derive(Default)]
+pub struct Recorded {
+    /// The expert layers in order.
+    pub layers: Vec<usize>,
+    /// A micro-batch leaves this to a [`Part::Head`].
+    pub head: Option<(Buffer, Head)>,
 }
 
 pub struct Recorder<'a> {
@@ -58,8 +72,7 @@ pub struct Recorder<'a> {
     quantised: Option<Buffer>,
     /// A residual, and the branch that has yet to join it.
     pending: Option<(Buffer, Branch)>,
-    /// The expert layers so far.
-    layers: Vec<usize>,
+    recorded: Recorded,
     /// For `dbg_nan`: the last operation and what it wrote. `None` once something has been reported.
     suspects: Option<(&'static str, Vec<Buffer>)>,
     /// For `prefill_timing`: where each operation starts.
@@ -67,37 +80,40 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    /// Queues the pass on the context's stream, and returns its expert layers in order.
+    /// Queues a part of a pass on that part's stream.
     pub fn record(
         pass_context: PassContext<'a>,
         offload: &'a mut ExpertOffload,
         cpu: &'a mut dyn ExpertCompute,
         program: Program,
-    ) -> Result<Vec<usize>> {
-        let PassContext { context, layout, workspace, pass, .. } = pass_context;
+    ) -> Result<Recorded> {
+        let PassContext { context, layout, workspace, pass, part, .. } = pass_context;
         let mut recorder = Self {
             context,
             kernels: &context.kernels,
-            stream: &context.stream,
+            stream: part.stream(context),
             layout,
             workspace,
             pass_context,
             offload,
             cpu,
             pass,
-            rows: pass.rows.len(),
+            rows: part.rows(pass.rows.len()).len(),
             quantised: None,
             pending: None,
-            layers: Vec::new(),
+            recorded: Recorded::default(),
             suspects: context.settings.dbg_nan.then(|| ("the start", Vec::new())),
             starts: Vec::new(),
         };
-        let header_floats = header_bytes(recorder.rows) / size_of::<f32>();
-        recorder.repeat(workspace.pass.header.cast(), header_floats, pass_context.inputs.header, header_floats, 1)?;
+        if part != Part::Head {
+            let floats = header_bytes(recorder.rows) / size_of::<f32>();
+            let header = pass_context.inputs.headers[part.micro_batch()];
+            recorder.repeat(workspace.pass.header.cast(), floats, header.cast(), floats, 1)?;
+        }
         program(&mut recorder)?;
         recorder.enter("the end", None)?;
         recorder.report_times()?;
-        Ok(recorder.layers)
+        Ok(recorder.recorded)
     }
 
     fn is_chunk(&self) -> bool {
@@ -186,7 +202,9 @@ impl<'a> Recorder<'a> {
             unsafe { self.pass_context.inputs.write(place, embeddings) }?;
         }
         let to = self.output(out);
-        self.repeat(to, out.width, place, embeddings.floats() / self.rows, self.rows)
+        let width = embeddings.floats() / self.pass.rows.len();
+        let first_row = self.pass_context.part.rows(self.pass.rows.len()).start;
+        self.repeat(to, out.width, place.skip(first_row * width), width, self.rows)
     }
 
     /// `out = weights · x` for each part.
@@ -194,7 +212,8 @@ impl<'a> Recorder<'a> {
         if self.is_chunk() {
             self.gemm().multiply(parts, x, &Vectors::Dense(vectors), false)
         } else {
-            self.multiply_window(parts, x, vectors, 1.0)
+            let projections: Vec<_> = parts.iter().map(|&(out, weights)| (out, weights, 1)).collect();
+            self.multiply_window(&projections, x, vectors, 1.0)
         }
     }
 
@@ -314,35 +333,23 @@ impl Ops for Recorder<'_> {
         if self.is_chunk() {
             self.gemm().feed_forward(&part, self.workspace.ffn[0], x, &Vectors::Dense(self.rows))
         } else {
-            self.feed_forward(self.stream, Some(part), None, x)
+            self.dense_ffn(part, x)
         }
     }
 
     fn moe(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {
         self.pace()?;
         self.enter("a mixture of experts", None)?;
-        self.layers.push(moe.experts.id);
+        self.recorded.layers.push(moe.experts.id);
         if self.is_chunk() { self.experts_chunk(y, x, moe) } else { self.experts_window(y, x, moe) }
     }
 
-    fn head(&mut self, x: Buffer, &Head { matrix, scale, soft_cap }: &Head) -> Result<()> {
+    fn head(&mut self, x: Buffer, head: &Head) -> Result<()> {
         self.enter("the head", None)?;
-        let weights = self.layout.weights.matrix(matrix);
-        let outputs = &self.pass.outputs;
-        let logits = self.layout.logits;
-        let x = self.input(x, &[weights])?.skip(outputs.start * x.width);
-        self.multiply_window(&[(logits.logits, weights)], x, outputs.len(), scale)?;
-        if let Some(soft_cap) = soft_cap {
-            let args = AdjustArgs { rows: logits.logits, bias: Ptr::NULL, width: logits.vocabulary, soft_cap };
-            self.kernels.adjust.launch(self.stream, Grid::per_vector(matrix.rows, outputs.len()), &args)?;
+        if matches!(self.pass_context.part, Part::First | Part::Second) {
+            self.recorded.head = Some((x, *head));
+            return Ok(());
         }
-        // Small vocabularies get small blocks, which the simulator runs faster.
-        let threads = if logits.slices > 1 { 1024 } else { 128 };
-        self.kernels.rank_logits.launch(
-            self.stream,
-            Grid::new([logits.slices as usize, outputs.len(), 1], threads),
-            &logits,
-        )?;
-        self.kernels.summarise_logits.launch(self.stream, Grid::new([outputs.len(), 1, 1], threads), &logits)
+        self.compute_logits(x, head)
     }
 }

@@ -54,7 +54,7 @@ fn a_matrix_that_is_too_wide_for_its_role_is_refused_by_name() {
         (|loader| _ = declare_ffn(loader, ffn_rows(Format::F32, 5472, 32)), Some("gate")),
         (|loader| declare_experts(loader, ffn_rows(Format::F32, 5472, 32)), Some("gate")),
         (|loader| declare_experts(loader, ffn_rows(Format::F32, 32, 10_944)), Some("down")),
-        // Its `down` is wider than any other matrix may be, as it is multiplied in slices.
+        // Its `down` is wider than any other matrix may be, as it is multiplied a stream at a time.
         (|loader| declare_mixer(loader, 4096, 4, 320), None),
         (|loader| declare_mixer(loader, 32, 16, 1024), Some("up")),
         (|loader| declare_mixer(loader, 20_480, 4, 1024), Some("down")),

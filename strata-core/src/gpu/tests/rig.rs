@@ -55,6 +55,7 @@ impl Rig {
             ("spec", "3"),
             ("threads", "1"),
             ("pcie_frac", "0.5"),
+            ("micro_batches", "false"),
             ("prefill_cpu_share", "0"),
             ("prefill_timing", "true"),
         ];

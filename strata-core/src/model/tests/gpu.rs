@@ -30,7 +30,8 @@ fn logits_match_the_oracle_and_each_other_with_none_some_and_all_experts_in_vram
 #[test]
 fn no_exact_switch_changes_a_bit() {
     type Flip = fn(&mut Settings);
-    let switches: [(&str, Flip); 7] = [
+    let switches: [(&str, Flip); 8] = [
+        ("micro_batches", |settings| settings.micro_batches = Some(true)),
         ("head_mix_multi", |settings| settings.head_mix_multi = false),
         ("one_token_commit", |settings| settings.one_token_commit = false),
         ("mtp_shared_branch", |settings| settings.mtp_shared_branch = false),
@@ -53,13 +54,43 @@ fn no_exact_switch_changes_a_bit() {
             }
             logits
         };
-        let usual = Settings { expert_cache: Some(12), ..gpu.clone() };
+        let usual = Settings { expert_cache: Some(12), micro_batches: Some(false), ..gpu.clone() };
         let expected = logits(&usual);
         for (switch, flip) in switches {
             let mut settings = usual.clone();
             flip(&mut settings);
             assert_close(&logits(&settings), &expected, 0.0, (name, switch));
         }
+    });
+}
+
+#[test]
+fn micro_batches_change_no_bit_wherever_they_cut_a_window() {
+    on_every_gpu(&WITH_EXPERTS, |gpu, name| {
+        let tokens = tokens(name);
+        let logits = |micro_batches, kv_resident| {
+            let settings = Settings { expert_cache: Some(9), pcie_frac: Some(0.6), kv_resident, ..gpu.clone() };
+            let mut model = open(&Settings { micro_batches: Some(micro_batches), ..settings }, name);
+            let mut logits = Vec::new();
+            let mut held = [0; 2];
+            // For each slot, the rows of a window and those that are kept.
+            for window in [[(5, 3), (0, 0)], [(8, 8), (2, 1)], [(2, 2), (8, 6)], [(3, 1), (3, 3)], [(1, 1), (1, 1)]] {
+                let run = |slot: usize| {
+                    Run { slot, tokens: &tokens[..held[slot] + window[slot].0], start: held[slot], tentative: true }
+                };
+                let runs = Vec::from_iter((0..2).filter(|&slot| window[slot].0 > 0).map(run));
+                let rows = window[0].0 + window[1].0;
+                model.forward(&runs, 0..rows).unwrap();
+                append_logits(&mut model, rows, &mut logits);
+                for Run { slot, .. } in runs {
+                    model.backend().commit(slot, window[slot].1);
+                    held[slot] += window[slot].1;
+                }
+            }
+            logits
+        };
+        let expected = logits(false, 0);
+        [0, 7].into_iter().for_each(|lines| assert_close(&logits(true, lines), &expected, 0.0, (name, lines)));
     });
 }
 

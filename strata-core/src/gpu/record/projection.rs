@@ -1,0 +1,68 @@
+//! A window's projections.
+
+use super::Recorder;
+use crate::Result;
+use crate::gpu::args::*;
+use crate::gpu::launcher::Grid;
+use crate::gpu::matmul::MatmulBlock;
+use crate::gpu::pointer::Ptr;
+
+/// The most rounds of a block of `project`. By then its start hardly counts, and short blocks share a GPU more evenly.
+const MOST_ROUNDS: usize = 10;
+
+/// Where a projection's outputs go, its matrix, and the slices that this has been [cut into](Weights::sliced).
+pub(super) type Projection = (Ptr<f32>, Weights, usize);
+
+impl Recorder<'_> {
+    /// `out = scale * (weights · x)` for each part.
+    pub(super) fn multiply_window(
+        &self,
+        projections: &[Projection],
+        x: Activations,
+        vectors: usize,
+        scale: f32,
+    ) -> Result<()> {
+        let device = self.context.gpu.device();
+        for projections in projections.chunks(PROJECT_PARTS) {
+            let mut projections = projections.to_vec();
+            let (kernel, threads) = self.kernels.project.choose(projections.iter().map(|&(_, weights, _)| weights));
+            projections.sort_by_key(|(_, weights, _)| -weights.tile_bytes * weights.tiles() as i64);
+            let block = match threads {
+                PROJECT_THREADS => MatmulBlock::full(device, threads),
+                _ => MatmulBlock::for_matrix(device, &projections[0].1, 1, threads),
+            };
+            // Long tiles take longest, so they start first.
+            projections.sort_by_key(|(_, weights, _)| -weights.tile_bytes);
+            let cut = |rounds| {
+                // Floats are not loaded a round ahead, so they gain little from more rounds.
+                let part = |&(out, weights, slices): &Projection| ProjectPart {
+                    slices: slices as i32,
+                    ..block.part(out, weights, if weights.format().is_quantised() { rounds } else { 1 }, vectors)
+                };
+                projections.iter().map(part).collect::<Vec<_>>()
+            };
+            // The fewest rounds with which all blocks run at once, as long as a block can take as many vectors.
+            let mut parts = cut(1);
+            for longer in (2..=MOST_ROUNDS).map(cut) {
+                let blocks: usize = parts.iter().map(|part| part.blocks() * part.batches(vectors)).sum();
+                if blocks > 2 * device.multiprocessors as usize
+                    && longer.iter().zip(&parts).all(|(longer, part)| longer.batch == part.batch)
+                {
+                    parts = longer;
+                }
+            }
+
+            let mut args = ProjectArgs { x, vectors: vectors as i32, scale, ..ProjectArgs::default() };
+            args.parts.iter_mut().for_each(|part| part.end_block = i32::MAX);
+            let mut blocks = 0;
+            for (place, &part) in args.parts.iter_mut().zip(&parts) {
+                blocks += part.blocks();
+                *place = ProjectPart { end_block: blocks as i32, ..part };
+            }
+            let most = |size: &dyn Fn(&ProjectPart) -> usize| parts.iter().map(size).max().unwrap_or(0);
+            let grid = Grid::new([blocks, most(&|part| part.batches(vectors)), 1], block.threads());
+            kernel.launch(self.stream, grid.sharing(most(&ProjectPart::shared_bytes)), &args)?;
+        }
+        Ok(())
+    }
+}
