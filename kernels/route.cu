@@ -113,6 +113,13 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
     return groups;
 }
 
+DEVICE int count_groups(const MoeArgs& moe) {
+    await_inputs();
+    int groups = 0;
+    while (groups < moe.max_groups && moe.routing.groups[groups].rows) groups++;
+    return groups;
+}
+
 DEVICE void finish_shared_expert(const RouteArgs& args, int block) {
     const ProjectPart& down = args.down;
     int batch = quotient(block, down.end_block), first_row = batch * down.batch;
@@ -140,16 +147,8 @@ KERNEL(route, PROJECT_THREADS, 2, RouteArgs) {
         if (posts) send_input(moe, block_x() - args.shared_blocks - 1, sequence);
         return;
     }
-    int groups = route_rows(args, posts, sequence);
+    int groups = args.is_answered ? count_groups(moe) : route_rows(args, posts, sequence);
     if (args.waits) receive_placements(moe, posts ? groups : 0, sequence);
-}
-
-// For a window whose kernels do not wait: one block, after the host has answered.
-KERNEL(take_placements, 256, 1, MoeArgs) {
-    await_inputs();
-    int groups = 0;
-    while (groups < args.max_groups && args.routing.groups[groups].rows) groups++;
-    receive_placements(args, groups, sequence_of(args));
 }
 
 // Grid: pieces of a row, rows. Experts are added in the order of their rank, wherever they were computed.

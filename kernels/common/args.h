@@ -487,7 +487,9 @@ struct RouteArgs {
     Ptr<float> gate, up;
     HiddenActivation activation;
     ProjectPart down;
-    int shared_blocks, unused;
+    int shared_blocks;
+    // Set for a second launch of one block, which takes the placements that the first did not wait for.
+    int is_answered;
     // The warps that have shared memory for a row.
     int routers;
     // Whether the kernel waits for the host's placements.

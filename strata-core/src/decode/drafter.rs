@@ -106,7 +106,12 @@ impl Drafter {
     }
 
     /// Adds a draft to each chain that the head can extend, if that is worth a step.
-    fn extend<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>], cost: &CostModel) -> Result<bool> {
+    fn extend<W: Writer>(
+        &mut self,
+        model: &mut Model,
+        sequences: &mut [Sequence<W>],
+        cost: &CostModel,
+    ) -> Result<bool> {
         self.rows.clear();
         let mut expected = 0.0;
         for Sequence { conversation, drafts, .. } in sequences.iter_mut() {

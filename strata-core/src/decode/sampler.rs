@@ -273,7 +273,8 @@ impl Sampler {
         }
         // A larger total never picks a better token. So if both its bounds give one pick, the total itself does.
         let best = head.first()?.logit;
-        let weight = |some: &[Candidate]| some.iter().map(|candidate| options.weight(candidate.logit, best)).sum::<f64>();
+        let weight =
+            |some: &[Candidate]| some.iter().map(|candidate| options.weight(candidate.logit, best)).sum::<f64>();
         let (known, most_unknown) = match unknown {
             0 => (weight(ranked), options.most_outside(summary, best)?),
             _ => (weight(head), unknown as f64 * options.weight(last.logit, best)),

@@ -117,7 +117,10 @@ fn a_penalty_on_most_of_the_summary_seldom_reads_the_whole_row() {
         // Fewer than twenty stay ahead of the summary's last.
         let logits: Vec<_> = (0..700).map(|token| -1.2 * (((token + position) % 700 + 1) as f32).ln()).collect();
         let (mut row, mut bare) = (Row::new(&logits, 64), Row::new(&logits, 0));
-        assert_eq!(sampler.pick(&mut row, position as usize).unwrap(), sampler.pick(&mut bare, position as usize).unwrap());
+        assert_eq!(
+            sampler.pick(&mut row, position as usize).unwrap(),
+            sampler.pick(&mut bare, position as usize).unwrap()
+        );
         whole_reads += row.whole_reads;
     }
     assert!(whole_reads < 30, "{whole_reads} of 300 picks read the whole row");
@@ -161,7 +164,9 @@ fn picks_past_the_contenders_keep_their_share() {
     let mut row = Row::new(&Vec::from_iter((0..40).map(|token| if token < 8 { 2f32.ln() } else { 0.0 })), 40);
     let mut eighths = [0.0; 5];
     (0..20_000).for_each(|position| eighths[sampler.pick(&mut row, position).unwrap() as usize / 8] += 1.0 / 20_000.0);
-    assert!(eighths.iter().zip([2.0f64, 1.0, 1.0, 1.0, 1.0]).all(|(share, weight)| (share - weight / 6.0).abs() < 0.012));
+    assert!(
+        eighths.iter().zip([2.0f64, 1.0, 1.0, 1.0, 1.0]).all(|(share, weight)| (share - weight / 6.0).abs() < 0.012)
+    );
 }
 
 #[test]

@@ -121,7 +121,8 @@ impl PcieShare {
             return Duration::ZERO;
         }
         let delay = self.free_at.saturating_duration_since(now);
-        self.free_at = now + (delay + Duration::from_secs_f32(fetches as f32 * self.pcie.seconds)).saturating_sub(HANDOVER);
+        self.free_at =
+            now + (delay + Duration::from_secs_f32(fetches as f32 * self.pcie.seconds)).saturating_sub(HANDOVER);
         delay
     }
 

@@ -126,7 +126,8 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
             ram.is_pinned() && ram.offset(expert).is_some() || self.vram.offset(layer, expert).is_some()
         };
         // While some miss must come from the files, the CPU has time for the others, and may give their places away.
-        let share = if routed.iter().all(is_at_hand) { self.fixed_share.or(in_place.then_some(1.0)) } else { Some(0.0) };
+        let share =
+            if routed.iter().all(is_at_hand) { self.fixed_share.or(in_place.then_some(1.0)) } else { Some(0.0) };
         let micro_batch = MicroBatch { index: micro_batch, of: self.micro_batches };
         self.vram.place(layer, micro_batch, routed, |misses| self.pcie.fetches(misses, share, now), places);
         for (routed, &place) in routed.iter().zip(&*places) {

@@ -24,8 +24,9 @@ pub struct Headers {
 
 impl Headers {
     pub fn new(context: &Context, max_rows: usize) -> Result<Self> {
-        let (memory, places) =
-            Mapped::new(&context.gpu, |cursor| [max_rows, WINDOW].map(|rows| cursor.take::<u8>(header_bytes(rows)).cast()))?;
+        let (memory, places) = Mapped::new(&context.gpu, |cursor| {
+            [max_rows, WINDOW].map(|rows| cursor.take::<u8>(header_bytes(rows)).cast())
+        })?;
         Ok(Self { memory, places, sequence: 0, runs: Vec::with_capacity(WINDOW) })
     }
 

@@ -124,7 +124,6 @@ kernels! {
         ngram_convolve(NgramArgs),
         ngram_remember(NgramArgs),
         route(RouteArgs),
-        take_placements(MoeArgs),
         combine(MoeArgs),
         rank_logits(SummaryArgs),
         summarise_logits(SummaryArgs),

@@ -153,7 +153,9 @@ impl Loaded {
     }
 
     fn can_split(&self, pass: &Pass) -> bool {
-        pass.stage == Stage::Target && (2..=2 * MICRO_BATCH_ROWS).contains(&pass.rows.len()) && self.offload.serves_two()
+        pass.stage == Stage::Target
+            && (2..=2 * MICRO_BATCH_ROWS).contains(&pass.rows.len())
+            && self.offload.serves_two()
     }
 
     fn launch(
@@ -228,8 +230,9 @@ impl Loaded {
     ) -> Result<Recorded> {
         let gathers_from_prefill = self.gathers_from_prefill(pass);
         let layout = &self.layout;
-        let workspace =
-            |in_prefill| self.prefill.as_ref().filter(|_| in_prefill).map_or(&layout.window, |prefill| &prefill.workspace);
+        let workspace = |in_prefill| {
+            self.prefill.as_ref().filter(|_| in_prefill).map_or(&layout.window, |prefill| &prefill.workspace)
+        };
         let second = (part == Part::Second)
             .then(|| layout.second.with_rows_of(&layout.window, part.rows(pass.rows.len()).start, &context.declared));
         let pass_context = PassContext {

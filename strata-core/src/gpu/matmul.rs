@@ -135,7 +135,11 @@ impl MatmulBlock {
 
     /// The same for one of `blocks` blocks that have `spans` spans each.
     pub fn for_blocks(device: &Device, spans: usize, blocks: usize) -> Self {
-        Self::new(device, spans, if blocks <= device.multiprocessors as usize { MATMUL_THREADS } else { NARROW_THREADS })
+        Self::new(
+            device,
+            spans,
+            if blocks <= device.multiprocessors as usize { MATMUL_THREADS } else { NARROW_THREADS },
+        )
     }
 
     /// A block whose slots take several tiles in turn, so that all of them have work.

@@ -97,8 +97,12 @@ impl Workspace {
             let own = &mut if is_chunk { start } else { *cursor };
             let (gate, quantised) = (own.take(hidden), Activations::quantised(own, hidden, is_chunk));
             let values = if is_chunk { Ptr::NULL } else { gate };
-            let scratch =
-                FfnScratch { gate, up: own.take(hidden), hidden: Activations { values, ..quantised }, out: own.take(out) };
+            let scratch = FfnScratch {
+                gate,
+                up: own.take(hidden),
+                hidden: Activations { values, ..quantised },
+                out: own.take(out),
+            };
             cursor.pass(own);
             scratch
         };
@@ -124,7 +128,13 @@ impl Workspace {
             ffn,
             router_logits: cursor.take(rows * logits(experts)),
             shared_logit: cursor.take(rows * logits(1)),
-            routing: Routing { choices: cursor.take(outputs), groups: cursor.take(outputs), places, transfers: cursor.take(outputs.min(experts)), fetches: cursor.take(1) },
+            routing: Routing {
+                choices: cursor.take(outputs),
+                groups: cursor.take(outputs),
+                places,
+                transfers: cursor.take(outputs.min(experts)),
+                fetches: cursor.take(1),
+            },
             chunk_routing: ChunkRouting {
                 tiles: cursor.take(outputs / GEMM_VECTORS + experts),
                 first_outputs: cursor.take(experts + 1),

@@ -17,7 +17,7 @@ pub fn operations() -> Vec<Operation> {
 }
 
 fn small_ffn(formats: [Format; 3]) -> Ffn {
-    ffn(formats, WIDTH, formats[2].block_values().max(64))
+    ffn(formats, WIDTH, formats[2].block_values().max(128))
 }
 
 /// An F16 `down` does not round the hidden layer to 8 bits, which would hide a small error in it.
@@ -68,9 +68,11 @@ fn residual() -> Vec<Operation> {
     vec![
         Operation::Norm(rms_norm(576), 1),
         Operation::Norm(rms_norm(96), 4),
-        // Streams of two slices.
-        mixer(1312, 2, 96, [BF16, BF16], Some(F32)),
+        // Widths that suit the matrix units, and widths that do not.
+        mixer(WIDTH, 4, 96, [BF16, BF16], Some(BF16)),
         mixer(WIDTH, 4, 96, [Q8_0, Q8_0], Some(BF16)),
+        mixer(1312, 2, 96, [BF16, BF16], Some(F32)),
+        mixer(288, 4, 96, [Q8_0, Q8_0], Some(BF16)),
         // Streams that start inside a block.
         mixer(192, 4, 96, [Q4_K, Q5_0], Some(Q6_K)),
         mixer(64, 4, 96, [F16, F32], None),

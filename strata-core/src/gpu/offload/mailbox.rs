@@ -101,7 +101,9 @@ impl Mailboxes {
     /// Tells whether the rows' inputs have come.
     pub fn await_inputs(&self, context: &Context, turn: Turn) -> Result<bool> {
         let flags = self.each[turn.micro_batch].input_sent;
-        self.wait(context, || Ok((0..turn.rows).all(|row| self.has_come(flags.skip(row), offset_of!(Flag, sequence), turn))))
+        self.wait(context, || {
+            Ok((0..turn.rows).all(|row| self.has_come(flags.skip(row), offset_of!(Flag, sequence), turn)))
+        })
     }
 
     pub fn announce_outputs(&self, turn: Turn) {

@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 pub use self::chunk::Ring;
 use self::chunk::{PrefillStreamer, SELECTIVE_ROWS};
-use self::pinned::{PinnedRam, Pinner};
-use self::staging::StagingBuffers;
 pub use self::mailbox::Turn;
 use self::mailbox::{Mailboxes, WATCHDOG_LIMIT};
+use self::pinned::{PinnedRam, Pinner};
+use self::staging::StagingBuffers;
 use self::window::WindowScratch;
 use super::Context;
 use super::args::WINDOW;

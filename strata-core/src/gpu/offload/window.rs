@@ -146,7 +146,12 @@ impl ExpertOffload {
             };
             self.mailboxes.send_placement(turn, index, from, slot);
         }
-        self.mailboxes.send_placement(turn, groups.len(), Ptr::NULL, delay.as_nanos().min(MOST_DELAY_NS as u128) as u32);
+        self.mailboxes.send_placement(
+            turn,
+            groups.len(),
+            Ptr::NULL,
+            delay.as_nanos().min(MOST_DELAY_NS as u128) as u32,
+        );
         if turn.number > 1 {
             self.take_report(turn.micro_batch);
         }

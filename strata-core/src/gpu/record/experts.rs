@@ -128,7 +128,8 @@ impl Recorder<'_> {
         if is_stepped {
             self.stream.synchronize()?;
             self.offload.plan(context, turn)?;
-            self.kernels.take_placements.launch(self.stream, Grid::new([1; 3], 256), &args)?;
+            let answered = RouteArgs { moe: args, is_answered: 1, waits: 1, ..RouteArgs::default() };
+            self.kernels.route.launch(self.stream, Grid::new([1; 3], PROJECT_THREADS), &answered)?;
         }
         let fetched_bytes = can_miss.then_some(args.expert_bytes as usize);
         self.expert_ffns(Jobs { dense: shared, routed: Some((part, most_groups)) }, fetched_bytes, x)?;

@@ -75,7 +75,9 @@ impl Recorder<'_> {
         let downs = jobs.parts().map(|part| part.down.weights);
         let own = own_build(&self.kernels.ffn_output, downs.clone(), LARGEST_BLOCK / 2);
         let block = match (own, downs.last()) {
-            (None, Some(down)) => MatmulBlock::for_matrix(self.context.gpu.device(), &down, jobs.count(), MATMUL_THREADS),
+            (None, Some(down)) => {
+                MatmulBlock::for_matrix(self.context.gpu.device(), &down, jobs.count(), MATMUL_THREADS)
+            }
             _ => MatmulBlock::of_whole_rows(),
         };
         let mut args = self.ffn_args(jobs, x);
@@ -102,7 +104,8 @@ impl Recorder<'_> {
         let device = self.context.gpu.device();
         let most = |size: &dyn Fn(FfnPart) -> usize| jobs.parts().map(size).max().unwrap_or(0);
         let groups = most(&|part| part.gate.rows as usize / GROUP);
-        let own = own_build(&self.kernels.ffn_hidden, jobs.parts().flat_map(|part| [part.gate, part.up]), LARGEST_BLOCK);
+        let own =
+            own_build(&self.kernels.ffn_hidden, jobs.parts().flat_map(|part| [part.gate, part.up]), LARGEST_BLOCK);
         let block = match own {
             Some(_) => MatmulBlock::of_whole_rows(),
             None => MatmulBlock::for_blocks(device, 4 * most(&|part| part.gate.spans()), groups * jobs.count()),

@@ -22,7 +22,11 @@ impl Recorder<'_> {
             let shortlists = self.layout.shortlists;
             let soft_cap = soft_cap.unwrap_or(0.0);
             let args = ShortlistArgs { shortlists, logits: logits.logits, head, coarse, x, scale, soft_cap };
-            return self.kernels.shortlist.launch(self.stream, Grid::new([BEST_LOGITS, outputs, 1], 256).sharing(coarse.shared_bytes(0, 1)), &args);
+            return self.kernels.shortlist.launch(
+                self.stream,
+                Grid::new([BEST_LOGITS, outputs, 1], 256).sharing(coarse.shared_bytes(0, 1)),
+                &args,
+            );
         }
         // Small vocabularies get small blocks, which the simulator runs faster.
         let threads = if logits.slices > 1 { 1024 } else { 128 };

@@ -79,7 +79,11 @@ impl Recorder<'_> {
         let block = MatmulBlock::new(device, slots.max().unwrap_or(1), threads);
         let batch = block.batch(rows, |batch| shares.shared_bytes(batch));
         let grid = Grid::new([shares.tiles(), streams, rows.div_ceil(batch)], block.threads());
-        kernel.launch(self.stream, grid.sharing(shares.shared_bytes(batch)), &MixArgs { batch: batch as i32, ..*args })?;
+        kernel.launch(
+            self.stream,
+            grid.sharing(shares.shared_bytes(batch)),
+            &MixArgs { batch: batch as i32, ..*args },
+        )?;
 
         let (kernel, threads) = self.kernels.mix_up.choose([args.up].into_iter());
         let block = MatmulBlock::new(device, 2 * streams * args.up.spans(), threads);

@@ -38,7 +38,9 @@ fn a_stopped_host_trips_no_watchdog_and_changes_no_bit() {
     let linux = Rig::new(Simulator::default(), FIXTURES[0]);
     let expected = answer(&linux, &linux.open(&[IN_WINDOWS]).unwrap()).unwrap();
     // Windows with drafts whose misses the CPU shares, whole and cut, and lone rows whose misses all enter the cache.
-    for settings in [&[IN_WINDOWS][..], &[IN_WINDOWS, ("micro_batches", "true")], &[IN_WINDOWS, ("spec", "1"), ("pcie_frac", "1")]] {
+    for settings in
+        [&[IN_WINDOWS][..], &[IN_WINDOWS, ("micro_batches", "true")], &[IN_WINDOWS, ("spec", "1"), ("pcie_frac", "1")]]
+    {
         let rig = Rig::new(Simulator::under_wddm(), FIXTURES[0]);
         let engine = rig.open(settings).unwrap();
         let (undisturbed, steps) = count_steps(&rig, &engine);

@@ -75,8 +75,11 @@ fn micro_batches_change_no_bit_wherever_they_cut_a_window() {
             let mut held = [0; 2];
             // For each slot, the rows of a window and those that are kept.
             for window in [[(5, 3), (0, 0)], [(8, 8), (2, 1)], [(2, 2), (8, 6)], [(3, 1), (3, 3)], [(1, 1), (1, 1)]] {
-                let run = |slot: usize| {
-                    Run { slot, tokens: &tokens[..held[slot] + window[slot].0], start: held[slot], tentative: true }
+                let run = |slot: usize| Run {
+                    slot,
+                    tokens: &tokens[..held[slot] + window[slot].0],
+                    start: held[slot],
+                    tentative: true,
                 };
                 let runs = Vec::from_iter((0..2).filter(|&slot| window[slot].0 > 0).map(run));
                 let rows = window[0].0 + window[1].0;

@@ -6,6 +6,9 @@ use strata_sim::{FORMS, Knob, Simulator};
 
 use super::*;
 
+/// A fault in these makes worse drafts, and cannot change the text.
+const ONLY_FOR_DRAFTS: [&str; 2] = ["coarsen", "shortlist"];
+
 /// A card of a form, or of the default one. Only a `roomy` one has rocBLAS, and shared memory for the largest tiles.
 fn card(form: Option<&str>, roomy: bool) -> (Simulator, Config) {
     let simulator = form.map_or_else(Simulator::default, Simulator::of_form);
@@ -15,7 +18,7 @@ fn card(form: Option<&str>, roomy: bool) -> (Simulator, Config) {
     }
     // With nothing running beside the faulty kernel, no other's output can be taken for its own.
     let config =
-        config(&simulator.settings(), &format!("sh_stream=false adapt_swaps=0 threads=1 hip_prompt_f16={roomy}"));
+        config(&simulator.settings(), &format!("micro_batches=false adapt_swaps=0 threads=1 hip_prompt_f16={roomy}"));
     (simulator, config)
 }
 
@@ -35,7 +38,7 @@ fn assert_every_fault_is_found(form: Option<&str>, batches: &[Batch]) {
                 found.insert(kernel);
             }
         }
-        loaded.extend(trace.loaded);
+        loaded.extend(trace.loaded.into_iter().filter(|kernel| !ONLY_FOR_DRAFTS.contains(&kernel.as_str())));
         launched.extend(trace.launched);
         if found == loaded {
             break;

@@ -70,7 +70,6 @@ fn mixers_of_the_real_size_agree_with_the_cpu_and_so_do_those_whose_streams_cut_
     let mixers = [
         mixer(2560, 4, 320, [Q8_0, Q8_0], Some(F32)),
         mixer(2560, 4, 320, [Q4_K, Q5_0], Some(Q6_K)),
-        // In the first of these, only some streams need a second slice. The second ends within 256 columns.
         mixer(1216, 4, 32, [Q6_K, Q8_0], Some(BF16)),
         mixer(96, 3, 32, [Q8_0, F16], Some(Q4_0)),
         mixer(160, 2, 64, [F32, Q2_0], Some(Q2_0)),
