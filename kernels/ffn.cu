@@ -62,7 +62,8 @@ DEVICE void fetch(const FfnArgs& args) {
             Words4 values[IN_FLIGHT];
 #pragma unroll
             for (int n = 0; n < IN_FLIGHT; n++)
-                values[n] = load_streaming((const Words4*)transfer.from + lesser(first + n * block_threads(), words - 1));
+                values[n] =
+                    load_streaming((const Words4*)transfer.from + lesser(first + n * block_threads(), words - 1));
 #pragma unroll
             for (int n = 0; n < IN_FLIGHT; n++)
                 if (int at = first + n * block_threads(); at < words) ((Words4*)transfer.to)[at] = values[n];
@@ -82,7 +83,9 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
     const u8* ups = job.data(up) + 2 * block_x() * up.tile_bytes;
 
     // Tiles 0 and 1 are the gate's, 2 and 3 the up matrix's. In one format, they share their staged vectors.
-    auto tile_at = [&](int tile) { return tile < 2 ? gates + tile * (u32)gate.tile_bytes : ups + (tile - 2) * (u32)up.tile_bytes; };
+    auto tile_at = [&](int tile) {
+        return tile < 2 ? gates + tile * (u32)gate.tile_bytes : ups + (tile - 2) * (u32)up.tile_bytes;
+    };
     auto fill = [&](const Stage& stage) { stage.copy(args.x, [&](int t) { return job.row(t) * stage.columns; }); };
 #pragma unroll 1
     while (job.rows) {

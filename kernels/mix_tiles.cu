@@ -1,8 +1,8 @@
 // The mixer of mix.cu on NVIDIA's matrix units, for BF16 and Q8_0 weights and sizes up to those of args.h.
 //
 // A mixer's time goes into instructions and not into its few megabytes, so these kernels have as few as can be. Each
-// warp loads all its weights at once, straight into fragments of BF16. The rows go by four at a time. Each activation is
-// a high and a low BF16 part, which keeps 16 of its bits, and these are the eight columns of an instruction.
+// warp loads all its weights at once, straight into fragments of BF16. The rows go by four at a time. Each activation
+// is a high and a low BF16 part, which keeps 16 of its bits, and these are the eight columns of an instruction.
 #include "common/formats.h"
 #include "common/mixer.h"
 
@@ -29,7 +29,9 @@ template <Format F> struct Group {
 
     // Makes BF16 of the codes, exactly: 128 plus the low seven bits, less 128 or 256. A word's even bytes come first.
     DEVICE void widen() {
-        auto pair = [](u32 bytes) { return ptx::add_bf16x2((bytes & 0x007f007f) | 0x43004300, (bytes & 0x00800080) | 0xc300c300); };
+        auto pair = [](u32 bytes) {
+            return ptx::add_bf16x2((bytes & 0x007f007f) | 0x43004300, (bytes & 0x00800080) | 0xc300c300);
+        };
 #pragma unroll
         for (int i = 0; i < 4 * (F == Q8_0); i++) {
             u32* words = steps[i / 2].w + i % 2;
@@ -40,7 +42,8 @@ template <Format F> struct Group {
     // Four activations in that order: their high parts, and then their low ones.
     static DEVICE Words4 split(Floats4 x) {
         auto pair = [](Floats4 x, int n) {
-            return byte_permute(as_bits(x.f[F == BF16 ? 2 * n : n]), as_bits(x.f[F == BF16 ? 2 * n + 1 : n + 2]), 0x7632);
+            float first = x.f[F == BF16 ? 2 * n : n], second = x.f[F == BF16 ? 2 * n + 1 : n + 2];
+            return byte_permute(as_bits(first), as_bits(second), 0x7632);
         };
         Floats4 low = four([&](int k) { return x.f[k] - as_float(as_bits(x.f[k]) & 0xffff0000); });
         return {{pair(x, 0), pair(x, 1), pair(low, 0), pair(low, 1)}};
@@ -128,14 +131,16 @@ template <Format F> DEVICE void go_up(const MixArgs& args) {
     u32 width = args.norm.group, stream = warp_id() / 4, half = warp_id() % 2, first_group = half * UP_GROUPS;
     int rank = args.up.columns, count = stream < args.streams ? (rank >> 5) - first_group : 0;
     Group<F> groups[UP_GROUPS] = {};
-    const u8* tile = args.up.data + (stream * (width >> 4) + 2 * block_x() + warp_id() / 2 % 2) * (u32)args.up.tile_bytes;
+    const u8* tile =
+        args.up.data + (stream * (width >> 4) + 2 * block_x() + warp_id() / 2 % 2) * (u32)args.up.tile_bytes;
 #pragma unroll
     for (int i = 0; i < UP_GROUPS; i++)
         if (i < count) groups[i].load(tile + (first_group + i) * Group<F>::BYTES);
 
     // Of each row's four warps, three stage its activations, and the last updates and norms the block's columns.
     static_assert(MIX_RANK <= 3 * 128 && MIX_STREAMS * 8 == 32);
-    u32 n = warp_id() / 4, quad = thread_id() % 128, own_stream = lane_id() / 8, column = 32 * block_x() + lane_id() % 8 * 4;
+    u32 n = warp_id() / 4, quad = thread_id() % 128, own_stream = lane_id() / 8;
+    u32 column = 32 * block_x() + lane_id() % 8 * 4;
     bool updates = quad >= 96 && own_stream < args.streams;
     Floats4 norm = updates ? load_four(args.norm.weight + (own_stream * width + column)) : Floats4{};
 

@@ -1,8 +1,8 @@
 // Routes a window's rows, and combines their experts' outputs.
 //
 // Routing takes one block, so others meanwhile compute the shared expert's output. With experts outside VRAM, the host
-// takes part through the mailbox: `route` tells it the groups, it answers with their places, and its pool computes those
-// that have none while the GPU computes the rest.
+// takes part through the mailbox: `route` tells it the groups, it answers with their places, and its pool computes
+// those that have none while the GPU computes the rest.
 #include "common/mailbox.h"
 #include "common/matmul.h"
 #include "common/router.h"
@@ -81,7 +81,8 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
         // Until the groups are numbered, a choice keeps its row in their place.
         choices[row * moe.used + lane_id()] = {own, -1, row, weight};
         atomic_add(&rows[own], 1u << row);
-        if (!moe.cached || !moe.tail_rank || lane_id() < moe.tail_rank || moe.cached[own]) atomic_add(&numbers[own], 1u);
+        if (!moe.cached || !moe.tail_rank || lane_id() < moe.tail_rank || moe.cached[own])
+            atomic_add(&numbers[own], 1u);
     }
     block_sync();
 

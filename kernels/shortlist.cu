@@ -50,7 +50,10 @@ KERNEL(coarsen, 128, 1, ShortlistArgs) {
     };
     // The levels are -1 to 2 steps. A step of 1.2 times the RMS suits normal weights, with the sign of the longer tail.
     float squares[2] = {}, cubes[2] = {}, inverses[2], products[2] = {};
-    weights([&](int i, float weight) { squares[i / 64] += weight * weight, cubes[i / 64] += weight * weight * weight; });
+    weights([&](int i, float weight) {
+        squares[i / 64] += weight * weight;
+        cubes[i / 64] += weight * weight * weight;
+    });
     for (int b = 0; b < 2; b++)
         inverses[b] = squares[b] > 1e-30f ? (cubes[b] < 0 ? -1 : 1) * fast_inverse_root(squares[b] / 64) / 1.2f : 0;
     u32 words[8] = {};
@@ -81,7 +84,8 @@ KERNEL(shortlist, 32 * CLASSES_OF_BLOCK, 2, ShortlistArgs) {
     stage.copy(args.x, [&](int) { return block_y() * head.columns; });
 
     Leader leader = {minus_infinity(), 0, 0};
-    int first = thread_id() / CLASSES_OF_BLOCK * CLASSES + block_x() * CLASSES_OF_BLOCK + thread_id() % CLASSES_OF_BLOCK;
+    int first =
+        thread_id() / CLASSES_OF_BLOCK * CLASSES + block_x() * CLASSES_OF_BLOCK + thread_id() % CLASSES_OF_BLOCK;
     for (; first < head.rows; first += 32 * CLASSES * IN_FLIGHT) {
         float found[IN_FLIGHT];
         Leader own = {minus_infinity(), 0, (u32)first};

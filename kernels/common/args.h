@@ -90,7 +90,8 @@ struct alignas(8) GroupScale {
     float scale, sum;
 };
 
-// Activations, and the 8-bit and FP16 forms that matmuls read. A kernel that writes them leaves out each form that is null.
+// Activations, and the 8-bit and FP16 forms that matmuls read. A kernel that writes them leaves out each form that is
+// null.
 struct Activations {
     Ptr<float> values;
     Ptr<i8> codes;
@@ -400,8 +401,8 @@ struct alignas(16) Transfer {
     Ptr<u8> to, from;
 };
 
-// The host's answer for one group. The GPU reads it in one piece, so it needs no flag. One more follows the last group's,
-// whose `slot` is the nanoseconds that the fetches should leave PCIe to those of the other micro-batch.
+// The host's answer for one group. The GPU reads it in one piece, so it needs no flag. One more follows the last
+// group's, whose `slot` is the nanoseconds that the fetches should leave PCIe to those of the other micro-batch.
 struct alignas(16) Placement {
     // The expert in RAM, if the GPU is to read it from there.
     Ptr<u8> from;

@@ -3,8 +3,8 @@
 //
 // A warp takes 256 columns of a tile at a time, which are two spans. Lane (g, t) loads rows 2g and 2g + 1 straight into
 // its fragments: words t and t + 4 of each group. The eight columns of an instruction are four vectors for the first
-// span and the same four for the second, with zeros for the other span's weights. So a lane ends up with the sums of one
-// span, and needs only that span's scales.
+// span and the same four for the second, with zeros for the other span's weights. So a lane ends up with the sums of
+// one span, and needs only that span's scales.
 #pragma once
 #include "matmul.h"
 
@@ -42,7 +42,8 @@ template <> struct Packed<Q8_0> {
 #pragma unroll
         for (int i = 0; i < 16; i++) words[i].load(block + (64 * t + 8 * g) + (i / 2 * 34 + 2) * TILE, i % 2 * 4);
 #pragma unroll
-        for (int j = 0; j < 4; j++) scales[j] = load_streaming((const u32*)(block + (t / 2 * BYTES / 2 + 4 * g) + j * 34 * TILE));
+        for (int j = 0; j < 4; j++)
+            scales[j] = load_streaming((const u32*)(block + (t / 2 * BYTES / 2 + 4 * g) + j * 34 * TILE));
     }
 
     struct Factors {
@@ -198,7 +199,9 @@ DEVICE Sums multiply_fragments(const u8* first, int columns, int tiles, int vect
             // Vectors past the last repeat it.
             auto vector = [&](u32 n) { return lesser<u32>(first_vector + n, vectors - 1); };
             const u8* line = lines + (vector(t) * stride + 256 * block);
-            auto scales_of = [&](u32 n) { return (const Floats4*)(lane_scales + (vector(n) * scale_stride + 64 * block)); };
+            auto scales_of = [&](u32 n) {
+                return (const Floats4*)(lane_scales + (vector(n) * scale_stride + 64 * block));
+            };
             const Floats4* pair[2] = {scales_of(t % 2 * 2), scales_of(t % 2 * 2 + 1)};
             float found[4] = {};
             fragments::span_sums<F>(found, weights, factors, {g % 2 ? none : line, g % 2 ? line : none}, pair);

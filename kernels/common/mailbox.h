@@ -1,6 +1,7 @@
 // The GPU's side of the mailbox, through which a running window and the host share its missed experts.
 //
-// A kernel that waits for too long abandons the window, which then runs to its end without the host and on wrong values.
+// A kernel that waits for too long abandons the window, which then runs to its end without the host and on wrong
+// values.
 #pragma once
 #include "arithmetic.h"
 

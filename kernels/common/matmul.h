@@ -79,7 +79,8 @@ DEVICE void span_sums(float* sums, u32 (&words)[32], int format, int index, cons
 }
 
 // Calls `take(vector, sum)` with a span's sum for each vector.
-template <class Take> DEVICE void each_span_sum(const Span& span, int format, int index, const Stage& stage, Take take) {
+template <class Take>
+DEVICE void each_span_sum(const Span& span, int format, int index, const Stage& stage, Take take) {
     const Words4* x = (const Words4*)stage.x.codes + 8 * index;
     const Floats4* scales = (const Floats4*)stage.x.scales + 2 * index;
     auto each = [&](auto sum) {
@@ -121,7 +122,8 @@ struct Sums {
     DEVICE float* after(int tiles) const { return first + tiles * spans * vectors * TILE; }
 };
 
-// Beside floats, a kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for none.
+// Beside floats, a kernel is built for one quantised format, which makes its rounds much shorter, or for any, or for
+// none.
 enum { ANY_FORMAT = -1, ONLY_FLOATS = -2 };
 
 namespace matmul {

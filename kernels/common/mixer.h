@@ -25,7 +25,9 @@ DEVICE Floats4 add_streams(const MixArgs& args, u32 row, u32 index) {
 #pragma unroll
         for (int i = 0; i < 4; i++, own += args.partial_floats)
             if (first + i < args.streams) parts[i] = load_four(own);
-        sum = four([&](int k) { return sum.f[k] + ((parts[0].f[k] + parts[1].f[k]) + (parts[2].f[k] + parts[3].f[k])); });
+        sum = four([&](int k) {
+            return sum.f[k] + ((parts[0].f[k] + parts[1].f[k]) + (parts[2].f[k] + parts[3].f[k]));
+        });
     }
     return sum;
 }

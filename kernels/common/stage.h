@@ -43,7 +43,8 @@ struct Stage {
                 copy_line((Words4*)(x.values + to), (const Words4*)(from.values + source), columns >> 2, padded >> 2);
                 continue;
             }
-            copy_line((Words4*)(x.codes + to + t * gap), (const Words4*)(from.codes + source), columns >> 4, padded >> 4);
+            copy_line((Words4*)(x.codes + to + t * gap), (const Words4*)(from.codes + source),
+                      columns >> 4, padded >> 4);
             copy_line(x.scales + (to >> 5) + t * (gap >> 3), from.scales + (source >> 5), columns >> 5, padded >> 5);
         }
     }

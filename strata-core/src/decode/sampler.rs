@@ -220,8 +220,8 @@ impl Sampler {
         self.pick_from_row(logits.whole()?, allowed, None, self.draw(position, 1))
     }
 
-    /// What [`Sampler::pick`] would give at `position` if a draft's logits were the model's, after the `pending` drafts.
-    /// With it comes a measure of how likely that is to hold, from 0 to 1.
+    /// What [`Sampler::pick`] would give at `position` if a draft's logits were the model's, after the `pending`
+    /// drafts. With it comes a measure of how likely that is to hold, from 0 to 1.
     pub fn guess(
         &mut self,
         Summary { best, log_sum_exp }: Summary,

@@ -10,7 +10,8 @@ const MEMORY: f32 = 1000.0;
 /// A measurement counts as at most this many times the estimate, because a thread that lost its core says nothing
 /// about the next layer.
 const OUTLIER: f32 = 3.0;
-/// A side that is given no work is taken to be this much faster next time, or it could never show that it has become so.
+/// A side that is given no work is taken to be this much faster next time, or it could never show that it has become
+/// so.
 const OPTIMISM: f32 = 0.9995;
 /// The time of the kernel launches around a layer's fetches, during which PCIe is free for the other micro-batch.
 const HANDOVER: Duration = Duration::from_micros(10);

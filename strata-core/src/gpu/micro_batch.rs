@@ -1,7 +1,8 @@
 //! Cuts a decode window into two micro-batches, so that one computes while the other waits for its missed experts.
 //!
-//! Each has its own stream, graph and mailbox. The second needs the KV and the recurrent state of the first, so the host
-//! keeps it a layer behind. The price is that the dense weights are read twice, so it is measured whether this pays.
+//! Each has its own stream, graph and mailbox. The second needs the KV and the recurrent state of the first, so the
+//! host keeps it a layer behind. The price is that the dense weights are read twice, so it is measured whether this
+//! pays.
 
 use std::ops::Range;
 use std::time::Duration;
