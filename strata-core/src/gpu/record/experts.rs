@@ -23,24 +23,11 @@ fn router_bytes(moe: &Moe) -> usize {
 }
 
 impl Recorder<'_> {
-    /// The layer's routed experts, with offsets into an expert in place of addresses.
     fn routed_part(&self, moe: &Moe) -> FfnPart {
-        let layer = &self.context.declared.expert_layers[moe.experts.id];
         let scratch = self.workspace.ffn[1];
-        let shape = layer.shape();
-        let offsets = layer.layout().offsets.map(|offset| Ptr::at(offset as u64));
-        let describe = |source, offset| self.layout.weights.describe(source, offset);
-        FfnPart {
-            hidden: scratch.hidden,
-            gate: describe(&shape.gate, offsets[0]),
-            up: describe(&shape.up, offsets[1]),
-            down: ProjectPart {
-                out: scratch.out,
-                weights: describe(&shape.down, offsets[2]),
-                ..ProjectPart::default()
-            },
-            activation: moe.activation.into(),
-        }
+        let layer = &self.context.declared.expert_layers[moe.experts.id];
+        let part = FfnPart::routed(layer, &self.layout.weights, scratch.hidden, scratch.out);
+        FfnPart { activation: moe.activation.into(), ..part }
     }
 
     fn router_rule(&self, router: &Router) -> Result<RouterRule> {
@@ -132,7 +119,7 @@ impl Recorder<'_> {
             self.kernels.route.launch(self.stream, Grid::new([1; 3], PROJECT_THREADS), &answered)?;
         }
         let fetched_bytes = can_miss.then_some(args.expert_bytes as usize);
-        self.expert_ffns(Jobs { dense: shared, routed: Some((part, most_groups)) }, fetched_bytes, x)?;
+        self.ffn_launcher().expert_ffns(Jobs { dense: shared, routed: Some((part, most_groups)) }, fetched_bytes, x)?;
         if is_stepped {
             self.stream.flush()?;
             self.offload.compute(context, self.cpu, turn)?;

@@ -2,11 +2,13 @@
 
 use super::Recorder;
 use crate::Result;
-use crate::backend::{Activation, Ffn};
+use crate::backend::{Activation, ExpertLayer, Ffn};
 use crate::gpu::args::*;
-use crate::gpu::launcher::{Family, Grid, Kernel};
+use crate::gpu::driver::{Device, Stream};
+use crate::gpu::launcher::{Catalogue, Family, Grid, Kernel};
 use crate::gpu::matmul::{MatmulBlock, hidden_shared_bytes};
 use crate::gpu::pointer::Ptr;
+use crate::gpu::weights::DenseWeights;
 use crate::quant::TILE;
 use crate::quant::arithmetic::GROUP;
 
@@ -23,9 +25,24 @@ impl From<Activation> for HiddenActivation {
     }
 }
 
+impl FfnPart {
+    /// A layer's routed experts, with offsets into an expert in place of addresses.
+    pub fn routed(layer: &ExpertLayer, weights: &DenseWeights, hidden: Activations, out: Ptr<f32>) -> Self {
+        let shape = layer.shape();
+        let offsets = layer.layout().offsets.map(|offset| Ptr::at(offset as u64));
+        Self {
+            hidden,
+            gate: weights.describe(&shape.gate, offsets[0]),
+            up: weights.describe(&shape.up, offsets[1]),
+            down: ProjectPart { out, weights: weights.describe(&shape.down, offsets[2]), ..ProjectPart::default() },
+            activation: layer.activation.into(),
+        }
+    }
+}
+
 /// The networks of one launch: one that all rows use, and the routed experts with their most groups.
 #[derive(Clone, Copy)]
-pub(super) struct Jobs {
+pub struct Jobs {
     pub dense: Option<FfnPart>,
     pub routed: Option<(FfnPart, usize)>,
 }
@@ -64,20 +81,34 @@ impl Recorder<'_> {
     }
 
     pub(super) fn dense_ffn(&self, part: FfnPart, x: Activations) -> Result<()> {
-        self.hidden_layers(Jobs { dense: Some(part), routed: None }, None, x)?;
+        self.ffn_launcher().hidden_layers(Jobs { dense: Some(part), routed: None }, None, x)?;
         self.multiply_window(&[(part.down.out, part.down.weights, 1)], part.hidden, self.rows, 1.0)
     }
 
+    pub(super) fn ffn_launcher(&self) -> FfnLauncher<'_> {
+        let Self { kernels, stream, rows, .. } = *self;
+        FfnLauncher { device: self.context.gpu.device(), kernels, stream, routing: self.workspace.routing, rows }
+    }
+}
+
+/// Queues the networks of a window's rows on one card.
+pub struct FfnLauncher<'a> {
+    pub device: &'a Device,
+    pub kernels: &'a Catalogue,
+    pub stream: &'a Stream,
+    pub routing: Routing,
+    pub rows: usize,
+}
+
+impl FfnLauncher<'_> {
     /// `fetched_bytes` is the size of an expert, if some may have to cross PCIe first.
-    pub(super) fn expert_ffns(&self, jobs: Jobs, fetched_bytes: Option<usize>, x: Activations) -> Result<()> {
+    pub fn expert_ffns(&self, jobs: Jobs, fetched_bytes: Option<usize>, x: Activations) -> Result<()> {
         self.hidden_layers(jobs, fetched_bytes, x)?;
         let vectors = self.rows.min(ROUTED_BATCH);
         let downs = jobs.parts().map(|part| part.down.weights);
         let own = own_build(&self.kernels.ffn_output, downs.clone(), LARGEST_BLOCK / 2);
         let block = match (own, downs.last()) {
-            (None, Some(down)) => {
-                MatmulBlock::for_matrix(self.context.gpu.device(), &down, jobs.count(), MATMUL_THREADS)
-            }
+            (None, Some(down)) => MatmulBlock::for_matrix(self.device, &down, jobs.count(), MATMUL_THREADS),
             _ => MatmulBlock::of_whole_rows(),
         };
         let mut args = self.ffn_args(jobs, x);
@@ -101,14 +132,12 @@ impl Recorder<'_> {
     }
 
     fn hidden_layers(&self, jobs: Jobs, fetched_bytes: Option<usize>, x: Activations) -> Result<()> {
-        let device = self.context.gpu.device();
         let most = |size: &dyn Fn(FfnPart) -> usize| jobs.parts().map(size).max().unwrap_or(0);
         let groups = most(&|part| part.gate.rows as usize / GROUP);
-        let own =
-            own_build(&self.kernels.ffn_hidden, jobs.parts().flat_map(|part| [part.gate, part.up]), LARGEST_BLOCK);
+        let own = own_build(&self.kernels.ffn_hidden, jobs.parts().flat_map(|part| [part.gate, part.up]), LARGEST_BLOCK);
         let block = match own {
             Some(_) => MatmulBlock::of_whole_rows(),
-            None => MatmulBlock::for_blocks(device, 4 * most(&|part| part.gate.spans()), groups * jobs.count()),
+            None => MatmulBlock::for_blocks(self.device, 4 * most(&|part| part.gate.spans()), groups * jobs.count()),
         };
         let bytes = |batch| match own {
             Some(_) => most(&|part| part.gate.whole_rows_shared_bytes(batch)),
@@ -130,7 +159,7 @@ impl Recorder<'_> {
         FfnArgs {
             parts: [jobs.dense, jobs.routed.map(|(part, _)| part)].map(Option::unwrap_or_default),
             x,
-            routing: jobs.routed.map(|_| self.workspace.routing).unwrap_or_default(),
+            routing: jobs.routed.map(|_| self.routing).unwrap_or_default(),
             rows: self.rows as i32,
             first_job: jobs.dense.is_none().into(),
             ..FfnArgs::default()
