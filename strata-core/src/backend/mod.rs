@@ -99,6 +99,8 @@ pub struct Counters {
     pub routed_to_vram: u64,
     pub routed_over_pcie: u64,
     pub routed_to_cpu: u64,
+    /// The part of `routed_to_vram` that the cards of `expert_gpus` computed.
+    pub routed_to_expert_gpus: u64,
     /// Experts copied to VRAM between windows.
     pub swaps: u64,
     /// Seconds that the CPU pool spent on missed experts.

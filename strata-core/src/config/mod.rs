@@ -5,6 +5,7 @@
 mod architecture;
 mod environment;
 mod file;
+mod or_none;
 mod original;
 mod syntax;
 mod table;

@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::or_none::OrNone;
 use super::syntax::{Auto, Choice, Flag, Folders, Location, Prefill, PrefillSyntax, Real, Syntax, Whole, Wholes};
 use super::{Effect, Source};
 
@@ -109,6 +110,9 @@ settings! {
     gpu: Vec<usize> = "0", Wholes(Whole(0..=255)), Same;
     /// With several GPUs, the first layer of each after the first. `auto` divides the layers as the VRAM is divided.
     layer_split: Option<Vec<usize>> = "auto", Auto(Wholes(Whole(1..=1024))), Same, for_model;
+    /// Further GPUs of the same vendor that hold only experts, and compute them during a decode step while the first
+    /// GPU computes its own.
+    expert_gpus: Vec<usize> = "none", OrNone(Wholes(Whole(0..=255))), Same;
     /// The folder of GPU kernels, with one folder per architecture. Unset, it is found beside the library.
     kernel_dir: Option<PathBuf> = "", Location, Same;
     /// Folders to search for the GPU's runtime libraries before the system's.

@@ -41,6 +41,7 @@ pub fn open(settings: &Settings, layers: usize, capacity: Capacity, log: &Log) -
 pub fn check(settings: &Settings, layers: usize) -> Result<()> {
     let cards = settings.gpu.len();
     ensure!(cards <= layers, Config, "gpu names {cards} cards, but the model has only {layers} layers");
+    check_expert_gpus(settings)?;
     let Some(cuts) = settings.layer_split.as_ref().filter(|_| cards > 1) else { return Ok(()) };
     ensure!(
         cuts.len() + 1 == cards && cuts.is_sorted_by(|a, b| a < b) && cuts.last() < Some(&layers),
@@ -48,6 +49,20 @@ pub fn check(settings: &Settings, layers: usize) -> Result<()> {
         "layer_split is {cuts:?}, but needs the first layer of each card after the first: {} in all, rising and below {layers}",
         cards - 1
     );
+    Ok(())
+}
+
+fn check_expert_gpus(Settings { gpu, expert_gpus, expert_cache, .. }: &Settings) -> Result<()> {
+    for (position, index) in expert_gpus.iter().enumerate() {
+        ensure!(gpu.len() == 1, Config, "expert_gpus cannot be combined with a layer split; name one card in gpu");
+        // Two caches on one card are of use only to test this mode.
+        let is_new = !gpu.contains(index) && !expert_gpus[..position].contains(index);
+        ensure!(
+            is_new || expert_cache.is_some(),
+            Config,
+            "expert_gpus names GPU {index} a second time, but one expert cache takes all its VRAM; name another card"
+        );
+    }
     Ok(())
 }
 

@@ -74,7 +74,7 @@ impl Model {
         let mut on_gpu = Vec::new();
         for (routed, place) in routed.iter().zip(places) {
             let (Place::Resident(offset) | Place::Fetch(offset)) = place else { continue };
-            let load = Load { layer, expert: routed.expert as usize, offset };
+            let load = Load { layer, expert: routed.expert as usize, card: 0, offset };
             if place == Place::Fetch(offset) {
                 assert!(self.in_flight.iter().all(|swap| swap.offset != offset), "{load:?} collides with a swap");
                 let is_arriving = self.in_flight.iter().any(|swap| (swap.layer, swap.expert) == (layer, load.expert));

@@ -2,8 +2,8 @@
 //! has one arithmetic everywhere.
 //!
 //! There are three tiers. [`FileTier`] reads the model's files, a [`RamTier`] holds one layer's experts within a
-//! [`RamBudget`], and [`VramTier`] assigns the slots of a GPU. [`ExpertStore`] joins them. It calls no driver and has no
-//! kernel: a GPU backend makes the copies that it asks for, and an [`ExpertCompute`] computes the experts that miss.
+//! [`RamBudget`], and [`VramTier`] assigns the slots of the GPUs. [`ExpertStore`] joins them. It calls no driver and has
+//! no kernel: a GPU backend makes the copies that it asks for, and an [`ExpertCompute`] computes the experts that miss.
 
 mod compute;
 mod files;

@@ -22,13 +22,21 @@ pub trait HeldRam: DerefMut<Target = RamTier> {
     fn is_pinned(&self) -> bool;
 }
 
-/// A copy of one layer's experts that a swap needs. Numbers are offsets into the RAM tier and the VRAM region.
+/// A copy of one layer's experts that a swap needs. Numbers are offsets into the RAM tier and a card's VRAM region.
 ///
 /// The copies must run in the order in which they are asked for. The store leaves their memory alone until
 /// [`ExpertStore::land_swaps`] or [`ExpertStore::cancel_swaps`].
 pub enum SwapCopy<'a> {
-    RamToVram { from: usize, to: usize },
-    VramToRam { from: usize, to: usize },
+    RamToVram {
+        from: usize,
+        card: usize,
+        to: usize,
+    },
+    VramToRam {
+        from: usize,
+        to: usize,
+    },
+    /// All to one card.
     FilesToVram(&'a mut FileTier, &'a [Load]),
 }
 
@@ -41,7 +49,8 @@ pub struct ExpertStore<Ram> {
     /// PCIe's share of the misses, unless it is measured.
     pub fixed_share: Option<f32>,
     pub counters: Counters,
-    /// The layer and expert that each slot was last filled with, by its offset. It is kept only if RAM lacks experts.
+    /// The layer and expert that each of the first card's slots was last filled with, by its offset. It is kept only if
+    /// RAM lacks experts.
     slot_owners: Option<HashMap<usize, (usize, usize)>>,
     /// The swaps on their way.
     arriving: Vec<Load>,
@@ -123,7 +132,7 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
         let ram = &mut self.ram[layer];
         let is_at_hand = |routed: &Routed| {
             let expert = routed.expert as usize;
-            ram.is_pinned() && ram.offset(expert).is_some() || self.vram.offset(layer, expert).is_some()
+            ram.is_pinned() && ram.offset(expert).is_some() || self.vram.card(layer, expert).is_some()
         };
         // While some miss must come from the files, the CPU has time for the others, and may give their places away.
         let share =
@@ -134,11 +143,15 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
             let expert = routed.expert as usize;
             match place {
                 Place::Resident(_) => self.counters.routed_to_vram += u64::from(routed.rows),
+                Place::OnCard { .. } => {
+                    self.counters.routed_to_vram += u64::from(routed.rows);
+                    self.counters.routed_to_expert_gpus += u64::from(routed.rows);
+                }
                 Place::Fetch(offset) => {
                     self.counters.routed_over_pcie += u64::from(routed.rows);
                     ram.count_use(expert);
                     if !in_place && self.vram.offset(layer, expert).is_some() {
-                        self.admitted.push(Load { layer, expert, offset });
+                        self.admitted.push(Load { layer, expert, card: 0, offset });
                     }
                 }
                 Place::Cpu => {}
@@ -203,7 +216,7 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
     pub fn start_swaps(&mut self, mut copy: impl FnMut(&mut Ram, SwapCopy) -> Result<()>) -> Result<()> {
         self.arriving.extend(self.vram.swaps());
         if self.slot_owners.is_some() {
-            self.arriving.sort_unstable_by_key(|swap| swap.layer);
+            self.arriving.sort_unstable_by_key(|swap| (swap.layer, swap.card));
             for swaps in self.arriving.chunk_by(|a, b| a.layer == b.layer) {
                 let ram = &mut self.ram[swaps[0].layer];
                 ram.read_ahead(&mut self.files, swaps.iter().map(|swap| swap.expert));
@@ -212,8 +225,8 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
         }
         let mut from_files = Vec::new();
         for &swap in &self.arriving {
-            let victim =
-                self.slot_owners.as_mut().and_then(|owners| owners.insert(swap.offset, (swap.layer, swap.expert)));
+            let owners = self.slot_owners.as_mut().filter(|_| swap.card == 0);
+            let victim = owners.and_then(|owners| owners.insert(swap.offset, (swap.layer, swap.expert)));
             if let Some((layer, expert)) = victim
                 && let ram = &mut self.ram[layer]
                 && ram.is_pinned()
@@ -224,11 +237,11 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
             }
             let ram = &mut self.ram[swap.layer];
             match ram.offset(swap.expert) {
-                Some(from) => copy(ram, SwapCopy::RamToVram { from, to: swap.offset })?,
+                Some(from) => copy(ram, SwapCopy::RamToVram { from, card: swap.card, to: swap.offset })?,
                 None => from_files.push(swap),
             }
         }
-        for swaps in from_files.chunk_by(|a, b| a.layer == b.layer) {
+        for swaps in from_files.chunk_by(|a, b| (a.layer, a.card) == (b.layer, b.card)) {
             copy(&mut self.ram[swaps[0].layer], SwapCopy::FilesToVram(&mut self.files, swaps))?;
         }
         self.counters.swaps += self.arriving.len() as u64;
@@ -244,7 +257,7 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
     /// Leaves the swaps' slots vacant, as only some of their copies were made.
     pub fn cancel_swaps(&mut self) {
         for swap in self.arriving.drain(..) {
-            self.slot_owners.as_mut().and_then(|owners| owners.remove(&swap.offset));
+            self.slot_owners.as_mut().filter(|_| swap.card == 0).and_then(|owners| owners.remove(&swap.offset));
             self.vram.cancel(swap);
         }
         self.land_swaps();
@@ -295,9 +308,19 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let layers = [Layer { experts: LOST, expert_bytes: size }; 2];
             let budget = VramBudget { bytes: usize::MAX, slots: random.usize(2..30), fetches: 0 };
-            let vram = VramTier::new(&layers, budget, &Profile::uniform(&layers), 0.5);
-            let mut region = vec![0; vram.bytes()];
-            vram.residents().for_each(|load| region[load.offset..][..size].copy_from_slice(blob(load.expert)));
+            let mut vram = VramTier::new(&layers, budget, &Profile::uniform(&layers), 0.5);
+            let mut regions = vec![vec![0; vram.bytes()]];
+            for _ in 0..seed % 3 {
+                let bytes = random.usize(..8 * size);
+                vram.add_card(bytes, usize::MAX);
+                regions.push(vec![0; bytes]);
+            }
+            let residents =
+                |vram: &VramTier| Vec::from_iter((0..vram.cards()).flat_map(|card| vram.residents_of(card)));
+            let slots = residents(&vram).len();
+            for load in residents(&vram) {
+                regions[load.card][load.offset..][..size].copy_from_slice(blob(load.expert));
+            }
             let ram = layers.map(|_| Pinned(loaded(&Vec::from_iter(0..random.usize(..LOST)))));
             let mut store = ExpertStore::new(vram, ram.into(), PcieShare::new(1e9, 1, size), 4);
             for _ in 0..60 {
@@ -311,18 +334,18 @@ mod tests {
                         return Err(error!(File, "a copy fails"));
                     }
                     match copy {
-                        SwapCopy::RamToVram { from, to } => {
+                        SwapCopy::RamToVram { from, card, to } => {
                             copies[0] += 1;
-                            region[to..][..size].copy_from_slice(&ram.blobs()[from..][..size]);
+                            regions[card][to..][..size].copy_from_slice(&ram.blobs()[from..][..size]);
                         }
                         SwapCopy::VramToRam { from, to } => {
                             copies[1] += 1;
-                            ram.blobs_mut()[to..][..size].copy_from_slice(&region[from..][..size]);
+                            ram.blobs_mut()[to..][..size].copy_from_slice(&regions[0][from..][..size]);
                         }
                         SwapCopy::FilesToVram(files, loads) => {
                             copies[2] += 1;
                             for load in loads {
-                                let slot = &mut region[load.offset..][..size];
+                                let slot = &mut regions[load.card][load.offset..][..size];
                                 ram.read(files, &mut pool, [load.expert].into_iter(), slot)?;
                             }
                         }
@@ -335,13 +358,15 @@ mod tests {
                     store.cancel_swaps()
                 }
                 if random.u8(..10) == 0 {
-                    let offset = random.usize(..region.len());
+                    let offset = random.usize(..regions[0].len());
                     store.borrow_from(offset);
-                    region[offset..].fill(0);
-                    store.borrow_from(region.len());
+                    regions[0][offset..].fill(0);
+                    store.borrow_from(regions[0].len());
                 }
 
-                assert!(store.vram.residents().all(|load| region[load.offset..].starts_with(blob(load.expert))));
+                let held = residents(&store.vram);
+                assert!(held.iter().all(|load| regions[load.card][load.offset..].starts_with(blob(load.expert))));
+                assert_eq!(held.len() + store.vram.vacant_slots().count(), slots);
                 for (ram, expert) in store.ram.iter().flat_map(|ram| (0..LOST).map(move |expert| (ram, expert))) {
                     assert!(ram.offset(expert).is_none_or(|offset| ram.blobs()[offset..].starts_with(blob(expert))));
                 }

@@ -71,6 +71,23 @@ fn a_prompt_draws_its_experts_in() {
 }
 
 #[test]
+fn a_further_card_takes_the_next_best_experts_and_keeps_doing_so() {
+    let layers = layers(&[(6, 8)]);
+    let profile = Profile::new(vec![6], vec![1.0, 4.0, 5.0, 2.0, 3.0, 0.0]);
+    let mut tier = VramTier::new(&layers, VramBudget { slots: 1, ..UNLIMITED }, &profile, DECAY);
+    let card = tier.add_card(23, usize::MAX);
+    let cards = |tier: &VramTier| [0, 1, 2, 3, 4, 5].map(|expert| tier.card(0, expert));
+    assert_eq!(cards(&tier), [None, Some(card), Some(0), None, Some(card), None]);
+    assert_eq!(place(&mut tier, 0, &routed([0, 1]), 1.0), [Place::OnCard { card, offset: 0 }]);
+    tier.rank(0);
+
+    tier.count_prompt(0, &[200, 0, 0, 100, 0, 300], 100);
+    tier.rank(10);
+    Vec::from_iter(tier.swaps()).into_iter().for_each(|swap| tier.landed(swap));
+    assert_eq!(cards(&tier), [Some(card), None, None, Some(card), None, Some(0)]);
+}
+
+#[test]
 fn an_expert_that_is_fetched_while_it_arrives_takes_no_second_slot() {
     let mut tier = fresh(&layers(&[(4, 8)]), VramBudget { slots: 2, fetches: 1, ..UNLIMITED });
     tier.borrow_from(8);

@@ -1,4 +1,6 @@
 //! The VRAM tier's slots: their layout, who holds each, and who is evicted for whom.
+//!
+//! Card 0 runs the model, and is meant wherever no card is named. Further cards hold only experts. No expert is on two.
 
 use std::ops::Range;
 
@@ -43,6 +45,11 @@ pub enum Place {
     Resident(usize),
     /// The GPU copies it there first. The tier counts on that copy, so after a failed window the caller makes it.
     Fetch(usize),
+    /// A further card holds it.
+    OnCard {
+        card: usize,
+        offset: usize,
+    },
     Cpu,
 }
 
@@ -51,6 +58,7 @@ pub enum Place {
 pub struct Load {
     pub layer: usize,
     pub expert: usize,
+    pub card: usize,
     pub offset: usize,
 }
 
@@ -59,7 +67,16 @@ enum Home {
     Ram,
     /// A swap is copying it to this offset.
     Arriving(usize),
-    Resident(usize),
+    Resident {
+        card: u32,
+        offset: usize,
+    },
+}
+
+impl Home {
+    fn on(card: usize, offset: usize) -> Self {
+        Self::Resident { card: card as u32, offset }
+    }
 }
 
 struct Expert {
@@ -92,20 +109,33 @@ struct Span {
     class: usize,
 }
 
-/// The experts in one VRAM region. A window calls [`place`](Self::place) for each layer and then
-/// [`rank`](Self::rank), and may be followed by [`swaps`](Self::swaps). Nothing allocates after `new`.
+/// One card's slots of one size class.
+struct Slots {
+    bytes: usize,
+    /// The next to be evicted last.
+    victims: Vec<Ranked>,
+    /// The offsets of those that nobody holds.
+    vacant: Vec<usize>,
+}
+
+impl Slots {
+    fn new(bytes: usize, most: usize) -> Self {
+        Self { bytes, victims: Vec::with_capacity(most), vacant: Vec::with_capacity(most) }
+    }
+}
+
+/// The experts in each card's VRAM region. A window calls [`place`](Self::place) for each layer and then
+/// [`rank`](Self::rank), and may be followed by [`swaps`](Self::swaps). None of these allocates.
 pub struct VramTier {
     experts: Vec<Expert>,
     spans: Vec<Span>,
     scores: Scores,
-    /// For each size class, the next to be evicted last.
-    victims: Vec<Vec<Ranked>>,
+    /// For each card and size class.
+    slots: Vec<Vec<Slots>>,
     /// Experts in RAM that may deserve a slot, the best last.
     candidates: Vec<Ranked>,
     misses: Vec<Ranked>,
     staging: Vec<usize>,
-    /// For each size class, its slots' size and those that nobody holds.
-    vacant: Vec<(usize, Vec<usize>)>,
     /// Slots that reach past this offset are borrowed by the prefill workspace.
     usable: usize,
     bytes: usize,
@@ -138,7 +168,7 @@ impl VramTier {
             }
         }
         let experts = (0..sizes.len()).map(|index| {
-            let home = if chosen[index] { Home::Resident(bytes) } else { Home::Ram };
+            let home = if chosen[index] { Home::on(0, bytes) } else { Home::Ram };
             bytes += if chosen[index] { sizes[index] } else { 0 };
             Expert { usage: Usage::new(counts[index]), last_window: 0, home }
         });
@@ -156,11 +186,10 @@ impl VramTier {
         Self {
             spans: spans.collect(),
             scores: Scores::new(counts, decay),
-            victims: classes.iter().map(|class| Vec::with_capacity(class_size(class))).collect(),
+            slots: vec![classes.iter().map(|class| Slots::new(*class, class_size(class))).collect()],
             candidates: Vec::with_capacity(experts.len()),
             misses: Vec::with_capacity(layers.iter().map(|layer| layer.experts).max().unwrap_or(0)),
             staging: (0..staging_slots).map(|slot| slot * largest).collect(),
-            vacant: classes.iter().map(|class| (*class, Vec::with_capacity(class_size(class)))).collect(),
             usable: bytes,
             experts,
             bytes,
@@ -168,6 +197,34 @@ impl VramTier {
             keeps_fetches: true,
             kept_bytes: usize::MAX,
         }
+    }
+
+    /// Adds a card with the best experts that no card has, up to `bytes` and `slots`, and tells its number.
+    pub fn add_card(&mut self, mut bytes: usize, slots: usize) -> usize {
+        let card = self.cards();
+        let size = |&index: &usize| self.slots[0][self.spans[self.layer_of(index)].class].bytes;
+        let mut fits = |index: &usize| bytes.checked_sub(size(index)).map(|left| bytes = left).is_some();
+        let ranking = self.profile().ranking().into_iter().filter(|&index| self.experts[index].home == Home::Ram);
+        let chosen: Vec<_> = ranking.filter(&mut fits).take(slots).map(|index| (index, size(&index))).collect();
+        let mut offset = 0;
+        for &(index, size) in &chosen {
+            self.experts[index].home = Home::on(card, offset);
+            offset += size;
+        }
+        self.slots.push(self.slots[0].iter().map(|class| Slots::new(class.bytes, chosen.len())).collect());
+        card
+    }
+
+    pub fn cards(&self) -> usize {
+        self.slots.len()
+    }
+
+    fn layer_of(&self, index: usize) -> usize {
+        self.spans.partition_point(|span| span.experts.end <= index)
+    }
+
+    fn home(&self, layer: usize, expert: usize) -> Home {
+        self.experts[self.spans[layer].experts.clone()][expert].home
     }
 
     /// The size of the VRAM region.
@@ -182,18 +239,29 @@ impl VramTier {
 
     /// The experts that count as being in VRAM. After `new`, the caller puts them there.
     pub fn residents(&self) -> impl Iterator<Item = Load> {
+        self.residents_of(0)
+    }
+
+    pub fn residents_of(&self, card: usize) -> impl Iterator<Item = Load> {
         self.spans.iter().enumerate().flat_map(move |(layer, span)| {
-            let load = move |expert| Some(Load { layer, expert, offset: self.offset(layer, expert)? });
+            let load = move |expert| match self.home(layer, expert) {
+                Home::Resident { card: own, offset } if own as usize == card => {
+                    Some(Load { layer, expert, card, offset })
+                }
+                _ => None,
+            };
             (0..span.experts.len()).filter_map(load)
         })
     }
 
     /// Where an expert is, if it is resident.
     pub fn offset(&self, layer: usize, expert: usize) -> Option<usize> {
-        match self.experts[self.spans[layer].experts.clone()][expert].home {
-            Home::Resident(offset) => Some(offset),
-            Home::Ram | Home::Arriving(_) => None,
-        }
+        if let Home::Resident { card: 0, offset } = self.home(layer, expert) { Some(offset) } else { None }
+    }
+
+    /// The card that holds an expert, if any does.
+    pub fn card(&self, layer: usize, expert: usize) -> Option<usize> {
+        if let Home::Resident { card, .. } = self.home(layer, expert) { Some(card as usize) } else { None }
     }
 
     /// Whether an expert is in a slot that prefill will not borrow, and so needs no copy in RAM.
@@ -206,18 +274,19 @@ impl VramTier {
         let demand = |(layer, span): (_, &Span)| Demand {
             experts: span.experts.len(),
             lacking: (0..span.experts.len()).filter(|&expert| !self.is_spare(layer, expert)).count(),
-            expert_bytes: self.vacant[span.class].0,
+            expert_bytes: self.slots[0][span.class].bytes,
         };
         self.spans.iter().enumerate().map(demand).collect()
     }
 
-    /// For each layer, its experts as RAM should take them: those that VRAM lacks, the most used first, and then those
-    /// that VRAM will give up first.
+    /// For each layer, its experts as RAM should take them: those that VRAM lacks, the most used first, then those of
+    /// further cards, which only prefill reads, and then those that VRAM will give up first.
     pub fn ram_order(&self) -> Vec<Vec<usize>> {
         let ranking = self.profile().ranking();
         let order = |(layer, Span { experts, .. }): (_, &Span)| {
             let ranked = ranking.iter().filter(|index| experts.contains(index)).map(|index| index - experts.start);
-            let (spare, lacking): (Vec<_>, Vec<_>) = ranked.partition(|&expert| self.is_spare(layer, expert));
+            let (spare, mut lacking): (Vec<_>, Vec<_>) = ranked.partition(|&expert| self.is_spare(layer, expert));
+            lacking.sort_by_key(|&expert| self.card(layer, expert) > Some(0));
             lacking.into_iter().chain(spare.into_iter().rev()).collect()
         };
         self.spans.iter().enumerate().map(order).collect()
@@ -244,7 +313,8 @@ impl VramTier {
             expert.last_window = self.window;
             places[position] = Place::Cpu;
             match expert.home {
-                Home::Resident(offset) => places[position] = Place::Resident(offset),
+                Home::Resident { card: 0, offset } => places[position] = Place::Resident(offset),
+                Home::Resident { card, offset } => places[position] = Place::OnCard { card: card as usize, offset },
                 Home::Ram => self.misses.push(Ranked::new(self.scores.of(&expert.usage), position)),
                 Home::Arriving(_) => self.misses.push(Ranked::new(0.0, position)),
             }
@@ -258,23 +328,23 @@ impl VramTier {
             let index = first + routed[miss.index()].expert as usize;
             // One that a swap is bringing has its slot already.
             let may_stay = self.keeps_fetches && self.experts[index].home == Home::Ram;
-            let slot = if may_stay { self.evict_below(class, miss.score()) } else { None };
+            let slot = if may_stay { self.evict_below(0, class, miss.score()) } else { None };
             if let Some(offset) = slot {
-                self.experts[index].home = Home::Resident(offset);
+                self.experts[index].home = Home::on(0, offset);
             }
             places[miss.index()] = Place::Fetch(slot.unwrap_or(self.staging[micro_batch.index * staging + turn]));
         }
     }
 
-    /// Takes a vacant slot of a size class, or that of its least valuable resident if that scores below `score`.
-    fn evict_below(&mut self, class: usize, score: f32) -> Option<usize> {
-        let (bytes, vacant) = &mut self.vacant[class];
-        if let Some(offset) = vacant.pop_if(|offset| *offset + *bytes <= self.usable) {
+    /// Takes a card's vacant slot of a size class, or that of its least valuable resident if that scores below `score`.
+    fn evict_below(&mut self, card: usize, class: usize, score: f32) -> Option<usize> {
+        let Slots { bytes, victims, vacant } = &mut self.slots[card][class];
+        if let Some(offset) = vacant.pop_if(|offset| card > 0 || *offset + *bytes <= self.usable) {
             return Some(offset);
         }
-        while let Some(victim) = self.victims[class].pop_if(|victim| victim.score() < score) {
+        while let Some(victim) = victims.pop_if(|victim| victim.score() < score) {
             let expert = &mut self.experts[victim.index()];
-            if let (Home::Resident(offset), false) = (expert.home, expert.last_window == self.window) {
+            if let (Home::Resident { offset, .. }, false) = (expert.home, expert.last_window == self.window) {
                 expert.home = Home::Ram;
                 return Some(offset);
             }
@@ -287,9 +357,9 @@ impl VramTier {
     pub fn borrow_from(&mut self, offset: usize) {
         if offset < std::mem::replace(&mut self.usable, offset) {
             for span in &self.spans {
-                let (bytes, vacant) = &mut self.vacant[span.class];
+                let Slots { bytes, vacant, .. } = &mut self.slots[0][span.class];
                 for expert in &mut self.experts[span.experts.clone()] {
-                    if let Home::Resident(slot) = expert.home
+                    if let Home::Resident { card: 0, offset: slot } = expert.home
                         && slot + *bytes > offset
                     {
                         expert.home = Home::Ram;
@@ -297,7 +367,7 @@ impl VramTier {
                     }
                 }
             }
-            self.vacant.iter_mut().for_each(|(_, vacant)| vacant.sort_unstable_by(|a, b| b.cmp(a)));
+            self.slots[0].iter_mut().for_each(|class| class.vacant.sort_unstable_by(|a, b| b.cmp(a)));
         }
     }
 
@@ -312,37 +382,43 @@ impl VramTier {
     pub fn rank(&mut self, most_swaps: usize) {
         self.scores.end_window();
         self.candidates.clear();
-        self.victims.iter_mut().for_each(Vec::clear);
+        self.slots.iter_mut().flatten().for_each(|class| class.victims.clear());
         for span in &self.spans {
             for (index, expert) in span.experts.clone().zip(&mut self.experts[span.experts.clone()]) {
                 let ranked = Ranked::new(self.scores.of(&expert.usage), index);
                 self.scores.age(&mut expert.usage);
                 match expert.home {
                     Home::Ram => self.candidates.push(ranked),
-                    Home::Resident(_) if expert.last_window != self.window => self.victims[span.class].push(ranked),
-                    Home::Resident(_) | Home::Arriving(_) => {}
+                    Home::Resident { card, .. } if expert.last_window != self.window => {
+                        self.slots[card as usize][span.class].victims.push(ranked)
+                    }
+                    Home::Resident { .. } | Home::Arriving(_) => {}
                 }
             }
         }
         self.window = self.window.wrapping_add(1);
         keep_last(&mut self.candidates, most_swaps, |ranked| *ranked);
-        for victims in &mut self.victims {
+        for Slots { victims, .. } in self.slots.iter_mut().flatten() {
             keep_last(victims, MOST_VICTIMS.max(most_swaps), |ranked| std::cmp::Reverse(*ranked));
         }
     }
 
     /// Starts the swaps that the last ranking found worthwhile, best first and only as far as the caller iterates.
-    /// Each victim is gone at once, and each newcomer stays a miss until it has [`landed`](Self::landed).
+    /// Each newcomer goes to the first card that has a victim for it. That is gone at once, and the newcomer stays a
+    /// miss until it has [`landed`](Self::landed).
     pub fn swaps(&mut self) -> impl Iterator<Item = Load> {
         std::iter::from_fn(|| {
             while let Some(candidate) = self.candidates.pop() {
                 let index = candidate.index();
-                let layer = self.spans.partition_point(|span| span.experts.end <= index);
+                let layer = self.layer_of(index);
+                let class = self.spans[layer].class;
+                let score = candidate.score() / SWAP_GAIN;
                 if self.experts[index].home == Home::Ram
-                    && let Some(offset) = self.evict_below(self.spans[layer].class, candidate.score() / SWAP_GAIN)
+                    && let Some((card, offset)) =
+                        (0..self.cards()).find_map(|card| Some((card, self.evict_below(card, class, score)?)))
                 {
                     self.experts[index].home = Home::Arriving(offset);
-                    return Some(Load { layer, expert: index - self.spans[layer].experts.start, offset });
+                    return Some(Load { layer, expert: index - self.spans[layer].experts.start, card, offset });
                 }
             }
             None
@@ -353,7 +429,7 @@ impl VramTier {
     pub fn landed(&mut self, swap: Load) {
         let expert = &mut self.experts[self.spans[swap.layer].experts.start + swap.expert];
         debug_assert_eq!(expert.home, Home::Arriving(swap.offset));
-        expert.home = Home::Resident(swap.offset);
+        expert.home = Home::on(swap.card, swap.offset);
     }
 
     /// Says that a swap's bytes will not arrive. Its slot is vacant.
@@ -362,13 +438,16 @@ impl VramTier {
         let expert = &mut self.experts[span.experts.start + swap.expert];
         debug_assert_eq!(expert.home, Home::Arriving(swap.offset));
         expert.home = Home::Ram;
-        self.vacant[span.class].1.push(swap.offset);
+        self.slots[swap.card][span.class].vacant.push(swap.offset);
     }
 
     /// The slots that nobody holds, whether they are borrowed or not.
     #[cfg(test)]
     pub(super) fn vacant_slots(&self) -> impl Iterator<Item = Range<usize>> {
-        self.vacant.iter().flat_map(|(bytes, offsets)| offsets.iter().map(move |&offset| offset..offset + bytes))
+        self.slots
+            .iter()
+            .flatten()
+            .flat_map(|Slots { bytes, vacant, .. }| vacant.iter().map(move |&offset| offset..offset + bytes))
     }
 
     /// What has been learned, on top of the profile that the tier began with.

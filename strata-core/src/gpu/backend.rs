@@ -1,10 +1,12 @@
 //! [`Loader`] and [`Backend`] for one GPU.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::Context;
 use super::args::{BEST_LOGITS, PAGE_POSITIONS, TENTATIVE, WINDOW};
+use super::driver::Gpu;
+use super::expert_card::ExpertGpu;
 use super::loaded::Loaded;
 use super::offload::RetainedState;
 use super::plan::Plan;
@@ -30,14 +32,18 @@ pub struct GpuLoader {
 }
 
 impl GpuLoader {
-    /// Opens the first GPU that the settings name, and loads its kernels. `open_cpu` gives what computes missed experts.
+    /// Opens the first GPU that the settings name and those of `expert_gpus`, and loads their kernels. `open_cpu` gives
+    /// what computes missed experts.
     pub fn open<Cpu: ExpertCompute + 'static>(
         settings: &Settings,
         capacity: Capacity,
         log: &Log,
         open_cpu: impl FnOnce(&Settings) -> Result<Cpu>,
     ) -> Result<Self> {
-        let context = Context::open(settings, capacity, log)?;
+        let mut context = Context::open(settings, capacity, log)?;
+        for &index in &settings.expert_gpus {
+            context.expert_gpus.push(Arc::new(ExpertGpu::open(index, &context.gpu, settings, log)?));
+        }
         Ok(Self { cpu: Box::new(open_cpu(&context.settings)?), context })
     }
 
@@ -71,12 +77,13 @@ impl Declare for GpuLoader {
 
 impl Loader for GpuLoader {
     fn describe(&self) -> String {
-        let device = self.context.gpu.device();
-        format!("{} ({}) with the CPU ({})", device.name, device.arch, self.cpu)
+        let name = |gpu: &Gpu| format!("{} ({})", gpu.device().name, gpu.device().arch);
+        let further = self.context.expert_gpus.iter().map(|own| format!(", and {} for experts", name(&own.gpu)));
+        format!("{} with the CPU ({}){}", name(&self.context.gpu), self.cpu, String::from_iter(further))
     }
 
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
-        Ok(Plan::new(&self.context, vocabulary, None)?.footprint)
+        Ok(Plan::new(&self.context, vocabulary, None)?.with_expert_cards(&self.context)?.footprint)
     }
 
     fn load(self: Box<Self>, vocabulary: usize, progress: Progress) -> Result<Box<dyn Backend>> {
@@ -147,7 +154,9 @@ impl GpuBackend {
 impl Drop for GpuBackend {
     /// Memory is freed only when the GPU is idle, so no kernel may be left waiting for the host.
     fn drop(&mut self) {
-        self.loaded.iter().for_each(|loaded| loaded.offload.abandon());
+        if let Some(loaded) = self.loaded.take() {
+            loaded.offload.close();
+        }
     }
 }
 
@@ -245,7 +254,8 @@ impl Backend for GpuBackend {
     }
 
     fn release_vram(&mut self) -> Result<()> {
-        self.fault.guard(|| self.context.copies.synchronize())?;
+        let mut loaded = self.loaded.iter_mut();
+        self.fault.guard(|| loaded.try_for_each(|loaded| loaded.offload.finish_copies(&self.context)))?;
         self.rest();
         if let Some(loaded) = self.loaded.take() {
             self.retained = loaded.offload.into_retained();

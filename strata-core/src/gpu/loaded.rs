@@ -60,7 +60,7 @@ impl Loaded {
     ) -> Result<Self> {
         let Context { gpu, stream, declared, .. } = context;
         let Plan { fixed_bytes, region_bytes, slots, max_rows, footprint } =
-            Plan::new(context, vocabulary, retained.profile.as_ref())?;
+            Plan::new(context, vocabulary, retained.profile.as_ref())?.with_expert_cards(context)?;
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
         let input_buffers = InputBuffers::new(context, max_rows)?;
@@ -112,7 +112,7 @@ impl Loaded {
 
     pub fn run(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, pass: &Pass, program: Program) -> Result<()> {
         self.settle_workspace(context, pass)?;
-        let prefers_log = !pass.is_chunk && self.offload.is_watched(context);
+        let prefers_log = !pass.is_chunk && self.offload.gives_up_soon(context);
         let can_repeat = self.headers.begin(context, pass, &mut self.layout.recurrent, prefers_log)?;
         // A draft that goes wrong is only a poor guess: its KV cache entry is written before its experts are asked for.
         let is_draft = pass.stage.is_draft();

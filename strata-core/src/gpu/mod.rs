@@ -4,6 +4,7 @@ mod args;
 mod backend;
 mod declared;
 pub mod driver;
+mod expert_card;
 mod gemm;
 mod header;
 mod inputs;
@@ -25,10 +26,11 @@ pub mod tests;
 mod weights;
 mod workspace;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 pub use self::backend::GpuLoader;
 use self::driver::{Event, Gpu, Stream};
+use self::expert_card::ExpertGpu;
 use self::gemm::Multipliers;
 pub use self::gemm::{GemmCase, GemmTable, GemmTuning, TileCheck};
 use self::launcher::Catalogue;
@@ -53,6 +55,7 @@ struct Context {
     kernels: Catalogue,
     multipliers: Multipliers,
     gpu: Gpu,
+    expert_gpus: Vec<Arc<ExpertGpu>>,
     settings: Settings,
     log: Log,
     capacity: Capacity,
@@ -81,6 +84,7 @@ impl Context {
             multipliers: Multipliers::load(&gpu, &kernels, settings, log)?,
             kernels,
             gpu,
+            expert_gpus: Vec::new(),
             settings: settings.clone(),
             log: log.clone(),
             capacity,

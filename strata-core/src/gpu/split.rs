@@ -250,6 +250,7 @@ impl Backend for Split {
             bytes_from_files: sum.bytes_from_files + own.bytes_from_files,
             routed_over_pcie: sum.routed_over_pcie + own.routed_over_pcie,
             routed_to_cpu: sum.routed_to_cpu + own.routed_to_cpu,
+            routed_to_expert_gpus: sum.routed_to_expert_gpus + own.routed_to_expert_gpus,
             swaps: sum.swaps + own.swaps,
             cpu_expert_seconds: sum.cpu_expert_seconds + own.cpu_expert_seconds,
         })

@@ -1,4 +1,4 @@
-//! The layers divided among several cards. Simulated ones refuse each other's memory and objects.
+//! Several cards, which divide the layers or hold only experts. Simulated ones refuse each other's memory and objects.
 
 use strata_core::{Device, Engine, ErrorKind, Log, Plan};
 use strata_sim::{Knob, Simulator};
@@ -66,6 +66,79 @@ fn the_experts_of_all_cards_share_one_budget_of_ram() {
             assert!(budget / 2 < taken && taken <= budget, "{cards}: {taken} of {budget}");
         }
     }
+}
+
+/// Machines with the settings that name one card for experts, and two.
+fn with_expert_gpus() -> impl Iterator<Item = (Machine, [String; 2])> {
+    let as_expert_gpus = |cards: &str| cards.replacen(',', " expert_gpus=", 1);
+    Machine::several_gpus().into_iter().map(move |(machine, cards)| (machine, cards.map(as_expert_gpus)))
+}
+
+#[test]
+fn expert_gpus_change_no_bit() {
+    // A chunk, windows with drafts, and after a release of VRAM a prompt that takes a window.
+    let first = dictated(&[tokens(1, 40), vec![297, 60]].concat(), "0120120190");
+    for (machine, [one, two]) in with_expert_gpus() {
+        let answers = |name, settings: &str| {
+            let engine = machine.open(name, &format!("reproducible=on prefill=40 expert_cache=6 {settings}"));
+            let before = ask(&engine, &first);
+            engine.release_vram().unwrap();
+            [before, ask(&engine, &greedy(&tokens(3, 9), 2))]
+        };
+        let modes: [&[String]; 2] = [
+            &[
+                format!("{one} micro_batches=on pcie_frac=0.5"),
+                format!("{two} stepped=on"),
+                format!("{one} resident_budget_gib=0"),
+            ],
+            &[format!("{two} micro_batches=off")],
+        ];
+        for (name, modes) in FIXTURES.into_iter().zip(modes) {
+            let alone = answers(name, "");
+            modes.iter().for_each(|mode| assert_eq!(answers(name, mode), alone, "{name} with {mode}"));
+        }
+    }
+}
+
+#[test]
+fn expert_gpus_hold_what_the_first_card_lacks() {
+    for (machine, [one, _]) in with_expert_gpus() {
+        let misses = |settings: &str| {
+            let config = machine.qwen4(&format!("expert_cache=24 {settings}"));
+            let planned = Plan::new(&config, &Log::default()).unwrap();
+            let engine = Engine::open(&config).unwrap();
+            assert_eq!(*engine.plan(), planned);
+            ask(&engine, &greedy(&tokens(1, 5), 4));
+            let statistics = engine.statistics();
+            (statistics.experts_from_link + statistics.experts_from_cpu, planned)
+        };
+        let (missed_alone, alone) = misses("");
+        let (missed, plan) = misses(&one);
+        assert!(missed_alone > 0 && missed == 0, "{missed_alone} misses alone, and {missed} with {one}");
+        assert_eq!([alone.experts_in_vram, plan.experts_in_vram], [24, plan.experts]);
+        assert!(plan.vram_bytes > alone.vram_bytes && plan.device.ends_with(" for experts"), "{plan:?}");
+    }
+}
+
+#[test]
+fn expert_gpus_that_cannot_be_are_refused_by_name() {
+    strata_sim::needs_simulator!();
+    let simulator = Simulator::default();
+    simulator.set(Knob::SecondVramBytes, 100 << 20);
+    let refusal = |settings| Engine::open(&Machine::of(&simulator).qwen4(settings)).err().unwrap().to_string();
+    for (settings, cause) in [
+        ("gpu=0,1 expert_gpus=1", "layer split"),
+        ("expert_gpus=0 expert_cache=auto", "GPU 0 a second time"),
+        ("expert_gpus=1,1 expert_cache=auto", "GPU 1 a second time"),
+        ("expert_gpus=2", "the AMD GPUs are 0"),
+        ("expert_gpus=1", "vram_reserve_mib"),
+    ] {
+        let refusal = refusal(settings);
+        assert!(refusal.contains("expert_gpus") && refusal.contains(cause), "{settings}: {refusal}");
+    }
+    simulator.set(Knob::Integrated, 1);
+    assert!(refusal("expert_gpus=1").contains("no VRAM of its own"));
+    assert_eq!(simulator.get(Knob::Objects), 0);
 }
 
 #[test]

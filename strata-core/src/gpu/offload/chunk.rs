@@ -202,7 +202,7 @@ impl ExpertOffload {
         let unheld = unsafe { ram.send(context, &copies) }?;
         context.copies.flush()?;
         if let Some(staging) = &mut self.staging {
-            staging.upload(context, &mut self.store.files, pool, ram, &unheld)?;
+            staging.upload(&context.copies, &mut self.store.files, pool, ram, &unheld)?;
         }
         context.copies.record(&self.streamer.filled[index % PARTS])
     }
@@ -242,7 +242,7 @@ impl ExpertOffload {
         self.streamer.layer = None;
         self.streamer.read_ahead = 0;
         context.stream.synchronize()?;
-        context.copies.synchronize()
+        self.finish_copies(context)
     }
 
     pub(super) fn end_chunk(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {

@@ -16,11 +16,12 @@ use self::chunk::{PrefillStreamer, SELECTIVE_ROWS};
 pub use self::mailbox::Turn;
 use self::mailbox::{Mailboxes, WATCHDOG_LIMIT};
 use self::pinned::{PinnedRam, Pinner};
-use self::staging::StagingBuffers;
+pub use self::staging::StagingBuffers;
 use self::window::WindowScratch;
 use super::Context;
 use super::args::WINDOW;
-use super::driver::{Address, DeviceMemory, Event};
+use super::driver::{Address, DeviceMemory, Event, HostMemory};
+use super::expert_card::ExpertCard;
 use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
 use super::weights::Uploader;
@@ -42,6 +43,8 @@ pub struct RetainedState {
 pub struct ExpertOffload {
     pub store: ExpertStore<PinnedRam>,
     region: DeviceMemory,
+    /// The store's cards after the first.
+    cards: Vec<ExpertCard>,
     /// There are some only if RAM lacks experts.
     staging: Option<StagingBuffers>,
     /// Follows the copies of the swaps on their way.
@@ -88,11 +91,14 @@ impl ExpertOffload {
             let cached = lossy_layers.map(|layer| cursor.take(layer.sources.len())).collect();
             (cached, chunk::take_tables(cursor, declared))
         })?;
-        let staging = ram_lacks_some.then(|| StagingBuffers::new(context)).transpose()?;
+        let staging = ram_lacks_some.then(|| StagingBuffers::new(gpu, declared)).transpose()?;
+        let cards = (1..vram.cards()).map(|card| ExpertCard::new(context, &vram, card, ram_lacks_some));
+        let mut cards = cards.collect::<Result<Vec<_>>>()?;
         if let Some(budget) = budget {
             *ram = PinnedRam::load_all(context, &budget, &vram, uploader)?;
         }
         let pcie_speed = fill_slots(context, &vram, ram, Ptr::at(region.address()), uploader)?;
+        fill_cards(&mut cards, &vram, ram, uploader)?;
         let pcie = PcieShare::new(pcie_speed, uploader.pool.threads(), declared.most(|layer| layer.layout().bytes));
 
         let swapped = Event::new(gpu)?;
@@ -104,6 +110,7 @@ impl ExpertOffload {
         Ok(Self {
             store,
             region,
+            cards,
             staging,
             swapped,
             mapped,
@@ -131,6 +138,23 @@ impl ExpertOffload {
         RetainedState { ram, profile: Some(profile), counters }
     }
 
+    /// Frees everything, even in the middle of a pass. What a hung card may still use is freed when it is done.
+    pub fn close(self) {
+        self.abandon();
+        let shared: Box<dyn Send> = Box::new((self.store, self.mailboxes));
+        drop(self.cards.iter().fold(shared, |shared, card| Box::new(HostMemory::new(&card.own.gpu, shared))));
+    }
+
+    /// Waits for the copies to every card, and for the further cards' kernels.
+    pub fn finish_copies(&mut self, context: &Context) -> Result<()> {
+        context.copies.synchronize()?;
+        self.cards.iter_mut().try_for_each(ExpertCard::finish)
+    }
+
+    fn have_swaps_ended(&self) -> Result<bool> {
+        self.cards.iter().try_fold(self.swapped.is_done()?, |all, card| Ok(all && card.has_swapped()?))
+    }
+
     pub fn holds_all(&self) -> bool {
         self.store.is_all_in_vram()
     }
@@ -150,7 +174,7 @@ impl ExpertOffload {
 
     /// Gives the last `bytes` of the region to the prefill workspace, in place of what that had before.
     pub fn borrow_workspace(&mut self, context: &Context, bytes: usize) -> Result<Address> {
-        context.copies.synchronize()?;
+        self.finish_copies(context)?;
         let offset = (self.region.len() - bytes) / Cursor::ALIGNMENT * Cursor::ALIGNMENT;
         self.store.borrow_from(offset);
         Ok(self.slot(offset).address())
@@ -164,15 +188,15 @@ impl ExpertOffload {
         }
         pool.wake();
         self.pass_start = Instant::now();
-        let store = &mut self.store;
-        store.begin_pass(micro_batches);
-        if store.is_swapping() && self.swapped.is_done()? {
-            store.land_swaps();
+        self.store.begin_pass(micro_batches);
+        if self.store.is_swapping() && self.have_swaps_ended()? {
+            self.store.land_swaps();
         }
+        let store = &self.store;
         for (layer, (ram, &flags)) in store.ram.iter().zip(&self.cached).enumerate() {
             // SAFETY: no pass is running.
             let flags = unsafe { self.mapped.slice_mut(flags, ram.experts()) };
-            (0..flags.len()).for_each(|expert| flags[expert] = store.vram.offset(layer, expert).is_some().into());
+            (0..flags.len()).for_each(|expert| flags[expert] = store.vram.card(layer, expert).is_some().into());
         }
         Ok(())
     }
@@ -200,7 +224,7 @@ impl ExpertOffload {
         let may_swap = !pass.is_chunk && !self.store.is_swapping();
         self.store.vram.rank(if may_swap { context.settings.adapt_swaps } else { 0 });
         if may_swap && let Err(error) = self.queue_swaps(context, pool) {
-            context.copies.synchronize()?;
+            self.finish_copies(context)?;
             self.store.cancel_swaps();
             return Err(error);
         }
@@ -212,19 +236,25 @@ impl ExpertOffload {
         let region = self.slot(0);
         self.store.start_swaps(|ram, copy| match copy {
             // SAFETY: the store leaves both places alone until it is told that the copy has ended.
-            SwapCopy::RamToVram { from, to } => unsafe { ram.swap_in(context, from, region.skip(to)) },
-            // SAFETY: the same.
+            SwapCopy::RamToVram { from, card: 0, to } => unsafe { ram.swap_in(context, from, region.skip(to)) },
+            // SAFETY: the same, and `close` keeps the RAM for as long as the card needs it.
+            SwapCopy::RamToVram { from, card, to } => unsafe { self.cards[card - 1].swap_in(ram, from, to) },
+            // SAFETY: as for the first.
             SwapCopy::VramToRam { from, to } => unsafe { ram.swap_out(context, region.skip(from), to) },
+            SwapCopy::FilesToVram(files, loads) if loads[0].card > 0 => {
+                self.cards[loads[0].card - 1].read_in(files, pool, ram, loads)
+            }
             SwapCopy::FilesToVram(files, loads) => {
                 let experts: Vec<_> = loads.iter().map(|load| (load.expert, region.skip(load.offset))).collect();
                 let staging = self.staging.as_mut().expect("RAM lacks experts");
                 context.copies.flush()?;
-                staging.upload(context, files, pool, ram, &experts)
+                staging.upload(&context.copies, files, pool, ram, &experts)
             }
         })?;
         if self.store.is_swapping() {
             context.copies.record(&self.swapped)?;
             context.copies.flush()?;
+            self.cards.iter().try_for_each(ExpertCard::start_swaps)?;
         }
         Ok(())
     }
@@ -257,6 +287,18 @@ impl ExpertOffload {
             _ => Ok(()),
         }
     }
+}
+
+/// Puts the further cards' experts into their slots.
+fn fill_cards(cards: &mut [ExpertCard], vram: &VramTier, ram: &[PinnedRam], uploader: &mut Uploader) -> Result<()> {
+    for (number, card) in (1..).zip(cards) {
+        for loads in Vec::from_iter(vram.residents_of(number)).chunk_by(|a, b| a.layer == b.layer) {
+            // Their bytes have been counted, but the load may be cancelled.
+            (uploader.advance)(0)?;
+            card.fill(&ram[loads[0].layer], uploader.pool, loads)?;
+        }
+    }
+    Ok(())
 }
 
 /// Puts the resident experts into their slots, and returns the bytes a second at which those in RAM crossed PCIe.

@@ -1,9 +1,9 @@
 //! Brings VRAM the experts that RAM lacks: one pinned buffer is read from the files while the other crosses PCIe.
 
 use crate::Result;
+use crate::backend::Declared;
 use crate::experts::{FileTier, RamTier};
-use crate::gpu::Context;
-use crate::gpu::driver::{Event, PinnedMemory};
+use crate::gpu::driver::{Event, Gpu, PinnedMemory, Stream};
 use crate::gpu::pointer::Ptr;
 use crate::pool::Pool;
 
@@ -13,16 +13,20 @@ const LOAD: usize = 32;
 pub struct StagingBuffers([(PinnedMemory, Event); 2]);
 
 impl StagingBuffers {
-    pub fn new(Context { gpu, declared, .. }: &Context) -> Result<Self> {
-        let bytes = declared.most(|layer| LOAD.min(layer.sources.len()) * layer.layout().bytes);
-        let buffer = || Ok((PinnedMemory::new(gpu, bytes)?, Event::new(gpu)?));
+    /// Of each buffer.
+    pub fn bytes(declared: &Declared) -> usize {
+        declared.most(|layer| LOAD.min(layer.sources.len()) * layer.layout().bytes)
+    }
+
+    pub fn new(gpu: &Gpu, declared: &Declared) -> Result<Self> {
+        let buffer = || Ok((PinnedMemory::new(gpu, Self::bytes(declared))?, Event::new(gpu)?));
         Ok(Self([buffer()?, buffer()?]))
     }
 
-    /// Reads each expert, and queues its copy to its place on the stream for copies.
+    /// Reads each expert, and queues its copy to its place.
     pub fn upload(
         &mut self,
-        context: &Context,
+        copies: &Stream,
         files: &mut FileTier,
         pool: &mut Pool,
         ram: &RamTier,
@@ -38,10 +42,10 @@ impl StagingBuffers {
             ram.read(files, pool, load.iter().map(|&(expert, _)| expert), blobs)?;
             for ((_, to), blob) in load.iter().zip(blobs.chunks_exact(size)) {
                 // SAFETY: the buffer is pinned, and is left alone until `copied`. The place is in VRAM.
-                unsafe { context.copies.copy_to_device(to.address(), blob.as_ptr(), size) }?;
+                unsafe { copies.copy_to_device(to.address(), blob.as_ptr(), size) }?;
             }
-            context.copies.record(copied)?;
-            context.copies.flush()?;
+            copies.record(copied)?;
+            copies.flush()?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Serves a running decode window: places each layer's experts, and computes the CPU's share of the misses.
+//! Serves a running decode window: places each layer's experts, and has the CPU and any further cards compute theirs.
 
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use crate::Result;
 use crate::experts::{ExpertCompute, GpuTimes, Load, Place, Route, Routed};
 use crate::gpu::Context;
 use crate::gpu::args::{ExpertGroup, MOST_DELAY_NS, Mailbox, SLOT_UNIT};
+use crate::gpu::expert_card::ExpertCard;
 use crate::gpu::micro_batch::Part;
 use crate::gpu::pointer::Ptr;
 
@@ -24,23 +25,29 @@ pub struct WindowScratch {
 impl ExpertOffload {
     /// All null if nothing can miss.
     ///
-    /// Serving micro-batches takes driver calls, which another thread may hold up while it waits for the GPU to be
-    /// idle. So their kernels give up soon.
+    /// Serving micro-batches or further cards takes driver calls, which another thread may hold up while it waits for
+    /// the GPU to be idle. So the kernels then give up soon.
     pub fn mailbox(&self, part: Part) -> Mailbox {
         let mailbox = if self.holds_all() { Mailbox::default() } else { self.mailboxes.each[part.micro_batch()] };
-        let most_ns = if part == Part::Whole { u64::MAX } else { WATCHDOG_LIMIT.as_nanos() as u64 };
+        let is_patient = part == Part::Whole && self.cards.is_empty();
+        let most_ns = if is_patient { u64::MAX } else { WATCHDOG_LIMIT.as_nanos() as u64 };
         Mailbox { timeout_ns: mailbox.timeout_ns.min(most_ns), ..mailbox }
     }
 
     /// Whether kernels that wait for the host have a watchdog to fear.
-    pub fn is_watched(&self, context: &Context) -> bool {
+    fn is_watched(&self, context: &Context) -> bool {
         !self.holds_all() && context.gpu.device().has_watchdog
     }
 
-    /// Whether the next window's kernels may wait for the host. Under a watchdog they give up soon, which must be
-    /// harmless and unlikely.
+    /// Whether even a whole window's kernels soon give up waiting for the host.
+    pub fn gives_up_soon(&self, context: &Context) -> bool {
+        self.is_watched(context) || !self.cards.is_empty()
+    }
+
+    /// Whether the next window's kernels may wait for the host. If they give up soon, that must be harmless and
+    /// unlikely.
     pub fn may_wait(&self, context: &Context, can_abandon: bool) -> bool {
-        !self.is_watched(context) || can_abandon && !self.is_slow
+        !self.gives_up_soon(context) || can_abandon && !self.is_slow
     }
 
     /// Whether two micro-batches can be served at once. While the host reads the disk for one, the other would wait.
@@ -137,6 +144,10 @@ impl ExpertOffload {
             let (from, slot) = match place {
                 Place::Resident(offset) => (Ptr::NULL, slot(offset)),
                 Place::Fetch(offset) => (ram.mapped(expert), if in_place { 0 } else { slot(offset) }),
+                Place::OnCard { card, offset } => {
+                    self.cards[card - 1].assign(*group, offset);
+                    (Ptr::NULL, 0)
+                }
                 Place::Cpu => {
                     let inputs = (0..turn.rows).filter(|row| group.rows >> row & 1 == 1);
                     let routes = inputs.zip(group.first_output as usize..);
@@ -172,16 +183,24 @@ impl ExpertOffload {
         self.store.pcie.measure_gpu(GpuTimes { fetches: report.count as usize, first_part, second_part });
     }
 
-    /// Computes the experts that the plan gave the CPU.
+    /// Computes the experts that the plan gave the CPU and the further cards, all at once.
     pub fn compute(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, turn: Turn) -> Result<()> {
         let start = Instant::now();
-        if self.routes.is_empty() || !self.mailboxes.await_inputs(context, turn)? {
-            return Ok(());
+        let has_work = !self.routes.is_empty() || self.cards.iter().any(ExpertCard::has_work);
+        if !has_work || !self.mailboxes.await_inputs(context, turn)? {
+            return self.cards.iter_mut().try_for_each(ExpertCard::await_outputs);
         }
-        self.compute_routes(context, cpu, turn, false)?;
+        for card in &self.cards {
+            card.start(&context.declared.expert_layers[turn.layer], &self.mailboxes.each[turn.micro_batch], turn.rows)?;
+        }
+        if !self.routes.is_empty() {
+            self.compute_routes(context, cpu, turn, false)?;
+        }
+        let cpu_time = start.elapsed();
+        self.cards.iter_mut().try_for_each(ExpertCard::await_outputs)?;
         self.mailboxes.announce_outputs(turn);
         let experts = self.scratch.places.iter().filter(|&&place| place == Place::Cpu).count();
-        self.store.pcie.measure_cpu(experts, start.elapsed());
+        self.store.pcie.measure_cpu(experts, cpu_time);
         Ok(())
     }
 
@@ -199,7 +218,7 @@ impl ExpertOffload {
         self.abandon();
         context.side.synchronize()?;
         self.drain(context)?;
-        for Load { layer, expert, offset } in self.store.take_unfinished_fetches() {
+        for Load { layer, expert, offset, .. } in self.store.take_unfinished_fetches() {
             // SAFETY: RAM holds every expert, so none moves.
             unsafe { self.store.ram[layer].send(context, &[(expert, self.slot(offset))]) }?;
         }
