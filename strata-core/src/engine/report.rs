@@ -23,6 +23,10 @@ pub fn decode(done: &Done, before: &Counters, after: &Counters) -> String {
         after.routed_to_cpu - before.routed_to_cpu,
     ];
     let percent = |uses: u64| 100.0 * uses as f64 / (vram + pcie + cpu).max(1) as f64;
+    let on_expert_gpus = match after.routed_to_expert_gpus - before.routed_to_expert_gpus {
+        0 => String::new(),
+        uses => format!("; {:.1}% in the VRAM of expert_gpus", percent(uses)),
+    };
     let from_files = match after.bytes_from_files - before.bytes_from_files {
         0 => String::new(),
         bytes => format!("; {:.1} MiB a window from the files", per_window(bytes as f64 / f64::from(1 << 20))),
@@ -30,7 +34,7 @@ pub fn decode(done: &Done, before: &Counters, after: &Counters) -> String {
     format!(
         "decode: {} tokens in {windows} windows; {:.1} tok/s. A window: {:.2} rows, {:.2} tokens, {:.2} ms = verify {:.2} \
          (CPU experts {:.2}) + sample {:.2} + draft {:.2}; {:.1} swaps. Experts: {:.1}% VRAM, {:.1}% PCIe, {:.1}% CPU\
-         {from_files}",
+         {on_expert_gpus}{from_files}",
         done.usage.completion_tokens,
         done.decode_speed(),
         per_window((windows + drafts_offered) as f64),

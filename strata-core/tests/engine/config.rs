@@ -49,7 +49,7 @@ fn a_bad_config_names_its_file_key_and_cause() {
         ("version = 2", "only version 1"),
         ("[engine]\nspec = 2", "unknown table [engine]"),
         ("[env]\nSTRATA_SPEC = 'many'", "STRATA_SPEC cannot be"),
-        (&"#".repeat(2 << 20), "at most"),
+        (&"#".repeat(2 << 20), "longer than the limit"),
     ] {
         let error = load(folder.path(), text).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config);

@@ -35,8 +35,8 @@ use crate::{Config, ErrorKind, Log, Result, gpu};
 pub fn self_check(config: &Config, log: &Log) -> Result<()> {
     let settings = config.resolve()?;
     // Each of several cards is checked alone.
-    for &card in &settings.gpu {
-        let settings = Settings { gpu: vec![card], ..settings.clone() };
+    for &card in settings.gpu.iter().chain(&settings.expert_gpus) {
+        let settings = Settings { gpu: vec![card], expert_gpus: Vec::new(), ..settings.clone() };
         // While this is open, the driver keeps its context from one batch to the next.
         match gpu::GpuLoader::open(&settings, Capacity::new(1, 1), log, Compute::new) {
             Ok(gpu) => {
