@@ -7,6 +7,9 @@
 // to the enclosing blocks, and meets zeros in the columns that belong to other streams.
 #include "common/matmul.h"
 #include "common/mixer.h"
+#if PTX_ARCH >= 800
+#include "common/mix_tiles.h"
+#endif
 
 namespace {
 // Rows whose loads are in flight at once.

@@ -8,13 +8,12 @@
 namespace {
 enum { CLASSES_OF_BLOCK = 8, CLASSES = CLASSES_OF_BLOCK * BEST_LOGITS };
 
-// Calls `take(column, weight)` for the 128 columns from `first` on of a quantised tile's row.
-template <class Take> DEVICE void each_weight(const Weights& weights, const u8* tile, int row, int first, Take take) {
-    int format = weights.format;
-    Span span;
-    unpack_span(span, format, tile, first >> 7, row, weights.columns, weights.codebook);
+// Calls `take(column, weight)` for a span's 128 columns.
+template <class Take> DEVICE void each_weight(Span& span, int format, Take take) {
 #pragma unroll
     for (int i = 0; i < 128; i++) {
+        // Or the compiler would keep all the weights from one call for the next.
+        if (i % 4 == 0) pin_in_register(span.words[i / 4]);
         Sixteen sixteen(span, format, i / 16);
         take(i, fused((i8)(span.words[i / 4] >> i % 4 * 8), sixteen.scale, -sixteen.minimum));
     }
@@ -27,9 +26,10 @@ struct Leader {
 
     DEVICE void meet(Leader other) {
         bool is_better = other.logit > logit || (other.logit == logit && other.token < token);
-        Leader higher = is_better ? other : *this, lower = is_better ? *this : other;
-        *this = higher;
-        if (lower.weight > 0) weight += lower.weight * fast_exp(lower.logit - logit);
+        float gap = is_better ? logit - other.logit : other.logit - logit;
+        float higher = is_better ? other.weight : weight, lower = is_better ? weight : other.weight;
+        weight = lower > 0 ? fused(lower, fast_exp(gap), higher) : higher;
+        if (is_better) logit = other.logit, token = other.token;
     }
 
     // Among the lanes that differ in the bits from `first` up to `end`.
@@ -45,22 +45,24 @@ KERNEL(coarsen, 128, 1, ShortlistArgs) {
     enum { BLOCK_BYTES = 18 };
     int tile = 8 * block_x() + thread_id() / TILE, row = thread_id() % TILE;
     if (tile * TILE >= args.head.rows) return;
-    auto weights = [&](auto take) {
-        each_weight(args.head, args.head.data + tile * args.head.tile_bytes, row, 128 * block_y(), take);
-    };
+    const Weights& head = args.head;
+    Span span;
+    unpack_span(span, head.format, head.data + tile * head.tile_bytes, block_y(), row, head.columns, head.codebook);
     // The levels are -1 to 2 steps. A step of 1.2 times the RMS suits normal weights, with the sign of the longer tail.
     float squares[2] = {}, cubes[2] = {}, inverses[2], products[2] = {};
-    weights([&](int i, float weight) {
+    each_weight(span, head.format, [&](int i, float weight) {
         squares[i / 64] += weight * weight;
         cubes[i / 64] += weight * weight * weight;
+        settle(squares[i / 64]), settle(cubes[i / 64]);
     });
     for (int b = 0; b < 2; b++)
         inverses[b] = squares[b] > 1e-30f ? (cubes[b] < 0 ? -1 : 1) * fast_inverse_root(squares[b] / 64) / 1.2f : 0;
     u32 words[8] = {};
-    weights([&](int i, float weight) {
+    each_weight(span, head.format, [&](int i, float weight) {
         float level = greater(-1.0f, lesser(round_even(weight * inverses[i / 64]), 2.0f));
         products[i / 64] += level * weight;
         words[i / 16] |= (u32)(level + 1) << (i % 4 * 8 + i / 4 % 4 * 2);
+        settle(products[i / 64]), settle(words[i / 16]);
     });
 #pragma unroll
     for (int b = 0; b < 2; b++) {

@@ -63,17 +63,20 @@ struct Sixteen {
 namespace unpack {
 constexpr u32 ONES = 0x01010101;
 
-// Reads one row of a tile. To load a span long before it is decoded, a kernel unpacks it twice: first with a reader
-// that `loads`, of which the compiler keeps only the loads, and then with one that gives the same fields again.
+enum Step { LOAD, DECODE, BOTH };
+
+// Reads one row of a tile. To load a span long before it is decoded, a kernel unpacks it twice: first to LOAD, of which
+// the compiler keeps only the loads, and then to DECODE, which gives the same fields again.
 struct Reader {
     PackedSpan& packed;
-    bool loads;
+    Step step;
     const u8* tile;
     u32 row;
     int next = 0;
 
     template <class Field> DEVICE u32 read(const Field* address) {
-        if (loads) packed.fields[next] = load_streaming(address);
+        if (step == BOTH) return load_streaming(address);
+        if (step == LOAD) packed.fields[next] = load_streaming(address);
         return packed.fields[next++];
     }
 };
@@ -192,8 +195,8 @@ DEVICE void q2_0(Span& span, Reader& reader, int index, int columns) {
 
 // The same with no offset. With its low bit flipped, a field at the top of a signed byte is -64 times its weight's code.
 DEVICE void centred_q2_0(Span& span, const u8* tile, int index, int row, int columns) {
-    PackedSpan packed;
-    Reader reader = {packed, true, tile, (u32)row};
+    PackedSpan unused;
+    Reader reader = {unused, BOTH, tile, (u32)row};
 #pragma unroll
     for (int b = 0; b < 2; b++) {
         Block<18> block(reader, lesser(2 * index + b, (columns >> 6) - 1));
@@ -457,6 +460,6 @@ DEVICE void unpack_span(Span& span, int format, unpack::Reader reader, int index
 
 // The same in one go.
 DEVICE void unpack_span(Span& span, int format, const u8* tile, int index, int row, int columns, const u32* codebook) {
-    PackedSpan packed;
-    unpack_span(span, format, {packed, true, tile, (u32)row}, index, columns, codebook);
+    PackedSpan unused;
+    unpack_span(span, format, {unused, unpack::BOTH, tile, (u32)row}, index, columns, codebook);
 }

@@ -151,36 +151,54 @@ template <class TileAt, class Fill> struct Rounds {
         return tile < tiles;
     }
 
-    template <int Build> DEVICE float* of_codes() {
-        int format = Build >= 0 ? Build : weights.format;
+    template <int Format> DEVICE float* of_codes() {
         u32 *codebook = (u32*)scratch, row = thread_id() & 15;
         PackedSpan packed;
         auto load = [&] {
             Span unused;
             pin_in_register(row);
-            unpack_span(unused, format, {packed, true, tile_at(tile), row}, index, weights.columns, codebook);
+            unpack_span(unused, Format, {packed, unpack::LOAD, tile_at(tile), row}, index, weights.columns, codebook);
         };
         begin(7);
         bool has_item = tile < tiles;
         if (has_item) load();
 
-        Stage stage = stage_after_codebook(scratch, weights, format, vectors);
+        Stage stage = stage_after_codebook(scratch, weights, Format, vectors);
         stage.take(fill);
 
-        // The build for any format has no registers for two spans.
-        constexpr bool LOADS_AHEAD = Build >= 0;
         float *sums = stage.end(), *own = sums + (thread_id() >> 4) * vectors * TILE + row;
 #pragma unroll 1
         for (; has_item; own += block_threads() * vectors) {
             Span span;
             int loaded = index;
-            unpack_span(span, format, {packed, false, weights.data, row}, loaded, weights.columns, codebook);
+            unpack_span(span, Format, {packed, unpack::DECODE, weights.data, row}, loaded, weights.columns, codebook);
             has_item = advance();
-            if (LOADS_AHEAD && has_item) load();
-            each_span_sum(span, format, loaded, stage, [&](int t, float sum) { own[t * TILE] = sum; });
-            if (!has_item) break;
-            if (!LOADS_AHEAD) load();
+            if (has_item) load();
+            each_span_sum(span, Format, loaded, stage, [&](int t, float sum) { own[t * TILE] = sum; });
         }
+        return sums;
+    }
+
+    // This build has no registers for two spans.
+    DEVICE float* of_any_codes() {
+        int format = weights.format;
+        u32 row = thread_id() & 15;
+        begin(7);
+        Stage stage = stage_after_codebook(scratch, weights, format, vectors);
+        if (has_codebook(format)) await_copies(), block_sync();
+
+        float *sums = stage.end(), *own = sums + (thread_id() >> 4) * vectors * TILE + row;
+        bool is_first = true;
+#pragma unroll 1
+        do {
+            // A slot with no item still takes part in the first round's barrier.
+            Span span;
+            pin_in_register(row);
+            unpack_span(span, format, tile_at(lesser(tile, tiles - 1)), index, row, weights.columns, (u32*)scratch);
+            if (is_first) stage.take(fill);
+            if (tile < tiles) each_span_sum(span, format, index, stage, [&](int t, float sum) { own[t * TILE] = sum; });
+            own += block_threads() * vectors, is_first = false;
+        } while (advance());
         return sums;
     }
 
@@ -211,8 +229,9 @@ template <int Build, class TileAt, class Fill>
 DEVICE Sums multiply(float* scratch, const Weights& weights, int tiles, int vectors, TileAt tile_at, Fill fill) {
     matmul::Rounds<TileAt, Fill> rounds = {scratch, weights, tiles, vectors, tile_at, fill};
     float* sums;
-    if constexpr (Build == ONLY_FLOATS) sums = rounds.of_floats();
-    else sums = is_quantised(weights.format) ? rounds.template of_codes<Build>() : rounds.of_floats();
+    if (Build == ONLY_FLOATS || !is_quantised(weights.format)) sums = rounds.of_floats();
+    else if constexpr (Build >= 0) sums = rounds.template of_codes<Build>();
+    else sums = rounds.of_any_codes();
     block_sync();
     return {sums, rounds.spans, vectors};
 }

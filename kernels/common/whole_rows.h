@@ -17,7 +17,7 @@ DEVICE Sums multiply_whole_rows(const Weights& weights, int tiles, int vectors, 
     PackedSpan packed[AHEAD];
     auto load = [&](PackedSpan& packed) {
         Span unused;
-        unpack_span(unused, Format, {packed, true, next, row}, half, NO_END, codebook);
+        unpack_span(unused, Format, {packed, unpack::LOAD, next, row}, half, NO_END, codebook);
         next += step;
     };
 #pragma unroll
@@ -36,7 +36,7 @@ DEVICE Sums multiply_whole_rows(const Weights& weights, int tiles, int vectors, 
         for (int turn = first; turn < first + AHEAD; turn++) {
             if (turn >= turns) break;
             Span span;
-            unpack_span(span, Format, {packed[turn - first], false, next, row}, half, NO_END, codebook);
+            unpack_span(span, Format, {packed[turn - first], unpack::DECODE, next, row}, half, NO_END, codebook);
             if (turn + AHEAD < turns) load(packed[turn - first]);
             float* total = totals;
             matmul::each_span_sum(span, Format, (turn << Shared) + second, stage, [&](int, float sum) {

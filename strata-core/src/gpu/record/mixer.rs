@@ -94,7 +94,7 @@ impl Recorder<'_> {
     }
 }
 
-/// Whether the kernels of `kernels/mix_tiles.cu` take a mixer.
+/// Whether the kernels of `kernels/common/mix_tiles.h` take a mixer.
 fn suits_tiles(args: &MixArgs, shares: &MixShares) -> bool {
     let width = args.norm.group as usize;
     shares.matrices().chain([args.up]).all(|weights| matches!(weights.format(), Format::BF16 | Format::Q8_0))

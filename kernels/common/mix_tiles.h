@@ -3,11 +3,11 @@
 // A mixer's time goes into instructions and not into its few megabytes, so these kernels have as few as can be. Each
 // warp loads all its weights at once, straight into fragments of BF16. The rows go by four at a time. Each activation
 // is a high and a low BF16 part, which keeps 16 of its bits, and these are the eight columns of an instruction.
-#include "common/formats.h"
-#include "common/mixer.h"
+#pragma once
+#include "formats.h"
+#include "mixer.h"
 
-#if PTX_ARCH >= 800
-namespace {
+namespace mix_tiles {
 enum { ROWS = 4, UP_GROUPS = MIX_RANK / 64 };
 
 // 32 columns of a tile. Lane (g, t) has rows 2g and 2g + 1, and the four columns from 16s + 4t on in step s.
@@ -182,20 +182,19 @@ template <Format F> DEVICE void go_up(const MixArgs& args) {
         warp_sync();
     }
 }
-}  // namespace
+}  // namespace mix_tiles
 
 // Grid: the tiles of `down` and of `inject`; streams. A thread for every four columns of a stream.
 KERNEL(mix_down_tiles, MIX_WIDTH / 4, 1, MixArgs) {
     bool injects = block_x() * TILE >= args.down.rows;
     const u8* tile = injects ? args.inject.data : args.down.data + block_x() * (u32)args.down.tile_bytes;
-    if ((injects ? args.inject.format : args.down.format) == BF16) go_down<BF16>(args, tile);
-    else go_down<Q8_0>(args, tile);
+    if ((injects ? args.inject.format : args.down.format) == BF16) mix_tiles::go_down<BF16>(args, tile);
+    else mix_tiles::go_down<Q8_0>(args, tile);
 }
 
 // Grid: groups of 32 columns, and one more for the factors.
 KERNEL(mix_up_tiles, 128 * MIX_STREAMS, 1, MixArgs) {
     if (block_x() == grid_x() - 1) write_factors(args, 0, args.rows);
-    else if (args.up.format == BF16) go_up<BF16>(args);
-    else go_up<Q8_0>(args);
+    else if (args.up.format == BF16) mix_tiles::go_up<BF16>(args);
+    else mix_tiles::go_up<Q8_0>(args);
 }
-#endif
