@@ -4,6 +4,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::fields::OneOrMany;
 use crate::chat::join;
 use crate::error::ensure;
 use crate::{Error, Result};
@@ -14,36 +15,11 @@ const REASONING: [&str; 3] = ["thinking", "redacted_thinking", "reasoning"];
 /// Fields that mean something only to the server that wrote them.
 const OPAQUE: [&str; 6] = ["cache_control", "data", "encrypted_content", "encrypted_index", "result", "signature"];
 
-/// A list of parts, for which a string or a lone part may stand.
-#[derive(Deserialize)]
-pub enum Content<P = Part> {
-    #[serde(rename = "a string")]
-    Text(String),
-    #[serde(rename = "a list")]
-    Parts(Vec<P>),
-    #[serde(rename = "an object")]
-    Part(P),
-}
-
-impl<P> Default for Content<P> {
-    fn default() -> Self {
-        Self::Parts(Vec::new())
-    }
-}
-
-impl<P: From<String>> Content<P> {
-    pub fn parts(self) -> Vec<P> {
-        match self {
-            Self::Text(text) => vec![text.into()],
-            Self::Parts(parts) => parts,
-            Self::Part(part) => vec![part],
-        }
-    }
-}
+pub type Content = OneOrMany<Part>;
 
 impl Content {
     pub fn texts(self) -> Vec<String> {
-        self.parts().into_iter().map(|Part(text)| text).collect()
+        self.into_vec().into_iter().map(|Part(text)| text).collect()
     }
 
     pub fn joined(self, separator: &str) -> String {
@@ -56,16 +32,13 @@ impl Content {
 #[serde(try_from = "Value")]
 pub struct Part(pub String);
 
-impl From<String> for Part {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
 impl TryFrom<Value> for Part {
     type Error = Error;
 
     fn try_from(part: Value) -> Result<Self> {
+        if let Value::String(text) = part {
+            return Ok(Self(text));
+        }
         let kind = part["type"].as_str().unwrap_or_default();
         let is_bare = attachment(kind).is_some() && part.as_object().is_some_and(|fields| fields.len() == 1);
         ensure!(!is_bare, InvalidInput, "this part of the type {kind} has no content");

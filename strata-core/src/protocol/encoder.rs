@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::iter::{Peekable, once};
 
-use serde_json::Value;
+use serde::Serialize;
 
 use super::ApiError;
+use super::fields::to_value;
 use crate::Event;
 
-/// Writes one answer for an API: as a whole, or as server-sent events, never both.
+/// Writes the response for an API.
 pub(super) trait Format: Send {
-    /// Takes in an event, and writes the response after the last.
-    fn whole(&mut self, event: &Event, out: &mut Output);
-    fn stream(&mut self, event: &Event, out: &mut Output);
-    fn stream_error(&mut self, error: &ApiError, out: &mut Output);
+    fn push(&mut self, event: &Event, out: &mut Output);
+    /// Ends a stream.
+    fn push_error(&mut self, error: &ApiError, out: &mut Output);
 
     fn keep_alive(&self) -> &'static str {
         ": keep-alive\n\n"
@@ -23,22 +23,28 @@ pub(super) trait Format: Send {
 type Pieces = Box<dyn Iterator<Item = String> + Send>;
 
 /// Text that is yet to be made.
-#[derive(Default)]
-pub(super) struct Output(VecDeque<Peekable<Pieces>>);
+pub(super) struct Output {
+    /// Whether it is server-sent events, or else one response after the last event.
+    pub is_streamed: bool,
+    pieces: VecDeque<Peekable<Pieces>>,
+}
 
 impl Output {
     pub fn push(&mut self, text: impl Into<String>) {
         self.push_pieces(once(text.into()));
     }
 
-    /// A server-sent event that is named after its `type`.
-    pub fn push_event(&mut self, data: &Value) {
-        self.push(format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default()));
+    /// A server-sent event that is named after its `type`. A whole response has none.
+    pub fn push_event(&mut self, data: impl Serialize) {
+        if self.is_streamed {
+            let data = to_value(data);
+            self.push(format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default()));
+        }
     }
 
     /// There is at least one piece.
     pub fn push_pieces(&mut self, pieces: impl Iterator<Item = String> + Send + 'static) {
-        self.0.push_back((Box::new(pieces) as Pieces).peekable());
+        self.pieces.push_back((Box::new(pieces) as Pieces).peekable());
     }
 }
 
@@ -46,7 +52,6 @@ impl Output {
 /// iterate for the text so far.
 pub struct Encoder {
     format: Box<dyn Format>,
-    is_streamed: bool,
     /// Answers whose last event is yet to come.
     unfinished: usize,
     error: Option<ApiError>,
@@ -55,27 +60,24 @@ pub struct Encoder {
 
 impl Encoder {
     pub(super) fn new(format: Box<dyn Format>, is_streamed: bool, answers: usize) -> Self {
-        Self { format, is_streamed, unfinished: answers, error: None, output: Output::default() }
+        Self { format, unfinished: answers, error: None, output: Output { is_streamed, pieces: VecDeque::new() } }
     }
 
     /// Whether the text is server-sent events. If not, it is one JSON object that comes after the last event.
     pub fn is_streamed(&self) -> bool {
-        self.is_streamed
+        self.output.is_streamed
     }
 
     /// Takes in the next event.
     pub fn push(&mut self, event: &Event) {
         self.unfinished = self.unfinished.saturating_sub(matches!(event, Event::Done(_)).into());
-        match self.is_streamed {
-            true => self.format.stream(event, &mut self.output),
-            false => self.format.whole(event, &mut self.output),
-        }
+        self.format.push(event, &mut self.output);
     }
 
     /// Ends a stream with an error.
     pub fn push_error(&mut self, error: &ApiError) {
         self.error = Some(error.clone());
-        self.format.stream_error(error, &mut self.output);
+        self.format.push_error(error, &mut self.output);
     }
 
     /// Whether it has had the last event, or an error.
@@ -95,7 +97,7 @@ impl Encoder {
 
     /// Whether text is waiting to be taken.
     pub fn has_text(&self) -> bool {
-        !self.output.0.is_empty()
+        !self.output.pieces.is_empty()
     }
 }
 
@@ -104,10 +106,10 @@ impl Iterator for Encoder {
 
     /// The next piece of text. After `None`, a further event may bring more.
     fn next(&mut self) -> Option<String> {
-        let pieces = self.output.0.front_mut()?;
+        let pieces = self.output.pieces.front_mut()?;
         let piece = pieces.next();
         if pieces.peek().is_none() {
-            self.output.0.pop_front();
+            self.output.pieces.pop_front();
         }
         piece
     }

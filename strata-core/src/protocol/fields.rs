@@ -14,24 +14,28 @@ use crate::error::error;
 /// Tells reasoning that this server packed from another's ciphertext. It is base64 too.
 const PACKED: &str = "Strata01";
 
-/// A list of strings, for which a lone one may stand.
-#[derive(Default, Deserialize)]
-pub enum Strings {
-    #[default]
-    #[serde(skip)]
-    None,
+/// A list, for which a lone item may stand.
+#[derive(Deserialize)]
+pub enum OneOrMany<T> {
     #[serde(rename = "a string")]
-    One(String),
+    Text(T),
     #[serde(rename = "a list")]
-    List(Vec<String>),
+    List(Vec<T>),
+    #[serde(rename = "an object")]
+    Object(T),
 }
 
-impl From<Strings> for Vec<String> {
-    fn from(strings: Strings) -> Self {
-        match strings {
-            Strings::None => Vec::new(),
-            Strings::One(string) => vec![string],
-            Strings::List(strings) => strings,
+impl<T> Default for OneOrMany<T> {
+    fn default() -> Self {
+        Self::List(Vec::new())
+    }
+}
+
+impl<T> OneOrMany<T> {
+    pub fn into_vec(self) -> Vec<T> {
+        match self {
+            Self::Text(item) | Self::Object(item) => vec![item],
+            Self::List(items) => items,
         }
     }
 }
@@ -96,6 +100,10 @@ pub fn now() -> u64 {
 
 pub fn to_value(value: impl Serialize) -> Value {
     serde_json::to_value(value).expect("the keys of the wire types are strings")
+}
+
+pub fn to_string(value: impl Serialize) -> String {
+    serde_json::to_string(&value).expect("the keys of the wire types are strings")
 }
 
 /// Reasoning for a field that clients send back unread. It is no secret from them, so it is not encrypted.

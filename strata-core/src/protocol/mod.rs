@@ -32,6 +32,7 @@ mod submission;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod tool_choice;
 mod unsupported;
 
 pub use api::Api;

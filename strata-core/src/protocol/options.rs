@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::fields::{AnswerFormat, Strings, limit, new_id};
-use super::json::{parse_json, read};
+use super::fields::{AnswerFormat, OneOrMany, limit, new_id};
+use super::json::{check_spelling, parse_json, read};
 use super::unsupported::refuse_unsupported;
 use crate::error::{ensure, error};
 use crate::{Constraint, NextTurn, Request, Result};
@@ -21,8 +21,8 @@ struct Options {
     max_tokens: Option<i128>,
     n_predict: Option<i128>,
     min_tokens: Option<i128>,
-    stop: Strings,
-    stop_sequences: Strings,
+    stop: OneOrMany<String>,
+    stop_sequences: OneOrMany<String>,
     stop_token_ids: Vec<u32>,
     include_stop_str_in_output: bool,
     ignore_eos: bool,
@@ -57,14 +57,6 @@ struct Options {
     thinking_budget_tokens: Option<i128>,
     thinking_token_budget: Option<i128>,
     include_reasoning: Option<bool>,
-
-    // These do not bear on the answer, but a slip for one is still pointed out.
-    #[serde(rename = "model")]
-    _model: IgnoredAny,
-    #[serde(rename = "stream")]
-    _stream: IgnoredAny,
-    #[serde(rename = "stream_options")]
-    _stream_options: IgnoredAny,
 }
 
 #[derive(Default, Deserialize)]
@@ -143,6 +135,8 @@ struct StructuredOutputs {
 /// A request with all but its input and its tools.
 pub fn options(json: &Value) -> Result<Request> {
     let wire: Options = read("", json)?;
+    // These do not bear on the answer, but a slip for one is still pointed out.
+    check_spelling(json, &["model", "stream", "stream_options"]).map_err(|error| error.about("the request"))?;
     refuse_unsupported(json)?;
     let thinking = ThinkingConfig::of(wire.thinking);
     let reasoning = ThinkingConfig::of(wire.reasoning);
@@ -158,7 +152,7 @@ pub fn options(json: &Value) -> Result<Request> {
         next_turn: next_turn(wire.continue_final_message, wire.add_generation_prompt)?,
         max_tokens: limit(first(lengths)),
         min_tokens: limit(wire.min_tokens).unwrap_or(0),
-        stop: [wire.stop, wire.stop_sequences].into_iter().flat_map(Vec::from).collect(),
+        stop: [wire.stop, wire.stop_sequences].into_iter().flat_map(OneOrMany::into_vec).collect(),
         stop_tokens: wire.stop_token_ids,
         keep_stop: wire.include_stop_str_in_output,
         ignore_eos: wire.ignore_eos,

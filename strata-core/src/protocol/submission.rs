@@ -114,15 +114,15 @@ impl Submission {
     }
 
     fn answer_batch(&mut self, batch: Batch, stream: bool, usage_apart: bool) -> Result<(Vec<Stream>, Encoder)> {
-        let count = batch.count();
+        let Batch { mut request, prompts, answers_each } = batch;
+        let count = prompts.len() * answers_each;
         let capacity = self.engine.capacity();
         ensure!(
             count <= capacity,
             InvalidInput,
             "n and the prompts ask for {count} answers, but the queue holds {capacity}; raise max_queue"
         );
-        let response = Response::of_batch(&self.engine, &batch);
-        let Batch { mut request, prompts, answers_each } = batch;
+        let response = Response::of_prompts(&self.engine, &request, &prompts, answers_each);
         request.stream_tool_calls = stream;
         let seed = request.seed.unwrap_or_else(|| self.engine.default_seed());
         let mut streams = Vec::new();

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::fields::to_string;
 use super::json::read;
 use super::{Api, Submission};
 use crate::engine::{Source, demand};
@@ -59,12 +60,6 @@ struct DetokenizeRequest {
     tokens: Vec<u32>,
 }
 
-#[derive(Serialize)]
-struct Detokenized<'a> {
-    content: &'a str,
-    prompt: &'a str,
-}
-
 /// Each gives the JSON text of the response.
 impl Submission {
     /// The tokens of `content`, of `prompt` or of `messages`.
@@ -91,7 +86,7 @@ impl Submission {
         let DetokenizeRequest { tokens } = read("", &json)?;
         self.reserve(demand::translating(&json) + RESPONSE_COPIES * length(self.engine.tokenizer(), &tokens))?;
         let text = &self.engine.tokenizer().decode(&tokens, true)?;
-        Ok(to_string(Detokenized { content: text, prompt: text }))
+        Ok(json!({"content": text, "prompt": text}).to_string())
     }
 
     /// The prompt that the model would read for a request, as text and as tokens.
@@ -127,8 +122,4 @@ impl Submission {
 
 fn length(tokenizer: &Tokenizer, tokens: &[u32]) -> usize {
     tokens.iter().map(|&token| tokenizer.bytes(token).len()).sum()
-}
-
-fn to_string(response: impl Serialize) -> String {
-    serde_json::to_string(&response).expect("its keys are strings")
 }

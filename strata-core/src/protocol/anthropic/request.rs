@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::chat::join;
 use crate::error::{ensure, error};
 use crate::protocol::content::{Content, Part};
-use crate::protocol::fields::{as_text, unpack};
+use crate::protocol::fields::{OneOrMany, as_text, unpack};
 use crate::protocol::json::read;
 use crate::protocol::options::options;
 use crate::{Conversation, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
@@ -29,7 +29,7 @@ struct WireRequest {
 #[derive(Deserialize)]
 struct Turn {
     role: Speaker,
-    content: Option<Content<Block>>,
+    content: Option<OneOrMany<Block>>,
 }
 
 #[derive(Deserialize)]
@@ -55,7 +55,7 @@ enum Block {
     },
     ToolResult {
         tool_use_id: Option<Value>,
-        content: Option<Content<ResultBlock>>,
+        content: Option<OneOrMany<ResultBlock>>,
         is_error: Option<bool>,
     },
     #[serde(rename = "an object", alias = "a string")]
@@ -70,18 +70,6 @@ enum ResultBlock {
     },
     #[serde(rename = "an object", alias = "a string")]
     Other(Part),
-}
-
-impl From<String> for Block {
-    fn from(text: String) -> Self {
-        Self::Other(Part(text))
-    }
-}
-
-impl From<String> for ResultBlock {
-    fn from(text: String) -> Self {
-        Self::Other(Part(text))
-    }
 }
 
 #[derive(Deserialize)]
@@ -169,7 +157,7 @@ impl Turn {
         let mut thoughts = Vec::new();
         let mut tool_calls = Vec::new();
         let before = messages.len();
-        for block in self.content.unwrap_or_default().parts() {
+        for block in self.content.unwrap_or_default().into_vec() {
             match block {
                 Block::Other(Part(text)) => texts.push(text),
                 Block::Thinking { thinking, signature } => {
@@ -178,7 +166,7 @@ impl Turn {
                 Block::RedactedThinking {} => {}
                 Block::ToolUse { id, name, input } => tool_calls.push(ToolCall::new(as_text(id), name, as_text(input))),
                 Block::ToolResult { tool_use_id, content, is_error } => {
-                    let blocks = content.unwrap_or_default().parts().into_iter();
+                    let blocks = content.unwrap_or_default().into_vec().into_iter();
                     let mut text = paragraphs(blocks.map(|block| block.text(deferred)).collect());
                     if is_error == Some(true) && !text.starts_with("Error") {
                         text.insert_str(0, "Error: ");

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::request::keeps_all_thinking;
 use crate::protocol::encoder::{Format, Output};
-use crate::protocol::fields::{new_id, pack, to_value};
+use crate::protocol::fields::{new_id, pack, to_string};
 use crate::protocol::{Api, ApiError};
 use crate::{Done, Event, FinishReason, Plan, Usage};
 
@@ -117,22 +117,6 @@ impl Response {
         }
     }
 
-    /// What the client gets to read of this reasoning.
-    fn shown<'a>(&mut self, reasoning: &'a str) -> &'a str {
-        if !self.omits_thinking {
-            return reasoning;
-        }
-        self.omitted += reasoning;
-        ""
-    }
-
-    /// Signs the last block if it is a thinking block, as clients drop one that has no signature.
-    fn sign(&mut self) -> Option<&str> {
-        let Some(Block::Thinking { signature, .. }) = self.blocks.last_mut() else { return None };
-        *signature = pack(&take(&mut self.omitted));
-        Some(signature)
-    }
-
     fn message<'a>(&'a self, usage: Usage, ending: Ending<'a>) -> Message<'a> {
         let Self { id, model, blocks, .. } = self;
         Message { id, r#type: "message", role: "assistant", model, content: blocks, ending, usage: usage.into() }
@@ -152,63 +136,71 @@ impl Response {
         Ending { stop_reason: Some(stop_reason), stop_sequence: stop_string.as_deref(), warnings }
     }
 
+    /// A thinking block is signed first, as clients drop one that has no signature.
     fn close_block(&mut self, out: &mut Output) {
-        let Some(index) = self.blocks.len().checked_sub(1) else { return };
-        if let Some(signature) = self.sign() {
-            send(StreamEvent::ContentBlockDelta { index, delta: Delta::Signature { signature } }, out);
+        if let Some(Block::Thinking { .. }) = self.blocks.last() {
+            let signature = &pack(&take(&mut self.omitted));
+            self.grow_block(Delta::Signature { signature }, out);
         }
-        send(StreamEvent::ContentBlockStop { index }, out);
+        if let Some(index) = self.blocks.len().checked_sub(1) {
+            out.push_event(StreamEvent::ContentBlockStop { index });
+        }
+    }
+
+    /// Sends the delta, or else does with it what a client would.
+    fn grow_block(&mut self, delta: Delta, out: &mut Output) {
+        let index = self.blocks.len() - 1;
+        match (delta, &mut self.blocks[index]) {
+            (delta, _) if out.is_streamed => out.push_event(StreamEvent::ContentBlockDelta { index, delta }),
+            (Delta::Text { text: more }, Block::Text { text })
+            | (Delta::Thinking { thinking: more }, Block::Thinking { thinking: text, .. })
+            | (Delta::Signature { signature: more }, Block::Thinking { signature: text, .. }) => *text += more,
+            // Only a stream has its calls in pieces.
+            (Delta::Input { partial_json }, Block::ToolUse { input, .. }) => {
+                *input = serde_json::from_str(partial_json).unwrap_or_default();
+            }
+            _ => {}
+        }
     }
 }
 
 impl Format for Response {
-    fn whole(&mut self, event: &Event, out: &mut Output) {
-        let block = self.new_block(event);
-        if block.is_some() || matches!(event, Event::Done(_)) {
-            self.sign();
-        }
-        self.blocks.extend(block);
-        let shown = if let Event::Reasoning(reasoning) = event { self.shown(reasoning) } else { "" };
-        match (event, self.blocks.last_mut()) {
-            (Event::Text(more), Some(Block::Text { text })) => *text += more,
-            (Event::Reasoning(_), Some(Block::Thinking { thinking, .. })) => *thinking += shown,
-            (Event::ToolCall(call), Some(Block::ToolUse { input, .. })) => {
-                *input = serde_json::from_str(&call.arguments).unwrap_or_default();
-            }
-            (Event::Done(done), _) => out.push(to_value(self.message(done.usage, self.ending(done))).to_string()),
-            _ => {}
-        }
-    }
-
-    fn stream(&mut self, event: &Event, out: &mut Output) {
+    fn push(&mut self, event: &Event, out: &mut Output) {
         if let Some(block) = self.new_block(event) {
             self.close_block(out);
-            send(StreamEvent::ContentBlockStart { index: self.blocks.len(), content_block: &block }, out);
+            out.push_event(StreamEvent::ContentBlockStart { index: self.blocks.len(), content_block: &block });
             self.blocks.push(block);
         }
         let delta = match event {
             Event::Text(text) => Delta::Text { text },
-            Event::Reasoning(reasoning) => Delta::Thinking { thinking: self.shown(reasoning) },
+            Event::Reasoning(reasoning) if self.omits_thinking => {
+                self.omitted += reasoning;
+                Delta::Thinking { thinking: "" }
+            }
+            Event::Reasoning(thinking) => Delta::Thinking { thinking },
             Event::ToolCall(call) | Event::ToolCallStart(call) => Delta::Input { partial_json: &call.arguments },
             Event::ToolArguments(partial_json) => Delta::Input { partial_json },
             // An answer's first event tells how much of the prompt was cached.
             &Event::Progress { read, total } if !self.has_started => {
                 self.has_started = true;
                 let usage = Usage { prompt_tokens: total, cached_tokens: read, ..Usage::default() };
-                return send(StreamEvent::MessageStart { message: self.message(usage, Ending::default()) }, out);
+                return out.push_event(StreamEvent::MessageStart { message: self.message(usage, Ending::default()) });
             }
             Event::Done(done) => {
                 self.close_block(out);
-                send(StreamEvent::MessageDelta { delta: self.ending(done), usage: done.usage.into() }, out);
-                return send(StreamEvent::MessageStop, out);
+                if !out.is_streamed {
+                    return out.push(to_string(self.message(done.usage, self.ending(done))));
+                }
+                out.push_event(StreamEvent::MessageDelta { delta: self.ending(done), usage: done.usage.into() });
+                return out.push_event(StreamEvent::MessageStop);
             }
             Event::Progress { .. } | Event::Token(_) => return,
         };
-        send(StreamEvent::ContentBlockDelta { index: self.blocks.len() - 1, delta }, out);
+        self.grow_block(delta, out);
     }
 
-    fn stream_error(&mut self, error: &ApiError, out: &mut Output) {
-        out.push_event(&error.body(Api::Messages));
+    fn push_error(&mut self, error: &ApiError, out: &mut Output) {
+        out.push_event(error.body(Api::Messages));
     }
 
     fn keep_alive(&self) -> &'static str {
@@ -225,8 +217,4 @@ impl From<Usage> for WireUsage {
             output_tokens: usage.completion_tokens,
         }
     }
-}
-
-fn send(event: StreamEvent, out: &mut Output) {
-    out.push_event(&to_value(event));
 }

@@ -8,27 +8,20 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::protocol::fields::to_string;
 use crate::text::Language;
 use crate::{Token, Tokenizer};
 
-/// A list in the `logprobs` object, with an item for each token.
-#[derive(Clone, Copy)]
-enum List {
-    Content,
-    Ids,
-    Tokens,
-    TokenLogprobs,
-    TopLogprobs,
-    TextOffset,
-}
+/// A list in the `logprobs` object: its name, and its item for a token.
+type List = (&'static str, for<'a> fn(&'a Tokenizer, &Scored) -> Item<'a>);
 
-const OF_CHAT: &[(&str, List)] = &[("content", List::Content)];
-const OF_COMPLETION: &[(&str, List)] = &[
-    ("ids", List::Ids),
-    ("tokens", List::Tokens),
-    ("token_logprobs", List::TokenLogprobs),
-    ("top_logprobs", List::TopLogprobs),
-    ("text_offset", List::TextOffset),
+const OF_CHAT: &[List] = &[("content", chat_entry)];
+const OF_COMPLETION: &[List] = &[
+    ("ids", |_, scored| Item::Other(scored.token.id.into())),
+    ("tokens", |tokenizer, scored| Item::Other(spell(tokenizer, scored.token.id).into())),
+    ("token_logprobs", |_, scored| Item::Other(scored.token.logprob.into())),
+    ("top_logprobs", top_by_spelling),
+    ("text_offset", |_, scored| Item::Other(scored.offset.into())),
 ];
 
 #[derive(Serialize)]
@@ -56,7 +49,7 @@ pub struct Scored {
 
 pub struct Logprobs {
     language: Arc<Language>,
-    lists: &'static [(&'static str, List)],
+    lists: &'static [List],
     tokens: Vec<Scored>,
 }
 
@@ -66,53 +59,46 @@ impl Logprobs {
     }
 
     pub fn to_value(&self) -> Value {
-        let items = |list| self.tokens.iter().map(|scored| json!(self.item(list, scored))).collect::<Value>();
-        self.lists.iter().map(|&(name, list)| (name, items(list))).collect()
+        let tokenizer = self.language.tokenizer();
+        let items =
+            |&(_, item): &List| Value::from_iter(self.tokens.iter().map(|scored| json!(item(tokenizer, scored))));
+        self.lists.iter().map(|list| (list.0, items(list))).collect()
     }
 
     /// The JSON text, in pieces of one token at most.
     pub fn pieces(self: Arc<Self>) -> impl Iterator<Item = String> + Send {
-        let lists = self.lists.iter().enumerate().flat_map(move |(index, &(name, list))| {
+        let lists = self.lists.iter().enumerate().flat_map(move |(index, &(name, item))| {
             let logprobs = self.clone();
             let items = (0..self.tokens.len()).map(move |index| {
-                let item = serde_json::to_string(&logprobs.item(list, &logprobs.tokens[index]));
-                format!("{}{}", if index == 0 { "" } else { "," }, item.expect("its keys are strings"))
+                let item = to_string(item(logprobs.language.tokenizer(), &logprobs.tokens[index]));
+                if index == 0 { item } else { format!(",{item}") }
             });
             once(format!("{}\"{name}\":[", if index == 0 { "{" } else { "]," })).chain(items)
         });
         lists.chain(once("]}".into()))
     }
+}
 
-    fn item(&self, list: List, Scored { token, offset }: &Scored) -> Item<'_> {
-        let tokenizer = self.language.tokenizer();
-        let entry = |&(id, logprob): &(u32, f32)| Entry {
-            id,
-            token: spell(tokenizer, id),
-            logprob: logprob.into(),
-            bytes: tokenizer.bytes(id),
-            top_logprobs: None,
-        };
-        match list {
-            List::Content => {
-                let top_logprobs = Some(token.top.iter().map(entry).collect());
-                Item::Entry(Entry { top_logprobs, ..entry(&(token.id, token.logprob)) })
-            }
-            List::Ids => Item::Other(token.id.into()),
-            List::Tokens => Item::Other(spell(tokenizer, token.id).into()),
-            List::TokenLogprobs => Item::Other(token.logprob.into()),
-            // Nothing comes before the first token of a prompt.
-            List::TopLogprobs if token.logprob.is_nan() => Item::Other(Value::Null),
-            List::TopLogprobs => {
-                let mut top = Map::with_capacity(token.top.len());
-                // Parts of characters are all spelled alike, and the likeliest speaks for them.
-                for &(id, logprob) in &token.top {
-                    top.entry(spell(tokenizer, id)).or_insert(logprob.into());
-                }
-                Item::Other(top.into())
-            }
-            List::TextOffset => Item::Other((*offset).into()),
-        }
+fn chat_entry<'a>(tokenizer: &'a Tokenizer, Scored { token, .. }: &Scored) -> Item<'a> {
+    let entry = |id, logprob: f32, top_logprobs| Entry {
+        id,
+        token: spell(tokenizer, id),
+        logprob: logprob.into(),
+        bytes: tokenizer.bytes(id),
+        top_logprobs,
+    };
+    let top = token.top.iter().map(|&(id, logprob)| entry(id, logprob, None));
+    Item::Entry(entry(token.id, token.logprob, Some(top.collect())))
+}
+
+fn top_by_spelling<'a>(tokenizer: &'a Tokenizer, Scored { token, .. }: &Scored) -> Item<'a> {
+    let mut top = Map::with_capacity(token.top.len());
+    // Parts of characters are all spelled alike, and the likeliest speaks for them.
+    for &(id, logprob) in &token.top {
+        top.entry(spell(tokenizer, id)).or_insert(logprob.into());
     }
+    // Nothing comes before the first token of a prompt.
+    Item::Other((!token.logprob.is_nan()).then_some(top).into())
 }
 
 pub fn spell(tokenizer: &Tokenizer, id: u32) -> Cow<'_, str> {

@@ -21,15 +21,12 @@ pub(super) struct Completion {
 }
 
 impl Format for Completion {
-    fn whole(&mut self, event: &Event, out: &mut Output) {
-        if let Some(response) = self.response.collect_json(event) {
-            out.push_pieces(response.pieces());
+    fn push(&mut self, event: &Event, out: &mut Output) {
+        if !out.is_streamed {
+            return self.response.collect_json(event).into_iter().for_each(|whole| out.push_pieces(whole.pieces()));
         }
-    }
-
-    fn stream(&mut self, event: &Event, out: &mut Output) {
         let Some(mut chunk) = self.response.chunk_json(event) else { return };
-        let is_last = chunk.has_usage();
+        let is_last = chunk.envelope.get("usage").is_some();
         let usage = (is_last && self.usage_apart).then(|| chunk.split_off_usage());
         for chunk in [Some(chunk), usage].into_iter().flatten() {
             out.push("data: ");
@@ -41,7 +38,7 @@ impl Format for Completion {
         }
     }
 
-    fn stream_error(&mut self, error: &ApiError, out: &mut Output) {
+    fn push_error(&mut self, error: &ApiError, out: &mut Output) {
         out.push(format!("data: {}\n\n", error.body(Api::ChatCompletions)));
     }
 }

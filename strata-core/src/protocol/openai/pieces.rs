@@ -32,11 +32,6 @@ impl ResponseJson {
         head.into_iter().chain(rest)
     }
 
-    /// Only the last chunk has.
-    pub(super) fn has_usage(&self) -> bool {
-        self.envelope.get("usage").is_some()
-    }
-
     /// Moves the usage of the last chunk into one more, without choices, as `stream_options.include_usage` asks.
     pub(super) fn split_off_usage(&mut self) -> Self {
         let mut envelope = self.envelope.clone();

@@ -7,7 +7,8 @@ use crate::error::{ensure, error};
 use crate::protocol::fields::limit;
 use crate::protocol::json::{parse_json, read};
 use crate::protocol::options::options;
-use crate::{Input, Request, Result, ToolChoice};
+use crate::protocol::tool_choice::tool_choice;
+use crate::{Input, Request, Result};
 
 /// As at OpenAI.
 const MOST_ANSWERS: i128 = 128;
@@ -26,49 +27,9 @@ struct WireRequest {
     top_logprobs: Option<i128>,
     n_probs: Option<i128>,
     tools: Vec<Value>,
-    tool_choice: Option<WireToolChoice>,
+    tool_choice: Value,
     functions: Vec<Value>,
-    function_call: Option<WireToolChoice>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum WireToolChoice {
-    Auto,
-    None,
-    Required,
-    AllowedTools {
-        allowed_tools: AllowedTools,
-    },
-    #[serde(rename = "an object")]
-    Named(ToolName),
-}
-
-#[derive(Deserialize)]
-struct AllowedTools {
-    mode: Mode,
-    tools: Vec<ToolName>,
-}
-
-#[derive(PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Mode {
-    Auto,
-    Required,
-}
-
-/// `{"function": {"name": ...}}`, or the inner object alone.
-#[derive(Deserialize)]
-#[serde(try_from = "Value")]
-struct ToolName(String);
-
-impl TryFrom<Value> for ToolName {
-    type Error = &'static str;
-
-    fn try_from(json: Value) -> Result<Self, Self::Error> {
-        let name = json.get("function").unwrap_or(&json)["name"].as_str();
-        name.map(|name| Self(name.into())).ok_or("function.name is missing")
-    }
+    function_call: Value,
 }
 
 /// What a request asks for: some answers to each of some prompts.
@@ -100,7 +61,10 @@ impl Batch {
             echo: wire.echo,
             logprobs: logprobs(wire.logprobs, limit(wire.top_logprobs.or(wire.n_probs)))?,
             tools: if has_functions { wire.functions } else { wire.tools },
-            tool_choice: wire.tool_choice.or(wire.function_call).map(Into::into).unwrap_or_default(),
+            tool_choice: match wire.tool_choice {
+                Value::Null => tool_choice("function_call", &wire.function_call)?,
+                choice => tool_choice("tool_choice", &choice)?,
+            },
             single_tool_call: options.single_tool_call || has_functions,
             has_functions,
             ..options
@@ -116,10 +80,6 @@ impl Batch {
         };
         Ok(Self { request, prompts, answers_each: n as usize })
     }
-
-    pub fn count(&self) -> usize {
-        self.prompts.len() * self.answers_each
-    }
 }
 
 impl Request {
@@ -134,21 +94,6 @@ impl Request {
         ensure!(answers_each == 1, InvalidInput, "n must be 1 here; send one request for each answer");
         ensure!(prompts.len() == 1, InvalidInput, "prompt must be a single one here; send one request for each");
         Ok(Self { input: prompts.remove(0), ..request })
-    }
-}
-
-impl From<WireToolChoice> for ToolChoice {
-    fn from(choice: WireToolChoice) -> Self {
-        match choice {
-            WireToolChoice::Auto => Self::Auto,
-            WireToolChoice::None => Self::NO_CALL,
-            WireToolChoice::Required => Self::Required,
-            WireToolChoice::Named(ToolName(name)) => Self::Named(name),
-            WireToolChoice::AllowedTools { allowed_tools: AllowedTools { mode, tools } } => Self::Allowed {
-                names: tools.into_iter().map(|ToolName(name)| name).collect(),
-                required: mode == Mode::Required,
-            },
-        }
     }
 }
 

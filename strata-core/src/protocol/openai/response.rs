@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 
 use super::ResponseJson;
 use super::logprobs::{Logprobs, Scored, spell};
-use super::request::Batch;
-use crate::protocol::fields::{new_id, now, to_value};
+use crate::protocol::fields::{new_id, now};
 use crate::{Done, Engine, Event, FinishReason, Input, Request, ToolCall, Usage};
 
 /// Turns one request's events into OpenAI-style JSON. Give each event in turn to [`Response::chunk_json`] for a
@@ -28,7 +27,7 @@ pub struct Response {
     answers_each: usize,
     answer: Answer,
     // The answers before it.
-    choices: Vec<Choice>,
+    choices: Vec<Value>,
     logprobs: Vec<Arc<Logprobs>>,
     usage: Usage,
 }
@@ -48,33 +47,6 @@ struct Answer {
     call_count: usize,
     token_count: usize,
     characters_scored: usize,
-}
-
-#[derive(Serialize)]
-struct Envelope<'a> {
-    id: &'a str,
-    object: &'static str,
-    created: u64,
-    model: &'a str,
-    choices: Vec<Choice>,
-}
-
-#[derive(Serialize)]
-struct Choice {
-    index: usize,
-    #[serde(flatten)]
-    body: Body,
-    /// [`ResponseJson`] fills them in.
-    logprobs: (),
-    finish_reason: Option<&'static str>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Body {
-    Message(Message),
-    Delta(Message),
-    Text(String),
 }
 
 #[derive(Serialize)]
@@ -117,11 +89,7 @@ impl Response {
         Self::of_prompts(engine, request, std::slice::from_ref(&request.input), 1)
     }
 
-    pub(in crate::protocol) fn of_batch(engine: &Engine, batch: &Batch) -> Self {
-        Self::of_prompts(engine, &batch.request, &batch.prompts, batch.answers_each)
-    }
-
-    fn of_prompts(engine: &Engine, request: &Request, prompts: &[Input], answers_each: usize) -> Self {
+    pub(crate) fn of_prompts(engine: &Engine, request: &Request, prompts: &[Input], answers_each: usize) -> Self {
         let is_chat = matches!(prompts[0], Input::Chat(_) | Input::Messages(_));
         let tokenizer = engine.tokenizer();
         let bos = tokenizer.with_bos(Vec::new()).first().map(|&bos| spell(tokenizer, bos)).unwrap_or_default();
@@ -160,7 +128,7 @@ impl Response {
         self.answer.calls.iter_mut().for_each(|call| call.index = None);
         let content = Some(take(&mut self.answer.text)).filter(|text| !text.is_empty() || self.answer.calls.is_empty());
         let message = Message { role: Some("assistant"), content: Some(content), ..self.take_message() };
-        self.push_choice(Body::Message(message), Some(done));
+        self.push_choice("message", message, Some(done));
         let usage = self.end_answer(done)?;
         Some(self.envelope("chat.completion", Some((done, usage))))
     }
@@ -175,7 +143,7 @@ impl Response {
         };
         let role = (!std::mem::replace(&mut self.answer.has_chunks, true)).then_some("assistant");
         let delta = Message { role, ..self.take_message() };
-        self.push_choice(Body::Delta(delta), done);
+        self.push_choice("delta", delta, done);
         let end = done.and_then(|done| Some((done, self.end_answer(done)?)));
         Some(self.envelope("chat.completion.chunk", end))
     }
@@ -189,12 +157,8 @@ impl Response {
             Event::ToolCall(call) | Event::ToolCallStart(call) => {
                 let ToolCall { id, name, arguments } = call.clone();
                 let function = Function { name: Some(name), arguments };
-                answer.calls.push(Call {
-                    index: Some(answer.call_count),
-                    id: Some(id),
-                    r#type: Some("function"),
-                    function,
-                });
+                let index = Some(answer.call_count);
+                answer.calls.push(Call { index, id: Some(id), r#type: Some("function"), function });
                 answer.call_count += 1;
             }
             Event::ToolArguments(more) => {
@@ -230,18 +194,19 @@ impl Response {
         }
     }
 
-    fn push_choice(&mut self, body: Body, done: Option<&Done>) {
-        let body = match body {
-            Body::Message(message) | Body::Delta(message) if !self.is_chat => {
-                Body::Text(message.content.flatten().unwrap_or_default())
-            }
-            body => body,
+    /// A chat has the message in `field`, and a completion has only its text.
+    fn push_choice(&mut self, field: &str, message: Message, done: Option<&Done>) {
+        let (field, body) = match self.is_chat {
+            true => (field, json!(message)),
+            false => ("text", message.content.flatten().unwrap_or_default().into()),
         };
         let finish_reason = done.map(|done| match done.reason {
             FinishReason::ToolCalls if self.has_functions => "function_call",
             reason => reason.name(),
         });
-        self.choices.push(Choice { index: self.answer.index, body, logprobs: (), finish_reason });
+        // `ResponseJson` fills in the log-probabilities.
+        let index = self.answer.index;
+        self.choices.push(json!({"index": index, field: body, "logprobs": null, "finish_reason": finish_reason}));
         if self.wants_logprobs {
             let tokens = take(&mut self.answer.tokens);
             self.logprobs.push(Logprobs::new(self.engine.language().clone(), self.is_chat, tokens));
@@ -269,13 +234,13 @@ impl Response {
     fn envelope(&mut self, chat_object: &'static str, end: Option<(&Done, Usage)>) -> ResponseJson {
         let object = if self.is_chat { chat_object } else { "text_completion" };
         let model = &self.engine.plan().model;
-        let choices = take(&mut self.choices);
-        let mut envelope = to_value(Envelope { id: &self.id, object, created: self.created, model, choices });
+        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": model});
+        envelope["choices"] = take(&mut self.choices).into();
         if let Some((done, total)) = end {
             envelope["usage"] = usage(total);
             envelope["timings"] = timings(done);
             if !done.warnings.is_empty() {
-                envelope["warnings"] = to_value(&done.warnings);
+                envelope["warnings"] = json!(done.warnings);
             }
         }
         ResponseJson { envelope, logprobs: take(&mut self.logprobs) }

@@ -7,6 +7,7 @@ use super::store::ResponseStore;
 use crate::Result;
 use crate::error::{Detail, error};
 use crate::prefill::Scope;
+use crate::protocol::fields::OneOrMany;
 use crate::protocol::json::read;
 
 pub struct Items {
@@ -18,20 +19,7 @@ pub struct Items {
 #[derive(Deserialize)]
 struct WireItems {
     previous_response_id: Option<String>,
-    input: Option<Input>,
-}
-
-#[derive(Deserialize)]
-enum Input {
-    #[serde(rename = "a string")]
-    Text(String),
-    #[serde(rename = "a list")]
-    Items(Vec<Value>),
-}
-
-/// An item's id names its response: `KIND_RESPONSE_INDEX`.
-pub fn item_id(kind: &str, response_id: &str, index: usize) -> String {
-    format!("{kind}_{}_{index}", response_id.trim_start_matches("resp_"))
+    input: Option<OneOrMany<Value>>,
 }
 
 impl Items {
@@ -60,10 +48,9 @@ impl Items {
             all.extend(parse(&stored.output)?);
         }
         let inherited = all.len();
-        let input = match input {
-            None => Vec::new(),
-            Some(Input::Text(text)) => vec![json!({"role": "user", "content": text})],
-            Some(Input::Items(items)) => items,
+        let input = match input.unwrap_or_default() {
+            OneOrMany::Text(text) => vec![json!({"role": "user", "content": text})],
+            items => items.into_vec(),
         };
         for (index, item) in input.into_iter().enumerate() {
             let is_reference = item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();

@@ -24,7 +24,7 @@ pub enum Kind {
 }
 
 pub struct Item {
-    pub id: String,
+    id: String,
     pub kind: Kind,
     /// The text, or a call's arguments.
     text: String,
@@ -42,68 +42,16 @@ pub enum Status {
     Failed,
 }
 
-#[derive(Serialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum WireItem<'a> {
-    Message {
-        id: &'a str,
-        status: Status,
-        role: &'static str,
-        content: Vec<Part<'a>>,
-    },
-    Reasoning {
-        id: &'a str,
-        summary: Vec<Part<'a>>,
-        content: Vec<Part<'a>>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        encrypted_content: Option<String>,
-    },
-    FunctionCall {
-        #[serde(flatten)]
-        call: Call<'a>,
-        arguments: &'a str,
-    },
-    CustomToolCall {
-        #[serde(flatten)]
-        call: Call<'a>,
-        input: &'a str,
-    },
-}
-
-#[derive(Serialize)]
-pub struct Call<'a> {
-    id: &'a str,
-    status: Status,
-    call_id: &'a str,
-    name: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    namespace: Option<&'a str>,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "type")]
-pub enum Part<'a> {
-    #[serde(rename = "output_text")]
-    Output { text: &'a str, annotations: [(); 0], logprobs: [(); 0] },
-    #[serde(rename = "reasoning_text")]
-    Reasoning { text: &'a str },
-    #[serde(rename = "summary_text")]
-    Summary { text: &'a str },
-}
-
-impl Kind {
-    pub fn id_prefix(&self) -> &'static str {
-        match self {
-            Self::Message => "msg",
-            Self::Reasoning { .. } => "rs",
-            Self::Call { target, .. } if target.is_custom => "ctc",
-            Self::Call { .. } => "fc",
-        }
-    }
-}
-
 impl Item {
-    pub fn new(id: String, kind: Kind) -> Self {
+    /// Its id names its response: `KIND_RESPONSE_INDEX`.
+    pub fn new(kind: Kind, response_id: &str, index: usize) -> Self {
+        let prefix = match &kind {
+            Kind::Message => "msg",
+            Kind::Reasoning { .. } => "rs",
+            Kind::Call { target, .. } if target.is_custom => "ctc",
+            Kind::Call { .. } => "fc",
+        };
+        let id = format!("{prefix}_{}_{index}", response_id.trim_start_matches("resp_"));
         Self { id, kind, text: String::new(), input: String::new(), decoded: 0 }
     }
 
@@ -136,49 +84,62 @@ impl Item {
         rest
     }
 
-    /// Whether it is a call that was not cut off.
-    pub fn is_whole_call(&self) -> bool {
-        matches!(self.kind, Kind::Call { .. }) && parse_json(&self.text).is_ok()
-    }
-
     fn is_custom(&self) -> bool {
         matches!(&self.kind, Kind::Call { target, .. } if target.is_custom)
     }
 
-    pub fn to_wire(&self, status: Status) -> WireItem<'_> {
+    /// `status` is that of text, as a call shows by itself whether it was cut off.
+    pub fn to_json(&self, status: Status) -> Value {
         let Self { id, text, input, .. } = self;
         let parts = Vec::from_iter(self.part().filter(|_| status != Status::InProgress));
         match &self.kind {
-            Kind::Message => WireItem::Message { id, status, role: "assistant", content: parts },
-            &Kind::Reasoning { is_summary, is_packed } => {
-                let encrypted_content = (is_packed && !parts.is_empty()).then(|| pack(text));
-                let [summary, content] = if is_summary { [parts, Vec::new()] } else { [Vec::new(), parts] };
-                WireItem::Reasoning { id, summary, content, encrypted_content }
+            Kind::Message => {
+                json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": parts})
             }
-            Kind::Call { call_id, target } => {
-                let call = Call { id, status, call_id, name: &target.name, namespace: target.namespace.as_deref() };
-                match target.is_custom {
-                    true => WireItem::CustomToolCall { call, input },
-                    false => WireItem::FunctionCall { call, arguments: text },
+            &Kind::Reasoning { is_summary, is_packed } => {
+                let mut item = json!({"type": "reasoning", "id": id, "summary": [], "content": []});
+                if is_packed && !parts.is_empty() {
+                    item["encrypted_content"] = pack(text).into();
                 }
+                item[if is_summary { "summary" } else { "content" }] = parts.into();
+                item
+            }
+            Kind::Call { call_id, target: Target { name, namespace, is_custom } } => {
+                let status = match status {
+                    Status::InProgress => status,
+                    _ if parse_json(text).is_ok() => Status::Completed,
+                    _ => Status::Incomplete,
+                };
+                let (kind, field, text) = if *is_custom {
+                    ("custom_tool_call", "input", input)
+                } else {
+                    ("function_call", "arguments", text)
+                };
+                let mut item =
+                    json!({"type": kind, "id": id, "status": status, "call_id": call_id, "name": name, field: text});
+                if let Some(namespace) = namespace {
+                    item["namespace"] = json!(namespace);
+                }
+                item
             }
         }
     }
 
-    fn part(&self) -> Option<Part<'_>> {
+    fn part(&self) -> Option<Value> {
         let text = &self.text;
         match self.kind {
-            Kind::Message => Some(Part::Output { text, annotations: [], logprobs: [] }),
-            Kind::Reasoning { is_summary: true, .. } => Some(Part::Summary { text }),
-            Kind::Reasoning { is_summary: false, .. } => Some(Part::Reasoning { text }),
+            Kind::Message => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
+            Kind::Reasoning { is_summary: true, .. } => Some(json!({"type": "summary_text", "text": text})),
+            Kind::Reasoning { is_summary: false, .. } => Some(json!({"type": "reasoning_text", "text": text})),
             Kind::Call { .. } => None,
         }
     }
 
     /// The event for the item's one part, if it has one, whose `stage` is `added` or `done`.
     pub fn part_event(&self, stage: &str) -> Option<Value> {
-        let name = if matches!(self.part()?, Part::Summary { .. }) { "reasoning_summary_part" } else { "content_part" };
-        Some(self.event(name, stage, json!({"part": self.part()})))
+        let is_summary = matches!(self.kind, Kind::Reasoning { is_summary: true, .. });
+        let name = if is_summary { "reasoning_summary_part" } else { "content_part" };
+        self.part().map(|part| self.event(name, stage, json!({"part": part})))
     }
 
     /// The event for more of the text, or with `None` for all of it.
@@ -203,10 +164,10 @@ impl Item {
     fn event(&self, name: &str, stage: &str, mut event: Value) -> Value {
         event["type"] = format!("response.{name}.{stage}").into();
         event["item_id"] = self.id.as_str().into();
-        match self.part() {
-            Some(Part::Summary { .. }) => event["summary_index"] = 0.into(),
-            Some(_) => event["content_index"] = 0.into(),
-            None => {}
+        match self.kind {
+            Kind::Reasoning { is_summary: true, .. } => event["summary_index"] = 0.into(),
+            Kind::Reasoning { .. } | Kind::Message => event["content_index"] = 0.into(),
+            Kind::Call { .. } => {}
         }
         event
     }

@@ -4,53 +4,27 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::items::Items;
-use super::tools::{CUSTOM_INPUT, Tools, WireTool, function_name};
+use super::tools::{CUSTOM_INPUT, Tools, WireTool};
 use crate::chat::check_counts;
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::protocol::content::{Content, text_of};
 use crate::protocol::fields::{as_text, unpack};
 use crate::protocol::json::read;
 use crate::protocol::options::options;
-use crate::{ContentPart, Conversation, Input, Message, NextTurn, Request, Result, Role, ToolCall, ToolChoice};
+use crate::protocol::tool_choice::{function_name, tool_choice};
+use crate::{ContentPart, Conversation, Input, Message, NextTurn, Request, Result, Role, ToolCall};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct WireRequest {
     instructions: Option<Content>,
     tools: Vec<WireTool>,
-    tool_choice: Option<WireToolChoice>,
+    tool_choice: Value,
     include: Vec<String>,
     top_logprobs: Option<i128>,
     #[serde(rename = "store")]
     _store: Option<bool>,
     prompt: Option<Value>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum WireToolChoice {
-    Auto,
-    None,
-    Required,
-    #[serde(alias = "custom")]
-    Function(ToolName),
-    AllowedTools {
-        mode: String,
-        tools: Vec<ToolName>,
-    },
-}
-
-#[derive(Deserialize)]
-struct ToolName {
-    name: Option<String>,
-    namespace: Option<String>,
-}
-
-impl ToolName {
-    /// A built-in tool has none.
-    fn function(self) -> Option<String> {
-        Some(function_name(self.namespace.as_deref(), &self.name?))
-    }
 }
 
 #[derive(Deserialize)]
@@ -121,7 +95,7 @@ pub fn request(json: &Value, items: &Items) -> Result<(Request, Tools)> {
     if request.next_turn == NextTurn::Auto && items.all.last().is_some_and(|item| item["status"] == "completed") {
         request.next_turn = NextTurn::New;
     }
-    let tool_choice = wire.tool_choice.map_or(Ok(ToolChoice::Auto), tool_choice)?;
+    let tool_choice = tool_choice("tool_choice", &wire.tool_choice)?;
     Ok((Request { input: Input::Chat(chat), tool_choice, ..request }, tools))
 }
 
@@ -174,22 +148,4 @@ fn assistant_turn(messages: &mut Vec<Message>, goes_on: fn(&Message) -> bool) ->
 fn push_call(messages: &mut Vec<Message>, arguments: String, call: Call) {
     let name = function_name(call.namespace.as_deref(), &call.name);
     assistant_turn(messages, |_| true).tool_calls.push(ToolCall::new(as_text(call.call_id), name, arguments));
-}
-
-fn tool_choice(choice: WireToolChoice) -> Result<ToolChoice> {
-    Ok(match choice {
-        WireToolChoice::Auto => ToolChoice::Auto,
-        WireToolChoice::None => ToolChoice::NO_CALL,
-        WireToolChoice::Required => ToolChoice::Required,
-        WireToolChoice::Function(tool) => {
-            ToolChoice::Named(tool.function().ok_or_else(|| error!(InvalidInput, "tool_choice.name is missing"))?)
-        }
-        WireToolChoice::AllowedTools { mode, tools } => {
-            ensure!(mode == "auto" || mode == "required", InvalidInput, "tool_choice.mode must be auto or required");
-            ToolChoice::Allowed {
-                names: tools.into_iter().filter_map(ToolName::function).collect(),
-                required: mode == "required",
-            }
-        }
-    })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::items::{Items, item_id};
+use super::items::Items;
 use super::output::{Item, Kind, Status};
 use super::store::{ResponseStore, Stored};
 use super::tools::Tools;
@@ -23,9 +23,7 @@ pub struct Response {
     item: Option<Item>,
     shows_summary: bool,
     packs_reasoning: bool,
-    /// The events that wait to be sent, and how many were.
-    events: Vec<Value>,
-    sent: usize,
+    events_sent: usize,
     store: ResponseStore,
     scope: Scope,
     /// The items that it answers as JSON text, if it is to be stored.
@@ -79,8 +77,7 @@ impl Response {
             item: None,
             shows_summary,
             packs_reasoning,
-            events: Vec::new(),
-            sent: 0,
+            events_sent: 0,
             store: store.clone(),
             scope: engine.scope(),
             input,
@@ -88,63 +85,29 @@ impl Response {
         })
     }
 
-    fn add(&mut self, event: &Event) {
-        let more = match (event, self.item.as_ref().map(|item| &item.kind)) {
-            (Event::Text(more), Some(Kind::Message))
-            | (Event::Reasoning(more), Some(Kind::Reasoning { .. }))
-            | (Event::ToolArguments(more), _) => more,
-            (Event::Text(text), _) => {
-                self.open(Kind::Message);
-                text
-            }
-            (Event::Reasoning(text), _) => {
-                self.open(Kind::Reasoning { is_summary: self.shows_summary, is_packed: self.packs_reasoning });
-                text
-            }
-            (Event::ToolCall(call) | Event::ToolCallStart(call), _) => {
-                self.open(Kind::Call { call_id: call.id.clone(), target: self.tools.target(&call.name) });
-                &call.arguments
-            }
-            (Event::Done(done), _) => return self.end(done),
-            (Event::Progress { .. } | Event::Token(_), _) => return,
-        };
-        let Some(item) = &mut self.item else { return };
-        let delta = item.push(more);
-        let event = (!delta.is_empty()).then(|| item.text_event(Some(&delta)));
-        self.tell_of_item([event]);
-    }
-
-    fn open(&mut self, kind: Kind) {
-        self.close(Status::Completed);
+    fn open(&mut self, kind: Kind, out: &mut Output) {
+        self.close(Status::Completed, out);
         let index = self.output().len();
-        let item = Item::new(item_id(kind.id_prefix(), &self.id, index), kind);
-        let added = json!({"type": "response.output_item.added", "item": item.to_wire(Status::InProgress)});
-        self.tell_of_item([Some(added), item.part_event("added")]);
+        let item = Item::new(kind, &self.id, index);
+        let added = json!({"type": "response.output_item.added", "item": item.to_json(Status::InProgress)});
+        self.tell_of_item([Some(added), item.part_event("added")], out);
         self.item = Some(item);
     }
 
-    /// `status` is that of text, as a call shows by itself whether it is whole.
-    fn close(&mut self, status: Status) {
+    fn close(&mut self, status: Status, out: &mut Output) {
         let Some(mut item) = self.item.take() else { return };
         let rest = item.finish();
-        let wire = to_value(item.to_wire(match item.kind {
-            Kind::Call { .. } if item.is_whole_call() => Status::Completed,
-            Kind::Call { .. } => Status::Incomplete,
-            _ => status,
-        }));
-        self.tell_of_item([
-            (!rest.is_empty()).then(|| item.text_event(Some(&rest))),
-            Some(item.text_event(None)),
-            item.part_event("done"),
-            Some(json!({"type": "response.output_item.done", "item": wire})),
-        ]);
-        self.output().push(wire);
+        let json = item.to_json(status);
+        let delta = (!rest.is_empty()).then(|| item.text_event(Some(&rest)));
+        let done = json!({"type": "response.output_item.done", "item": json});
+        self.tell_of_item([delta, Some(item.text_event(None)), item.part_event("done"), Some(done)], out);
+        self.output().push(json);
     }
 
-    fn end(&mut self, Done { reason, usage, warnings, .. }: &Done) {
+    fn end(&mut self, Done { reason, usage, warnings, .. }: &Done, out: &mut Output) {
         let is_complete = matches!(reason, FinishReason::Stop | FinishReason::ToolCalls);
         let status = if is_complete { Status::Completed } else { Status::Incomplete };
-        self.close(status);
+        self.close(status, out);
         let object = &mut self.object;
         object["status"] = to_value(status);
         match is_complete {
@@ -168,69 +131,81 @@ impl Response {
             let stored = Stored { scope: self.scope, id: self.id.clone(), input: input.into(), output, response };
             object["store"] = self.store.insert(stored).into();
         }
+        match out.is_streamed {
+            true => self.tell_of_response(if is_complete { "completed" } else { "incomplete" }, out),
+            false => out.push(object.to_string()),
+        }
     }
 
     fn output(&mut self) -> &mut Vec<Value> {
         self.object["output"].as_array_mut().expect("it was made as a list")
     }
 
-    fn tell_of_item(&mut self, events: impl IntoIterator<Item = Option<Value>>) {
-        let index = self.output().len();
+    fn tell_of_item(&mut self, events: impl IntoIterator<Item = Option<Value>>, out: &mut Output) {
         for mut event in events.into_iter().flatten() {
-            event["output_index"] = index.into();
-            self.events.push(event);
+            event["output_index"] = self.output().len().into();
+            self.send(event, out);
         }
     }
 
-    fn tell_of_response(&mut self, stage: &str) {
-        self.events.push(json!({"type": format!("response.{stage}"), "response": self.object}));
+    fn tell_of_response(&mut self, stage: &str, out: &mut Output) {
+        self.send(json!({"type": format!("response.{stage}"), "response": self.object}), out);
     }
 
-    fn start_stream(&mut self) {
-        if self.sent == 0 {
-            self.tell_of_response("created");
-            self.tell_of_response("in_progress");
+    fn start_stream(&mut self, out: &mut Output) {
+        if out.is_streamed && self.events_sent == 0 {
+            self.tell_of_response("created", out);
+            self.tell_of_response("in_progress", out);
         }
     }
 
-    fn send(&mut self, out: &mut Output) {
-        for mut event in self.events.drain(..) {
-            event["sequence_number"] = self.sent.into();
-            self.sent += 1;
-            out.push_event(&event);
-        }
+    fn send(&mut self, mut event: Value, out: &mut Output) {
+        event["sequence_number"] = self.events_sent.into();
+        self.events_sent += 1;
+        out.push_event(event);
     }
 }
 
 impl Format for Response {
-    fn whole(&mut self, event: &Event, out: &mut Output) {
-        self.add(event);
-        self.events.clear();
-        if matches!(event, Event::Done(_)) {
-            out.push(self.object.to_string());
-        }
-    }
-
-    fn stream(&mut self, event: &Event, out: &mut Output) {
-        self.start_stream();
-        self.add(event);
-        if matches!(event, Event::Done(_)) {
-            self.tell_of_response(if self.object["incomplete_details"].is_null() { "completed" } else { "incomplete" });
-        }
-        self.send(out);
+    fn push(&mut self, event: &Event, out: &mut Output) {
+        self.start_stream(out);
+        let more = match (event, self.item.as_ref().map(|item| &item.kind)) {
+            (Event::Text(more), Some(Kind::Message))
+            | (Event::Reasoning(more), Some(Kind::Reasoning { .. }))
+            | (Event::ToolArguments(more), _) => more,
+            (Event::Text(text), _) => {
+                self.open(Kind::Message, out);
+                text
+            }
+            (Event::Reasoning(text), _) => {
+                self.open(Kind::Reasoning { is_summary: self.shows_summary, is_packed: self.packs_reasoning }, out);
+                text
+            }
+            (Event::ToolCall(call) | Event::ToolCallStart(call), _) => {
+                self.open(Kind::Call { call_id: call.id.clone(), target: self.tools.target(&call.name) }, out);
+                &call.arguments
+            }
+            (Event::Done(done), _) => return self.end(done, out),
+            (Event::Progress { .. } | Event::Token(_), _) => return,
+        };
+        let Some(item) = &mut self.item else { return };
+        let delta = item.push(more);
+        let event = (out.is_streamed && !delta.is_empty()).then(|| item.text_event(Some(&delta)));
+        self.tell_of_item([event], out);
     }
 
     /// OpenAI's SDKs raise the first of these two events, and Codex reads the second.
-    fn stream_error(&mut self, error: &ApiError, out: &mut Output) {
-        self.start_stream();
+    fn push_error(&mut self, error: &ApiError, out: &mut Output) {
+        self.start_stream(out);
         let body = error.body(Api::Responses)["error"].take();
         let code = error.code().unwrap_or("server_error");
-        self.events.push(
-            json!({"type": "error", "code": code, "message": body["message"], "param": body["param"], "error": body}),
+        let message = &body["message"];
+        self.send(
+            json!({"type": "error", "code": code, "message": message, "param": body["param"], "error": body}),
+            out,
         );
         self.object["status"] = to_value(Status::Failed);
-        self.object["error"] = json!({"code": code, "message": body["message"]});
-        self.tell_of_response("failed");
-        self.send(out);
+        self.object["error"] = json!({"code": code, "message": message});
+        self.tell_of_response("failed", out);
     }
 }

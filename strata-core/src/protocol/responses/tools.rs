@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Tool;
+use crate::protocol::tool_choice::function_name;
 
 /// A custom tool takes any text, which the model writes as this one parameter.
 pub const CUSTOM_INPUT: &str = "input";
@@ -54,10 +55,6 @@ pub struct Target {
 pub struct Tools {
     targets: HashMap<String, Target>,
     pub warnings: Vec<String>,
-}
-
-pub fn function_name(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or_else(|| name.into(), |namespace| format!("{namespace:.256}.{name}"))
 }
 
 impl Tools {
