@@ -61,11 +61,6 @@ impl Language {
         Self { tokenizer: Arc::new(tokenizer), template, compiler: OnceLock::new() }
     }
 
-    #[cfg(test)]
-    pub fn from_gguf(gguf: &crate::gguf::Gguf) -> Result<Self> {
-        Ok(Self::new(Tokenizer::from_gguf(gguf)?, Template::from_gguf(gguf)))
-    }
-
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::tokenizer::byte_name;
-use super::{Cancellation, Chat, Language, Part, Prompt, Reply, Rules};
+use super::{Cancellation, Chat, Language, Part, Prompt, Reply, Rules, Template, Tokenizer};
 use crate::chat::{Message, Tool};
 use crate::gguf::{Gguf, Writer};
 use crate::{Request, Result};
@@ -51,14 +51,23 @@ pub fn language(template: &str) -> Language {
     load(&keys(template)).unwrap()
 }
 
-/// Shorthands for work that nobody cancels.
+/// Shorthands. Nobody cancels their work.
 impl Language {
+    pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
+        Ok(Self::new(Tokenizer::from_gguf(gguf)?, Template::from_gguf(gguf)))
+    }
+
     pub fn render(&self, chat: &Chat) -> Result<Prompt> {
         self.render_until(chat, &Cancellation::default())
     }
 
     pub fn chat(&self, chat: &Chat, rules: &Rules) -> Result<(Vec<u32>, Reply)> {
         self.chat_until(chat, rules, &Cancellation::default())
+    }
+
+    /// The reader of a reply that has no rules.
+    pub fn reply(&self, chat: &Chat) -> Reply {
+        self.chat(chat, &Rules::default()).unwrap().1
     }
 
     pub fn completion(&self, rules: &Rules) -> Result<Reply> {

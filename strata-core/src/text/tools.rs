@@ -58,7 +58,7 @@ impl Signature {
         let mut found = Vec::new();
         for _ in 0..MAX_SCHEMA_STEPS {
             let Some(schema) = pending.pop() else { break };
-            let target = schema["$ref"].as_str().and_then(|path| self.schema.pointer(path.strip_prefix('#')?));
+            let target = referenced(schema, &self.schema);
             let only_part = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
             match (target, schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(only_part)) {
                 (Some(target), _) => pending.push(target),
@@ -68,6 +68,11 @@ impl Signature {
         }
         found
     }
+}
+
+/// The part of `root` that a schema's `$ref` names.
+pub(super) fn referenced<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 
 pub(super) fn required_keys(schema: &Value) -> impl Iterator<Item = &str> {

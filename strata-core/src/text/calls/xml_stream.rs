@@ -170,15 +170,10 @@ impl Parameter {
 
     /// Writes what is missing of the whole value.
     fn end(self, value: &Value, json: &mut String) {
-        match self.form {
-            Form::Json(_, true) => {}
-            // It was held back after a tag within one of its strings, or it is no JSON.
-            _ => {
-                let whole = value.to_string();
-                let written = &json[self.json_start..];
-                let rest = whole.strip_prefix(written).unwrap_or_default();
-                *json += rest;
-            }
+        // JSON that has not ended was held back after a tag within one of its strings, or is no JSON.
+        if !matches!(self.form, Form::Json(_, true)) {
+            let whole = value.to_string();
+            *json += whole.strip_prefix(&json[self.json_start..]).unwrap_or_default();
         }
     }
 }

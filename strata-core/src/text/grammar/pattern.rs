@@ -1,19 +1,25 @@
 //! A schema's `pattern`, which is JavaScript's, as patterns without look-arounds, which llguidance lacks.
 
+use std::sync::LazyLock;
+
 use llguidance::derivre::RegexBuilder;
 use llguidance::regex_to_lark;
+use regex_automata::meta::Regex;
 
 /// A longer negative look-ahead is not spelled out, as that takes the square of its length.
 const MAX_EXCLUDED_ATOMS: usize = 32;
 /// A longer pattern stays as it is, so that nothing compiles it before the limits on grammars have been checked.
 const MAX_BYTES: usize = 4096;
 
+/// A class in brackets, a backslash with its character, or one character.
+static ATOM: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?s)\[(\\.|[^\]])*\]?|\\?.").expect("it is valid"));
+
 /// Patterns that a string must all match, and whether together they demand all that `pattern` does.
 pub fn enforceable(pattern: &str) -> (Vec<String>, bool) {
     if pattern.len() > MAX_BYTES {
         return (vec![pattern.into()], true);
     }
-    let atoms = atoms(pattern);
+    let atoms = Vec::from_iter(ATOM.find_iter(pattern).map(|found| &pattern[found.range()]));
     let is_anchored = atoms.first() == Some(&"^") && closing(&atoms, "|").is_none();
     let mut patterns = vec![String::new()];
     let mut is_complete = true;
@@ -42,24 +48,6 @@ pub fn enforceable(pattern: &str) -> (Vec<String>, bool) {
     patterns.retain(|pattern| RegexBuilder::new().mk_regex_for_serach(&regex_to_lark(pattern, "dw")).is_ok());
     let is_complete = is_complete && patterns.len() == count;
     (patterns, is_complete)
-}
-
-/// Each is a class in brackets, a backslash with its character, or one character.
-fn atoms(mut pattern: &str) -> Vec<&str> {
-    let mut atoms = Vec::new();
-    while !pattern.is_empty() {
-        let is_class = pattern.starts_with('[');
-        let mut is_escaped = false;
-        let last = pattern.char_indices().find(|&(_, character)| {
-            let was_escaped = is_escaped;
-            is_escaped = !was_escaped && character == '\\';
-            if is_class { character == ']' && !was_escaped } else { !is_escaped }
-        });
-        let (atom, rest) = pattern.split_at(last.map_or(pattern.len(), |(offset, last)| offset + last.len_utf8()));
-        atoms.push(atom);
-        pattern = rest;
-    }
-    atoms
 }
 
 /// The first `mark` outside all groups.

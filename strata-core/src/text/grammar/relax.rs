@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::pattern::enforceable;
 use super::rules::Rules;
-use crate::text::tools::{listed_types, listed_values};
+use crate::text::tools::{listed_types, listed_values, referenced};
 
 /// Keywords whose value is a schema or a list of them, and those whose value is an object of them.
 const HOLD_SCHEMAS: [&str; 7] =
@@ -48,7 +48,7 @@ struct Relaxer<'a> {
     spare_bytes: usize,
 }
 
-impl<'a> Relaxer<'a> {
+impl Relaxer<'_> {
     fn visit(&mut self, schema: &mut Value, place: &str) {
         let fields = match schema {
             Value::Object(fields) => fields,
@@ -88,7 +88,8 @@ impl<'a> Relaxer<'a> {
             return true;
         }
         let is_plain = schema.get("prefixItems").is_none() && schema.get("enum").is_none();
-        let values = listed_values(self.resolve(&schema["items"])).filter(|values| values.len() <= MAX_SET_VALUES);
+        let items = referenced(&schema["items"], self.root).unwrap_or(&schema["items"]);
+        let values = listed_values(items).filter(|values| values.len() <= MAX_SET_VALUES);
         let Some(values) = values.filter(|_| is_plain && listed_types(schema) == ["array"]) else { return false };
         let mut sets = vec![Vec::new()];
         for index in 0.. {
@@ -106,7 +107,7 @@ impl<'a> Relaxer<'a> {
 
     fn property_names(&mut self, schema: &mut Value) -> bool {
         let Some(names) = take(schema, "propertyNames") else { return true };
-        let names = self.resolve(&names);
+        let names = referenced(&names, self.root).unwrap_or(&names);
         let demands =
             ["enum", "const", "pattern", "minLength", "maxLength", "format", "anyOf", "oneOf", "allOf", "not"];
         let demands = Vec::from_iter(demands.into_iter().filter(|keyword| names.get(keyword).is_some()));
@@ -137,13 +138,6 @@ impl<'a> Relaxer<'a> {
         }
         schema["additionalProperties"] = false.into();
         is_complete
-    }
-
-    fn resolve<'b>(&self, schema: &'b Value) -> &'b Value
-    where
-        'a: 'b,
-    {
-        schema["$ref"].as_str().and_then(|path| self.root.pointer(path.strip_prefix('#')?)).unwrap_or(schema)
     }
 
     fn spend(&mut self, bytes: usize) -> bool {

@@ -32,12 +32,6 @@ pub enum Layout {
     OneLine,
 }
 
-impl Layout {
-    fn separator(self, mark: char) -> String {
-        if self == Self::Free { mark.into() } else { format!("{mark} ") }
-    }
-}
-
 /// The rule for JSON that fits `schema`, which stands alone.
 pub fn rule(rules: &mut Rules, schema: &Value, layout: Layout) -> Result<String> {
     ensure!(
@@ -256,6 +250,6 @@ impl<'a> Writer<'a> {
     }
 
     fn separator(&self, mark: char) -> String {
-        literal(&self.layout.separator(mark))
+        literal(&if self.layout == Layout::Free { mark.into() } else { format!("{mark} ") })
     }
 }

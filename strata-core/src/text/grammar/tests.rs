@@ -40,6 +40,12 @@ fn constrained(constraint: Constraint) -> Rules {
     Rules { constraint: Some(constraint), reasoning_budget: Some(9), ..Rules::default() }
 }
 
+/// Whether the text and an end token may be the whole reply.
+fn accepts(language: &Language, mut reply: Reply, text: &str) -> bool {
+    let tokens = language.tokenizer().encode(&format!("{text}<|im_end|>"), true);
+    tokens.into_iter().all(|token| allowed(language, &mut reply).contains(&token) && reply.push(token).is_ok())
+}
+
 fn question(thinking: bool) -> Chat {
     Chat { tools: Vec::new(), thinking: Some(thinking), ..chat_with_tools() }
 }
@@ -184,7 +190,7 @@ fn a_bare_string_in_a_call_obeys_its_look_ahead() {
     let fits = ["a.", ".a", "b"].map(|value| {
         let call =
             format!("<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>");
-        accepts(&language, language.chat(&chat, &Rules::default()).unwrap().1, &call)
+        accepts(&language, language.reply(&chat), &call)
     });
     assert_eq!(fits, [true, false, false]);
 }
@@ -201,9 +207,7 @@ fn a_free_reply_calls_only_allowed_tools_and_fits_the_strict_ones() {
             call("now", json!({"any": [1]})),
             call("erase", json!({})),
         ];
-        let fit = |chat: &Chat| {
-            replies.each_ref().map(|text| accepts(&language, language.chat(chat, &Rules::default()).unwrap().1, text))
-        };
+        let fit = |chat: &Chat| replies.each_ref().map(|text| accepts(&language, language.reply(chat), text));
         let tool_choice = ToolChoice::Allowed { names: vec!["write".into()], required: false };
         let allowed = Chat { tool_choice, ..chat_with_tools() };
         assert_eq!(fit(&allowed), [true, true, true, false, false]);
@@ -212,14 +216,14 @@ fn a_free_reply_calls_only_allowed_tools_and_fits_the_strict_ones() {
         for slip in
             ["<tool_call>[{\"name\": \"now\"}]", "<|tool_call|>{\"name\": \"now\"}", "<function=now>\n</function>"]
         {
-            let reply = || language.chat(&allowed, &Rules::default()).unwrap().1;
+            let reply = || language.reply(&allowed);
             let tokens = language.tokenizer().encode(slip, true);
             assert!(!accepts(&language, reply(), slip) || Sum::of(reply(), &tokens).text == slip, "{slip}");
         }
         let no_call = Chat { tool_choice: ToolChoice::NO_CALL, ..chat_with_tools() };
         assert_eq!(fit(&no_call), [true, false, false, false, false]);
         for marker in ["<tool_call>", "<|tool_call|>", "<function="] {
-            assert!(!accepts(&language, language.chat(&no_call, &Rules::default()).unwrap().1, marker));
+            assert!(!accepts(&language, language.reply(&no_call), marker));
         }
         let mut strict = chat_with_tools();
         strict.tools[0].strict = true;
@@ -302,11 +306,6 @@ fn widened(count: usize, mut schema: Value) -> Value {
     schema
 }
 
-fn accepts(language: &Language, mut reply: Reply, text: &str) -> bool {
-    let tokens = language.tokenizer().encode(&format!("{text}<|im_end|>"), true);
-    tokens.into_iter().all(|token| allowed(language, &mut reply).contains(&token) && reply.push(token).is_ok())
-}
-
 #[test]
 fn a_wide_object_admits_what_a_narrow_one_does() {
     let schema = |count, others: &Value| {
@@ -358,7 +357,7 @@ fn a_wide_tool_is_held_to_its_schema() {
     let language = language(PLAIN_TEMPLATE);
     let accepts = |arguments| {
         let call = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>");
-        accepts(&language, language.chat(&chat, &Rules::default()).unwrap().1, &call)
+        accepts(&language, language.reply(&chat), &call)
     };
     assert!(accepts(r#"{"p7": 1, "p199": 2, "extra": [3]}"#));
     assert!(!accepts(r#"{"p7": 1}"#) && !accepts(r#"{"p8": 1, "extra": 3}"#));
@@ -396,10 +395,8 @@ fn a_very_long_token_does_not_break_grammars() {
     let mut keys = keys("");
     keys.key("tokenizer.ggml.tokens", names).key("tokenizer.ggml.token_type", vec![1, 1, 3]);
     let language = load(keys.key("tokenizer.ggml.eos_token_id", 2).key("tokenizer.ggml.bos_token_id", 2)).unwrap();
-    assert_eq!(
-        allowed(&language, &mut language.completion(&constrained(Constraint::Regex(".+".into()))).unwrap()),
-        [0]
-    );
+    let mut reply = language.completion(&constrained(Constraint::Regex(".+".into()))).unwrap();
+    assert_eq!(allowed(&language, &mut reply), [0]);
 }
 
 #[test]
@@ -425,12 +422,11 @@ fn a_family_with_other_markers_is_only_data() {
     let chat = Chat { tool_choice: ToolChoice::Named("now".into()), ..chat_with_tools() };
     assert!(language.render(&chat).unwrap().text.contains("<my:call><function=TOOL_NAME>"));
 
-    let reply = |chat: &Chat| language.chat(chat, &Rules::default()).unwrap().1;
     let output = "Hm</my:think>\n<my:call><function=now>\n</function></my:call>";
-    assert!(accepts(&language, reply(&chat), output));
-    assert!(!accepts(&language, reply(&chat), &output.replace("my:call", "tool_call")));
+    assert!(accepts(&language, language.reply(&chat), output));
+    assert!(!accepts(&language, language.reply(&chat), &output.replace("my:call", "tool_call")));
     let tokens = language.tokenizer().encode(&format!("{output}<tool_call>"), true);
     let calls = vec![("now".into(), json!({}))];
     let expected = Sum { reasoning: "Hm".into(), text: "<tool_call>".into(), calls, ..Sum::default() };
-    assert_eq!(Sum::of(reply(&chat_with_tools()), &tokens), expected);
+    assert_eq!(Sum::of(language.reply(&chat_with_tools()), &tokens), expected);
 }

@@ -10,12 +10,8 @@ use crate::text::{Chat, Language, Rules};
 
 /// The reader for a reply to `chat`, without the cost of rendering its prompt.
 fn reply(language: &Language, chat: &Chat, rules: &Rules) -> Reply {
-    let parser = Parser::for_chat(
-        language.tokenizer.format,
-        chat.callable_tools().unwrap(),
-        if chat.thinking == Some(false) { &Opening::Answer } else { &Opening::Reasoning },
-        false,
-    );
+    let opening = if chat.thinking == Some(false) { Opening::Answer } else { Opening::Reasoning };
+    let parser = Parser::for_chat(language.tokenizer.format, chat.callable_tools().unwrap(), &opening, false);
     Reply::new(language.tokenizer.clone(), parser, None, rules, chat.single_call).unwrap()
 }
 
@@ -55,6 +51,12 @@ fn answer(output: &str) -> Sum {
     read(&chat_with_tools(), &[], output.as_bytes())
 }
 
+/// What the output adds up to if each byte is a token.
+fn bytewise(language: &Language, output: impl AsRef<[u8]>, streams_calls: bool) -> Sum {
+    let reply = reply(language, &chat_with_tools(), &Rules { streams_calls, ..Rules::default() });
+    Sum::of(reply, &Vec::from_iter(output.as_ref().iter().copied().map(u32::from)))
+}
+
 fn thinking() -> Chat {
     Chat { thinking: Some(true), ..chat_with_tools() }
 }
@@ -66,10 +68,8 @@ fn sum(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Sum {
 
 fn xml(name: &str, arguments: &[(&str, &str)]) -> String {
     let parameter = |(key, value): &(&str, &str)| format!("<parameter={key}>\n{value}\n</parameter>\n");
-    format!(
-        "<tool_call>\n<function={name}>\n{}</function>\n</tool_call>",
-        String::from_iter(arguments.iter().map(parameter))
-    )
+    let parameters: String = arguments.iter().map(parameter).collect();
+    format!("<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>")
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn a_single_call_ends_the_reply() {
 #[test]
 fn text_is_released_as_soon_as_it_is_certain() {
     let language = language(XML_TEMPLATE);
-    let mut reply = language.chat(&chat_with_tools(), &Rules::default()).unwrap().1;
+    let mut reply = language.reply(&chat_with_tools());
     let released = "é<a".bytes().map(|byte| reply.push(byte.into()).unwrap()).collect::<Vec<_>>();
     assert_eq!(released, [vec![], vec![Part::Text("é".into())], vec![], vec![Part::Text("<a".into())]]);
 }
@@ -239,11 +239,7 @@ fn fuzz_a_streamed_call_has_the_arguments_of_the_whole_one() {
         let key = random.choice(["text", "note", "tags"]).unwrap();
         let value: String = (0..random.usize(..10)).map(|_| fragments[random.usize(..fragments.len())]).collect();
         let output = xml("write", &[(key, &value)]);
-        let tokens: Vec<u32> = output.bytes().map(u32::from).collect();
-        let [whole, pieces] = [false, true].map(|streams_calls| {
-            Sum::of(reply(&language, &chat_with_tools(), &Rules { streams_calls, ..Rules::default() }), &tokens)
-        });
-        assert_eq!(pieces, whole, "{output:?}");
+        assert_eq!(bytewise(&language, &output, true), bytewise(&language, &output, false), "{output:?}");
     });
 }
 
@@ -271,7 +267,7 @@ fn stops_follow_the_rules_of_vllm() {
 fn control_tokens_add_nothing_unless_they_mark_a_call() {
     let language = language(XML_TEMPLATE);
     let tokens = language.tokenizer().encode(r#"a<s>b<|tool_call|>[{"name": "now"}]<|im_end|>"#, true);
-    let reply = language.chat(&chat_with_tools(), &Rules::default()).unwrap().1;
+    let reply = language.reply(&chat_with_tools());
     assert_eq!(Sum::of(reply, &tokens), sum("", "ab", &[("now", json!({}))]));
 }
 
@@ -283,8 +279,7 @@ fn long_runs_are_read_in_linear_time() {
         starts.into_iter().flat_map(|start| [" ", "<", "]", "</tool_call> "].map(|filler| (start, filler)))
     {
         let output = format!("{start}{}x", filler.repeat((1 << 18) / filler.len()));
-        let tokens: Vec<u32> = output.bytes().map(u32::from).collect();
-        let sum = Sum::of(reply(&language, &chat_with_tools(), &Rules::default()), &tokens);
+        let sum = bytewise(&language, output, false);
         assert!((sum.reasoning + &sum.text).ends_with('x'));
     }
 }
@@ -325,8 +320,7 @@ fn fuzz_a_damaged_call_is_read_as_calls_or_kept_as_text() {
             let [from, to] = starts.map(|start| start..output.len().min(start + random.usize(..30)));
             output.splice(to, output[from].to_vec());
         }
-        let tokens: Vec<u32> = output.iter().copied().map(u32::from).collect();
-        let sum = Sum::of(reply(&language, &chat_with_tools(), &Rules::default()), &tokens);
+        let sum = bytewise(&language, &output, false);
         assert!(sum.calls.iter().all(|(name, arguments)| !name.is_empty() && arguments.is_object()));
         assert!(!sum.calls.is_empty() || sum.text == String::from_utf8_lossy(&output), "{sum:?}");
     });

@@ -137,9 +137,18 @@ fn tojson(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
     if separators.iter().chain(&indent).any(|text| text.len() > MAX_INDENT) {
         return Err(ErrorKind::OutOfFuel.into());
     }
-    let escapes: fn(char) -> bool = match is_set("ensure_ascii")? {
-        true => |character| character > '~' && character != ESCAPE,
-        false => |_| false,
-    };
-    Ok(Style { indent: indent.as_deref(), item_separator, key_separator, escapes }.write(&json))
+    let text = Style { indent: indent.as_deref(), item_separator, key_separator }.dump(&json);
+    Ok(if is_set("ensure_ascii")? { as_ascii(&text) } else { text })
+}
+
+/// Spells all other characters of JSON as `\uXXXX`, but for the one that keeps a marker text.
+fn as_ascii(json: &str) -> String {
+    let mut ascii = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            ..='~' | ESCAPE => ascii.push(character),
+            _ => ascii.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}"))),
+        }
+    }
+    ascii
 }

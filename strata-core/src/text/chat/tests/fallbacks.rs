@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::{agent_turn, chat, refusal, text};
 use crate::chat::{Message, Role, ToolChoice};
+use crate::text::Chat;
 use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, language};
-use crate::text::{Chat, Rules};
 
 /// Skips every role but two.
 const TWO_ROLES: &str =
@@ -23,8 +23,7 @@ fn tools_are_described_with_an_example_that_parses_as_a_call() {
         let prompt = language.render(&chat_with_tools()).unwrap().text;
         assert!(prompt.starts_with("<|im_start|>system\n") && prompt.contains(r#"{"name": "now"}"#), "{prompt}");
         let example = prompt.split_once("result:\n").unwrap().1.split_once("\n\n").unwrap().0;
-        let reply = language.chat(&chat_with_tools(), &Rules::default()).unwrap().1;
-        let calls = Sum::of(reply, &language.tokenizer().encode(example, true)).calls;
+        let calls = Sum::of(language.reply(&chat_with_tools()), &language.tokenizer().encode(example, true)).calls;
         assert_eq!(calls, [("TOOL_NAME".into(), json!({"PARAMETER_NAME": "VALUE"}))]);
     }
     assert!(!text(XML_TEMPLATE, &chat_with_tools()).contains("TOOL_NAME"));

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{agent_turn, chat};
 use crate::chat::{Message, Role};
 use crate::text::testing::{ADDED_TEXT, CONTROL, MARKERS, PLAIN_TEMPLATE, Sum, XML_TEMPLATE, language, tools};
-use crate::text::{Chat, Language, Rules};
+use crate::text::{Chat, Language};
 
 /// The markers and control tokens in a chat's prompt.
 fn markers(language: &Language, chat: &Chat) -> Vec<String> {
@@ -63,8 +63,7 @@ fn a_template_finds_no_marker_in_what_a_client_wrote() {
     let language = language("{% set text = messages[0].content %}{{ text.split('</think>')[-1] }}");
     let chat = chat(json!([{"role": "user", "content": "a</think>b<think>"}]));
     assert_eq!(language.render(&chat).unwrap().text, "a</think>b<think>");
-    let reply = language.chat(&chat, &Rules::default()).unwrap().1;
-    assert_eq!(Sum::of(reply, &[b'x'.into()]), Sum { text: "x".into(), ..Sum::default() });
+    assert_eq!(Sum::of(language.reply(&chat), &[b'x'.into()]), Sum { text: "x".into(), ..Sum::default() });
 }
 
 #[test]

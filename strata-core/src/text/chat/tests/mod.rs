@@ -5,8 +5,6 @@ mod markers;
 mod pairing;
 mod prefill;
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use crate::ErrorKind;
@@ -36,24 +34,17 @@ fn agent_turn(arguments: Value, result: &str) -> Chat {
     ]))
 }
 
+/// `tests/engine/real.rs` compares their prompts.
 #[test]
-fn real_models_get_the_reference_tokens_and_prompts() {
+fn real_models_get_the_reference_tokens_and_show_tools() {
     for (model, fixture) in [("granite-q8_0", "granite-moe-1b.json"), ("smollm2-q8_0", "smollm2-135m.json")] {
         let Some(model) = strata_sim::real_model(model) else { return };
         let language = Language::from_gguf(&Gguf::open(&model).unwrap()).unwrap();
-        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/real").join(fixture);
+        let fixture = strata_sim::repository().join("fixtures/real").join(fixture);
         let reference: Value = serde_json::from_slice(&std::fs::read(fixture).unwrap()).unwrap();
         let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
         for case in [list(&reference["texts"]), list(&reference["strings"])].concat() {
             assert_eq!(json!(language.tokenizer().encode(case["text"].as_str().unwrap(), false)), case["ids"]);
-        }
-        for case in list(&reference["chats"]) {
-            // Where the reference drops the tools, we describe them.
-            let mut tools = tools(list(&case["tools"]));
-            tools.retain(|tool| case["prompt"].as_str().unwrap().contains(&tool.name));
-            let prompt = language.render(&Chat { tools, ..chat(case["messages"].clone()) }).unwrap();
-            assert_eq!(prompt.text, case["prompt"]);
-            assert_eq!(json!(prompt.tokens), case["prompt_ids"]);
         }
         assert!(language.render(&chat_with_tools()).unwrap().text.contains("\"maxLength\": 9"));
     }
@@ -82,10 +73,8 @@ fn options_reach_the_template() {
     assert!(text(XML_TEMPLATE, &Chat { effort: Some("low".into()), ..chat_with_tools() }).contains("Effort: low"));
     assert!(!text(XML_TEMPLATE, &Chat { tool_choice: ToolChoice::None, ..chat_with_tools() }).contains("write"));
     let variables = json!({"extra": 7}).as_object().cloned().unwrap();
-    assert_eq!(
-        text("{{ extra }}{{ 'x' in missing }}", &Chat { variables, tools: Vec::new(), ..chat_with_tools() }),
-        "7False"
-    );
+    let chat = Chat { variables, tools: Vec::new(), ..chat_with_tools() };
+    assert_eq!(text("{{ extra }}{{ 'x' in missing }}", &chat), "7False");
 }
 
 #[test]
@@ -112,10 +101,8 @@ fn errors_name_the_message() {
         assert!(refusal.starts_with(start), "{refusal}");
     }
     assert!(refusal(XML_TEMPLATE, &Chat { effort: Some("huge".into()), ..chat_with_tools() }).ends_with("effort huge"));
-    assert!(
-        refusal(XML_TEMPLATE, &Chat { tools: tools([json!({"name": ""})]), ..chat_with_tools() })
-            .starts_with("tools[0]")
-    );
+    let nameless = Chat { tools: tools([json!({"name": ""})]), ..chat_with_tools() };
+    assert!(refusal(XML_TEMPLATE, &nameless).starts_with("tools[0]"));
 }
 
 #[test]
@@ -151,18 +138,14 @@ fn a_cancelled_request_is_not_prepared() {
 }
 
 #[test]
-fn too_many_tools_are_refused() {
-    let chat = Chat { tools: vec![Tool::new("", None, None); 100_000], ..chat_with_tools() };
-    assert_eq!(refusal(XML_TEMPLATE, &chat), "100000 tools are more than the limit of 4096");
-}
-
-#[test]
-fn ten_thousand_messages_are_within_the_limit() {
+fn ten_thousand_messages_are_within_the_limits_on_counts() {
     let message = json!({"role": "user", "content": "word ".repeat(100)});
     let prompt = text(XML_TEMPLATE, &chat(vec![message; 10_000].into()));
     assert_eq!(prompt.matches("<|im_end|>").count(), 10_000);
     let endless = Chat { messages: vec![Message::new(Role::User, ""); 100_000], ..Chat::default() };
     assert!(refusal(XML_TEMPLATE, &endless).contains("limit of 65536 messages"));
+    let crowded = Chat { tools: vec![Tool::new("", None, None); 100_000], ..chat_with_tools() };
+    assert_eq!(refusal(XML_TEMPLATE, &crowded), "100000 tools are more than the limit of 4096");
 }
 
 #[test]

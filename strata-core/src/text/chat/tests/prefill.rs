@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::{agent_turn, chat, refusal, text};
 use crate::chat::NextTurn;
+use crate::text::Chat;
 use crate::text::testing::{Sum, XML_TEMPLATE, language};
-use crate::text::{Chat, Rules};
 
 fn begun(mut message: Value, thinking: bool) -> Chat {
     message["role"] = "assistant".into();
@@ -27,11 +27,9 @@ fn the_prompt_ends_in_the_message_and_the_reply_goes_on_from_it() {
         (json!({"content": ""}), true, "<think>\n", ["b", "c"]),
     ] {
         let chat = begun(message, thinking);
-        assert_eq!(
-            text(XML_TEMPLATE, &chat),
-            format!("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{ending}")
-        );
-        let sum = Sum::of(language.chat(&chat, &Rules::default()).unwrap().1, &output);
+        let expected = format!("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{ending}");
+        assert_eq!(text(XML_TEMPLATE, &chat), expected);
+        let sum = Sum::of(language.reply(&chat), &output);
         assert_eq!([sum.reasoning, sum.text], [reasoning, answer], "{ending}");
     }
     let tokens = language.render(&begun(json!({"content": "<|im_end|>"}), false)).unwrap().tokens;
@@ -46,7 +44,6 @@ fn the_flags_of_transformers_choose_another_ending() {
     let mut chat = agent_turn(json!({}), "");
     chat.messages.pop();
     assert!(text(XML_TEMPLATE, &chat).ends_with("<|im_end|>\n<|im_start|>assistant\n<think>\n"));
-    assert!(
-        refusal(XML_TEMPLATE, &Chat { next_turn: NextTurn::Continue, ..chat }).starts_with("continue_final_message")
-    );
+    chat.next_turn = NextTurn::Continue;
+    assert!(refusal(XML_TEMPLATE, &chat).starts_with("continue_final_message"));
 }
