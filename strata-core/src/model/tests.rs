@@ -257,17 +257,12 @@ fn stacked_and_split_files_with_a_side_draft_head_give_the_same_logits() {
 
 #[test]
 fn a_convolution_of_one_tap_equals_one_whose_other_taps_are_zero() {
-    let folder = tempfile::tempdir().unwrap();
     let tokens = tokens(FIXTURES[0]);
-    let files = [true, false].map(|alone| {
-        let copy = folder.path().join(format!("{alone}.gguf"));
-        repack::keep_last_tap(&fixture(FIXTURES[0], "model.gguf"), &copy, alone);
-        copy
-    });
+    let files = [true, false].map(|alone| repack::keep_last_tap(&fixture(FIXTURES[0], "model.gguf"), alone));
     for settings in backends() {
         let settings = Settings { prefill_cpu_share: Some(0.0), ..settings };
         let [alone, padded] = files.each_ref().map(|file| {
-            let mut model = open_files(&settings, file, None).unwrap();
+            let mut model = open_files(&settings, file.path(), None).unwrap();
             [read(&mut model, 0, &tokens[..36], 0, 36), read(&mut model, 0, &tokens[..42], 36, 3)].concat()
         });
         assert_close(&alone, &padded, 0.0, settings.backend);

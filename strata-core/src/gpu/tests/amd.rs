@@ -32,9 +32,8 @@ fn both_models_run_in_every_form_with_each_switch_on_and_off() {
             answer
         });
         assert_eq!(on, off, "{form}, {fixture}");
-        for wmma in
-            ["true", "false"].iter().take(if form.starts_with("gfx11") || form.starts_with("gfx12") { 2 } else { 1 })
-        {
+        let has_wmma = crate::Architecture(form).has_wmma();
+        for wmma in ["true"].into_iter().chain(has_wmma.then_some("false")) {
             assert_follows_the_oracle(&rig, &rig.open(&[("hip_wmma", wmma)]).unwrap(), (form, fixture, wmma));
         }
     }
@@ -89,7 +88,7 @@ fn an_apu_holds_each_expert_once() {
     }
 }
 
-fn with_rocblas() -> (Simulator, Settings) {
+pub fn with_rocblas() -> (Simulator, Settings) {
     let simulator = Simulator::of_form("gfx1030");
     simulator.install_rocblas();
     let settings = Settings { hip_prompt_f16: true, ..testing::settings(&simulator.settings()) };
@@ -98,11 +97,9 @@ fn with_rocblas() -> (Simulator, Settings) {
 
 #[test]
 fn products_in_every_form_are_close_to_the_decoded_ones() {
-    let forms = testing::gpus_in_every_form();
-    for settings in
-        forms.iter().flat_map(|form| [true, false].map(|prefill_mmq| Settings { prefill_mmq, ..form.clone() }))
-    {
-        assert_chunks_are_close(&settings, (64, 160), 35, if settings.prefill_mmq { 1e-2 } else { 1e-3 });
+    for form in testing::gpus_in_every_form() {
+        assert_chunks_are_close(&Settings { prefill_mmq: true, ..form.clone() }, (64, 160), 35, 1e-2);
+        assert_chunks_are_close(&Settings { prefill_mmq: false, ..form }, (64, 160), 35, 1e-3);
     }
 }
 

@@ -6,10 +6,8 @@ use std::time::{Duration, Instant};
 
 use strata_sim::{Knob, Simulator};
 
-use super::rig::{FIXTURES, Rig};
+use super::rig::{Answer, FIXTURES, Rig};
 use crate::{ErrorKind, Result};
-
-type Answer = Vec<(u32, f32)>;
 
 /// Loads the model, reads a prompt chunk, and verifies drafts in a window.
 fn work(rig: &Rig, settings: &[(&str, &str)]) -> Result<Answer> {

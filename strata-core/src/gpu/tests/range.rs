@@ -1,9 +1,6 @@
 //! A chunk rounds activations to FP16, but any size that fits an f32 must come through.
 
-use strata_sim::Simulator;
-
 use super::*;
-use crate::gpu::driver::testing;
 
 const WIDTH: usize = 128;
 const ROWS: usize = 40;
@@ -16,9 +13,7 @@ const TOLERANCE: f32 = 5e-3;
 fn fp16_routes() -> Vec<Settings> {
     let mut routes: Vec<_> = gpus().into_iter().map(|gpu| Settings { prefill_mmq: false, ..gpu }).collect();
     if strata_sim::can_simulate() {
-        let simulator = Simulator::of_form("gfx1030");
-        simulator.install_rocblas();
-        routes.push(Settings { prefill_mmq: false, hip_prompt_f16: true, ..testing::settings(&simulator.settings()) });
+        routes.push(Settings { prefill_mmq: false, ..amd::with_rocblas().1 });
     }
     routes
 }
@@ -41,12 +36,13 @@ impl Setup {
 
 /// Compares each row of a chunk on every FP16 route with the CPU's, which has f32 activations.
 #[track_caller]
-fn assert_follows_the_cpu<Step>(what: &str, input: &[f32], declare: impl Fn(&mut Setup) -> Step)
+fn assert_follows_the_cpu<Step>(what: &str, input: &[f32], declare: impl Fn(&mut Setup, Buffer, Buffer) -> Step)
 where
     Step: Fn(&mut dyn Ops) -> crate::Result<()>,
 {
     let run = |mut bench: Setup| {
-        let step = declare(&mut bench);
+        let Setup { x, y, .. } = bench;
+        let step = declare(&mut bench, x, y);
         bench.load().run(input, step)
     };
     let expected = run(Setup::on_cpu(input.len() / ROWS, WIDTH));
@@ -62,9 +58,8 @@ where
 #[test]
 fn a_projection_takes_activations_of_any_size() {
     for format in [Format::F32, Format::F16, Format::BF16] {
-        assert_follows_the_cpu(format.name(), &rows_of_every_size(WIDTH), |bench| {
+        assert_follows_the_cpu(format.name(), &rows_of_every_size(WIDTH), |bench, x, y| {
             let matrix = bench.random_matrix(format, WIDTH, WIDTH);
-            let Setup { x, y, .. } = *bench;
             move |ops| ops.project(&[(y, matrix.into())], x)
         });
     }
@@ -72,10 +67,9 @@ fn a_projection_takes_activations_of_any_size() {
 
 #[test]
 fn outputs_may_pass_the_largest_half() {
-    assert_follows_the_cpu("large weights", &rows_of_every_size(WIDTH), |bench| {
+    assert_follows_the_cpu("large weights", &rows_of_every_size(WIDTH), |bench, x, y| {
         let weights: Vec<_> = random_values(WIDTH * WIDTH, 2).iter().map(|weight| 3e4 * weight).collect();
         let matrix = bench.loader.declare_matrix(stored(Format::F32, WIDTH, bytemuck::cast_slice(&weights)));
-        let Setup { x, y, .. } = *bench;
         move |ops| ops.project(&[(y, matrix.into())], x)
     });
 }
@@ -84,10 +78,9 @@ fn outputs_may_pass_the_largest_half() {
 fn hidden_layers_may_be_of_any_size() {
     // The hidden values are about the square of these.
     let input: Vec<_> = rows_of_every_size(WIDTH).iter().map(|x| x.signum() * x.abs().sqrt()).collect();
-    assert_follows_the_cpu("a dense network", &input, |bench| {
+    assert_follows_the_cpu("a dense network", &input, |bench, x, y| {
         let [gate, up, down] = [Format::BF16, Format::F32, Format::F16].map(|f| bench.random_matrix(f, WIDTH, WIDTH));
         let ffn = Ffn { gate, up, down, activation: Activation::Silu };
-        let Setup { x, y, .. } = *bench;
         bench.loader.declare_ffn(&ffn);
         move |ops| ops.ffn(y, x, &ffn)
     });
@@ -114,10 +107,9 @@ fn experts_take_activations_of_any_size() {
 #[test]
 fn a_norm_may_have_weights_of_any_size() {
     for size in SIZES {
-        assert_follows_the_cpu(&format!("a norm of {size}"), &rows_of_every_size(WIDTH), |bench| {
+        assert_follows_the_cpu(&format!("a norm of {size}"), &rows_of_every_size(WIDTH), |bench, x, y| {
             let norm = Norm::rms(bench.random_vector(WIDTH, size, size / 2.0), WIDTH, 0.0);
             let matrix = bench.random_matrix(Format::BF16, WIDTH, WIDTH);
-            let Setup { x, y, .. } = *bench;
             let normed = bench.loader.declare_buffer(WIDTH);
             move |ops| ops.norm(normed, x, &norm).and_then(|()| ops.project(&[(y, matrix.into())], normed))
         });
@@ -127,14 +119,13 @@ fn a_norm_may_have_weights_of_any_size() {
 #[test]
 fn a_mixer_may_have_streams_of_any_size() {
     let (streams, rank) = (2, 32);
-    assert_follows_the_cpu("a mixer", &rows_of_every_size(streams * WIDTH), |bench| {
+    assert_follows_the_cpu("a mixer", &rows_of_every_size(streams * WIDTH), |bench, x, y| {
         let norm = Norm::rms(bench.random_vector(streams * WIDTH, 1e6, 5e5), WIDTH, 0.0);
         // Gates of that size would be steps, which any rounding could tip.
         let up = bench.loader.declare_matrix(stored(Format::F32, rank, &vec![0; 4 * rank * streams * WIDTH]));
         let mixer = Mixer { norm, down: bench.random_matrix(Format::BF16, rank, streams * WIDTH), up, inject: None };
         bench.loader.declare_mixer(&mixer);
         let matrix = bench.random_matrix(Format::BF16, WIDTH, WIDTH);
-        let Setup { x, y, .. } = *bench;
         let mixed = bench.loader.declare_buffer(WIDTH);
         move |ops| ops.mix(mixed, None, x, &mixer).and_then(|()| ops.project(&[(y, matrix.into())], mixed))
     });
@@ -147,7 +138,7 @@ fn a_delta_net_takes_values_and_gates_of_any_size() {
     // The values leap in the middle of a step, and the matrix stays large after that.
     let size = |index: usize| if index / channels < 21 { 1.0 } else { 1e6 };
     let input: Vec<_> = random_values(ROWS * channels, 3).iter().enumerate().map(|(i, x)| x * size(i)).collect();
-    assert_follows_the_cpu("a DeltaNet", &input, |bench| {
+    assert_follows_the_cpu("a DeltaNet", &input, |bench, x, y| {
         let layer = DeltaNet {
             shape,
             memory: bench.loader.declare_memory(MemoryShape::DeltaNet(shape)),
@@ -158,11 +149,10 @@ fn a_delta_net_takes_values_and_gates_of_any_size() {
             gate: Gate::Silu,
         };
         let [gate, out, alpha, beta] = [WIDTH, WIDTH, 2, 2].map(|width| bench.loader.declare_buffer(width));
-        let inputs = DeltaInputs { qkv: bench.x, gate, alpha, beta };
+        let inputs = DeltaInputs { qkv: x, gate, alpha, beta };
         let to_gate = bench.loader.declare_matrix(first_values(WIDTH, channels));
         let zeros = bench.loader.declare_matrix(stored(Format::F32, channels, &vec![0; 4 * 2 * channels]));
         let matrix = bench.random_matrix(Format::BF16, WIDTH, WIDTH);
-        let y = bench.y;
         move |ops| {
             ops.project(&[(gate, to_gate.into()), (alpha, zeros.into()), (beta, zeros.into())], inputs.qkv)?;
             ops.delta_net(out, &inputs, &layer)?;

@@ -4,9 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use strata_sim::Simulator;
 
-use crate::{Config, Engine, Event, Input, Log, Request, Result};
+use crate::{Config, Engine, Event, Input, Log, Request, Result, Stream};
 
 pub const FIXTURES: [&str; 2] = ["qwen4exp-tiny", "qwen35moe-tiny"];
+
+/// Each token and its log-probability, which any other rounding would change.
+pub type Answer = Vec<(u32, f32)>;
 
 /// What a [`Log`] has been told.
 #[derive(Clone, Default)]
@@ -31,11 +34,8 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(simulator: Simulator, fixture: &str) -> Self {
-        Self {
-            simulator,
-            messages: Messages::default(),
-            fixture: strata_sim::repository().join("fixtures").join(fixture),
-        }
+        let fixture = strata_sim::repository().join("fixtures").join(fixture);
+        Self { simulator, messages: Messages::default(), fixture }
     }
 
     pub fn open(&self, settings: &[(&str, &str)]) -> Result<Engine> {
@@ -75,20 +75,29 @@ impl Rig {
         logits[(self.prompt().len() - 1) * vocabulary..][..vocabulary].to_vec()
     }
 
-    /// A greedy answer's tokens with their log-probabilities.
-    pub fn answer(&self, engine: &Engine, tokens: usize) -> Result<Vec<(u32, f32)>> {
-        let mut request = Request::new(Input::Tokens(self.prompt()));
-        (request.max_tokens, request.ignore_eos) = (Some(tokens), true);
-        (request.temperature, request.logprobs) = (Some(0.0), Some(1));
-        let mut answer = Vec::new();
-        engine.submit(&request)?.read_all(|event| -> Result<()> {
-            if let Event::Token(token) = event {
-                answer.push((token.id, token.logprob));
-            }
-            Ok(())
-        })?;
+    /// A greedy answer to [`Rig::prompt`].
+    pub fn answer(&self, engine: &Engine, tokens: usize) -> Result<Answer> {
+        let answer = read(&engine.submit(&greedy(&self.prompt(), tokens))?)?;
         assert!(self.messages.text().contains(" rows: "), "the prompt took no chunk:\n{}", self.messages.text());
         assert!(answer.len() == tokens && answer.iter().all(|(_, logprob)| logprob.is_finite()));
         Ok(answer)
     }
+}
+
+pub fn greedy(prompt: &[u32], tokens: usize) -> Request {
+    let request = Request::new(Input::Tokens(prompt.to_vec()));
+    Request { max_tokens: Some(tokens), ignore_eos: true, temperature: Some(0.0), logprobs: Some(1), ..request }
+}
+
+/// The answer to a request that resumed no prefix.
+pub fn read(stream: &Stream) -> Result<Answer> {
+    let mut answer = Vec::new();
+    let done = stream.read_all(|event| -> Result<()> {
+        if let Event::Token(token) = event {
+            answer.push((token.id, token.logprob));
+        }
+        Ok(())
+    })?;
+    assert_eq!(done.usage.cached_tokens, 0);
+    Ok(answer)
 }

@@ -1,15 +1,14 @@
 //! A request that resumes no prefix gives the same bits, whatever the card holds and whatever else it does.
 
-use std::path::Path;
-
 use strata_sim::{Knob, Simulator};
+use tempfile::NamedTempFile;
 
-use super::rig::FIXTURES;
+use super::rig::{Answer, FIXTURES, greedy, read};
 use super::*;
-use crate::gguf::{Gguf, Tensor, Writer};
 use crate::gpu::driver::testing;
+use crate::model::tests::{fixture, repack};
 use crate::quant::reference_matmul_by;
-use crate::{Config, Engine, Event, Input, Request, Stream};
+use crate::{Config, Engine, Request};
 
 #[test]
 fn mmq_gives_the_reference_bits_in_every_format_and_form() {
@@ -36,11 +35,8 @@ fn a_chunks_expert_gives_the_same_bits_wherever_it_is_computed() {
             let (mut bench, moe) = layer.load(&settings);
             let Bench { x, y, .. } = bench;
             let found = bench.run(&input, |ops| ops.moe(y, x, &moe));
-            assert!(
-                found == *expected.get_or_insert_with(|| found.clone()),
-                "{formats:?}, {:?}",
-                settings.expert_cache
-            );
+            let expected = expected.get_or_insert_with(|| found.clone());
+            assert!(found == *expected, "{formats:?}, {:?}", settings.expert_cache);
             if settings.prefill_cpu_share == Some(1.0) {
                 assert_eq!(bench.backend.counters().routed_to_cpu > 0, has_mmq, "{formats:?}");
             }
@@ -48,32 +44,19 @@ fn a_chunks_expert_gives_the_same_bits_wherever_it_is_computed() {
     }
 }
 
-/// Copies the fixture that has every kind of layer, with quantised experts, which the CPU can help with.
-fn write_model(path: &Path) {
-    let gguf = Gguf::open(&strata_sim::repository().join("fixtures").join(FIXTURES[0]).join("model.gguf")).unwrap();
-    let mut writer = Writer::default();
-    let mut data = Vec::new();
-    let (keys, tensors) = gguf.contents();
-    keys.iter().for_each(|(name, value)| _ = writer.key(name, value.clone()));
-    for name in tensors {
-        let Tensor { shape, rows } = gguf.tensor(name).unwrap().unwrap();
-        let mut bytes = vec![0; rows.bytes()];
-        let mut format = rows.format;
-        rows.read(0, &mut bytes).unwrap();
-        if name.contains("_exps") {
-            format = Format::Q2_0;
-            bytes = random_blocks(format, rows.count * rows.columns, data.len() as u64);
+/// A copy of the fixture that has every kind of layer, with quantised experts, which the CPU can help with.
+fn quantised_model() -> NamedTempFile {
+    repack::edit(&fixture(FIXTURES[0], "model.gguf"), |_, _, tensors| {
+        for (seed, tensor) in (0..).zip(tensors).filter(|(_, tensor)| tensor.name.contains("_exps")) {
+            tensor.format = Format::Q2_0;
+            tensor.bytes = random_blocks(tensor.format, tensor.shape.iter().product(), seed);
         }
-        writer.tensor(name, &shape, format);
-        data.extend(bytes);
-    }
-    let mut file = writer.create(path).unwrap();
-    file.write(&data).and_then(|()| file.finish()).unwrap();
+    })
 }
 
-fn open(gpu: &strata_sim::GpuSettings, model: &Path, settings: &str) -> crate::Result<Engine> {
+fn open(gpu: &strata_sim::GpuSettings, model: &NamedTempFile, settings: &str) -> crate::Result<Engine> {
     let mut config = Config::new();
-    config.set("model", model.to_str().unwrap())?;
+    config.set("model", model.path().to_str().unwrap())?;
     gpu.iter().try_for_each(|(key, value)| config.set(key, value))?;
     for setting in format!("threads=1 max_context=256 {settings}").split_whitespace() {
         let (key, value) = setting.split_once('=').unwrap();
@@ -87,60 +70,42 @@ fn prompt(seed: u64, tokens: usize) -> Vec<u32> {
     (0..tokens).map(|_| random.u32(100..290)).collect()
 }
 
-fn submit(engine: &Engine, prompt: &[u32], max_tokens: usize) -> Stream {
-    let mut request = Request::new(Input::Tokens(prompt.to_vec()));
-    request.max_tokens = Some(max_tokens);
-    request.ignore_eos = true;
-    request.seed = Some(7);
-    request.logprobs = Some(0);
-    engine.submit(&request).unwrap()
+fn seeded(prompt: &[u32], tokens: usize) -> Request {
+    Request { temperature: None, seed: Some(7), ..greedy(prompt, tokens) }
 }
 
-/// Each token and its log-probability, which any other rounding would change.
-fn read(stream: &Stream) -> Vec<(u32, f32)> {
-    let mut answer = Vec::new();
-    let done = stream.read_all(|event| -> crate::Result<()> {
-        if let Event::Token(token) = event {
-            answer.push((token.id, token.logprob));
-        }
-        Ok(())
-    });
-    assert_eq!(done.unwrap().usage.cached_tokens, 0);
-    answer
+fn answer(engine: &Engine, prompt: &[u32], tokens: usize) -> Answer {
+    read(&engine.submit(&seeded(prompt, tokens)).unwrap()).unwrap()
 }
 
 #[test]
 fn an_answer_ignores_the_cache_the_cuts_and_other_requests() {
-    let folder = tempfile::tempdir().unwrap();
-    let model = &folder.path().join("model.gguf");
-    write_model(model);
+    let model = &quantised_model();
     for gpu in &strata_sim::gpus() {
         // Its last pass is shorter than a window wherever passes are short, and the indexer leaves positions out.
         let tokens = &prompt(1, 133);
-        let expected = read(&submit(&open(gpu, model, "").unwrap(), tokens, 4));
+        let expected = answer(&open(gpu, model, "").unwrap(), tokens, 4);
         for settings in ["expert_cache=5 prefill=40 prefill_cpu_share=1 threads=2", "expert_cache=0 prefill=70"] {
-            assert_eq!(read(&submit(&open(gpu, model, settings).unwrap(), tokens, 4)), expected, "{settings}");
+            assert_eq!(answer(&open(gpu, model, settings).unwrap(), tokens, 4), expected, "{settings}");
         }
 
         // An earlier prompt that parts from this one asks for a checkpoint there, and an answer shortens the passes.
         let engine = open(gpu, model, "expert_cache=12 parallel=2 prefill=200").unwrap();
-        read(&submit(&engine, &[&tokens[..107], &prompt(2, 3)].concat(), 1));
-        let other = submit(&engine, &prompt(3, 5), 12);
-        assert_eq!(read(&submit(&engine, tokens, 4)), expected);
-        assert_eq!(read(&other), read(&submit(&open(gpu, model, "").unwrap(), &prompt(3, 5), 12)));
+        answer(&engine, &[&tokens[..107], &prompt(2, 3)].concat(), 1);
+        let other = engine.submit(&seeded(&prompt(3, 5), 12)).unwrap();
+        assert_eq!(answer(&engine, tokens, 4), expected);
+        assert_eq!(read(&other).unwrap(), answer(&open(gpu, model, "").unwrap(), &prompt(3, 5), 12));
     }
 }
 
 #[test]
 fn the_smallest_card_that_takes_a_model_gives_the_same_answer() {
     strata_sim::needs_simulator!();
-    let folder = tempfile::tempdir().unwrap();
-    let model = &folder.path().join("model.gguf");
-    write_model(model);
+    let model = &quantised_model();
     let simulator = Simulator::default();
     let tokens = prompt(1, 100);
     let open = || open(&simulator.settings(), model, "vram_reserve_mib=0 expert_cache=5");
-    let expected = read(&submit(&open().unwrap(), &tokens, 3));
+    let expected = answer(&open().unwrap(), &tokens, 3);
 
     let mut too_small = 0;
     let mut enough = open().unwrap().plan().vram_bytes as i64;
@@ -150,5 +115,5 @@ fn the_smallest_card_that_takes_a_model_gives_the_same_answer() {
         if open().is_ok() { enough = bytes } else { too_small = bytes }
     }
     simulator.set(Knob::VramBytes, enough);
-    assert_eq!(read(&submit(&open().unwrap(), &tokens, 3)), expected);
+    assert_eq!(answer(&open().unwrap(), &tokens, 3), expected);
 }

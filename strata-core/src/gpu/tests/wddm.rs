@@ -2,31 +2,19 @@
 
 use strata_sim::{Knob, Simulator};
 
-use super::rig::{FIXTURES, Rig};
-use crate::{Engine, ErrorKind, Event, Input, Request, Result};
+use super::rig::{Answer, FIXTURES, Rig, greedy, read};
+use crate::{Engine, ErrorKind, Result};
 
 /// The prompt is read in two windows, and the second changes the recurrent state for good.
 const IN_WINDOWS: (&str, &str) = ("prefill", "10");
 const PROMPT_TOKENS: usize = 20;
 
-fn answer(rig: &Rig, engine: &Engine) -> Result<Vec<(u32, f32)>> {
-    let mut request = Request::new(Input::Tokens(rig.prompt()[..PROMPT_TOKENS].to_vec()));
-    request.max_tokens = Some(4);
-    request.ignore_eos = true;
-    request.temperature = Some(0.0);
-    request.logprobs = Some(1);
-    let mut tokens = Vec::new();
-    engine.submit(&request)?.read_all(|event| -> Result<()> {
-        if let Event::Token(token) = event {
-            tokens.push((token.id, token.logprob));
-        }
-        Ok(())
-    })?;
-    Ok(tokens)
+fn answer(rig: &Rig, engine: &Engine) -> Result<Answer> {
+    read(&engine.submit(&greedy(&rig.prompt()[..PROMPT_TOKENS], 4))?)
 }
 
 /// An undisturbed answer, and the number of steps in its graphs.
-fn count_steps(rig: &Rig, engine: &Engine) -> (Vec<(u32, f32)>, i64) {
+fn count_steps(rig: &Rig, engine: &Engine) -> (Answer, i64) {
     rig.simulator.set(Knob::StopHostIn, i64::MAX);
     (answer(rig, engine).unwrap(), i64::MAX - rig.simulator.get(Knob::StopHostIn))
 }

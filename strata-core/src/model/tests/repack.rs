@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use tempfile::NamedTempFile;
+
 use crate::gguf::{Gguf, Value, Writer};
 use crate::quant::Format;
 
@@ -49,6 +51,15 @@ pub fn write(path: &Path, mut keys: Writer, tensors: &[Tensor]) {
     output.write(&data).and_then(|()| output.finish()).unwrap();
 }
 
+/// A copy of a model, after `change` was given its architecture, its keys and its tensors.
+pub fn edit(source: &Path, change: impl FnOnce(&str, &mut Writer, &mut Vec<Tensor>)) -> NamedTempFile {
+    let (architecture, mut keys, mut tensors) = read(source);
+    change(&architecture, &mut keys, &mut tensors);
+    let copy = NamedTempFile::new().unwrap();
+    write(copy.path(), keys, &tensors);
+    copy
+}
+
 /// Writes the target as three shards with stacked projections, and the MTP head as a side file.
 pub fn stack_and_split(source: &Path, folder: &Path) -> (Vec<PathBuf>, PathBuf) {
     let (_, keys, tensors) = read(source);
@@ -84,31 +95,32 @@ fn stacked(all: &[Tensor], first: &Tensor) -> Option<Tensor> {
 }
 
 /// Copies a model with only the last tap of each convolution: alone, or with zeros for the others.
-pub fn keep_last_tap(source: &Path, copy: &Path, alone: bool) {
-    let (architecture, mut keys, mut tensors) = read(source);
-    for Tensor { shape, format, bytes, .. } in tensors.iter_mut().filter(|tensor| tensor.name.contains("conv1d")) {
-        let earlier = format.bytes(shape[0] - 1);
-        let zeros = vec![0; if alone { 0 } else { earlier }];
-        *bytes = bytes.chunks(format.bytes(shape[0])).flat_map(|taps| [&zeros, &taps[earlier..]].concat()).collect();
-        shape.drain(..usize::from(alone));
-    }
-    if alone {
-        keys.key(format!("{architecture}.ssm.conv_kernel"), 1_u32)
-            .key(format!("{architecture}.ple.conv_kernel"), 1_u32);
-    }
-    write(copy, keys, &tensors);
+pub fn keep_last_tap(source: &Path, alone: bool) -> NamedTempFile {
+    edit(source, |architecture, keys, tensors| {
+        for Tensor { shape, format, bytes, .. } in tensors.iter_mut().filter(|tensor| tensor.name.contains("conv1d")) {
+            let earlier = format.bytes(shape[0] - 1);
+            let zeros = vec![0; if alone { 0 } else { earlier }];
+            *bytes =
+                bytes.chunks(format.bytes(shape[0])).flat_map(|taps| [&zeros, &taps[earlier..]].concat()).collect();
+            shape.drain(..usize::from(alone));
+        }
+        if alone {
+            keys.key(format!("{architecture}.ssm.conv_kernel"), 1_u32)
+                .key(format!("{architecture}.ple.conv_kernel"), 1_u32);
+        }
+    })
 }
 
 /// A tensor of f32 values: its name, its shape, and the one value that fills it.
 pub type Filled<'a> = (&'a str, &'a [usize], f32);
 
 /// Copies a model with more tensors, and with keys under its architecture's prefix set.
-pub fn extend(source: &Path, copy: &Path, more_keys: &[(&str, Value)], more_tensors: &[Filled]) {
-    let (architecture, mut keys, mut tensors) = read(source);
-    more_keys.iter().for_each(|(name, value)| _ = keys.key(format!("{architecture}.{name}"), value.clone()));
-    for &(name, shape, value) in more_tensors {
-        let bytes = value.to_le_bytes().repeat(shape.iter().product());
-        tensors.push(Tensor { name: name.into(), shape: shape.into(), format: Format::F32, bytes });
-    }
-    write(copy, keys, &tensors);
+pub fn extend(source: &Path, more_keys: &[(&str, Value)], more_tensors: &[Filled]) -> NamedTempFile {
+    edit(source, |architecture, keys, tensors| {
+        more_keys.iter().for_each(|(name, value)| _ = keys.key(format!("{architecture}.{name}"), value.clone()));
+        for &(name, shape, value) in more_tensors {
+            let bytes = value.to_le_bytes().repeat(shape.iter().product());
+            tensors.push(Tensor { name: name.into(), shape: shape.into(), format: Format::F32, bytes });
+        }
+    })
 }

@@ -25,8 +25,7 @@ fn in_draft(model: &Path, name: &str) -> String {
 
 /// Declares an extended copy of a model, and returns what was logged.
 fn declare(source: &Path, keys: &[(&str, Value)], tensors: &[Filled], want_draft: bool) -> Result<String> {
-    let copy = tempfile::NamedTempFile::new().unwrap();
-    extend(source, copy.path(), keys, tensors);
+    let copy = extend(source, keys, tensors);
     let messages = Messages::default();
     let backend = CpuLoader::new(&cpu(), Capacity::new(1, PAGE), &messages.log())?;
     Model::declare(&Gguf::open(copy.path())?, None, want_draft, Box::new(backend), &messages.log())?;
@@ -132,8 +131,7 @@ fn a_draft_heads_own_embeddings_and_output_matrix_are_used() {
         let mut plain = open(&cpu(), name);
         let shape = [size(&source, "embedding_length"), plain.vocabulary()];
         let mut drafts_with = |tensor: &str, value: f32| {
-            let copy = tempfile::NamedTempFile::new().unwrap();
-            extend(&source, copy.path(), &[], &[(&in_draft(&source, tensor), &shape, value)]);
+            let copy = extend(&source, &[], &[(&in_draft(&source, tensor), &shape, value)]);
             let mut model = open_files(&cpu(), copy.path(), None).unwrap();
             assert_close(&read(&mut model, 0, tokens, 0, 8), &read(&mut plain, 0, tokens, 0, 8), 0.0, name);
             read_drafts(&mut model, tokens, 8)
