@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{Seek, Write};
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::{Value, json};
 use strata_sim::repository;
@@ -138,6 +138,32 @@ fn run_prints_the_answer_or_one_response() {
     let response = json(with_input(strata(&format!("run {TINY} --set max_context=8 --request - --json")), request));
     assert_eq!(response["choices"][0]["finish_reason"], "length");
     assert_eq!(response["usage"]["total_tokens"], 8);
+}
+
+#[test]
+fn piped_text_comes_before_the_prompt_and_a_silent_inherited_pipe_is_given_up() {
+    let start = |script: &str, input: Stdio| {
+        let mut shell = command("/bin/sh", "-c");
+        shell.arg(script).env("RUN", format!("{STRATA} run {TINY} --temperature 0 --max-tokens 8 --json"));
+        shell.stdin(input).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap()
+    };
+    // The prompt's length and the answer. The child's input stays open.
+    let answer = |mut child: Child| {
+        let _input = child.stdin.take();
+        let response: Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+        (response["usage"]["prompt_tokens"].clone(), response["choices"].clone())
+    };
+    let slow = start("{ sleep 7; echo Some text; } | $RUN Why", Stdio::null());
+    let silent = start("$RUN Why; true", Stdio::piped());
+    let mut fed = start("$RUN Why", Stdio::piped());
+    fed.stdin.take().unwrap().write_all("\u{feff}Some text".as_bytes()).unwrap();
+
+    let joined = answer(start("$RUN 'Some text\n\nWhy'", Stdio::null()));
+    let alone = answer(start("$RUN Why", Stdio::null()));
+    assert_ne!(joined.0, alone.0);
+    assert_eq!(answer(fed), joined);
+    assert_eq!(answer(silent), alone);
+    assert_eq!(answer(slow), joined);
 }
 
 #[test]

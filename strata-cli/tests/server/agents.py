@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scripted import call, write_model
+from support import Server
 
 # The packages that hold the programs themselves, so that no install script has to run.
 PACKAGES = ["@anthropic-ai/claude-code-linux-x64@2.1.358", "@openai/codex@0.177.3", "opencode-linux-x64@1.19.5"]
@@ -128,7 +129,7 @@ def dot() -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def run(strata: Path, agent: Agent, home: Path) -> list[dict[str, str]]:
+def run(agent: Agent, home: Path) -> list[dict[str, str]]:
     """Checks that the task gets done, and returns the fields of each request's line in the server's log."""
     folder = home / "work"
     folder.mkdir()
@@ -136,25 +137,14 @@ def run(strata: Path, agent: Agent, home: Path) -> list[dict[str, str]]:
     turns = [["<think>", "The next step.", "</think>", *pieces] for pieces in agent.calls(folder)] + [[LAST_WORDS]]
     replies = {"text": ["A title"]} | {str(number): pieces for number, pieces in enumerate(turns)}
     model = write_model(home / "scripted.gguf", replies)
-    serve = [str(strata), "serve", "--port=0", f"--model={model}", f"--api-key={KEY}"]
-    serve += ["--set=backend=cpu", f"--set=max_context={CONTEXT}"]
-    clean = {"HOME": str(home), "PATH": os.environ["PATH"]}
-    with subprocess.Popen(serve, env=clean, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stdout and server.stderr
-        try:
-            command, variables = agent.launch(json.loads(server.stdout.readline())["url"])
-            environment = clean | variables
-            done = subprocess.run(
-                command, env=environment, cwd=folder, input="", capture_output=True, text=True, timeout=600
-            )
-        finally:
-            server.terminate()
-        log = server.stderr.read()
+    with Server(f"--api-key={KEY}", model=model, max_context=CONTEXT) as server:
+        command, variables = agent.launch(server.address["url"])
+        variables |= {"HOME": str(home), "PATH": os.environ["PATH"]}
+        done = subprocess.run(command, env=variables, cwd=folder, input="", capture_output=True, text=True, timeout=600)
     count = folder / "count.txt"
     if done.returncode != 0 or LAST_WORDS not in done.stdout or not count.exists() or count.read_text() != "3\n":
-        sys.exit(f"The task was not done.\n{done.stdout}{done.stderr}{log}")
-    lines = [line.split()[1:] for line in log.splitlines() if line.startswith("request ")]
-    return [dict(field.split("=", 1) for field in fields) for fields in lines]
+        sys.exit(f"The task was not done.\n{done.stdout}{done.stderr}{''.join(server.log)}")
+    return list(server.requests())
 
 
 def report(name: str, requests: list[dict[str, str]]) -> bool:
@@ -186,10 +176,11 @@ def main() -> None:
         subprocess.run(install, check=True)
         isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         os.execvp("unshare", [*isolate, sys.executable, "-B", *sys.argv, "--isolated"])
+    os.environ["TEST_STRATA"] = str(arguments.strata.resolve())
     passed = []
     for name in arguments.agents:
         with tempfile.TemporaryDirectory() as home:
-            passed.append(report(name, run(arguments.strata.resolve(), AGENTS[name], Path(home))))
+            passed.append(report(name, run(AGENTS[name], Path(home))))
     sys.exit(0 if all(passed) else 1)
 
 

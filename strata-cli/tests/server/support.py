@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import importlib.util
 import json
 import os
 import resource
@@ -13,12 +14,20 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[3]
 TINY = REPOSITORY / "fixtures/qwen4exp-tiny/model.gguf"
+SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
 
 
 def require(condition, what):
     """Skips a test that lacks something, but fails it in CI."""
     if not condition:
         raise (AssertionError if "CI" in os.environ else unittest.SkipTest)(f"{what} is missing")
+
+
+def import_clients():
+    """OpenAI's and Anthropic's official packages."""
+    for package in ["openai", "anthropic"]:
+        require(importlib.util.find_spec(package), package)
+        yield importlib.import_module(package)
 
 
 def wait_until(condition):
@@ -53,9 +62,9 @@ class Client:
         return next(float(line.split()[1]) for line in lines if line.startswith(f"strata_{name} "))
 
 
-def events(lines):
+def events(text):
     """The JSON of a stream's events."""
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
 
 
 class Server(Client):
@@ -64,9 +73,8 @@ class Server(Client):
         for key, value in ({"backend": "cpu", "threads": 1} | settings).items():
             command += ["--set", f"{key}={value}"]
         environment = {"HOME": "/nonexistent"} | (environment or {})
-        self.process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
-        )
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment)
         if files:
             resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE, (files, files))
         announcement = self.process.stdout.readline()

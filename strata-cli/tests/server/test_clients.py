@@ -1,12 +1,11 @@
 """The official Python clients against Granite."""
 
-import importlib.util
 import json
 import os
 import unittest
 from pathlib import Path
 
-from support import Server, require
+from support import Server, import_clients, require
 
 SYSTEM = "You answer briefly."
 CAPITAL, PARIS = {"role": "user", "content": "What is the capital of France?"}, "The capital of France is Paris."
@@ -18,10 +17,9 @@ REPORT = '{"temperature_celsius": 23, "sky": "sunny"}'
 
 
 def setUpModule():
-    global url
+    global url, openai, anthropic
     require("TEST_MODELS" in os.environ, "TEST_MODELS")
-    for package in ["openai", "anthropic"]:
-        require(importlib.util.find_spec(package), package)
+    openai, anthropic = import_clients()
     model = Path(os.environ["TEST_MODELS"]) / "granite-q8_0.gguf"
     server = unittest.enterModuleContext(Server("--api-key", "sesame", model=model, max_context=1024))
     url = f"http://127.0.0.1:{server.port}"
@@ -29,8 +27,7 @@ def setUpModule():
 
 class OpenAi(unittest.TestCase):
     def setUp(self):
-        self.openai = importlib.import_module("openai")
-        self.client = self.enterContext(self.openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0))
+        self.client = self.enterContext(openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0))
 
     def chat(self, streamed, *messages, **options):
         messages = [{"role": "system", "content": SYSTEM}, *messages]
@@ -74,17 +71,16 @@ class OpenAi(unittest.TestCase):
     def test_models_and_errors(self):
         (model,) = self.client.models.list()
         self.assertEqual(self.client.models.retrieve(model.id), model)
-        with self.assertRaises(self.openai.BadRequestError) as caught:
+        with self.assertRaises(openai.BadRequestError) as caught:
             self.chat(True, {"role": "user", "content": "word " * 2000})
         self.assertEqual(caught.exception.code, "context_length_exceeded")
-        with self.assertRaises(self.openai.AuthenticationError):
+        with self.assertRaises(openai.AuthenticationError):
             self.client.with_options(api_key="wrong").models.list()
 
 
 class Anthropic(unittest.TestCase):
     def setUp(self):
-        self.anthropic = importlib.import_module("anthropic")
-        self.client = self.enterContext(self.anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0))
+        self.client = self.enterContext(anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0))
 
     def message(self, streamed, *messages, **options):
         options = {"model": "any", "system": SYSTEM, "messages": messages, "max_tokens": 48} | options
@@ -118,7 +114,7 @@ class Anthropic(unittest.TestCase):
 
     def test_models_and_errors(self):
         self.assertEqual(len(list(self.client.models.list())), 1)
-        with self.assertRaisesRegex(self.anthropic.BadRequestError, "context of 1024"):
+        with self.assertRaisesRegex(anthropic.BadRequestError, "context of 1024"):
             self.message(True, {"role": "user", "content": "word " * 2000})
-        with self.assertRaises(self.anthropic.AuthenticationError):
+        with self.assertRaises(anthropic.AuthenticationError):
             self.client.with_options(api_key="wrong").models.list()

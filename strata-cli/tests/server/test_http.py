@@ -4,9 +4,8 @@ import tempfile
 import time
 import unittest
 
-from support import TINY, Server, events, wait_until
+from support import SHORT, TINY, Server, events, wait_until
 
-SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
 ENDLESS = SHORT | {"max_tokens": 200_000}
 MESSAGE = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
 
@@ -106,7 +105,7 @@ class Life(unittest.TestCase):
             response = sent.getresponse()
             response.readline()
             server.process.terminate()
-            last = events(response.read().decode().split("\n"))[-1]
+            last = events(response.read().decode())[-1]
             self.assertEqual(last["error"]["message"], "the server is stopping")
             self.assertEqual(server.process.wait(60), 0)
 
@@ -158,7 +157,7 @@ class Answers(unittest.TestCase):
         content = server.call("/v1/messages", request).json["content"]
         self.assertTrue(content[0].pop("signature"))
         self.assertEqual(content, blocks)
-        stream = events(server.call("/v1/messages", request | {"stream": True}).text.split("\n"))
+        stream = events(server.call("/v1/messages", request | {"stream": True}).text)
         self.assertEqual("".join(event.get("delta", {}).get("thinking", "") for event in stream), reasoning)
         edges = [(event["type"], event["index"]) for event in stream if "index" in event and "delta" not in event]
         self.assertEqual(edges, [(f"content_block_{edge}", index) for index in (0, 1) for edge in ("start", "stop")])

@@ -8,9 +8,8 @@ import socket
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
-from support import REPOSITORY, Server, events, wait_until
+from support import REPOSITORY, SHORT, Server, events, wait_until
 
-SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "ignore_eos": True}
 SCORED = CHAT | {"top_logprobs": 256, "max_tokens": 3000}
 # A model that computes almost nothing.
@@ -40,7 +39,7 @@ class Memory(unittest.TestCase):
             whole = server.call("/v1/chat/completions", SCORED | {"seed": 1})
             streamed = server.call("/v1/chat/completions", SCORED | {"seed": 1, "stream": True})
             self.assertLess((server.status("VmHWM") - before) << 10, len(whole.text) // 2)
-            chunks = [chunk["choices"][0]["logprobs"]["content"] for chunk in events(streamed.text.split("\n"))]
+            chunks = [chunk["choices"][0]["logprobs"]["content"] for chunk in events(streamed.text)]
             entries = [entry for chunk in chunks for entry in chunk]
             self.assertTrue(entries == whole.json["choices"][0]["logprobs"]["content"])
             wait_until(lambda: server.metric("request_memory_bytes") == 0)

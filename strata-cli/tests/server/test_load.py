@@ -37,7 +37,7 @@ def answer(client, route, body):
     if not body.get("stream"):
         return text_of(response.json)
     assert response.text.endswith(("[DONE]\n\n", '"message_stop"}\n\n')), response.text
-    return "".join(map(text_of, events(response.text.split("\n"))))
+    return "".join(map(text_of, events(response.text)))
 
 
 class Load(unittest.TestCase):

@@ -1,13 +1,12 @@
 """What agents and the official SDKs need of each API, against a scripted model."""
 
-import importlib.util
 import json
 import tempfile
 import unittest
 from pathlib import Path
 
 from scripted import call, write_model
-from support import Server, events, require, wait_until
+from support import Server, events, import_clients, wait_until
 
 LINES = [f'line "{number}" é\n' for number in range(20)]
 TEXT = "".join(LINES)
@@ -30,9 +29,7 @@ LONG = {"role": "user", "content": "word " * 4000}
 
 def setUpModule():
     global model, server, openai, anthropic, gpt, claude
-    for package in ["openai", "anthropic"]:
-        require(importlib.util.find_spec(package), package)
-    openai, anthropic = map(importlib.import_module, ["openai", "anthropic"])
+    openai, anthropic = import_clients()
     model = write_model(Path(unittest.enterModuleContext(tempfile.TemporaryDirectory())) / "scripted.gguf", REPLIES)
     server = unittest.enterModuleContext(Server(model=model, max_context=4096))
     options = {"api_key": "any", "max_retries": 0, "_strict_response_validation": True}
@@ -118,7 +115,7 @@ class Chat(unittest.TestCase):
             gpt.responses.create(model="any", input=[LONG])
         with self.assertRaisesRegex(openai.APIError, "exceeds the context window"):
             list(gpt.responses.create(model="any", input=[LONG], stream=True))
-        last = events(server.call("/v1/responses", {"input": [LONG], "stream": True}).text.split("\n"))[-1]
+        last = events(server.call("/v1/responses", {"input": [LONG], "stream": True}).text)[-1]
         self.assertEqual(
             (last["type"], last["response"]["error"]["code"]), ("response.failed", "context_length_exceeded")
         )

@@ -1,7 +1,7 @@
 //! Requests as people type them, and the JSON that answers them.
 
 use serde_json::{Value, json};
-use strata_core::{Engine, Error, ErrorKind, Log, Request, Response, Stream};
+use strata_core::{Engine, Error, ErrorKind, Event, Log, Request, Response, Stream};
 
 use crate::support::*;
 
@@ -47,21 +47,27 @@ fn a_bad_request_is_refused_with_its_cause() {
     }
 }
 
+/// All the events of an answer.
+fn events(engine: &Engine, request: &Request) -> Vec<Event> {
+    let mut events = Vec::new();
+    let read = engine.submit(request).unwrap().read_all(|event| {
+        events.push(event.clone());
+        Ok::<_, Error>(())
+    });
+    read.map(|_| events).unwrap()
+}
+
 #[test]
 fn chunks_add_up_to_the_whole_response() {
     let engine = Machine::cpu().open(QWEN4, "");
     let request = json!({"messages": [{"role": "user", "content": "hello"}], "regex": "[0-9]{6}", "logprobs": true});
     let request = Request::from_value(request).unwrap();
-    let mut whole = Response::new(&engine, &request);
-    let mut streamed = Response::new(&engine, &request);
-    let mut responses = Vec::new();
-    let mut chunks = Vec::new();
-    let read = engine.submit(&request).unwrap().read_all(|event| {
-        responses.extend(whole.collect(event));
-        chunks.extend(streamed.chunk(event));
-        Ok::<_, Error>(())
+    let events = events(&engine, &request);
+    let [responses, chunks] = [Response::collect, Response::chunk].map(|write| {
+        let mut response = Response::new(&engine, &request);
+        Vec::from_iter(events.iter().filter_map(|event| write(&mut response, event)))
     });
-    let ([response], Ok(_)) = (&responses[..], read) else { panic!("{responses:?}") };
+    let [response] = &responses[..] else { panic!("{responses:?}") };
     let choice = &response["choices"][0];
     let deltas = chunks.iter().map(|chunk| &chunk["choices"][0]);
     let text: String = deltas.clone().filter_map(|choice| choice["delta"]["content"].as_str()).collect();
@@ -83,20 +89,18 @@ fn a_response_written_in_pieces_is_the_same_json() {
         let mut responses = [(); 4].map(|()| Response::new(&engine, &request));
         let [whole, whole_json, chunks, chunks_json] = &mut responses;
         let mut compared = 0;
-        let read = engine.submit(&request).unwrap().read_all(|event| {
-            let values = whole.collect(event).into_iter().chain(chunks.chunk(event));
-            for (value, json) in
-                values.zip(whole_json.collect_json(event).into_iter().chain(chunks_json.chunk_json(event)))
-            {
+        for event in &events(&engine, &request) {
+            let values = [whole.collect(event), chunks.chunk(event)].into_iter().flatten();
+            let texts = [whole_json.collect_json(event), chunks_json.chunk_json(event)].into_iter().flatten();
+            for (value, json) in values.zip(texts) {
                 let [expected, found] =
                     [value.to_string(), json.to_string()].map(|text| text.parse::<Value>().unwrap());
                 assert_eq!(found["choices"], expected["choices"]);
                 assert!(found["choices"][0]["logprobs"].is_object());
                 compared += 1;
             }
-            Ok::<_, Error>(())
-        });
-        assert!(read.is_ok() && compared > 3);
+        }
+        assert!(compared > 3);
     }
 }
 
@@ -110,10 +114,7 @@ fn an_echoed_prompt_has_its_scores_and_changes_no_answer(machine: &Machine) {
                 "ignore_eos": true, "cache_prompt": false});
         let request = Request::from_value(json).unwrap();
         let mut response = Response::new(&engine, &request);
-        let stream = engine.submit(&request).unwrap();
-        std::iter::repeat_with(|| stream.next().unwrap()).find_map(|event| response.collect(&event)).unwrap()["choices"]
-            [0]
-        .take()
+        events(&engine, &request).iter().find_map(|event| response.collect(event)).unwrap()["choices"][0].take()
     };
     let scored = choice(true, 0);
     let expected =
