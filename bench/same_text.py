@@ -8,22 +8,19 @@ perplexity must be within 0.5% of the CPU's. The settings suit Granite 3.1 1B. N
 
 from __future__ import annotations
 
-import argparse
 import hashlib
 import itertools
 import json
 import re
-import socket
 import subprocess
 import sys
-import tempfile
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from race import wait_until_ready
+from command import Strata, argument_parser
 
 PERPLEXITY_LIMIT = 0.005
 SAMPLING: dict[str, dict[str, float]] = {"greedy": {"temperature": 0}, "seeded": {"temperature": 0.8, "seed": 7}}
@@ -39,36 +36,25 @@ RUNS = [
 ]
 
 
-class Strata:
-    def __init__(self, program: str, model: str, settings: list[str]) -> None:
-        self.program, self.model, self.settings = program, model, settings
+@contextmanager
+def serving(strata: Strata, settings: str) -> Iterator[str]:
+    with subprocess.Popen([*strata.command("serve", settings), "--port=0"], stdout=subprocess.PIPE) as server:
+        assert server.stdout
+        try:
+            address = server.stdout.readline() or sys.exit("the server did not start; see its log")
+            yield json.loads(address)["url"] + "/v1/completions"
+        finally:
+            server.terminate()
 
-    def command(self, name: str, settings: str) -> list[str]:
-        return [self.program, name, f"--model={self.model}", *(f"--set={s}" for s in self.settings + settings.split())]
 
-    def output(self, name: str, settings: str, *arguments: str, given: str = "") -> str:
-        command = [*self.command(name, settings), *arguments]
-        return subprocess.run(command, input=given, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    @contextmanager
-    def serving(self, settings: str) -> Iterator[str]:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        with subprocess.Popen([*self.command("serve", settings), f"--port={port}"]) as server:
-            try:
-                wait_until_ready(f"http://127.0.0.1:{port}", server, 400)
-                yield f"http://127.0.0.1:{port}/v1/completions"
-            finally:
-                server.terminate()
-
-    def largest_reserve(self) -> int:
-        """The `vram_reserve_mib` that leaves two conversations just enough room."""
-        with_reserve = "parallel=2 vram_reserve_mib=1048576"
-        refusal = subprocess.run(self.command("plan", with_reserve), stderr=subprocess.PIPE, text=True).stderr
-        sizes = re.search(r"need (\d+) MiB .* but (\d+) MiB are free", refusal)
-        if not sizes:
-            sys.exit(f"cannot tell how much VRAM the model needs: {refusal}")
-        return int(sizes[2]) - int(sizes[1])
+def largest_reserve(strata: Strata) -> int:
+    """The `vram_reserve_mib` that leaves two conversations just enough room."""
+    with_reserve = "parallel=2 vram_reserve_mib=1048576"
+    refusal = subprocess.run(strata.command("plan", with_reserve), stderr=subprocess.PIPE, text=True).stderr
+    sizes = re.search(r"need (\d+) MiB .* but (\d+) MiB are free", refusal)
+    if not sizes:
+        sys.exit(f"cannot tell how much VRAM the model needs: {refusal}")
+    return int(sizes[2]) - int(sizes[1])
 
 
 SALTS = itertools.count()
@@ -97,22 +83,16 @@ def answer(url: str, prompt: list[int], sampling: dict[str, float], tokens: int)
 
 def perplexities(strata: Strata, ids: list[int]) -> dict[str, float]:
     ways = {"cpu": "backend=cpu", "chunks": "", "windows": "prefill=8", "small cache": "expert_cache=64 prefill=512"}
-    with tempfile.NamedTemporaryFile("w") as file:
-        file.write("\n".join(map(str, ids)))
-        file.flush()
-        scores = {way: strata.output("score", settings, f"--ids={file.name}") for way, settings in ways.items()}
+    scores = {way: strata.output("score", settings, "--ids=-", given=str(ids)) for way, settings in ways.items()}
     return {way: json.loads(score)["perplexity"] for way, score in scores.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("strata", help="the strata command")
-    parser.add_argument("model")
+    parser = argument_parser(__doc__)
     parser.add_argument("text", type=Path, nargs="+", help="prose that the prompts are cut from")
     parser.add_argument("--prompts", default="20,600,5000", help="prompt lengths")
     parser.add_argument("--answer", type=int, default=96)
     parser.add_argument("--scored", type=int, default=4096, help="tokens whose perplexity is compared")
-    parser.add_argument("--set", action="append", default=[], help="a setting for every run")
     args = parser.parse_args()
 
     lengths = [int(length) for length in args.prompts.split(",")]
@@ -122,9 +102,9 @@ def main() -> None:
         sys.exit(f"the text has only {len(ids)} tokens")
 
     answers: dict[tuple[int, str], list[str]] = defaultdict(list)
-    reserve = strata.largest_reserve()
+    reserve = largest_reserve(strata)
     for settings in (run.format(tight=reserve - 16, roomier=reserve - 300) for run in RUNS):
-        with strata.serving(settings) as url:
+        with serving(strata, settings) as url:
             for length, (way, sampling) in itertools.product(lengths, SAMPLING.items()):
                 with another_request(url, ids[-30:]) if "parallel" in settings else nullcontext():
                     answers[length, way].append(answer(url, ids[:length], sampling, args.answer))
