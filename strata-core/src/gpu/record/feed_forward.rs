@@ -134,7 +134,8 @@ impl FfnLauncher<'_> {
     fn hidden_layers(&self, jobs: Jobs, fetched_bytes: Option<usize>, x: Activations) -> Result<()> {
         let most = |size: &dyn Fn(FfnPart) -> usize| jobs.parts().map(size).max().unwrap_or(0);
         let groups = most(&|part| part.gate.rows as usize / GROUP);
-        let own = own_build(&self.kernels.ffn_hidden, jobs.parts().flat_map(|part| [part.gate, part.up]), LARGEST_BLOCK);
+        let own =
+            own_build(&self.kernels.ffn_hidden, jobs.parts().flat_map(|part| [part.gate, part.up]), LARGEST_BLOCK);
         let block = match own {
             Some(_) => MatmulBlock::of_whole_rows(),
             None => MatmulBlock::for_blocks(self.device, 4 * most(&|part| part.gate.spans()), groups * jobs.count()),
