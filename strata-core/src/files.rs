@@ -4,9 +4,9 @@
 //! A program that saves logits, a converted model or a tuning table calls [`check_output`] with its [`input_files`], and
 //! then writes through a [`NewFile`].
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{ensure, error};
@@ -31,6 +31,7 @@ pub fn input_files(config: &Config) -> Result<Vec<PathBuf>> {
         }
         files.push(model);
     }
+    files.extend(settings.lora.into_iter().chain(settings.chat_template));
     files.extend([settings.expert_profile, settings.gemm_tuning, settings.rocblas_tuning].into_iter().flatten());
     Ok(files)
 }
@@ -75,17 +76,32 @@ pub struct NewFile {
 impl NewFile {
     /// Calls `on_wait` and waits if another process is writing the same path.
     pub fn create(path: &Path, on_wait: impl Fn()) -> Result<Self> {
+        Self::create_with_mode(path, 0o666, on_wait)
+    }
+
+    /// A file that only its owner can open, at any moment.
+    pub(crate) fn create_private(path: &Path) -> Result<Self> {
+        let new = Self::create_with_mode(path, 0o600, || ())?;
+        let restricted = new.file.set_permissions(Permissions::from_mode(0o600));
+        restricted.map(|()| new).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+    }
+
+    fn create_with_mode(path: &Path, mode: u32, on_wait: impl Fn()) -> Result<Self> {
         let name = path.display();
         let is_special = path.metadata().is_ok_and(|present| !present.is_file());
         ensure!(!is_special, File, "{name} is not a regular file; give the path of a file to write");
         let scratch = scratch_path(path);
-        let file = lock_empty(&scratch, on_wait).map_err(|cause| error!(File, "{name}: {cause}"))?;
+        let file = lock_empty(&scratch, mode, on_wait).map_err(|cause| error!(File, "{name}: {cause}"))?;
         Ok(Self { path: path.to_owned(), scratch, file })
     }
 
     /// Where to write.
     pub fn scratch(&self) -> &Path {
         &self.scratch
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.file
     }
 
     /// Puts the file in its place.
@@ -104,12 +120,12 @@ impl Drop for NewFile {
     }
 }
 
-fn lock_empty(path: &Path, on_wait: impl Fn()) -> io::Result<File> {
+fn lock_empty(path: &Path, mode: u32, on_wait: impl Fn()) -> io::Result<File> {
     loop {
         if path.is_symlink() {
             fs::remove_file(path)?;
         }
-        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        let file = File::options().write(true).create(true).truncate(false).mode(mode).open(path)?;
         if file.try_lock().is_err() {
             on_wait();
             file.lock()?;

@@ -1,5 +1,6 @@
 //! Flags as people type them, and JSON as their programs write it.
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 /// A yes or a no, in any of the ways that people write them.
@@ -14,6 +15,10 @@ pub fn parse_flag(text: &str) -> Option<bool> {
 /// Parses JSON, and also what JavaScript and Python write beyond it. Half of a surrogate pair, which is left when
 /// they shorten a string, becomes U+FFFD. Python's `NaN` and `Infinity` become strings.
 pub fn parse_json(text: &str) -> serde_json::Result<Value> {
+    parse_json_as(text)
+}
+
+pub fn parse_json_as<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text).or_else(|_| serde_json::from_str(&standard_json(text)))
 }
 

@@ -18,6 +18,7 @@ mod cpu;
 mod decode;
 
 mod engine;
+pub use engine::{Capabilities, EmbedOptions, Embeddings, ModelInfo};
 pub use engine::{
     Device, Done, Engine, Event, FinishReason, Input, Plan, Request, ScoreOptions, Scores, Statistics, Stream, Timings,
     Token, Usage, self_check,
@@ -50,6 +51,7 @@ pub use os::cgroup_memory_limit;
 mod pool;
 
 mod prefill;
+pub use prefill::Scope;
 
 pub mod protocol;
 pub use protocol::{Response, ResponseJson};

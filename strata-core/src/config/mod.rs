@@ -5,14 +5,13 @@
 mod architecture;
 mod environment;
 mod file;
-mod or_none;
 mod original;
 mod syntax;
 mod table;
 
 pub use architecture::Architecture;
 pub(crate) use syntax::Prefill;
-pub(crate) use table::{BackendChoice, KvChoice, Settings, SimdChoice};
+pub(crate) use table::{BackendChoice, KvChoice, Pooling, Settings, SimdChoice};
 
 use std::path::{Path, PathBuf};
 
@@ -131,6 +130,7 @@ pub struct Config {
     assignments: Vec<Assignment>,
     environment: Vec<(String, String)>,
     warnings: Vec<(Source, String)>,
+    chat_template: Option<String>,
 }
 
 impl Default for Config {
@@ -142,7 +142,13 @@ impl Default for Config {
 impl Config {
     /// The defaults and the process's `STRATA_*` variables as they are now. It reads no file.
     pub fn new() -> Self {
-        let mut config = Self { path: None, assignments: Vec::new(), environment: Vec::new(), warnings: Vec::new() };
+        let mut config = Self {
+            path: None,
+            assignments: Vec::new(),
+            environment: Vec::new(),
+            warnings: Vec::new(),
+            chat_template: None,
+        };
         let base = working_folder();
         for (name, value) in std::env::vars_os() {
             config.add_variable(&name.to_string_lossy(), &value.to_string_lossy(), &base, Source::Environment);
@@ -165,6 +171,15 @@ impl Config {
     /// Sets one value, above every other source. On an error nothing changes.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         self.add_setting(key, value, &working_folder(), Source::Set)
+    }
+
+    /// Sets the Jinja source of a chat template, above the model's own and the setting `chat_template`.
+    pub fn set_chat_template(&mut self, source: Option<&str>) {
+        self.chat_template = source.map(str::to_owned);
+    }
+
+    pub(crate) fn chat_template(&self) -> Option<&str> {
+        self.chat_template.as_deref()
     }
 
     /// Forgets whatever came from the process environment.

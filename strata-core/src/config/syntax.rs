@@ -54,20 +54,20 @@ impl Syntax for Whole {
     }
 }
 
-/// One whole number or more: `0,1` or `[0, 1]`.
+/// One number or more: `0,1` or `[0, 1]`.
 #[derive(Display)]
 #[display("{_0}, or a list of them")]
-pub struct Wholes(pub Whole);
+pub struct Numbers<S>(pub S);
 
-impl Syntax for Wholes {
-    type Value = Vec<usize>;
+impl<S: Syntax> Syntax for Numbers<S> {
+    type Value = Vec<S::Value>;
 
-    fn parse(&self, text: &str, base: &Path) -> Option<Vec<usize>> {
+    fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
         text.trim_matches(['[', ']']).split([',', ':']).map(|part| self.0.parse(part.trim(), base)).collect()
     }
 
-    fn show(&self, value: &Vec<usize>) -> String {
-        value.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+    fn show(&self, value: &Self::Value) -> String {
+        value.iter().map(|number| self.0.show(number)).collect::<Vec<_>>().join(",")
     }
 }
 
@@ -138,12 +138,29 @@ impl Syntax for Location {
     }
 }
 
-/// Folders with colons between them, as in `PATH`.
+/// Any text. Empty text is `None`.
 #[derive(Display)]
-#[display("a list of folders")]
-pub struct Folders;
+#[display("a name")]
+pub struct Name;
 
-impl Syntax for Folders {
+impl Syntax for Name {
+    type Value = Option<String>;
+
+    fn parse(&self, text: &str, _: &Path) -> Option<Self::Value> {
+        Some((!text.is_empty()).then(|| text.into()))
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.clone().unwrap_or_default()
+    }
+}
+
+/// Files or folders with colons between them, as in `PATH`.
+#[derive(Display)]
+#[display("a list of {_0}")]
+pub struct Paths(pub &'static str);
+
+impl Syntax for Paths {
     type Value = Vec<PathBuf>;
 
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
@@ -199,5 +216,23 @@ impl Syntax for PrefillSyntax {
             Prefill::Auto(limit) => format!("auto:{limit}"),
             Prefill::Fixed(tokens) => tokens.to_string(),
         }
+    }
+}
+
+/// A list that may be empty.
+#[derive(Display)]
+#[display("none, or {_0}")]
+pub struct OrNone(pub Numbers<Whole>);
+
+impl Syntax for OrNone {
+    type Value = Vec<usize>;
+
+    fn parse(&self, text: &str, base: &Path) -> Option<Vec<usize>> {
+        let is_empty = ["", "[]", "none"].iter().any(|word| word.eq_ignore_ascii_case(text));
+        if is_empty { Some(Vec::new()) } else { self.0.parse(text, base) }
+    }
+
+    fn show(&self, value: &Vec<usize>) -> String {
+        if value.is_empty() { "none".into() } else { self.0.show(value) }
     }
 }

@@ -5,8 +5,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::or_none::OrNone;
-use super::syntax::{Auto, Choice, Flag, Folders, Location, Prefill, PrefillSyntax, Real, Syntax, Whole, Wholes};
+use super::syntax::{
+    Auto, Choice, Flag, Location, Name, Numbers, OrNone, Paths, Prefill, PrefillSyntax, Real, Syntax, Whole,
+};
 use super::{Effect, Source};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +52,16 @@ pub enum KvChoice {
 
 const KV: Choice<KvChoice> =
     Choice(&[("auto", KvChoice::Auto), ("f32", KvChoice::F32), ("fp16", KvChoice::Fp16), ("int8", KvChoice::Int8)]);
+
+/// Which tokens' hidden states make an embedding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pooling {
+    Last,
+    Mean,
+    First,
+}
+
+const POOLING: Choice<Pooling> = Choice(&[("last", Pooling::Last), ("mean", Pooling::Mean), ("cls", Pooling::First)]);
 
 /// One row of the table, with its type erased.
 pub struct Definition {
@@ -103,20 +114,30 @@ settings! {
     /// A GGUF file with the model's MTP head, the draft model of speculative decoding, if the model's own file has
     /// none.
     mtp: Option<PathBuf> = "", Location, Same, for_model;
+    /// The name that responses and the server's list give the model, in place of the one in its file.
+    model_name: Option<String> = "", Name, Same, for_model;
+    /// A Jinja file to use in place of the model's own chat template.
+    chat_template: Option<PathBuf> = "", Location, Lossy, for_model;
+    /// LoRA adapters in GGUF, which are merged into the weights as the model loads.
+    lora: Vec<PathBuf> = "", Paths("files"), Lossy, for_model;
+    /// The strength of all adapters, or of each.
+    lora_scale: Vec<f32> = "1", Numbers(Real(-100.0..=100.0)), Lossy, for_model;
+    /// Which tokens make an embedding: the last, the mean of all, or the first. `auto` is what the model's file says.
+    pooling: Option<Pooling> = "auto", Auto(POOLING), Same, for_model;
 
     /// What computes. `auto` takes a GPU if one works, and otherwise says why and takes the CPU.
     backend: BackendChoice = "auto", BACKENDS, Rounding;
     /// Which GPU, as its driver counts them. Several of one vendor divide the layers; name the fastest last.
-    gpu: Vec<usize> = "0", Wholes(Whole(0..=255)), Same;
+    gpu: Vec<usize> = "0", Numbers(Whole(0..=255)), Same;
     /// With several GPUs, the first layer of each after the first. `auto` divides the layers as the VRAM is divided.
-    layer_split: Option<Vec<usize>> = "auto", Auto(Wholes(Whole(1..=1024))), Same, for_model;
+    layer_split: Option<Vec<usize>> = "auto", Auto(Numbers(Whole(1..=1024))), Same, for_model;
     /// Further GPUs of the same vendor that hold only experts, and compute them during a decode step while the first
     /// GPU computes its own.
-    expert_gpus: Vec<usize> = "none", OrNone(Wholes(Whole(0..=255))), Same;
+    expert_gpus: Vec<usize> = "none", OrNone(Numbers(Whole(0..=255))), Same;
     /// The folder of GPU kernels, with one folder per architecture. Unset, it is found beside the library.
     kernel_dir: Option<PathBuf> = "", Location, Same;
     /// Folders to search for the GPU's runtime libraries before the system's.
-    library_dirs: Vec<PathBuf> = "", Folders, Same;
+    library_dirs: Vec<PathBuf> = "", Paths("folders"), Same;
     /// CPU threads that compute. `auto` is one per physical core.
     threads: Option<usize> = "auto", Auto(Whole(1..=1024)), Same;
     /// The CPU's vector instructions. `auto` is the widest that it has.
@@ -156,6 +177,10 @@ settings! {
     prompt_cache: Option<usize> = "auto", Auto(Whole(0..=1024)), Rounding;
     /// RAM for the cached prefixes of conversations that have no slot, in MiB.
     parked_mib: usize = "2048", Whole(0..=16_777_216), Rounding;
+    /// A folder in which conversations are saved, so that they outlast the engine. Unset, none is written to disk.
+    conversation_dir: Option<PathBuf> = "", Location, Rounding;
+    /// The most that the saved conversations in that folder take, in MiB. The least recently used make room.
+    conversation_dir_mib: usize = "32768", Whole(1..=1_073_741_824), Rounding;
     /// Makes a request's text independent of any prefix that it resumes, and gives it seed 0 unless it has one.
     reproducible: bool = "false", Flag, Rounding;
 

@@ -14,6 +14,7 @@ use std::num::NonZero;
 use std::path::Path;
 use std::{panic, thread};
 
+pub(crate) use self::encode::encode;
 use self::layout::{Architecture, Care, Tensor};
 pub use self::safetensors::checkpoint_files;
 use self::safetensors::{Checkpoint, read_json};
@@ -146,7 +147,7 @@ fn convert_rows(tensor: &Tensor, format: Format, first: usize, out: &mut [u8]) -
         decode(source.format, &bytes, &mut values);
         let sound = values.iter().fold(true, |sound, value: &f32| sound & (value.abs() <= limit));
         ensure!(sound, File, "{}: {name} has a weight that is not finite or too large", source.shard.path.display());
-        encode::encode(format, &values, out);
+        encode(format, &values, out);
     }
     Ok(())
 }

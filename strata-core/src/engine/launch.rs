@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, channel};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use super::budget::Budget;
 use super::plan::{self, Files, Plan};
@@ -13,6 +14,9 @@ use super::worker::Worker;
 use crate::config::Settings;
 use crate::error::{ensure, error};
 use crate::{Log, Result};
+
+/// The least time between two reports of progress, but for the last.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
 
 enum News {
     Progress(u64, u64),
@@ -46,7 +50,7 @@ impl Loading {
             };
             let loaded = guard(|| {
                 let (model, plan) = plan::load(&files, &mut settings, &log, &progress)?;
-                Ok((Worker::new(model, &plan, settings.clone(), queue.clone(), log)?, plan))
+                Ok((Worker::new(model, files.fingerprint(), &plan, settings.clone(), queue.clone(), log)?, plan))
             });
             drop(files);
             let plan = loaded.as_ref().map(|(_, plan)| plan.clone()).map_err(Clone::clone);
@@ -65,12 +69,24 @@ impl Loading {
 
     /// Waits for the load, and tells `progress` of it on this thread. If that returns false, the load is cancelled.
     pub fn finish(self, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<(Thread, Plan, Arc<Budget>)> {
+        let mut report = |(done, total)| {
+            ensure!(progress(done, total), Cancelled, "the load was cancelled");
+            Ok(())
+        };
+        let mut next_report = Instant::now();
+        let mut unreported = None;
         for news in &self.news {
             match news {
-                News::Progress(done, total) => {
-                    ensure!(progress(done, total), Cancelled, "the load was cancelled");
+                News::Progress(done, total) => unreported = Some((done, total)),
+                News::Loaded(loaded) => {
+                    let (plan, budget) = loaded?;
+                    unreported.map_or(Ok(()), report)?;
+                    return Ok((self.thread, plan, budget));
                 }
-                News::Loaded(loaded) => return loaded.map(|(plan, budget)| (self.thread, plan, budget)),
+            }
+            if Instant::now() >= next_report {
+                unreported.take().map_or(Ok(()), &mut report)?;
+                next_report = Instant::now() + PROGRESS_INTERVAL;
             }
         }
         Err(error!(Internal, "the engine's thread ended during the load"))

@@ -6,15 +6,20 @@ mod budget;
 mod cards;
 pub(crate) mod demand;
 mod device;
+mod embed;
 mod estimate;
 mod event;
+mod info;
 mod launch;
+mod lora;
 mod memory;
 mod plan;
+mod pooling;
 mod prepare;
 mod queue;
 mod report;
 mod request;
+mod saved;
 mod score;
 mod self_check;
 mod stream;
@@ -22,8 +27,10 @@ mod tune;
 mod worker;
 
 pub use device::Device;
+pub use embed::{EmbedOptions, Embeddings};
 pub use estimate::{Estimate, Hardware, Offload};
 pub use event::{Done, Event, FinishReason, Timings, Token, Usage};
+pub use info::{Capabilities, ModelInfo};
 pub use plan::Plan;
 pub use queue::Statistics;
 pub use request::{Input, Request};
@@ -43,15 +50,11 @@ use self::plan::Files;
 use self::queue::{Job, Order, Task};
 use self::score::Scoring;
 use crate::config::Settings;
-use crate::decode::Sampling;
 use crate::error::{Detail, ensure, error};
 use crate::gguf::{Gguf, mistakes};
 use crate::prefill::Scope;
-use crate::text::{Language, Template, Tokenizer};
+use crate::text::{Language, Tokenizer};
 use crate::{Config, Log, Result};
-
-/// For a model whose file suggests none.
-const DEFAULT_TEMPERATURE: f32 = 0.7;
 
 /// A loaded model. Clones share it, and it is freed with the last clone or [`Stream`].
 ///
@@ -77,9 +80,9 @@ struct Inner {
     thread: Thread,
     plan: Plan,
     budget: Arc<Budget>,
-    language: Arc<Language>,
-    sampling: Sampling,
+    info: ModelInfo,
     reproducible: bool,
+    reuses_prefixes: bool,
     /// In bytes.
     longest_token: usize,
 }
@@ -90,24 +93,25 @@ impl Engine {
         Self::open_with(config, Log::default(), |_, _| true)
     }
 
-    /// Loads the config's model. `progress` is told the bytes loaded and in all, on this thread, and returns whether
-    /// to go on.
+    /// Loads the config's model. `progress` is told the bytes loaded and in all, on this thread and at most 20 times
+    /// a second, and returns whether to go on.
     pub fn open_with(config: &Config, log: Log, mut progress: impl FnMut(u64, u64) -> bool) -> Result<Self> {
         let settings = resolve(config, &log)?;
-        let files = Arc::new(Files::open(&settings)?);
-        let reproducible = settings.reproducible;
+        let mut files = Files::open(&settings)?;
         // This must end before the load measures the free memory, as its large stack counts against a resource limit.
-        let template = Template::from_gguf(&files.model);
-        let loading = Loading::start(files.clone(), settings, log.clone())?;
-        let language = Language::new(Tokenizer::from_gguf(&files.model)?, template);
-        let sampling = suggested_sampling(&files.model)?;
+        let template = info::choose_template(&mut files.model, config, &settings)?;
+        let files = Arc::new(files);
+        let loading = Loading::start(files.clone(), settings.clone(), log.clone())?;
+        let info = ModelInfo::new(&files.model, template, &settings)?;
         mistakes::unfinished_download(&files.model).into_iter().for_each(|warning| log.warn(warning));
         drop(files);
         let (thread, plan, budget) = loading.finish(&mut progress)?;
         log.info(format_args!("{} on {}, with a context of {}", plan.model, plan.device, plan.context));
-        let tokens = 0..language.tokenizer().vocabulary_size() as u32;
-        let longest_token = tokens.map(|token| language.tokenizer().bytes(token).len()).max().unwrap_or(0);
-        let inner = Inner { thread, plan, budget, language: Arc::new(language), sampling, reproducible, longest_token };
+        let tokens = 0..info.tokenizer().vocabulary_size() as u32;
+        let longest_token = tokens.map(|token| info.tokenizer().bytes(token).len()).max().unwrap_or(0);
+        let reuses_prefixes = settings.prompt_cache != Some(0);
+        let reproducible = settings.reproducible;
+        let inner = Inner { thread, plan, budget, info, reproducible, reuses_prefixes, longest_token };
         Ok(Self { inner: Arc::new(inner), scope: Scope::default() })
     }
 
@@ -123,17 +127,26 @@ impl Engine {
         &self.inner.plan
     }
 
+    /// What the model's file says: its keys, its chat template, its suggested sampling and what it can do.
+    pub fn info(&self) -> &ModelInfo {
+        &self.inner.info
+    }
+
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        self.inner.language.tokenizer()
+        self.inner.info.tokenizer()
     }
 
     pub(crate) fn scope(&self) -> Scope {
         self.scope
     }
 
+    fn salted_scope(&self, salt: Option<&str>) -> Scope {
+        salt.map_or(self.scope, |salt| self.scope.salted(salt))
+    }
+
     pub(crate) fn language(&self) -> &Arc<Language> {
-        &self.inner.language
+        &self.inner.info.language
     }
 
     /// The totals so far.
@@ -235,20 +248,6 @@ impl Tokenizer {
 fn resolve(config: &Config, log: &Log) -> Result<Settings> {
     config.warnings().for_each(|warning| log.warn(warning));
     config.resolve()
-}
-
-fn suggested_sampling(gguf: &Gguf) -> Result<Sampling> {
-    let number = |name: &str, most: f32| {
-        let value = gguf.get::<f32>(&format!("general.sampling.{name}"))?;
-        Ok::<_, crate::Error>(value.filter(|value| (0.0..=most).contains(value)))
-    };
-    Ok(Sampling {
-        temperature: number("temp", 100.0)?.unwrap_or(DEFAULT_TEMPERATURE),
-        top_k: number("top_k", f32::MAX)?.unwrap_or(0.0) as usize,
-        top_p: number("top_p", 1.0)?.unwrap_or(1.0),
-        min_p: number("min_p", 1.0)?.unwrap_or(0.0),
-        ..Sampling::default()
-    })
 }
 
 /// What these locks guard stays valid through a panic.

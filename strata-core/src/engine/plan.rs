@@ -1,8 +1,10 @@
 //! Chooses a backend for a model and says what the two will take. Planning and loading share this code.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 
 use super::cards;
+use super::lora::Adapters;
 use super::memory::{Fitter, Need};
 use crate::backend::{Capacity, Loader, Progress};
 use crate::config::{BackendChoice, Settings};
@@ -19,7 +21,7 @@ const AUTO_CONTEXT: usize = 32_768;
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The model's name, from its file.
+    /// The setting `model_name`, or else the name in the model's file.
     pub model: String,
     /// Its architecture, such as `qwen4exp`.
     pub architecture: String,
@@ -80,15 +82,29 @@ impl Plan {
 pub struct Files {
     pub model: Gguf,
     pub draft: Option<Gguf>,
+    adapters: Adapters,
 }
 
 impl Files {
     pub fn open(settings: &Settings) -> Result<Self> {
-        let model = Gguf::open(model_path(settings)?)?;
+        let mut model = Gguf::open(model_path(settings)?)?;
         mistakes::check_is_model(&model)?;
         let draft = settings.mtp.as_deref().filter(|_| settings.spec > 1).map(Gguf::open).transpose();
-        Ok(Self { model, draft: draft.map_err(|error| error.about("mtp"))? })
+        let adapters = Adapters::open(settings, &mut model)?;
+        Ok(Self { model, draft: draft.map_err(|error| error.about("mtp"))?, adapters })
     }
+
+    /// Tells these weights from others.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        [&self.model].into_iter().chain(&self.draft).for_each(|file| file.fingerprint(&mut hasher));
+        self.adapters.fingerprint(&mut hasher);
+        hasher.finish()
+    }
+}
+
+pub fn model_name(gguf: &Gguf, settings: &Settings) -> Result<String> {
+    settings.model_name.clone().map_or_else(|| gguf.name(), Ok)
 }
 
 pub fn model_path(settings: &Settings) -> Result<&Path> {
@@ -109,6 +125,7 @@ pub fn plan(files: &Files, settings: &mut Settings, log: &Log) -> Result<Plan> {
 
 /// [`plan`], and then the load.
 pub fn load(files: &Files, settings: &mut Settings, log: &Log, progress: Progress) -> Result<(Model, Plan)> {
+    files.adapters.merge(settings.threads, progress)?;
     let (model, plan) = Planner::new(files, settings, log, Some(progress))?.on_best_backend(settings)?;
     plan.check()?;
     Ok((model.expect("a model that fits is loaded"), plan))
@@ -174,7 +191,7 @@ impl<'a> Planner<'a> {
 
     /// Only if it succeeds does it set the settings that are `fitted`.
     fn on(&self, mut loader: Box<dyn Loader>, fitted: &mut Settings, on_gpu: bool) -> Result<(Option<Model>, Plan)> {
-        let Self { files: Files { model: gguf, draft }, fitter, .. } = self;
+        let Self { files: Files { model: gguf, draft, .. }, fitter, .. } = self;
         let key_bytes = [gguf].into_iter().chain(draft).map(Gguf::key_bytes).sum::<usize>() as u64;
         let mut settings = fitter.wishes.clone();
         let mut log = self.log.clone();
@@ -197,7 +214,7 @@ impl<'a> Planner<'a> {
             // The load has divided the VRAM that was free by then.
             need.footprint = loaded.insert(model.load(progress)?).backend().footprint();
         }
-        let name = gguf.name()?;
+        let name = model_name(gguf, &settings)?;
         *fitted = fitter.fit_caches(&need, &settings);
         let changes = fitter.changes(fitted);
         if missing_ram_bytes == 0 && !changes.is_empty() {

@@ -10,7 +10,7 @@ use super::request::Source;
 use super::stream::Channel;
 use super::{Engine, Inner, Request, Stream, demand};
 use crate::Result;
-use crate::decode::{Sampler, Sampling};
+use crate::decode::Sampler;
 use crate::text::{Cancellation, Chat, Prompt, Reply};
 
 /// An answer without `max_tokens` reserves RAM for this many tokens at first, and more as it goes.
@@ -40,14 +40,7 @@ impl Engine {
         cancellation: &Cancellation,
     ) -> Result<Prompt> {
         reservation.grow_to(demand::rendering(&source, request, usize::MAX))?;
-        let tokenizer = self.tokenizer();
-        Ok(match source {
-            Source::Chat(conversation) => self.language().render_until(&request.chat(conversation), cancellation)?,
-            Source::Text(text) => {
-                Prompt { text: text.into(), tokens: tokenizer.encode_prompt_until(text, cancellation)? }
-            }
-            Source::Tokens(tokens) => Prompt { text: tokenizer.decode(tokens, true)?, tokens: tokens.into() },
-        })
+        self.info().render_source(source, request, cancellation)
     }
 
     /// The queued job takes what it needs out of `reservation`.
@@ -58,7 +51,8 @@ impl Engine {
         reservation: &mut Reservation,
         cancellation: &Cancellation,
     ) -> Result<Stream> {
-        let Inner { thread, plan, language, sampling, longest_token, .. } = &*self.inner;
+        let Inner { thread, plan, info, longest_token, .. } = &*self.inner;
+        let language = self.language();
         request.check(plan.vocabulary)?;
         if let Source::Text(text) = source {
             language.tokenizer().check_length(text, plan.context)?;
@@ -77,13 +71,12 @@ impl Engine {
         let events = demand::events(request, prompt.len(), echoed_tokens + expected_tokens);
         reservation.grow_to(answering + events)?;
         let channel = Arc::new(Channel::new(reservation.split_off(events)));
-        let seed = self.default_seed();
-        let sampler = Sampler::new(request.sampling(&Sampling { seed, ..sampling.clone() }), &prompt);
+        let sampler = Sampler::new(request.sampling(&info.sampling(self.default_seed())), &prompt);
         let reservation = reservation.split_off(answering);
         let mut answer =
             Answer::new(request, language.clone(), sampler, reply, context_left, channel.clone(), reservation);
         answer.echo = echo;
-        let scope = request.cache_salt.as_ref().map_or(self.scope, |salt| self.scope.salted(salt));
+        let scope = self.salted_scope(request.cache_salt.as_deref());
         self.enqueue(scope, prompt, Task::Answer(Box::new(answer)))?;
         Ok(Stream::new(channel, self.clone()))
     }

@@ -1,6 +1,7 @@
 //! What an engine's callers and its worker share: the requests that wait, and the totals.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::SyncSender;
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use super::answer::Answer;
 use super::lock;
+use super::pooling::Embedding;
 use super::score::Scoring;
 use crate::error::ensure;
 use crate::prefill::Scope;
@@ -27,7 +29,7 @@ pub struct Statistics {
     pub answers: u64,
     /// Requests that ended in an error after they were accepted.
     pub failures: u64,
-    /// Tokens in the prompts of those answers.
+    /// Tokens in the prompts of those answers, and in the inputs of embeddings.
     pub prompt_tokens: u64,
     /// Of those, found in the cache.
     pub cached_tokens: u64,
@@ -57,26 +59,42 @@ pub struct Statistics {
 pub enum Task {
     Answer(Box<Answer>),
     Score(Box<Scoring>),
+    Embed(Box<Embedding>),
+    Save(Transfer),
+    /// It has no prompt, and only needs a free slot.
+    Restore(Transfer),
 }
 
 impl Task {
     pub fn cancelled(&self) -> Option<&AtomicBool> {
         match self {
             Self::Answer(answer) => Some(answer.channel.cancelled()),
-            Self::Score(_) => None,
+            Self::Score(_) | Self::Embed(_) | Self::Save(_) | Self::Restore(_) => None,
         }
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.cancelled().is_some_and(|flag| flag.load(Ordering::Relaxed))
+        match self {
+            Self::Embed(embedding) => embedding.cancellation.is_cancelled(),
+            _ => self.cancelled().is_some_and(|flag| flag.load(Ordering::Relaxed)),
+        }
     }
 
     pub fn fail(self, error: Error) {
         match self {
             Self::Answer(answer) => answer.channel.end(Err(error)),
             Self::Score(scoring) => scoring.end(Err(error)),
+            Self::Embed(embedding) => embedding.end(Err(error)),
+            Self::Save(transfer) | Self::Restore(transfer) => _ = transfer.reply.send(Err(error)),
         }
     }
+}
+
+/// A call to save a conversation to a file, or to restore one from it.
+pub struct Transfer {
+    pub path: PathBuf,
+    /// Takes the number of its tokens.
+    pub reply: SyncSender<Result<usize>>,
 }
 
 pub struct Job {
@@ -120,6 +138,16 @@ impl Queue {
         state.jobs.push_back(job);
         self.changed.notify_one();
         Ok(())
+    }
+
+    /// Sends an active request to the back with its next prompt. It keeps its share of the capacity.
+    pub fn push_again(&self, job: Job) {
+        let mut state = lock(&self.state);
+        state.statistics.active -= 1;
+        match state.closed.clone() {
+            Some(reason) => job.task.fail(reason),
+            None => state.jobs.push_back(job),
+        }
     }
 
     /// Whether a job would be taken now, so that none is prepared in vain.

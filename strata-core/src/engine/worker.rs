@@ -6,12 +6,15 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
-use super::queue::{Job, Order, Queue, Task};
+use super::pooling::Embedding;
+use super::queue::{Job, Order, Queue, Task, Transfer};
+use super::saved::{self, Identity, Occasion, SavedFile, Store};
 use super::stream::Channel;
 use super::{Done, Plan, report};
 use crate::backend::Counters;
 use crate::config::Settings;
 use crate::decode::{Decoder, Sequence, Writer};
+use crate::error::ensure;
 use crate::model::Model;
 use crate::prefill::{Cache, Chunking, Conversation, Prefill};
 use crate::{Error, ErrorKind, Log, Result};
@@ -20,6 +23,8 @@ use crate::{Error, ErrorKind, Log, Result};
 /// this long, they get a turn of `DECODE_SHARE` times as long.
 const LONGEST_STALL: Duration = Duration::from_millis(500);
 const DECODE_SHARE: f32 = 0.33;
+/// Conversations are saved after so long without a request, which lets an agent's quick turns pass.
+const IDLE_BEFORE_SAVING: Duration = Duration::from_secs(2);
 
 pub struct Worker {
     model: Model,
@@ -27,6 +32,10 @@ pub struct Worker {
     settings: Settings,
     log: Log,
     cache: Cache,
+    identity: Identity,
+    store: Option<Store>,
+    /// Whether a request has ended since the store last saved.
+    has_unsaved: bool,
     chunking: Chunking,
     decoder: Decoder,
     /// Prompts take turns, a pass at a time.
@@ -44,12 +53,27 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(mut model: Model, plan: &Plan, settings: Settings, queue: Arc<Queue>, log: Log) -> Result<Self> {
+    /// `fingerprint` is that of the model's files.
+    pub fn new(
+        mut model: Model,
+        fingerprint: u64,
+        plan: &Plan,
+        settings: Settings,
+        queue: Arc<Queue>,
+        log: Log,
+    ) -> Result<Self> {
+        let identity = Identity::new(fingerprint, plan, &settings, model.backend())?;
+        let limit = (settings.conversation_dir_mib as u64) << 20;
+        let folder = settings.conversation_dir.as_deref().filter(|_| settings.prompt_cache != Some(0));
+        let store = folder.map(|folder| Store::open(folder, limit, identity.clone(), log.clone())).transpose()?;
         let chunking = Chunking::new(&settings, model.backend().max_rows());
         Ok(Self {
             cache: Cache::new(&settings, chunking, model.backend(), plan.on_gpu)?,
             decoder: Decoder::new(&settings),
             counters: vec![Counters::default(); settings.parallel],
+            identity,
+            store,
+            has_unsaved: false,
             model,
             queue,
             settings,
@@ -74,7 +98,13 @@ impl Worker {
             {
                 self.admit(job);
             }
-            self.queue.check_open()?;
+            if let Err(reason) = self.queue.check_open() {
+                if reason.kind() == ErrorKind::Cancelled {
+                    self.retire();
+                    self.save_all(Occasion::Last);
+                }
+                return Err(reason);
+            }
             if self.prefills.is_empty() && self.sequences.is_empty() {
                 self.idle();
             } else if self.sequences.is_empty() || self.turn.is_zero() && !self.prefills.is_empty() {
@@ -104,6 +134,12 @@ impl Worker {
         if !self.vram_released {
             self.model.backend().rest();
         }
+        if self.has_unsaved {
+            if !self.queue.wait(IDLE_BEFORE_SAVING) {
+                self.save_all(Occasion::Routine);
+            }
+            return;
+        }
         let seconds = Some(self.settings.release_after_s).filter(|&seconds| seconds > 0 && !self.vram_released);
         if !self.queue.wait(seconds.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds as u64)))
             && let Err(error) = self.set_vram_released(true)
@@ -112,9 +148,28 @@ impl Worker {
         }
     }
 
+    /// Saves conversations in `conversation_dir`. An idle engine stops at once for a request.
+    fn save_all(&mut self, occasion: Occasion) {
+        let Some(store) = &mut self.store else { return };
+        let go_on = || {
+            let may_go_on = matches!(occasion, Occasion::Last) || !self.queue.wait(Duration::ZERO);
+            ensure!(may_go_on, Cancelled, "a request has come");
+            Ok(())
+        };
+        match store.save_all(self.cache.exports(), self.model.backend(), occasion, go_on) {
+            Err(error) if error.kind() == ErrorKind::Cancelled => return,
+            Err(error) => self.contain(&error),
+            Ok(()) => {}
+        }
+        self.has_unsaved = false;
+    }
+
     fn set_vram_released(&mut self, release: bool) -> Result<()> {
         if release == self.vram_released {
             return Ok(());
+        }
+        if release {
+            self.save_all(Occasion::Last);
         }
         let backend = self.model.backend();
         let outcome = if release {
@@ -143,17 +198,66 @@ impl Worker {
         if let Err(error) = self.model.check_files().and_then(|()| self.set_vram_released(false)) {
             return self.fail(None, task, error);
         }
-        let reusable = first_output(&task, tokens);
+        let reusable = match task {
+            Task::Restore(transfer) => return self.restore(transfer),
+            // A pooled state needs every position, and must not depend on earlier requests.
+            Task::Embed(_) => 0,
+            _ => first_output(&task, tokens).min(tokens - 1),
+        };
         let prefill = self.prefills.iter().map(|(prefill, _)| &prefill.conversation);
         let busy: Vec<_> = prefill.chain(self.sequences.iter().map(|sequence| &sequence.conversation)).collect();
-        match self.cache.begin(self.model.backend(), scope, (prompt, reusable), &turn_ends, &busy) {
-            Ok(prefill) => {
-                if let Task::Answer(answer) = &mut task {
-                    answer.start(started, tokens, prefill.cached);
+        let backend = self.model.backend();
+        let restored = self.store.as_mut().map_or(Ok(()), |store| {
+            store.save_all(self.cache.displaced_by(scope, &prompt), backend, Occasion::Routine, || Ok(()))?;
+            let cached = self.cache.cached(scope, &prompt[..reusable], &busy);
+            store.restore_best(&mut self.cache, backend, (scope, &prompt[..reusable]), cached)
+        });
+        match restored.and_then(|()| self.cache.begin(backend, scope, (prompt, reusable), &turn_ends, &busy)) {
+            Ok(mut prefill) => {
+                match &mut task {
+                    Task::Answer(answer) => answer.start(started, tokens, prefill.cached),
+                    Task::Save(_) => self.cache.expect_return(&mut prefill, &turn_ends),
+                    _ => {}
                 }
                 self.prefills.push_back((prefill, task));
             }
             Err(error) => self.fail(None, task, error),
+        }
+    }
+
+    fn restore(&mut self, transfer: Transfer) {
+        let restored = SavedFile::open(&transfer.path, &self.identity).and_then(|file| {
+            let tokens = file.prefix.tokens.len();
+            file.restore(&mut self.cache, self.model.backend(), tokens).map(|()| tokens)
+        });
+        match restored {
+            Ok(tokens) => {
+                self.queue.count(|totals| totals.active -= 1);
+                transfer.reply.send(Ok(tokens)).ok();
+            }
+            Err(error) => self.fail(None, Task::Restore(transfer), error),
+        }
+    }
+
+    fn save(&mut self, conversation: Conversation, Transfer { path, reply }: Transfer) {
+        let export = self.cache.export(&conversation);
+        let saved = saved::write(&path, &self.identity, &export, self.model.backend(), || Ok(()));
+        self.release(conversation);
+        let saved = saved.inspect_err(|error| self.contain(error));
+        reply.send(saved.map(|()| export.prefix.tokens.len())).ok();
+    }
+
+    /// After each input of a batch, other requests get a turn.
+    fn embed_next(&mut self, mut conversation: Conversation, mut embedding: Box<Embedding>) {
+        let scope = conversation.scope;
+        self.queue.count(|totals| totals.prompt_tokens += conversation.held as u64);
+        conversation.clear();
+        if let Some(prompt) = embedding.next_input() {
+            self.cache.end(conversation);
+            self.queue.push_again(Job { scope, prompt, turn_ends: Vec::new(), task: Task::Embed(embedding) });
+        } else {
+            self.release(conversation);
+            embedding.end(Ok(()));
         }
     }
 
@@ -167,6 +271,10 @@ impl Worker {
         let rows = prefill.pass(&mut self.model, chunking, first_output, task.cancelled()).and_then(|pass| {
             match task {
                 Task::Score(scoring) => scoring.follow(&mut self.model, prefill, pass.clone())?,
+                Task::Embed(embedding) => {
+                    embedding.follow(&mut self.model, prefill.conversation.tokens.len(), pass.clone())?;
+                }
+                Task::Save(_) | Task::Restore(_) => prefill.remember(&mut self.model, pass.start)?,
                 Task::Answer(answer) => {
                     answer.follow(&mut self.model, &prefill.conversation.tokens, pass.clone())?;
                     if !prefill.is_done() || answer.remaining() == 0 {
@@ -191,6 +299,9 @@ impl Worker {
                 self.release(prefill.conversation);
                 scoring.end(Ok(()));
             }
+            (Ok(_), Task::Embed(embedding)) => self.embed_next(prefill.conversation, embedding),
+            (Ok(_), Task::Save(transfer)) => self.save(prefill.conversation, transfer),
+            (Ok(_), Task::Restore(_)) => unreachable!("it ends as it is admitted"),
             (Ok(rows), Task::Answer(answer)) => {
                 self.counters[prefill.conversation.slot] = self.model.backend().counters();
                 let sequence = self.sequences.push_mut(Sequence::new(prefill.conversation, *answer));
@@ -258,6 +369,7 @@ impl Worker {
     }
 
     fn release(&mut self, conversation: Conversation) {
+        self.has_unsaved = self.store.is_some();
         self.cache.end(conversation);
         self.queue.count(|totals| totals.active -= 1);
     }
@@ -312,5 +424,6 @@ fn first_output(task: &Task, tokens: usize) -> usize {
         Task::Answer(answer) if answer.scores_prompt => 0,
         Task::Answer(_) => tokens - 1,
         Task::Score(scoring) => scoring.options.first,
+        Task::Embed(_) | Task::Save(_) | Task::Restore(_) => tokens,
     }
 }

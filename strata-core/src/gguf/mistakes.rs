@@ -49,7 +49,7 @@ pub fn check_is_model(gguf: &Gguf) -> Result<()> {
     let has_tensor = |part| gguf.tensor_names().any(|name| name.contains(part));
     let [kind, architecture] = ["general.type", "general.architecture"].map(|key| gguf.get::<String>(key));
     let what = match (kind?.as_deref(), architecture?.as_deref()) {
-        (Some("adapter"), _) => "an adapter, which Strata does not apply; give a model with it merged in",
+        (Some("adapter"), _) => "an adapter; give it as `lora`, beside its model",
         (Some("imatrix"), _) => "an importance matrix for quantising; give the model's own file",
         (Some("mmproj"), _) | (_, Some("clip")) => {
             "a vision encoder, which Strata does not use; give the model's own file"

@@ -12,6 +12,7 @@ mod value;
 mod writer;
 
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -40,6 +41,8 @@ pub struct Gguf {
     keys: HashMap<String, Value>,
     tensors: HashMap<String, (Arc<Shard>, TensorEntry)>,
     snapshots: Vec<Arc<Snapshot>>,
+    /// These stand in for the files' own.
+    replaced: HashMap<String, Tensor>,
 }
 
 impl Gguf {
@@ -47,7 +50,7 @@ impl Gguf {
     pub fn open(path: &Path) -> Result<Self> {
         let mut headers = split::gather(Header::read(path)?)?;
         let keys = std::mem::take(&mut headers[0].keys);
-        let mut gguf = Self { keys, tensors: HashMap::new(), snapshots: Vec::new() };
+        let mut gguf = Self { keys, tensors: HashMap::new(), snapshots: Vec::new(), replaced: HashMap::new() };
         for Header { snapshot, tensors, .. } in headers {
             let path = snapshot.shard.path.display();
             for (name, entry) in tensors {
@@ -93,6 +96,28 @@ impl Gguf {
         (&self.keys, self.tensors.keys())
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.keys.iter().map(|(name, value)| (name.as_str(), value))
+    }
+
+    /// Changes a key, but not the file.
+    pub fn replace_key(&mut self, name: &str, value: Value) {
+        self.keys.insert(name.into(), value);
+    }
+
+    /// Changes where a tensor is read, but not the file.
+    pub fn replace_tensor(&mut self, name: &str, tensor: Tensor) {
+        self.replaced.insert(name.into(), tensor);
+    }
+
+    /// Tells these files from others without reading them all. How text becomes tokens does not count.
+    pub fn fingerprint(&self, hasher: &mut impl Hasher) {
+        self.snapshots.iter().for_each(|file| file.fingerprint(hasher));
+        let mut keys = Vec::from_iter(self.keys().filter(|(name, _)| !name.starts_with("tokenizer.")));
+        keys.sort_unstable_by_key(|&(name, _)| name);
+        format!("{keys:?}").hash(hasher);
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.keys.contains_key(key)
     }
@@ -121,6 +146,9 @@ impl Gguf {
 
     /// The tensor of that name in any shard. One in a format that Strata does not read is an error.
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        if let Some(tensor) = self.replaced.get(name) {
+            return Ok(Some(tensor.clone()));
+        }
         let Some((shard, entry)) = self.tensors.get(name) else { return Ok(None) };
         let format = entry.format().map_err(|error| error.about(format!("{}: tensor {name}", shard.path.display())))?;
         let columns = entry.shape.first().copied().unwrap_or(1);

@@ -1,7 +1,7 @@
 //! Notices that an open file has been written to. One that is renamed, replaced or deleted keeps its contents.
 
 use std::fs::{File, Metadata};
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -49,6 +49,10 @@ impl Snapshot {
         let is_stale = self.is_stale.fetch_or(!matches, Ordering::Relaxed) || !matches;
         ensure!(!is_stale, File, "{path}: the file was changed while it was in use; start again once it is whole");
         Ok(())
+    }
+
+    pub(super) fn fingerprint(&self, hasher: &mut impl Hasher) {
+        (self.length, self.modified, self.samples).hash(hasher);
     }
 
     fn matches(&self) -> io::Result<bool> {

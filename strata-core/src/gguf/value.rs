@@ -38,6 +38,17 @@ macro_rules! values {
                 }
             }
 
+            /// A list of more than `most_items` is null.
+            pub fn to_json(&self, most_items: usize) -> serde_json::Value {
+                match self {
+                    $(Self::$name(number) => number.to_string().parse().unwrap_or_default(),)+
+                    Self::Bool(flag) => (*flag).into(),
+                    Self::String(text) => text.as_str().into(),
+                    Self::Array(items) if items.len() > most_items => serde_json::Value::Null,
+                    Self::Array(items) => items.iter().map(|item| item.to_json(most_items)).collect(),
+                }
+            }
+
             pub(super) fn type_id(&self) -> u32 {
                 match self {
                     $(Self::$name(_) => $id,)+

@@ -215,6 +215,13 @@ impl Model {
         self.run(Stage::Head, outputs, None)
     }
 
+    /// What the output matrix would read for the first rows of the last target pass, one after another.
+    pub fn hidden_states(&mut self, rows: usize) -> Result<Vec<f32>> {
+        let hidden = self.bound.target.hidden;
+        let mut states = vec![0.0; rows * hidden.width];
+        self.backend.read_buffer(hidden, &mut states).map(|()| states)
+    }
+
     /// Runs the MTP head. The row at a position takes the token after that position, and the hidden state of
     /// row `source` in the last target pass (`Stage::Draft`) or the last draft pass that had outputs (`Stage::Chain`).
     pub fn draft(&mut self, stage: Stage, rows: &[(Row, u32)], outputs: Range<usize>) -> Result<()> {

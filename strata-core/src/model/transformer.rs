@@ -95,7 +95,7 @@ pub struct Stack {
     pub residual: Buffer,
     output: Input,
     /// What the output matrix reads.
-    hidden: Buffer,
+    pub hidden: Buffer,
     head: Head,
     pub branch_scale: f32,
     /// A branch's input and output, and that output after its norm.

@@ -57,13 +57,13 @@ impl Origin {
 
 pub struct Cache {
     /// The conversations of the free slots, the least recent first.
-    idle: Vec<Conversation>,
-    parked: ParkedList,
+    pub(super) idle: Vec<Conversation>,
+    pub(super) parked: ParkedList,
     chunking: Chunking,
     /// Whether the model has state that cannot be rewound.
-    recurrent: bool,
+    pub(super) recurrent: bool,
     /// 0 turns all reuse off.
-    most_checkpoints: usize,
+    pub(super) most_checkpoints: usize,
     /// The fewest tokens between two checkpoints.
     gap: usize,
     /// On a GPU, copying state out is slow beside reading a prompt, so a raw prompt must first show that it returns.
@@ -122,11 +122,10 @@ impl Cache {
         busy: &[&Conversation],
     ) -> Result<Prefill> {
         let reusable = &prompt[..if self.most_checkpoints == 0 { 0 } else { reusable }];
-        let places = (0..self.parked.list.len()).map(Place::Parked).chain((0..busy.len()).map(Place::Busy));
         let mut cached = 0;
         let mut source = Place::Idle(0);
         let mut branch = 0;
-        for place in places.chain((0..self.idle.len()).map(Place::Idle)) {
+        for place in self.places(busy) {
             let shared = self.at(place, busy).shared_with(scope, reusable);
             let position = self.resumable(place, busy, shared);
             if position > 0 && (position, place) > (cached, source) {
@@ -169,6 +168,19 @@ impl Cache {
         Ok(Prefill { conversation, cached, marks, most_checkpoints: self.most_checkpoints })
     }
 
+    /// How many of a prompt's tokens would need no prefill.
+    pub fn cached(&self, scope: Scope, prompt: &[u32], busy: &[&Conversation]) -> usize {
+        let resumable = |place| self.resumable(place, busy, self.at(place, busy).shared_with(scope, prompt));
+        self.places(busy).map(resumable).max().unwrap_or(0)
+    }
+
+    /// Gives a prompt that is known to return the checkpoints that it would else have to earn.
+    pub fn expect_return(&self, prefill: &mut Prefill, turn_ends: &[usize]) {
+        if !std::mem::replace(&mut prefill.conversation.promising, true) {
+            prefill.marks = self.marks(&prefill.conversation, 0, turn_ends);
+        }
+    }
+
     /// Frees a conversation's slot. What it holds stays until the slot is needed.
     pub fn end(&mut self, conversation: Conversation) {
         self.idle.insert(if conversation.held == 0 { 0 } else { self.idle.len() }, conversation);
@@ -186,13 +198,15 @@ impl Cache {
 
     /// Empties the free slots, and parks what they held.
     pub fn vacate(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        for index in 0..self.idle.len() {
-            let slot = self.idle[index].slot;
-            let empty = Conversation { slot, ..Conversation::default() };
-            let evicted = std::mem::replace(&mut self.idle[index], empty.clone());
-            if evicted.held > 0 && self.most_checkpoints > 0 {
-                self.swap(backend, Some(evicted), Origin::Slot { slot, held: 0 }, &empty)?;
-            }
+        (0..self.idle.len()).try_for_each(|index| self.vacate_slot(backend, index))
+    }
+
+    pub(super) fn vacate_slot(&mut self, backend: &mut dyn Backend, index: usize) -> Result<()> {
+        let slot = self.idle[index].slot;
+        let empty = Conversation { slot, ..Conversation::default() };
+        let evicted = std::mem::replace(&mut self.idle[index], empty.clone());
+        if evicted.held > 0 && self.most_checkpoints > 0 {
+            self.swap(backend, Some(evicted), Origin::Slot { slot, held: 0 }, &empty)?;
         }
         Ok(())
     }
@@ -201,6 +215,16 @@ impl Cache {
     pub fn clear(&mut self) {
         self.idle.iter_mut().for_each(Conversation::clear);
         self.parked.list.clear();
+    }
+
+    fn places(&self, busy: &[&Conversation]) -> impl Iterator<Item = Place> + use<> {
+        let parked = (0..self.parked.list.len()).map(Place::Parked);
+        parked.chain((0..busy.len()).map(Place::Busy)).chain((0..self.idle.len()).map(Place::Idle))
+    }
+
+    /// How many of the `shared` tokens may be resumed. With `reproducible`, only those that change no bit.
+    pub(super) fn exact_limit(&self, shared: usize, aligned: usize) -> usize {
+        if self.chunking.reproducible { self.chunking.cut_before(shared.min(aligned)) } else { shared }
     }
 
     fn at<'a>(&'a self, place: Place, busy: &[&'a Conversation]) -> &'a Conversation {
@@ -214,11 +238,7 @@ impl Cache {
     /// The furthest position, up to `shared`, from which a conversation can go on.
     fn resumable(&self, place: Place, busy: &[&Conversation], shared: usize) -> usize {
         let conversation = self.at(place, busy);
-        let limit = if self.chunking.reproducible {
-            self.chunking.cut_before(shared.min(conversation.aligned))
-        } else {
-            shared
-        };
+        let limit = self.exact_limit(shared, conversation.aligned);
         match place {
             Place::Parked(index) if self.parked.list[index].pages.is_empty() => 0,
             Place::Busy(_) | Place::Idle(_) if limit == conversation.held => limit,

@@ -20,7 +20,7 @@ pub struct Conversation {
     /// How many of the tokens the slot's state covers.
     pub held: usize,
     /// To a prompt of any other scope, the conversation has no token in common with it.
-    pub(super) scope: Scope,
+    pub scope: Scope,
     /// How many were read as a prompt from the start, as `reproducible` would read them again.
     pub(super) aligned: usize,
     /// A prompt that shares this many tokens carries the conversation on. Any other is a branch or a stranger.

@@ -5,11 +5,13 @@ mod chunking;
 mod conversation;
 mod parked;
 mod scope;
+mod transfer;
 
 pub use cache::Cache;
 pub use chunking::Chunking;
 pub use conversation::Conversation;
 pub use scope::Scope;
+pub use transfer::{Export, Prefix};
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;

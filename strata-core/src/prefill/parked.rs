@@ -34,11 +34,14 @@ impl ParkedList {
     /// Drops the oldest until those that are coming fit too. It goes before their pages are filled, so that the
     /// budget also holds meanwhile.
     pub fn make_room(&mut self, coming: &[&Parked]) {
-        while !self.list.is_empty()
-            && (self.list.len() + coming.len() > MOST_PARKED
-                || !self.fits(self.list.iter().chain(coming.iter().copied())))
-        {
-            self.list.remove(0);
-        }
+        self.list.drain(..self.excess(coming));
+    }
+
+    /// How many of the oldest must go for those that are coming.
+    pub fn excess(&self, coming: &[&Parked]) -> usize {
+        let has_room = |rest: &[Parked]| {
+            rest.len() + coming.len() <= MOST_PARKED && self.fits(rest.iter().chain(coming.iter().copied()))
+        };
+        (0..self.list.len()).find(|&oldest| has_room(&self.list[oldest..])).unwrap_or(self.list.len())
     }
 }

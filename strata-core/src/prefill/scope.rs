@@ -1,10 +1,11 @@
 //! Which requests may reuse each other's prefixes.
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Only prompts of equal scopes share anything. It is a hash, so that a name of any length takes the same room, and
-/// no choice of names leads into another scope.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+/// no choice of names leads into another scope. The default is that of an engine as it opens.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scope([u8; 32]);
 
 impl Scope {
@@ -14,7 +15,7 @@ impl Scope {
     }
 
     /// The scope that a request's salt picks within this one. A client chooses it, so it never equals a named one.
-    pub fn salted(self, salt: &str) -> Self {
+    pub(crate) fn salted(self, salt: &str) -> Self {
         self.child(b's', salt)
     }
 

@@ -21,16 +21,20 @@
 mod anthropic;
 mod api;
 mod content;
+mod embeddings;
 mod encoder;
 mod error;
 mod fields;
 mod json;
 mod openai;
 mod options;
+mod prompts;
 mod responses;
+mod routing;
 mod submission;
 #[cfg(test)]
 mod tests;
+mod to_json;
 mod tokens;
 mod tool_choice;
 mod unsupported;
@@ -41,6 +45,7 @@ pub use error::ApiError;
 pub use json::parse_json;
 pub use openai::{Response, ResponseJson};
 pub use responses::ResponseStore;
+pub use routing::requested_model;
 pub use submission::Submission;
 
 pub use crate::text::Cancellation;

@@ -17,7 +17,7 @@ use crate::{Engine, ErrorKind, Input, Prompt, Request, Result, Stream};
 /// until this is dropped.
 pub struct Submission {
     pub(super) engine: Engine,
-    reservation: Reservation,
+    pub(super) reservation: Reservation,
     pub(super) cancellation: Cancellation,
     store: ResponseStore,
 }
@@ -190,7 +190,7 @@ impl Api {
     }
 }
 
-fn source(request: &Request) -> Result<Source<'_>> {
+pub(super) fn source(request: &Request) -> Result<Source<'_>> {
     Ok(match &request.input {
         Input::Chat(_) | Input::Messages(_) => Source::Chat(request.conversation()?),
         Input::Text(text) => Source::Text(text),
