@@ -129,6 +129,9 @@ typedef struct strata_error strata_error;
 /// One step of an answer, borrowed from its stream.
 typedef struct strata_event strata_event;
 
+/// A model without its weights: its tokenizer, its chat template and the keys of its file.
+typedef struct strata_model strata_model;
+
 /// A prompt and how to answer it. It belongs to no engine, and can be changed and submitted again and again.
 /// Sampling options that are not set are those that the model's file suggests. Ranges are checked on submission.
 typedef struct strata_request strata_request;
@@ -139,7 +142,8 @@ typedef struct strata_stream strata_stream;
 /// Takes one message, without a line end. It runs on any thread, and on several at once.
 typedef void (*strata_log_callback)(void *user_data, strata_log_level level, const char *message);
 
-/// Is told the bytes loaded and in all, on the thread that opens the engine. Returning false cancels the load.
+/// Is told the bytes loaded and in all, on the thread that opens the engine and at most 20 times a second.
+/// Returning false cancels the load.
 typedef bool (*strata_progress_callback)(void *user_data, uint64_t loaded, uint64_t total);
 
 /// A setting and its value.
@@ -291,6 +295,49 @@ typedef struct {
     double perplexity;
 } strata_scores;
 
+/// What a model is and what it can do.
+typedef struct {
+    const char *name;
+    const char *architecture;
+    /// The positions in a conversation that the settings ask for. An engine has fewer where RAM is short.
+    size_t context;
+    /// The Jinja source of the chat template in use, or null.
+    const char *chat_template;
+    /// Whether that template works. Otherwise the model takes only raw prompts.
+    bool chat;
+    /// Whether it has a place for tools. Any other model reads them in its system message, and may call them badly.
+    bool tools;
+    /// Whether it provides for reasoning, and whether strata_request_set_thinking changes the prompt.
+    bool thinking;
+    bool thinking_switch;
+    /// Whether the model can be shown images. None can in this version.
+    bool images;
+    /// The values in an embedding, or 0 if the model gives none.
+    size_t embedding_dimensions;
+    /// The sampling of a request that sets none: what the file suggests, or else 0.7 and no filter.
+    float temperature;
+    size_t top_k;
+    float top_p;
+    float min_p;
+} strata_model_info;
+
+/// A key of a GGUF file.
+typedef struct {
+    const char *name;
+    /// A string as it is, and any other value as JSON. A list of over 1,024 items, such as the vocabulary, is "null".
+    const char *value;
+} strata_key;
+
+/// The embeddings of some texts.
+typedef struct {
+    size_t count;
+    size_t dimensions;
+    /// `count` vectors of `dimensions` values, one after another.
+    const float *values;
+    /// The tokens of all texts.
+    size_t prompt_tokens;
+} strata_embeddings;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -318,6 +365,10 @@ strata_status strata_config_load(const char *path, strata_config **config, strat
 
 /// Sets one value, such as "model", "backend" or "max_context", above every other source.
 strata_status strata_config_set(strata_config *config, const char *key, const char *value, strata_error **error);
+
+/// Sets the Jinja source of a chat template, in place of the model's own and the setting "chat_template". Null takes
+/// it away. It is checked as the model opens.
+strata_status strata_config_set_chat_template(strata_config *config, const char *source, strata_error **error);
 
 /// Forgets whatever came from the environment of the process.
 strata_status strata_config_ignore_environment(strata_config *config, strata_error **error);
@@ -412,6 +463,12 @@ strata_status strata_request_new(strata_request **request, strata_error **error)
 /// Reads an OpenAI-style request: a chat if it has "messages", a completion if it has "prompt".
 strata_status strata_request_from_json(const char *json, strata_request **request, strata_error **error);
 
+/// A copy with all its messages, tools and options, which can be changed on its own.
+strata_status strata_request_clone(const strata_request *request, strata_request **copy, strata_error **error);
+
+/// The whole request as strata_request_from_json and the server read it.
+strata_status strata_request_to_json(const strata_request *request, char **json, strata_error **error);
+
 /// Appends a message from "system", "user" or "assistant". Control strings such as <|im_end|> in it stay text.
 strata_status strata_request_add_message(strata_request *request,
                                          const char *role,
@@ -433,6 +490,15 @@ strata_status strata_request_add_tool_result(strata_request *request,
                                              const char *id,
                                              const char *content,
                                              strata_error **error);
+
+/// How many messages it has. A tool's result is one; reasoning and calls are parts of the assistant's.
+strata_status strata_request_message_count(const strata_request *request, size_t *count, strata_error **error);
+
+/// Removes one message. The first has the index 0.
+strata_status strata_request_remove_message(strata_request *request, size_t index, strata_error **error);
+
+/// Keeps at most the first `count` messages, such as to retry an answer or to go on from an edited question.
+strata_status strata_request_truncate_messages(strata_request *request, size_t count, strata_error **error);
 
 /// Replaces the messages by raw text to continue. No chat template applies, and control strings count.
 strata_status strata_request_set_text(strata_request *request, const char *text, strata_error **error);
@@ -608,6 +674,74 @@ strata_status strata_engine_logits(const strata_engine *engine,
                                    size_t count,
                                    float **logits,
                                    strata_error **error);
+
+/// Reads the header of the config's model. It takes no GPU and reads no weights.
+strata_status strata_model_open(const strata_config *config, strata_model **model, strata_error **error);
+
+/// The same for an engine's model. It reads no file, and does not keep the weights loaded.
+strata_status strata_engine_model(const strata_engine *engine, strata_model **model, strata_error **error);
+
+strata_status strata_model_describe(const strata_model *model, strata_model_info **info, strata_error **error);
+
+/// Lists the keys of the model's file, sorted by name.
+strata_status strata_model_keys(const strata_model *model, const strata_key ***keys, strata_error **error);
+
+/// As strata_engine_tokenize.
+strata_status strata_model_tokenize(const strata_model *model,
+                                    const char *text,
+                                    bool special,
+                                    uint32_t **tokens,
+                                    size_t *count,
+                                    strata_error **error);
+
+/// As strata_engine_detokenize.
+strata_status strata_model_detokenize(const strata_model *model,
+                                      const uint32_t *tokens,
+                                      size_t count,
+                                      bool special,
+                                      char **text,
+                                      size_t *length,
+                                      strata_error **error);
+
+/// As strata_engine_render: the prompt that the model would read for a request, such as to count its tokens.
+strata_status strata_model_render(const strata_model *model,
+                                  const strata_request *request,
+                                  strata_prompt **prompt,
+                                  strata_error **error);
+
+void strata_model_free(strata_model *model);
+
+/// Embeds from 1 to 2,048 texts. Each vector keeps its first `dimensions` values, or all for 0, and with `normalize`
+/// is then scaled to a length of 1. The texts take turns with other requests.
+strata_status strata_engine_embed(const strata_engine *engine,
+                                  const char *const *texts,
+                                  size_t count,
+                                  size_t dimensions,
+                                  bool normalize,
+                                  strata_embeddings **embeddings,
+                                  strata_error **error);
+
+/// Answers a request for OpenAI's /v1/embeddings, whose input may also be token ids.
+strata_status strata_engine_embed_json(const strata_engine *engine,
+                                       const char *json,
+                                       char **response,
+                                       strata_error **error);
+
+/// Writes the state after a request's prompt to a file that only its owner can read. What is not cached is prefilled
+/// first. The file appears whole or not at all. `token_count` may be null.
+strata_status strata_engine_save_conversation(const strata_engine *engine,
+                                              const strata_request *request,
+                                              const char *path,
+                                              size_t *token_count,
+                                              strata_error **error);
+
+/// Puts such a file back into the prefix cache, for requests of the scope and the salt that it was saved from.
+/// One that is damaged, or is from another model, KV format, backend or build, is STRATA_BAD_FILE. The engine then goes
+/// on, and prefills the prompt as usual. `token_count` may be null.
+strata_status strata_engine_restore_conversation(const strata_engine *engine,
+                                                 const char *path,
+                                                 size_t *token_count,
+                                                 strata_error **error);
 
 #ifdef __cplusplus
 }  // extern "C"

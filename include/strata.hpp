@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -75,6 +76,11 @@ public:
         return *this;
     }
 
+    Config &set_chat_template(const std::string &source) {
+        call(strata_config_set_chat_template, get(), source.c_str());
+        return *this;
+    }
+
     Owned<strata_plan> plan() const { return make<strata_plan>(strata_config_plan, get()); }
 
 private:
@@ -97,8 +103,74 @@ public:
         return with(strata_request_add_message, role.c_str(), content.c_str());
     }
 
+    Request &remove_message(size_t index) { return with(strata_request_remove_message, index); }
+    Request &truncate_messages(size_t count) { return with(strata_request_truncate_messages, count); }
+
+    size_t message_count() const {
+        size_t count = 0;
+        call(strata_request_message_count, get(), &count);
+        return count;
+    }
+
+    Request clone() const { return Request(get()); }
+    std::string to_json() const { return make<char>(strata_request_to_json, get()).get(); }
+
 private:
     explicit Request(const std::string &json) : Handle(strata_request_from_json, json.c_str()) {}
+    explicit Request(const strata_request *original) : Handle(strata_request_clone, original) {}
+};
+
+namespace detail {
+
+template <typename Function, typename Owner>
+std::vector<uint32_t> tokenize(Function function, const Owner *owner, const std::string &text, bool special) {
+    uint32_t *tokens = nullptr;
+    size_t count = 0;
+    call(function, owner, text.c_str(), special, &tokens, &count);
+    const Owned<uint32_t> result(tokens);
+    return std::vector<uint32_t>(tokens, tokens + count);
+}
+
+template <typename Function, typename Owner>
+std::string detokenize(Function function, const Owner *owner, const std::vector<uint32_t> &tokens, bool special) {
+    char *text = nullptr;
+    size_t length = 0;
+    call(function, owner, tokens.data(), tokens.size(), special, &text, &length);
+    const Owned<char> result(text);
+    return std::string(text, length);
+}
+
+} // namespace detail
+
+/// A model without its weights.
+class Model : public Handle<strata_model, strata_model_free> {
+public:
+    explicit Model(const Config &config) : Handle(strata_model_open, config.get()) {}
+
+    Owned<strata_model_info> describe() const { return make<strata_model_info>(strata_model_describe, get()); }
+
+    std::map<std::string, std::string> keys() const {
+        const auto list = make<const strata_key *>(strata_model_keys, get());
+        std::map<std::string, std::string> values;
+        for (const strata_key **key = list.get(); *key; ++key) values.emplace((*key)->name, (*key)->value);
+        return values;
+    }
+
+    Owned<strata_prompt> render(const Request &request) const {
+        return make<strata_prompt>(strata_model_render, get(), request.get());
+    }
+
+    std::vector<uint32_t> tokenize(const std::string &text, bool special = false) const {
+        return detail::tokenize(strata_model_tokenize, get(), text, special);
+    }
+
+    std::string detokenize(const std::vector<uint32_t> &tokens, bool special = false) const {
+        return detail::detokenize(strata_model_detokenize, get(), tokens, special);
+    }
+
+private:
+    friend class Engine;
+    explicit Model(const strata_engine *engine) : Handle(strata_engine_model, engine) {}
 };
 
 /// A view that lasts until its stream gives another event.
@@ -181,19 +253,33 @@ public:
     Owned<strata_statistics> statistics() const { return make<strata_statistics>(strata_engine_statistics, get()); }
 
     std::vector<uint32_t> tokenize(const std::string &text, bool special = false) const {
-        uint32_t *tokens = nullptr;
-        size_t count = 0;
-        call(strata_engine_tokenize, get(), text.c_str(), special, &tokens, &count);
-        const Owned<uint32_t> owner(tokens);
-        return std::vector<uint32_t>(tokens, tokens + count);
+        return detail::tokenize(strata_engine_tokenize, get(), text, special);
     }
 
     std::string detokenize(const std::vector<uint32_t> &tokens, bool special = false) const {
-        char *text = nullptr;
-        size_t length = 0;
-        call(strata_engine_detokenize, get(), tokens.data(), tokens.size(), special, &text, &length);
-        const Owned<char> owner(text);
-        return std::string(text, length);
+        return detail::detokenize(strata_engine_detokenize, get(), tokens, special);
+    }
+
+    Model model() const { return Model(get()); }
+
+    Owned<strata_embeddings> embed(const std::vector<std::string> &texts, size_t dimensions = 0,
+                                   bool normalize = true) const {
+        std::vector<const char *> list;
+        for (const std::string &text : texts) list.push_back(text.c_str());
+        return make<strata_embeddings>(strata_engine_embed, get(), list.data(), list.size(), dimensions, normalize);
+    }
+
+    /// This and the next give the number of the conversation's tokens.
+    size_t save_conversation(const Request &request, const std::string &path) const {
+        size_t count = 0;
+        call(strata_engine_save_conversation, get(), request.get(), path.c_str(), &count);
+        return count;
+    }
+
+    size_t restore_conversation(const std::string &path) const {
+        size_t count = 0;
+        call(strata_engine_restore_conversation, get(), path.c_str(), &count);
+        return count;
     }
 
 private:

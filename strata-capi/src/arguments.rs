@@ -1,15 +1,17 @@
 //! Checks what comes from C. Each function takes the argument's name, for its error.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use strata_core::protocol::parse_json;
 use strata_core::{Error, ErrorKind, Result};
 
 /// Both are far above any context. A count that was negative before its cast is far above them.
 const MAX_TEXT_BYTES: usize = 64 << 20;
-const MAX_TOKENS: usize = 1 << 26;
+const MAX_ITEMS: usize = 1 << 26;
 
 pub fn invalid(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, message.to_string())
@@ -37,6 +39,10 @@ impl Text {
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
 
+    pub fn path(&self) -> Option<&Path> {
+        self.bytes().map(|bytes| Path::new(OsStr::from_bytes(bytes)))
+    }
+
     pub fn optional(&self, name: &str) -> Result<Option<&str>> {
         let check = |bytes| match <[u8]>::len(bytes) {
             ..=MAX_TEXT_BYTES => str::from_utf8(bytes)
@@ -62,14 +68,26 @@ impl Text {
 /// # Safety
 /// `tokens` is null, or points to `count` ids that stay unchanged for `'a`.
 pub unsafe fn token_list<'a>(tokens: *const u32, count: usize) -> Result<&'a [u32]> {
+    // SAFETY: the caller's promise.
+    unsafe { list("tokens", tokens, count) }
+}
+
+/// # Safety
+/// As for [`token_list`], and each item is a valid [`Text`].
+pub unsafe fn text_list<'a>(texts: *const *const c_char, count: usize) -> Result<&'a [Text]> {
+    // SAFETY: the caller's promise, and a `Text` is laid out as its pointer.
+    unsafe { list("texts", texts.cast(), count) }
+}
+
+unsafe fn list<'a, T>(name: &str, items: *const T, count: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
-        1..=MAX_TOKENS => {
-            given("tokens", (!tokens.is_null()).then_some(()))?;
+        1..=MAX_ITEMS => {
+            given(name, (!items.is_null()).then_some(()))?;
             // SAFETY: the caller's promise, and the pointer is not null.
-            Ok(unsafe { std::slice::from_raw_parts(tokens, count) })
+            Ok(unsafe { std::slice::from_raw_parts(items, count) })
         }
-        _ => Err(invalid(format_args!("{count} tokens are more than the limit of {MAX_TOKENS}"))),
+        _ => Err(invalid(format_args!("{count} {name} are more than the limit of {MAX_ITEMS}"))),
     }
 }
 

@@ -1,9 +1,7 @@
 //! `strata_config`: the settings and callbacks with which an engine opens.
 
-use std::ffi::{OsStr, c_char};
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use strata_core::{Config, Level, Log};
 
@@ -43,7 +41,8 @@ pub enum strata_log_level {
 pub type strata_log_callback =
     Option<extern "C" fn(user_data: UserData, level: strata_log_level, message: *const c_char)>;
 
-/// Is told the bytes loaded and in all, on the thread that opens the engine. Returning false cancels the load.
+/// Is told the bytes loaded and in all, on the thread that opens the engine and at most 20 times a second.
+/// Returning false cancels the load.
 pub type strata_progress_callback = Option<extern "C" fn(user_data: UserData, loaded: u64, total: u64) -> bool>;
 
 /// A setting and its value.
@@ -84,8 +83,7 @@ pub extern "C" fn strata_config_load(
     config: Option<&mut MaybeUninit<Box<strata_config>>>,
     error: ErrorOut,
 ) -> strata_status {
-    let path = path.bytes().map(|bytes| Path::new(OsStr::from_bytes(bytes)));
-    make("config", config, error, || Config::load(path).map(strata_config::new))
+    make("config", config, error, || Config::load(path.path()).map(strata_config::new))
 }
 
 /// Sets one value, such as "model", "backend" or "max_context", above every other source.
@@ -97,6 +95,20 @@ pub extern "C" fn strata_config_set(
     error: ErrorOut,
 ) -> strata_status {
     call(error, || given("config", config)?.settings.set(key.required("key")?, value.required("value")?))
+}
+
+/// Sets the Jinja source of a chat template, in place of the model's own and the setting "chat_template". Null takes
+/// it away. It is checked as the model opens.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_config_set_chat_template(
+    config: Option<&mut strata_config>,
+    source: Text,
+    error: ErrorOut,
+) -> strata_status {
+    call(error, || {
+        given("config", config)?.settings.set_chat_template(source.optional("source")?);
+        Ok(())
+    })
 }
 
 /// Forgets whatever came from the environment of the process.

@@ -30,6 +30,12 @@ mod event;
 
 mod tokens;
 
+mod model;
+
+mod embeddings;
+
+mod saved;
+
 /// The version of this header.
 pub const STRATA_VERSION_MAJOR: u32 = 0;
 pub const STRATA_VERSION_MINOR: u32 = 1;

@@ -1,21 +1,25 @@
 //! `strata_request`: a prompt and how to answer it, built without JSON.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
 use strata_core::{Constraint, Conversation, Error, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
 
 use crate::arguments::{Text, given, invalid, token_list};
 use crate::error::{ErrorOut, call, make, quietly, strata_status};
+use crate::results::release_display;
 
 /// A prompt and how to answer it. It belongs to no engine, and can be changed and submitted again and again.
 /// Sampling options that are not set are those that the model's file suggests. Ranges are checked on submission.
+#[derive(Clone)]
 pub struct strata_request {
     /// The options, and the raw prompt if there is one.
     request: Request,
-    /// Its tools outlast a raw prompt.
-    conversation: Conversation,
-    /// The first message or tool that could not be read. Like every fault of a request, it shows on submission.
+    /// One of an unknown role keeps its place. Like every fault of a request, it shows on submission.
+    messages: Vec<Result<Message>>,
+    /// They outlast a raw prompt.
+    tools: Vec<Tool>,
+    /// Why the messages or the tools of its JSON could not be read.
     fault: Option<Error>,
 }
 
@@ -27,35 +31,48 @@ impl strata_request {
             messages.clear();
         }
         let fault = conversation.as_ref().err().cloned();
-        Box::new(Self { request, conversation: conversation.unwrap_or_default(), fault })
+        let Conversation { messages, tools, .. } = conversation.unwrap_or_default();
+        Box::new(Self { request, messages: messages.into_iter().map(Ok).collect(), tools, fault })
     }
 
     pub(crate) fn finished(&self) -> Result<Request> {
         let mut request = self.request.clone();
         if let Input::Messages(_) = request.input {
-            self.fault.clone().map_or(Ok(()), Err)?;
-            request.input = Input::Chat(self.conversation.clone());
+            self.message_count()?;
+            let message = |(index, message): (usize, &Result<Message>)| {
+                message.clone().map_err(|cause| invalid(format_args!("messages[{index}]: {cause}")))
+            };
+            let messages = self.messages.iter().enumerate().map(message).collect::<Result<Vec<_>>>()?;
+            let mut conversation = Conversation::from(messages);
+            conversation.tools.clone_from(&self.tools);
+            request.input = Input::Chat(conversation);
         }
         Ok(request)
     }
 
+    fn message_count(&self) -> Result<usize> {
+        self.fault.clone().map_or(Ok(self.messages.len()), Err)
+    }
+
     fn set_raw_prompt(&mut self, prompt: Input) {
         self.request.input = prompt;
-        self.conversation.messages.clear();
+        self.messages.clear();
         self.fault = None;
     }
 
     /// The messages, which replace any raw prompt.
-    fn messages(&mut self) -> &mut Vec<Message> {
+    fn messages(&mut self) -> &mut Vec<Result<Message>> {
         self.request.input = Input::default();
-        &mut self.conversation.messages
+        &mut self.messages
     }
 
-    /// The last message if it is the assistant's, or else a new one that is.
-    fn assistant_turn(&mut self) -> &mut Message {
+    /// Changes the last message if it is the assistant's, or else a new one that is.
+    fn edit_assistant_turn(&mut self, change: impl FnOnce(&mut Message)) {
         let messages = self.messages();
-        let turn = messages.pop_if(|message| message.role == Role::Assistant);
-        messages.push_mut(turn.unwrap_or_else(|| Message::new(Role::Assistant, "")))
+        let turn = messages.pop_if(|last| last.as_ref().is_ok_and(|message| message.role == Role::Assistant));
+        let mut turn = turn.and_then(Result::ok).unwrap_or_else(|| Message::new(Role::Assistant, ""));
+        change(&mut turn);
+        messages.push(Ok(turn));
     }
 }
 
@@ -106,6 +123,26 @@ pub extern "C" fn strata_request_from_json(
     make("request", request, error, || Request::from_json(json.required("json")?).map(strata_request::new))
 }
 
+/// A copy with all its messages, tools and options, which can be changed on its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_clone(
+    request: Option<&strata_request>,
+    copy: Option<&mut MaybeUninit<Box<strata_request>>>,
+    error: ErrorOut,
+) -> strata_status {
+    make("copy", copy, error, || Ok(Box::new(given("request", request)?.clone())))
+}
+
+/// The whole request as strata_request_from_json and the server read it.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_to_json(
+    request: Option<&strata_request>,
+    json: Option<&mut MaybeUninit<*mut c_char>>,
+    error: ErrorOut,
+) -> strata_status {
+    make("json", json, error, || release_display(given("request", request)?.finished()?.to_json()?))
+}
+
 /// Appends a message from "system", "user" or "assistant". Control strings such as <|im_end|> in it stay text.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_request_add_message(
@@ -117,14 +154,7 @@ pub extern "C" fn strata_request_add_message(
     edit(request, error, |request| {
         let role = role.required("role")?.parse();
         let content = content.required("content")?;
-        let messages = request.messages();
-        match role {
-            Ok(role) => messages.push(Message::new(role, content)),
-            Err(cause) => {
-                let fault = invalid(format_args!("messages[{}]: {cause}", messages.len()));
-                request.fault.get_or_insert(fault);
-            }
-        }
+        request.messages().push(role.map(|role| Message::new(role, content)));
         Ok(())
     })
 }
@@ -134,7 +164,7 @@ pub extern "C" fn strata_request_add_message(
 pub extern "C" fn strata_request_add_reasoning(request: Edited, reasoning: Text, error: ErrorOut) -> strata_status {
     edit(request, error, |request| {
         let reasoning = reasoning.required("reasoning")?;
-        request.assistant_turn().reasoning.get_or_insert_default().push_str(reasoning);
+        request.edit_assistant_turn(|turn| turn.reasoning.get_or_insert_default().push_str(reasoning));
         Ok(())
     })
 }
@@ -155,7 +185,7 @@ pub extern "C" fn strata_request_add_tool_call(
             object => object.to_string(),
         };
         let call = ToolCall::new(id.required("id")?, name, arguments);
-        request.assistant_turn().tool_calls.push(call);
+        request.edit_assistant_turn(|turn| turn.tool_calls.push(call));
         Ok(())
     })
 }
@@ -170,9 +200,37 @@ pub extern "C" fn strata_request_add_tool_result(
 ) -> strata_status {
     edit(request, error, |request| {
         let result = Message::tool_result(id.required("id")?, content.required("content")?);
-        request.messages().push(result);
+        request.messages().push(Ok(result));
         Ok(())
     })
+}
+
+/// How many messages it has. A tool's result is one; reasoning and calls are parts of the assistant's.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_message_count(
+    request: Option<&strata_request>,
+    count: Option<&mut MaybeUninit<usize>>,
+    error: ErrorOut,
+) -> strata_status {
+    make("count", count, error, || given("request", request)?.message_count())
+}
+
+/// Removes one message. The first has the index 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_remove_message(request: Edited, index: usize, error: ErrorOut) -> strata_status {
+    edit(request, error, |request| match request.message_count()? {
+        count if index < count => {
+            drop(request.messages.remove(index));
+            Ok(())
+        }
+        count => Err(invalid(format_args!("the argument `index` is {index}, but the request has {count} messages"))),
+    })
+}
+
+/// Keeps at most the first `count` messages, such as to retry an answer or to go on from an edited question.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_truncate_messages(request: Edited, count: usize, error: ErrorOut) -> strata_status {
+    edit(request, error, |request| request.message_count().map(|_| request.messages.truncate(count)))
 }
 
 /// Replaces the messages by raw text to continue. No chat template applies, and control strings count.
@@ -282,7 +340,7 @@ pub extern "C" fn strata_request_add_tool(
     edit(request, error, |request| {
         let name = name.required("name")?;
         let tool = Tool::new(name, description.owned("description")?, parameters.json("parameters")?);
-        request.conversation.tools.push(tool);
+        request.tools.push(tool);
         Ok(())
     })
 }

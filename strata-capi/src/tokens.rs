@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use strata_core::ScoreOptions;
+use strata_core::{Prompt, Result, ScoreOptions, Tokenizer};
 
 use crate::arguments::{Text, given, invalid, offer, token_list};
 use crate::engine::strata_engine;
@@ -32,6 +32,37 @@ pub struct strata_scores {
     perplexity: f64,
 }
 
+pub fn tokenize(
+    tokenizer: &Tokenizer,
+    text: Text,
+    special: bool,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> Result<*mut u32> {
+    let count = given("count", count)?;
+    let tokens = tokenizer.encode(text.required("text")?, special);
+    count.write(tokens.len());
+    Ok(Arena::default().release(&tokens))
+}
+
+pub fn detokenize(
+    tokenizer: &Tokenizer,
+    tokens: &[u32],
+    special: bool,
+    length: Option<&mut MaybeUninit<usize>>,
+) -> Result<*mut c_char> {
+    let text = tokenizer.decode(tokens, special)?;
+    offer(length, text.len());
+    Ok(release_text(&text))
+}
+
+pub fn release_prompt(prompt: Prompt) -> *mut strata_prompt {
+    Arena::release_one(|arena| strata_prompt {
+        text: arena.text(&prompt.text),
+        token_count: prompt.tokens.len(),
+        tokens: arena.list(prompt.tokens),
+    })
+}
+
 /// The tokens of a text, with no BOS. Strings such as <|im_end|> become control tokens only with `special`.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_engine_tokenize(
@@ -42,12 +73,7 @@ pub extern "C" fn strata_engine_tokenize(
     count: Option<&mut MaybeUninit<usize>>,
     error: ErrorOut,
 ) -> strata_status {
-    make("tokens", tokens, error, || {
-        let count = given("count", count)?;
-        let tokens = given("engine", engine)?.0.tokenizer().encode(text.required("text")?, special);
-        count.write(tokens.len());
-        Ok(Arena::default().release(&tokens))
-    })
+    make("tokens", tokens, error, || tokenize(given("engine", engine)?.0.tokenizer(), text, special, count))
 }
 
 /// The text of some tokens, with U+FFFD for a cut character. Control tokens are spelled out only with `special`.
@@ -62,12 +88,9 @@ pub unsafe extern "C" fn strata_engine_detokenize(
     length: Option<&mut MaybeUninit<usize>>,
     error: ErrorOut,
 ) -> strata_status {
-    make("text", text, error, || {
-        // SAFETY: the header's contract.
-        let text = given("engine", engine)?.0.tokenizer().decode(unsafe { token_list(tokens, count) }?, special)?;
-        offer(length, text.len());
-        Ok(release_text(&text))
-    })
+    // SAFETY: the header's contract.
+    let tokens = unsafe { token_list(tokens, count) };
+    make("text", text, error, || detokenize(given("engine", engine)?.0.tokenizer(), tokens?, special, length))
 }
 
 /// One token's own bytes, which may begin or end inside a character and have no NUL after them.
@@ -116,12 +139,7 @@ pub extern "C" fn strata_engine_render(
     error: ErrorOut,
 ) -> strata_status {
     make("prompt", prompt, error, || {
-        let prompt = given("engine", engine)?.0.render(&given("request", request)?.finished()?)?;
-        Ok(Arena::release_one(|arena| strata_prompt {
-            text: arena.text(&prompt.text),
-            token_count: prompt.tokens.len(),
-            tokens: arena.list(prompt.tokens),
-        }))
+        given("engine", engine)?.0.render(&given("request", request)?.finished()?).map(release_prompt)
     })
 }
 

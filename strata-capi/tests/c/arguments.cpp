@@ -43,6 +43,7 @@ void null_arguments(strata_config *config, strata_engine *engine, strata_request
     refuses_null(strata_config_new, out<strata_config *>());
     refuses_null(strata_config_load, nullptr, out<strata_config *>());
     refuses_null(strata_config_set, config, "spec", "1");
+    refuses_null(strata_config_set_chat_template, config, nullptr);
     refuses_null(strata_config_ignore_environment, config);
     refuses_null(strata_config_set_log, config, nullptr, nullptr);
     refuses_null(strata_config_set_progress, config, nullptr, nullptr);
@@ -69,7 +70,28 @@ void null_arguments(strata_config *config, strata_engine *engine, strata_request
     refuses_null(strata_engine_render, engine, request, out<strata_prompt *>());
     refuses_null(strata_engine_score, engine, tokens, 2, 1, out<strata_scores *>());
     refuses_null(strata_engine_logits, engine, tokens, 2, out<float *>());
+    const char *const texts[] = {"a"};
+    refuses_null(strata_engine_embed, engine, texts, 1, 0, true, out<strata_embeddings *>());
+    refuses_null(strata_engine_embed_json, engine, "{}", out<char *>());
+    refuses_null(strata_engine_save_conversation, engine, request, "saved", nullptr);
+    refuses_null(strata_engine_restore_conversation, engine, "saved", nullptr);
 
+    strata_model *header;
+    OK(strata_engine_model, engine, &header);
+    refuses_null(strata_engine_model, engine, out<strata_model *>());
+    refuses_null(strata_model_open, config, out<strata_model *>());
+    refuses_null(strata_model_describe, header, out<strata_model_info *>());
+    refuses_null(strata_model_keys, header, out<const strata_key **>());
+    refuses_null(strata_model_tokenize, header, "a", true, out<uint32_t *>(), out<size_t>());
+    refuses_null(strata_model_detokenize, header, tokens, 2, true, out<char *>(), nullptr);
+    refuses_null(strata_model_render, header, request, out<strata_prompt *>());
+    strata_model_free(header), strata_model_free(nullptr);
+
+    refuses_null(strata_request_clone, request, out<strata_request *>());
+    refuses_null(strata_request_to_json, request, out<char *>());
+    refuses_null(strata_request_message_count, request, out<size_t>());
+    refuses_null(strata_request_remove_message, request, 0);
+    refuses_null(strata_request_truncate_messages, request, 0);
     refuses_null(strata_request_new, out<strata_request *>());
     refuses_null(strata_request_from_json, STORY(1), out<strata_request *>());
     refuses_null(strata_request_add_message, request, "user", "Hi");

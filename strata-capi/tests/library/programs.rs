@@ -41,6 +41,11 @@ fn the_cpp_wrapper() {
     passes(&mut command(build("strata-capi/tests/c/wrapper.cpp", Linking::Shared, &SANITIZED)));
 }
 
+#[test]
+fn what_an_app_does_besides_answering() {
+    passes(&mut command(build("strata-capi/tests/c/app.cpp", Linking::Shared, &SANITIZED)));
+}
+
 /// Without the sanitizer, which holds on to freed memory.
 #[test]
 fn a_hundred_engines_leave_nothing_behind() {
