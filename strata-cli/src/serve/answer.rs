@@ -18,10 +18,9 @@ use tokio::task::{coop, yield_now};
 use tokio::time::{Instant, timeout_at};
 
 use super::Stopping;
-use super::connection::InUse;
 use super::failure::Failure;
 use super::log::Entry;
-use super::prepare::Call;
+use super::prepare::{Call, Held};
 
 /// The longest silence on a stream, so that proxies and clients outlast a long prompt or queue.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -31,11 +30,11 @@ const FRAME_BYTES: usize = 64 << 10;
 pub async fn respond(call: Call, api: Api) -> Result<Response, Failure> {
     let stopping = call.server.stopping.clone();
     let entry = call.entry.clone();
-    let ((streams, encoder), _in_use) = call.prepare(move |submission, json| submission.answer(api, json)).await?;
+    let ((streams, encoder), _held) = call.prepare(move |submission, json| submission.answer(api, json)).await?;
     if let Some(error) = encoder.error() {
         entry.fail(error);
     }
-    let mut answer = Answer { events: Events::new(streams, stopping, entry), encoder, _in_use };
+    let mut answer = Answer { events: Events::new(streams, stopping, entry), encoder, _held };
     if answer.encoder.is_streamed() {
         let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
         return Ok((headers, [("x-accel-buffering", "no")], Body::from_stream(answer.frames())).into_response());
@@ -55,7 +54,8 @@ pub async fn respond(call: Call, api: Api) -> Result<Response, Failure> {
 struct Answer {
     events: Events,
     encoder: Encoder,
-    _in_use: InUse,
+    /// Last, as it must outlast the streams.
+    _held: Held,
 }
 
 impl Answer {

@@ -10,12 +10,26 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use strata_core::Engine;
+use strata_core::{Engine, Scope};
 use subtle::ConstantTimeEq;
 
 use super::failure::{Failure, api_of};
 use super::{Arguments, Server};
 use crate::invalid;
+
+/// Who sent a request: its key, if the server asks for one. Each has its own scope in every model.
+#[derive(Clone)]
+pub struct Client(Option<String>);
+
+impl Client {
+    pub fn engine(&self, engine: &Engine) -> Engine {
+        self.0.as_ref().map_or_else(|| engine.clone(), |key| engine.scoped(key))
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.0.iter().fold(Scope::default(), |scope, key| scope.named(key))
+    }
+}
 
 pub struct Guard {
     /// None is asked for if there are none.
@@ -61,17 +75,16 @@ impl Guard {
         Ok(())
     }
 
-    /// The engine in the scope of the client's key.
-    fn authenticate(&self, headers: &HeaderMap, engine: &Engine) -> Result<Engine, Failure> {
+    fn authenticate(&self, headers: &HeaderMap) -> Result<Client, Failure> {
         if self.keys.is_empty() {
-            return Ok(engine.clone());
+            return Ok(Client(None));
         }
         let text = |name: &str| headers.get(name)?.to_str().ok();
         let bearer = text("authorization").and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
         let known = |offered: &str| self.keys.iter().find(|key| offered.trim().as_bytes().ct_eq(key.as_bytes()).into());
         if let Some(key) = bearer.into_iter().chain(text("x-api-key")).find_map(known) {
-            return Ok(engine.scoped(key));
+            return Ok(Client(Some(key.clone())));
         }
         let message = "the API key is missing or wrong; send it as a bearer token or in x-api-key";
         Err(Failure::new(StatusCode::UNAUTHORIZED, message))
@@ -107,10 +120,10 @@ pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Ne
 
 async fn admit_from_site(server: &Server, mut request: Request, next: Next) -> Response {
     let origin = request.headers().get(header::ORIGIN).cloned();
-    let mut response = match server.guard.authenticate(request.headers(), &server.engine) {
+    let mut response = match server.guard.authenticate(request.headers()) {
         _ if request.method() == Method::OPTIONS => preflight(request.headers()),
-        Ok(engine) => {
-            request.extensions_mut().insert(engine);
+        Ok(client) => {
+            request.extensions_mut().insert(client);
             next.run(request).await
         }
         // Balancers and supervisors ask for the health without a key.

@@ -79,6 +79,11 @@ impl Entry {
         }
     }
 
+    /// For a request that has no answer but its embeddings.
+    pub fn count_inputs(&self, tokens: usize) {
+        self.lock().usage.get_or_insert_default().prompt_tokens += tokens;
+    }
+
     pub fn fail(&self, error: &ApiError) {
         let mut line = self.lock();
         line.finish = None;

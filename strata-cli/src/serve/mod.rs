@@ -1,10 +1,13 @@
 //! `strata serve`: the OpenAI and Anthropic APIs over HTTP. It only moves bytes; the engine does the rest.
 
 mod answer;
+mod catalogue;
 mod connection;
+mod embeddings;
 mod failure;
 mod guard;
 mod log;
+mod models;
 mod prepare;
 mod status;
 mod stored;
@@ -12,6 +15,7 @@ mod tokens;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,15 +24,16 @@ use axum::{Router, middleware};
 use clap::Args;
 use serde_json::json;
 use strata_core::protocol::{Api, ResponseStore};
-use strata_core::{Engine, Error, ErrorKind, Result};
+use strata_core::{Error, ErrorKind, Result};
 use tokio::net::{TcpListener, lookup_host};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use self::answer::respond;
 use self::connection::Limits;
 use self::guard::Guard;
 use self::log::RequestLog;
+use self::models::Models;
 use crate::{Context, console, invalid};
 
 /// How long clients have to take their last bytes once the server stops.
@@ -67,11 +72,22 @@ pub struct Arguments {
     /// The RAM for responses that later requests go on from with previous_response_id, in MiB
     #[arg(long, value_name = "N", default_value_t = 64)]
     stored_responses_mib: u16,
+    /// A further model, as a GGUF file or a run config, which is loaded when a request names it; may be repeated
+    #[arg(long, value_name = "NAME=FILE", value_parser = catalogue::name_and_file)]
+    add_model: Vec<(String, PathBuf)>,
+    /// The most models that are loaded at once
+    #[arg(long, value_name = "N", default_value = "1")]
+    max_loaded: NonZero<u16>,
+    /// Unload a model after this many seconds without a request [default: never]
+    #[arg(long, value_name = "N")]
+    unload_after_s: Option<NonZero<u32>>,
 }
 
 /// What the handlers share.
 struct Server {
-    engine: Engine,
+    models: Arc<Models>,
+    /// The RAM, in bytes, for bodies that have yet to reach their model.
+    waiting_bodies: Semaphore,
     guard: Guard,
     store: ResponseStore,
     max_body_mib: usize,
@@ -98,6 +114,10 @@ impl Stopping {
         Ok(Self(stopping))
     }
 
+    fn has_begun(&self) -> bool {
+        *self.0.borrow()
+    }
+
     async fn wait(mut self) {
         self.0.wait_for(|&is_stopping| is_stopping).await.ok();
     }
@@ -118,19 +138,33 @@ async fn listen(context: Context, arguments: Arguments, log: RequestLog) -> Resu
     let stopping = Stopping::listen()?;
     let address = resolve(&arguments).await?;
     let guard = Guard::new(&arguments, address.ip())?;
-    let max_queue: usize = context.config.get("max_queue")?.value.parse().map_err(internal)?;
+    let number = |key| context.config.get(key)?.value.parse::<usize>().map_err(internal);
+    let max_queue = number("max_queue")?;
+    let waiting_bodies = Semaphore::new(number("request_memory_mib")? << 20);
     // Binding first finds a taken port before a long load. Clients that come early wait in the backlog.
     let listener = TcpListener::bind(address).await;
     let listener = listener.map_err(|cause| invalid(format!("cannot listen on {address}: {cause}")))?;
-    let cancelled = stopping.0.clone();
-    let loading = tokio::task::spawn_blocking(move || context.open_unless(|| *cancelled.borrow()));
-    let engine = loading.await.map_err(internal)??;
-    announce(listener.local_addr().map_err(internal)?, &engine);
+    let engine_log = context.log.clone();
+    let cancelled = stopping.clone();
+    let list = on_own_thread(move || catalogue::open(&context, &arguments.add_model, &cancelled)).await??;
+    announce(listener.local_addr().map_err(internal)?, &list[0].name);
+    let models = Models::new(list, arguments.max_loaded.get().into(), engine_log, stopping.clone());
+    if let Some(seconds) = arguments.unload_after_s {
+        tokio::spawn(models.clone().unload_idle(Duration::from_secs(seconds.get().into())));
+    }
 
     let max_body_mib = arguments.max_body_mib.get().into();
     let client_timeout = Duration::from_secs(arguments.client_timeout_s.get().into());
     let store = ResponseStore::new(usize::from(arguments.stored_responses_mib) << 20);
-    let server = Arc::new(Server { engine, guard, store, max_body_mib, client_timeout, stopping: stopping.clone() });
+    let server = Arc::new(Server {
+        models: models.clone(),
+        waiting_bodies,
+        guard,
+        store,
+        max_body_mib,
+        client_timeout,
+        stopping: stopping.clone(),
+    });
     let limits = Limits { connections: SPARE_CONNECTIONS + max_queue, timeout: client_timeout };
     let serving = connection::serve_all(listener, routes(server, log), limits, stopping.clone());
     let deadline = async {
@@ -138,13 +172,22 @@ async fn listen(context: Context, arguments: Arguments, log: RequestLog) -> Resu
         tokio::time::sleep(GRACE).await;
     };
     tokio::select! {
-        () = serving => Ok(()),
-        () = deadline => Ok(()),
+        () = serving => {}
+        () = deadline => {}
     }
+    models.finish_switch().await;
+    Ok(())
+}
+
+/// For work that waits for long, and so must not take a thread from those that prepare requests.
+async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (reply, outcome) = oneshot::channel();
+    std::thread::Builder::new().name("strata-wait".into()).spawn(|| _ = reply.send(work())).map_err(internal)?;
+    outcome.await.map_err(internal)
 }
 
 /// Tells people on stderr, and a program in the one line that goes to stdout.
-fn announce(bound: SocketAddr, engine: &Engine) {
+fn announce(bound: SocketAddr, model: &str) {
     console::note(format_args!("listening on http://{bound}"));
     let host = match bound.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
@@ -152,7 +195,7 @@ fn announce(bound: SocketAddr, engine: &Engine) {
         host => host,
     };
     let url = format!("http://{}", SocketAddr::new(host, bound.port()));
-    let line = json!({"url": url, "host": host, "port": bound.port(), "pid": std::process::id(), "model": engine.plan().model});
+    let line = json!({"url": url, "host": host, "port": bound.port(), "pid": std::process::id(), "model": model});
     // The server is of use even if nobody reads this.
     console::print_line(line).ok();
 }
@@ -174,6 +217,7 @@ fn routes(server: Arc<Server>, log: RequestLog) -> Router {
         .route("/v1/responses/input_tokens", post(|call| tokens::count(call, Api::Responses)))
         .route("/v1/responses/apply-template", post(|call| tokens::apply_template(call, Api::Responses)))
         .route("/v1/responses/{id}", get(stored::get).delete(stored::delete))
+        .route("/v1/embeddings", post(embeddings::embed))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/apply-template", post(|call| tokens::apply_template(call, Api::ChatCompletions)))

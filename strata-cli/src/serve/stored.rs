@@ -7,25 +7,25 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::json;
-use strata_core::Engine;
 
 use super::Server;
 use super::failure::{Failure, reply};
+use super::guard::Client;
 
 pub async fn get(
     State(server): State<Arc<Server>>,
-    Extension(engine): Extension<Engine>,
+    Extension(client): Extension<Client>,
     Path(id): Path<String>,
 ) -> Result<Response, Failure> {
-    server.store.get(&engine, &id).map(reply).ok_or_else(|| unknown(&id))
+    server.store.get(client.scope(), &id).map(reply).ok_or_else(|| unknown(&id))
 }
 
 pub async fn delete(
     State(server): State<Arc<Server>>,
-    Extension(engine): Extension<Engine>,
+    Extension(client): Extension<Client>,
     Path(id): Path<String>,
 ) -> Result<Response, Failure> {
-    match server.store.delete(&engine, &id) {
+    match server.store.delete(client.scope(), &id) {
         true => Ok(reply(json!({"id": id, "object": "response", "deleted": true}))),
         false => Err(unknown(&id)),
     }

@@ -35,5 +35,5 @@ async fn inspect(
     call: Call,
     work: impl FnOnce(&mut Submission, Value) -> strata_core::Result<String> + Send + 'static,
 ) -> Result<Response, Failure> {
-    call.prepare(work).await.map(|(body, _in_use)| reply(body))
+    call.prepare(work).await.map(|(body, _held)| reply(body))
 }

@@ -5,8 +5,17 @@ use std::process::{Command, Output};
 
 #[test]
 fn the_apis_do_what_their_clients_expect() {
+    run_python("test_protocols");
+}
+
+#[test]
+fn several_models_saved_conversations_and_embeddings() {
+    run_python("test_hosting");
+}
+
+fn run_python(file: &str) {
     let mut python = Command::new("python3");
-    python.args(["-B", "-m", "unittest", "-v", "test_protocols"]);
+    python.args(["-B", "-m", "unittest", "-v", file]);
     python.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/server"));
     let Output { status, stderr, .. } = python.env("TEST_STRATA", env!("CARGO_BIN_EXE_strata")).output().unwrap();
     eprint!("{}", String::from_utf8_lossy(&stderr));

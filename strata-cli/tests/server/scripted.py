@@ -63,13 +63,15 @@ def encode(value: Value) -> tuple[int, bytes]:
     """A value's type in GGUF, and its bytes."""
     if isinstance(value, str):
         return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+    if isinstance(value, bool):
+        return 7, bytes([value])
     if isinstance(value, list):
         items = [encode(item) for item in value]
         return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(data for _, data in items)
     return (6, struct.pack("<f", value)) if isinstance(value, float) else (4, struct.pack("<I", value))
 
 
-def write_model(path: Path, replies: Mapping[str, Sequence[str]]) -> Path:
+def write_model(path: Path, replies: Mapping[str, Sequence[str]], more_keys: Mapping[str, Value] | None = None) -> Path:
     # Pairs of letters are tokens too, which halves an agent's long prompt.
     pairs = list(itertools.product(spell(b" ") + string.ascii_lowercase, string.ascii_lowercase))
     tokens = [(spell(bytes([byte])), NORMAL) for byte in range(256)] + [(a + b, NORMAL) for a, b in pairs]
@@ -116,6 +118,7 @@ def write_model(path: Path, replies: Mapping[str, Sequence[str]]) -> Path:
         "tokenizer.ggml.merges": [f"{a} {b}" for a, b in pairs],
         "tokenizer.ggml.eos_token_id": end,
         "tokenizer.chat_template": TEMPLATE,
+        **(more_keys or {}),
     }
     header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
     for key, value in keys.items():

@@ -3,13 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::Engine;
 use crate::prefill::Scope;
 
 /// What an entry takes besides its text.
 const ENTRY_BYTES: usize = 256;
 
-/// Keeps the latest responses in RAM, each for the [scope](Engine::scoped) that asked for it. Clones share them.
+/// Keeps the latest responses in RAM, each for the [scope](crate::Engine::scoped) that asked for it. Clones share them.
 #[derive(Clone)]
 pub struct ResponseStore {
     limit: usize,
@@ -46,13 +45,13 @@ impl ResponseStore {
     }
 
     /// The JSON text of a response.
-    pub fn get(&self, engine: &Engine, id: &str) -> Option<String> {
-        self.find(engine.scope(), id).map(|stored| stored.response.to_string())
+    pub fn get(&self, scope: Scope, id: &str) -> Option<String> {
+        self.find(scope, id).map(|stored| stored.response.to_string())
     }
 
     /// Drops a response, and returns whether it was there.
-    pub fn delete(&self, engine: &Engine, id: &str) -> bool {
-        self.lock().remove(engine.scope(), id).is_some()
+    pub fn delete(&self, scope: Scope, id: &str) -> bool {
+        self.lock().remove(scope, id).is_some()
     }
 
     pub(super) fn find(&self, scope: Scope, id: &str) -> Option<Arc<Stored>> {
