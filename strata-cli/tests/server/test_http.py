@@ -71,7 +71,7 @@ class Guards(unittest.TestCase):
                 ("/v1/completions", MESSAGE, 400, "invalid_request_error", "prompt"),
                 ("/v1/completions", {"prompt": [1] * 70, "stream": True}, 400, "invalid_request_error", "70 tokens"),
                 ("/v1/chat/completions", MESSAGE | {"stream": "maybe"}, 400, "invalid_request_error", "stream"),
-                ("/v1/embeddings", {}, 404, "not_found_error", "/v1/embeddings"),
+                ("/v1/nothing", {}, 404, "not_found_error", "/v1/nothing"),
                 ("/v1/completions", None, 405, "invalid_request_error", "GET"),
                 ("/v1/messages", "[]", 400, "invalid_request_error", "object"),
                 ("/v1/messages", MESSAGE | {"sytem": "Be brief."}, 400, "invalid_request_error", "mean system?"),

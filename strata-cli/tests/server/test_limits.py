@@ -110,7 +110,7 @@ class Connections(unittest.TestCase):
             for path, headers, data, status in [
                 ("/v1/completions", {}, body, 401),
                 ("/v1/completions", key | {"Host": "other.test"}, body, 403),
-                ("/v1/embeddings", key, body, 404),
+                ("/v1/nothing", key, body, 404),
                 ("/v1/models", key, body, 405),
                 ("/v1/completions", key, body, 413),
                 ("/v1/messages", key, iter([body]), 413),

@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use super::Compute;
+use super::lanes::Lookup;
 use super::lanes::Simd;
-use super::lookup::Lookup;
 use super::matmul::{AHEAD, Packed};
 use crate::experts::Route;
 use crate::os::Pages;

@@ -8,7 +8,6 @@ mod codebook;
 mod compute;
 mod experts;
 mod lanes;
-mod lookup;
 mod matmul;
 mod unpack;
 mod vector;

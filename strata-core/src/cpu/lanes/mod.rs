@@ -15,7 +15,6 @@ pub use self::avx2::AvxVnni;
 use self::avx512::Avx512;
 use self::portable::Portable;
 use super::codebook::{Codebook, IQ2_LEVELS, IQ2_ZERO, level_table};
-use super::lookup::Lookup;
 use crate::Result;
 use crate::config::SimdChoice;
 use crate::error::error;
@@ -27,6 +26,17 @@ pub enum Simd {
     AvxVnni(AvxVnni, Lookup),
     Avx2(Avx2, Lookup),
     Portable(Portable),
+}
+
+/// How AVX2 reads codebook entries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
+pub enum Lookup {
+    #[display("")]
+    Fastest,
+    #[display(" with gathers")]
+    Gathers,
+    #[display(" with loads")]
+    Loads,
 }
 
 impl Simd {
@@ -60,8 +70,8 @@ impl fmt::Display for Simd {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Avx512(_) => write!(formatter, "AVX-512"),
-            Self::AvxVnni(_, lookup) => write!(formatter, "AVX-VNNI{}", lookup.suffix()),
-            Self::Avx2(_, lookup) => write!(formatter, "AVX2{}", lookup.suffix()),
+            Self::AvxVnni(_, lookup) => write!(formatter, "AVX-VNNI{lookup}"),
+            Self::Avx2(_, lookup) => write!(formatter, "AVX2{lookup}"),
             Self::Portable(_) => write!(formatter, "portable"),
         }
     }

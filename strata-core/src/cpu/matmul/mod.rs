@@ -1,6 +1,7 @@
 //! One thread's matmuls on packed tiles, in the arithmetic of `docs/formats.md`.
 
 mod float;
+mod lookup;
 mod quantised;
 
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! The choice between gathers and plain loads for codebook entries on AVX2.
 //!
-//! Gathers are much the faster on Intel's recent large cores, and much the slower on its small ones, on AMD's, and under
-//! the microcode for Downfall. One CPU may have cores of both kinds, so each thread measures for itself.
+//! Gathers are much the faster on Intel's recent large cores, and much the slower on its small ones, on AMD's, and
+//! under the microcode for Downfall. One CPU may have cores of both kinds, so each thread measures for itself.
 
 use std::array::from_fn;
 use std::hint::black_box;
@@ -9,34 +9,18 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 
-use super::activations::{Input, Quantised};
-use super::lanes::Simd;
-use super::matmul::{Packed, multiply};
+use super::{Packed, multiply};
 use crate::config::SimdChoice;
+use crate::cpu::activations::{Input, Quantised};
+use crate::cpu::lanes::{Lookup, Simd};
 use crate::quant::arithmetic::GROUP;
 use crate::quant::{Format, TILE, packed_bytes};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lookup {
-    Fastest,
-    Gathers,
-    Loads,
-}
 
 impl Lookup {
     /// Whether the calling thread should gather.
     pub fn gathers(self) -> bool {
         thread_local!(static ARE_FASTER: bool = gathers_are_faster());
         self == Self::Gathers || self == Self::Fastest && ARE_FASTER.with(bool::clone)
-    }
-
-    /// What follows the name of the instructions.
-    pub fn suffix(self) -> &'static str {
-        match self {
-            Self::Fastest => "",
-            Self::Gathers => " with gathers",
-            Self::Loads => " with loads",
-        }
     }
 }
 
