@@ -1,12 +1,12 @@
 // The head of a draft step, which would else spend most of its time in reading the output matrix.
 //
-// A copy of that matrix in Q2_0 gives rough logits. The tokens are dealt into 512 classes by their number, the best of
-// each class gets its exact logit, and a block reports the best of its eight. No token is left out, so this suits any
-// language. A token that is overlooked only makes a draft worse, and drafts never change the text.
+// A copy of that matrix in Q2_0 gives rough logits. The tokens are dealt into classes by their number, and the best of
+// each class gets its exact logit. No token is left out, so this suits any language, and neighbours such as the digits
+// never compete. A token that is overlooked only makes a draft worse, and drafts never change the text.
 #include "common/matmul.h"
 
 namespace {
-enum { CLASSES_OF_BLOCK = 8, CLASSES = CLASSES_OF_BLOCK * BEST_LOGITS };
+enum { CLASSES = SHORTLIST_CLASSES, CLASSES_OF_BLOCK = CLASSES / SHORTLIST_BLOCKS };
 
 // Calls `take(column, weight)` for a span's 128 columns.
 template <class Take> DEVICE void each_weight(Span& span, int format, Take take) {
@@ -74,7 +74,7 @@ KERNEL(coarsen, 128, 1, ShortlistArgs) {
     }
 }
 
-// Grid: BEST_LOGITS, rows. There are at least CLASSES tokens.
+// Grid: SHORTLIST_BLOCKS, rows. There are at least CLASSES tokens.
 KERNEL(shortlist, 32 * CLASSES_OF_BLOCK, 2, ShortlistArgs) {
     enum { IN_FLIGHT = 16 };
     SHARED Leader leaders[2][CLASSES_OF_BLOCK][CLASSES_OF_BLOCK];
@@ -121,10 +121,9 @@ KERNEL(shortlist, 32 * CLASSES_OF_BLOCK, 2, ShortlistArgs) {
     block_sync();
 
     if (warp_id() > 0) return;
-    leader = leaders[1][0][lane_id() % CLASSES_OF_BLOCK];
-    leader.meet_lanes(1, CLASSES_OF_BLOCK);
-    if (lane_id() > 0) return;
     Shortlist& out = args.shortlists[block_y()];
-    out.best[block_x()] = {leader.token, leader.logit};
-    out.log_sum_exps[block_x()] = leader.logit + fast_log(leader.weight);
+    leader = leaders[1][0][lane_id() % CLASSES_OF_BLOCK];
+    if (lane_id() < CLASSES_OF_BLOCK) out.best[block_x() * CLASSES_OF_BLOCK + lane_id()] = {leader.token, leader.logit};
+    leader.meet_lanes(1, CLASSES_OF_BLOCK);
+    if (lane_id() == 0) out.log_sum_exps[block_x()] = leader.logit + fast_log(leader.weight);
 }

@@ -627,10 +627,13 @@ struct SummaryArgs {
     int vocabulary, slices;
 };
 
-// For each class of tokens: its best one, and the log-sum-exp of all of them.
+constexpr int SHORTLIST_CLASSES = 512;
+constexpr int SHORTLIST_BLOCKS = 64;
+
+// The best token of each class, and the log-sum-exp of each block's classes.
 struct Shortlist {
-    RankedLogit best[BEST_LOGITS];
-    float log_sum_exps[BEST_LOGITS];
+    RankedLogit best[SHORTLIST_CLASSES];
+    float log_sum_exps[SHORTLIST_BLOCKS];
 };
 
 // For a draft's head, of which `coarse` is a copy in Q2_0.

@@ -1,6 +1,6 @@
 //! The summaries of a pass's logits, which kernels write to host memory.
 
-use super::args::{BEST_LOGITS, LogitSummary, Shortlist, WINDOW};
+use super::args::{BEST_LOGITS, LogitSummary, RankedLogit, Shortlist, WINDOW};
 use super::driver::Gpu;
 use super::mapped::Mapped;
 use super::pointer::Ptr;
@@ -27,8 +27,11 @@ impl Summaries {
         for (summary, Shortlist { best, log_sum_exps }) in summaries.iter_mut().zip(shortlists) {
             let top = log_sum_exps.iter().copied().fold(f32::MIN, f32::max);
             let log_sum_exp = top + log_sum_exps.iter().map(|each| (each - top).exp()).sum::<f32>().ln();
-            *summary = LogitSummary { best: *best, count: BEST_LOGITS as i32, log_sum_exp };
-            summary.best.sort_unstable_by(|a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token)));
+            let rank = |a: &RankedLogit, b: &RankedLogit| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
+            let mut classes = *best;
+            summary.best.copy_from_slice(classes.select_nth_unstable_by(BEST_LOGITS, rank).0);
+            summary.best.sort_unstable_by(rank);
+            (summary.count, summary.log_sum_exp) = (BEST_LOGITS as i32, log_sum_exp);
         }
     }
 

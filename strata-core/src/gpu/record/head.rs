@@ -24,7 +24,7 @@ impl Recorder<'_> {
             let args = ShortlistArgs { shortlists, logits: logits.logits, head, coarse, x, scale, soft_cap };
             return self.kernels.shortlist.launch(
                 self.stream,
-                Grid::new([BEST_LOGITS, outputs, 1], 256).sharing(coarse.shared_bytes(0, 1)),
+                Grid::new([SHORTLIST_BLOCKS, outputs, 1], 256).sharing(coarse.shared_bytes(0, 1)),
                 &args,
             );
         }

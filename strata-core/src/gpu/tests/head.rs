@@ -32,8 +32,9 @@ fn recall(settings: &Settings, head: &Rows, count: usize) -> f32 {
     let mut random = fastrand::Rng::with_seed(3);
     let mut input = vec![0.0; (1 + count) * head.columns];
     for x in input.chunks_mut(head.columns) {
-        for logit in [36.0, 33.0, 30.0] {
-            let token = random.usize(..head.count);
+        let first = random.usize(1..head.count);
+        // Two are neighbours, as digits are.
+        for (token, logit) in [(first, 36.0), (first - 1, 33.0), (random.usize(..head.count), 30.0)] {
             let mut bytes = vec![0; head.format.bytes(head.columns)];
             let mut row = vec![0.0; head.columns];
             head.slice(token..token + 1).read(0, &mut bytes).unwrap();
