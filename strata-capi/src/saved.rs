@@ -25,8 +25,8 @@ pub extern "C" fn strata_engine_save_conversation(
 }
 
 /// Puts such a file back into the prefix cache, for requests of the scope and the salt that it was saved from.
-/// One that is damaged, or is from another model, KV format, backend or build, is STRATA_BAD_FILE. The engine then goes
-/// on, and prefills the prompt as usual. `token_count` may be null.
+/// If another build, backend or KV format saved it, its state is computed again from its tokens. One that is damaged or
+/// from another model is STRATA_BAD_FILE, and the engine goes on. `token_count` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn strata_engine_restore_conversation(
     engine: Option<&strata_engine>,

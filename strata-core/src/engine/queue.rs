@@ -61,7 +61,7 @@ pub enum Task {
     Score(Box<Scoring>),
     Embed(Box<Embedding>),
     Save(Transfer),
-    /// It has no prompt, and only needs a free slot.
+    /// It has a prompt only if the file's state must be computed again.
     Restore(Transfer),
 }
 

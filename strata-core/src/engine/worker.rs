@@ -16,7 +16,7 @@ use crate::config::Settings;
 use crate::decode::{Decoder, Sequence, Writer};
 use crate::error::ensure;
 use crate::model::Model;
-use crate::prefill::{Cache, Chunking, Conversation, Prefill};
+use crate::prefill::{Cache, Chunking, Conversation, Prefill, Prefix};
 use crate::{Error, ErrorKind, Log, Result};
 
 /// Prompts go first, so that requests that arrive together are decoded together. Once answers have stood still for
@@ -68,7 +68,7 @@ impl Worker {
         let store = folder.map(|folder| Store::open(folder, limit, identity.clone(), log.clone())).transpose()?;
         let chunking = Chunking::new(&settings, model.backend().max_rows());
         Ok(Self {
-            cache: Cache::new(&settings, chunking, model.backend(), plan.on_gpu)?,
+            cache: Cache::new(&settings, chunking, model.backend(), plan.context, plan.on_gpu)?,
             decoder: Decoder::new(&settings),
             counters: vec![Counters::default(); settings.parallel],
             identity,
@@ -199,7 +199,7 @@ impl Worker {
             return self.fail(None, task, error);
         }
         let reusable = match task {
-            Task::Restore(transfer) => return self.restore(transfer),
+            Task::Restore(transfer) if prompt.is_empty() => return self.restore(transfer),
             // A pooled state needs every position, and must not depend on earlier requests.
             Task::Embed(_) => 0,
             _ => first_output(&task, tokens).min(tokens - 1),
@@ -216,7 +216,7 @@ impl Worker {
             Ok(mut prefill) => {
                 match &mut task {
                     Task::Answer(answer) => answer.start(started, tokens, prefill.cached),
-                    Task::Save(_) => self.cache.expect_return(&mut prefill, &turn_ends),
+                    Task::Save(_) | Task::Restore(_) => self.cache.expect_return(&mut prefill, &turn_ends),
                     _ => {}
                 }
                 self.prefills.push_back((prefill, task));
@@ -226,12 +226,18 @@ impl Worker {
     }
 
     fn restore(&mut self, transfer: Transfer) {
-        let restored = SavedFile::open(&transfer.path, &self.identity).and_then(|file| {
-            let tokens = file.prefix.tokens.len();
-            file.restore(&mut self.cache, self.model.backend(), tokens).map(|()| tokens)
-        });
-        match restored {
-            Ok(tokens) => {
+        let file = match SavedFile::open(&transfer.path, &self.identity) {
+            Ok(file) => file,
+            Err(error) => return self.fail(None, Task::Restore(transfer), error),
+        };
+        if !file.has_usable_state() {
+            let Prefix { scope, tokens: prompt, anchor, .. } = file.prefix;
+            let turn_ends = Vec::from_iter((1..=prompt.len()).contains(&anchor).then_some(anchor));
+            return self.queue.push_again(Job { scope, prompt, turn_ends, task: Task::Restore(transfer) });
+        }
+        let tokens = file.prefix.tokens.len();
+        match file.restore(&mut self.cache, self.model.backend(), tokens) {
+            Ok(()) => {
                 self.queue.count(|totals| totals.active -= 1);
                 transfer.reply.send(Ok(tokens)).ok();
             }
@@ -301,7 +307,11 @@ impl Worker {
             }
             (Ok(_), Task::Embed(embedding)) => self.embed_next(prefill.conversation, embedding),
             (Ok(_), Task::Save(transfer)) => self.save(prefill.conversation, transfer),
-            (Ok(_), Task::Restore(_)) => unreachable!("it ends as it is admitted"),
+            (Ok(_), Task::Restore(transfer)) => {
+                let tokens = prefill.conversation.held;
+                self.release(prefill.conversation);
+                transfer.reply.send(Ok(tokens)).ok();
+            }
             (Ok(rows), Task::Answer(answer)) => {
                 self.counters[prefill.conversation.slot] = self.model.backend().counters();
                 let sequence = self.sequences.push_mut(Sequence::new(prefill.conversation, *answer));

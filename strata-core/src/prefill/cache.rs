@@ -6,6 +6,7 @@
 
 use super::chunking::Kernels;
 use super::parked::{MOST_PARKED, Parked, ParkedList};
+use super::residue::Residues;
 use super::{Chunking, Conversation, Prefill, Scope};
 use crate::Result;
 use crate::backend::{Backend, PAGE};
@@ -59,6 +60,7 @@ pub struct Cache {
     /// The conversations of the free slots, the least recent first.
     pub(super) idle: Vec<Conversation>,
     pub(super) parked: ParkedList,
+    pub(super) residues: Residues,
     chunking: Chunking,
     /// Whether the model has state that cannot be rewound.
     pub(super) recurrent: bool,
@@ -77,12 +79,20 @@ fn spacing(settings: &Settings, state_bytes: usize) -> (usize, usize) {
 }
 
 impl Cache {
-    pub fn new(settings: &Settings, chunking: Chunking, backend: &mut dyn Backend, on_gpu: bool) -> Result<Self> {
+    pub fn new(
+        settings: &Settings,
+        chunking: Chunking,
+        backend: &mut dyn Backend,
+        context: usize,
+        on_gpu: bool,
+    ) -> Result<Self> {
         let state_bytes = backend.checkpoint(0)?.len();
+        let page_bytes = backend.read_pages(0, 0..1)?.len();
         let (most_checkpoints, gap) = spacing(settings, state_bytes);
         Ok(Self {
             idle: (0..settings.parallel).map(|slot| Conversation { slot, ..Conversation::default() }).collect(),
-            parked: ParkedList::new(settings.parked_mib << 20, backend.read_pages(0, 0..1)?.len()),
+            parked: ParkedList::new(settings.parked_mib << 20, page_bytes),
+            residues: Residues::new(settings.parallel, context, page_bytes, state_bytes),
             chunking,
             recurrent: state_bytes > 0,
             most_checkpoints,
@@ -154,7 +164,10 @@ impl Cache {
         };
         self.parked.list.retain(|parked| !continues(&parked.conversation));
         let evicted = Some(self.idle.remove(target)).filter(|old| !continues(old) && self.most_checkpoints > 0);
-        if let Err(error) = self.swap(backend, evicted, origin, &conversation) {
+        let slot = conversation.slot;
+        self.residues.begin_filling(slot, scope, cached);
+        let filled = self.swap(backend, evicted, origin, &conversation);
+        if let Err(error) = filled.and_then(|()| self.residues.end_filling(backend, slot, scope, cached)) {
             conversation.clear();
             self.end(conversation);
             return Err(error);
@@ -183,6 +196,7 @@ impl Cache {
 
     /// Frees a conversation's slot. What it holds stays until the slot is needed.
     pub fn end(&mut self, conversation: Conversation) {
+        self.residues.note(conversation.slot, conversation.tokens.len().max(conversation.forgotten));
         self.idle.insert(if conversation.held == 0 { 0 } else { self.idle.len() }, conversation);
     }
 
@@ -366,7 +380,7 @@ mod tests {
         let model = declare_within(&settings, 8192, &fixture(FIXTURES[0], "model.gguf"), None).unwrap();
         let mut model = model.load(&|_, _| Ok(())).unwrap();
         let chunking = Chunking::new(&settings, model.backend().max_rows());
-        let mut cache = Cache::new(&settings, chunking, model.backend(), true).unwrap();
+        let mut cache = Cache::new(&settings, chunking, model.backend(), 8192, true).unwrap();
         (cache.most_checkpoints, cache.gap) = spacing(&settings, REAL_STATE_BYTES);
 
         let mut random = fastrand::Rng::with_seed(1);

@@ -29,12 +29,14 @@ pub struct Conversation {
     pub(super) promising: bool,
     /// In rising order of position.
     pub(super) checkpoints: Vec<Checkpoint>,
+    /// The tokens that it had when it was cleared.
+    pub(super) forgotten: usize,
 }
 
 impl Conversation {
     /// Forgets everything, for when the slot's state cannot be trusted.
     pub fn clear(&mut self) {
-        *self = Self { slot: self.slot, ..Self::default() };
+        *self = Self { slot: self.slot, forgotten: self.tokens.len().max(self.forgotten), ..Self::default() };
     }
 
     /// The draft layer's inputs for the held positions from `start`, which was row `first_row` of the last target pass.

@@ -4,6 +4,7 @@ mod cache;
 mod chunking;
 mod conversation;
 mod parked;
+mod residue;
 mod scope;
 mod transfer;
 

@@ -16,11 +16,11 @@ const MOST_CHECKPOINTS: usize = 3;
 /// All of a conversation but its state. The state comes in blocks: the checkpoints, and then the KV cache's pages.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Prefix {
-    scope: Scope,
+    pub scope: Scope,
     #[serde(skip)]
     pub tokens: Vec<u32>,
     aligned: usize,
-    anchor: usize,
+    pub anchor: usize,
     /// Their positions, in rising order.
     pub checkpoints: Vec<usize>,
 }
@@ -130,6 +130,7 @@ impl Cache {
     ) -> Result<()> {
         self.vacate_slot(backend, 0)?;
         let slot = self.idle[0].slot;
+        self.residues.begin_filling(slot, prefix.scope, position);
         let mut checkpoints = Vec::new();
         let needed = prefix.checkpoints.partition_point(|&checkpoint| checkpoint <= position);
         for block in needed.saturating_sub(self.most_checkpoints)..needed {
@@ -139,6 +140,7 @@ impl Cache {
             backend.write_pages(slot, page, &read(prefix.checkpoints.len() + page)?)?;
         }
         checkpoints.last().map_or(Ok(()), |checkpoint| backend.restore(slot, &checkpoint.state))?;
+        self.residues.end_filling(backend, slot, prefix.scope, position)?;
         self.idle.remove(0);
         self.end(Conversation {
             slot,
@@ -149,6 +151,7 @@ impl Cache {
             anchor: prefix.anchor.min(position),
             promising: true,
             checkpoints,
+            forgotten: 0,
         });
         Ok(())
     }

@@ -8,7 +8,11 @@ use strata_core::{Engine, ErrorKind};
 
 use crate::support::*;
 
-on_every_backend!(a_restored_conversation_gives_the_bits_of_a_fresh_one, a_folder_keeps_conversations_past_a_restart);
+on_every_backend!(
+    a_restored_conversation_gives_the_bits_of_a_fresh_one,
+    a_file_holds_nothing_of_another_scope,
+    a_folder_keeps_conversations_past_a_restart
+);
 
 const DENSE: &str = "qwen3-tiny";
 
@@ -49,6 +53,20 @@ fn a_restored_conversation_gives_the_bits_of_a_fresh_one(machine: &Machine) {
     }
 }
 
+fn a_file_holds_nothing_of_another_scope(machine: &Machine) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved");
+    for name in [QWEN4, DENSE] {
+        let saved_after = |secret| {
+            let engine = machine.open(name, "prefill=32 parallel=1");
+            ask(&engine.scoped("bob"), &greedy(&tokens(secret, 60), 2));
+            engine.scoped("ann").save_conversation(&greedy(&tokens(1, 2), 0), &path).unwrap();
+            fs::read(&path).unwrap()
+        };
+        assert!(saved_after(2) == saved_after(3), "{name}");
+    }
+}
+
 fn a_folder_keeps_conversations_past_a_restart(machine: &Machine) {
     let root = tempfile::tempdir().unwrap();
     let folder = root.path().join("kept");
@@ -69,7 +87,23 @@ fn a_folder_keeps_conversations_past_a_restart(machine: &Machine) {
 }
 
 #[test]
-fn a_file_that_is_damaged_or_from_another_engine_is_refused() {
+fn the_state_of_another_kind_of_engine_is_computed_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved");
+    let next = greedy(&[tokens(1, 40), tokens(2, 3)].concat(), 3);
+    Machine::cpu().open(QWEN4, "").scoped("ann").save_conversation(&greedy(&tokens(1, 40), 0), &path).unwrap();
+    let cpus = ["kv=int8", "spec=1"].map(|settings| Machine::cpu().open(QWEN4, &format!("prefill=32 {settings}")));
+    for engine in cpus.into_iter().chain(Machine::gpus().iter().map(|gpu| gpu.open(QWEN4, "prefill=32"))) {
+        let expected = ask(&engine, &next);
+        assert_eq!(engine.restore_conversation(&path).unwrap(), 40);
+        let answer = ask(&engine.scoped("ann"), &next);
+        assert_eq!((answer.cached(), engine.statistics().failures), (40, 0));
+        assert_eq!(answer, expected);
+    }
+}
+
+#[test]
+fn a_file_that_is_damaged_or_from_another_model_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("saved");
     let request = greedy(&tokens(1, 40), 3);
@@ -81,11 +115,7 @@ fn a_file_that_is_damaged_or_from_another_engine_is_refused() {
         assert!(error.kind() == ErrorKind::File && error.to_string().contains(words), "{error}");
     };
     refuses(&Machine::cpu().open(FIXTURES[1], ""), "another model");
-    refuses(&Machine::cpu().open(QWEN4, "kv=int8"), "kv = auto, but this engine has kv = int8");
-    refuses(&Machine::cpu().open(QWEN4, "reproducible=on"), "reproducible");
-    refuses(&Machine::cpu().open(QWEN4, "spec=1"), "another size");
     refuses(&Machine::cpu().open(QWEN4, "max_context=32"), "more than the context");
-    Machine::gpus().iter().for_each(|gpu| refuses(&gpu.open(QWEN4, ""), "saved on the CPU"));
 
     let whole = fs::read(&path).unwrap();
     let places = [(0, "not a saved conversation"), (9, "version 257"), (13, "damaged"), (40, "damaged")];

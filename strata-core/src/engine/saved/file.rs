@@ -87,8 +87,8 @@ pub struct SavedFile {
     path: PathBuf,
     file: File,
     seed: u32,
-    /// The offset and length of each block of the state.
-    blocks: Vec<(u64, usize)>,
+    /// The offset and length of each block of the state, unless another kind of engine computed that.
+    blocks: Option<Vec<(u64, usize)>>,
 }
 
 impl SavedFile {
@@ -113,12 +113,18 @@ impl SavedFile {
         };
         let (header, seed) = read_block(&file, 0, place((header_bytes as usize).min(MOST_HEADER_BYTES)))?;
         let Header { identity: saved, mut prefix, tokens } = serde_json::from_slice(&header).map_err(|_| damaged())?;
-        identity.check(&saved)?;
+        ensure!(saved.model == identity.model, File, "it was saved with another model file, MTP head or adapter");
         let context = identity.context;
         ensure!(tokens <= context, File, "it has {tokens} tokens, more than the context of {context}");
         let (ids, seed) = read_block(&file, seed, place(tokens * size_of::<u32>()))?;
         prefix.tokens = bytemuck::pod_collect_to_vec(&ids);
-        let blocks = state_blocks(identity, &prefix).map(&mut place).collect();
+        if tokens == 0 || prefix.tokens.iter().any(|&token| token as usize >= identity.vocabulary) {
+            return Err(damaged());
+        }
+        if !identity.can_use_state_of(&saved) {
+            return Ok(Self { prefix, path: path.into(), file, seed, blocks: None });
+        }
+        let blocks = Some(state_blocks(identity, &prefix).map(&mut place).collect());
 
         let last_checkpoint = (identity.checkpoint_bytes > 0).then_some(tokens);
         let is_sound = prefix.checkpoints.is_sorted() && prefix.checkpoints.last().copied() == last_checkpoint;
@@ -128,10 +134,16 @@ impl SavedFile {
         Ok(Self { prefix, path: path.into(), file, seed, blocks })
     }
 
+    /// Without it, only the tokens are of use.
+    pub fn has_usable_state(&self) -> bool {
+        self.blocks.is_some()
+    }
+
     /// Fills a free slot of the cache with the conversation up to `position`. Only checked blocks reach the backend.
     pub fn restore(&self, cache: &mut Cache, backend: &mut dyn Backend, position: usize) -> Result<()> {
+        let blocks = self.blocks.as_ref().ok_or_else(|| error!(File, "{} has been replaced", self.path.display()))?;
         cache.import(backend, &self.prefix, position, |block| {
-            let read = read_block(&self.file, self.seed, self.blocks[block]);
+            let read = read_block(&self.file, self.seed, blocks[block]);
             read.map(|(bytes, _)| bytes).map_err(|error| error.about(self.path.display()))
         })
     }

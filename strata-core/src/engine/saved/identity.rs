@@ -1,21 +1,20 @@
-//! All that must be the same in the engine that saves a conversation and the one that restores it.
+//! All that must be the same in the engine that saves a conversation and one that uses its state.
 
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Backend;
 use crate::config::Settings;
 use crate::engine::plan::Plan;
-use crate::error::ensure;
 use crate::{Effect, Result};
 
 /// These only choose the tokens or which prefixes are kept, or count as a part of the model.
 const IRRELEVANT: [&str; 7] =
     ["chat_template", "prompt_cache", "parked_mib", "conversation_dir", "conversation_dir_mib", "lora", "lora_scale"];
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     /// A hash of the model's files and its adapters.
-    model: u64,
+    pub model: u64,
     /// A hash of the source code that lays the state out.
     build: String,
     backend: String,
@@ -23,9 +22,11 @@ pub struct Identity {
     settings: Vec<String>,
     pub checkpoint_bytes: usize,
     pub page_bytes: usize,
-    /// Not compared: any conversation that fits can be restored.
+    /// These are not saved: any conversation that fits can be restored.
     #[serde(skip)]
     pub context: usize,
+    #[serde(skip)]
+    pub vocabulary: usize,
 }
 
 impl Identity {
@@ -50,29 +51,11 @@ impl Identity {
             checkpoint_bytes: backend.checkpoint(0)?.len(),
             page_bytes: backend.read_pages(0, 0..1)?.len(),
             context: plan.context,
+            vocabulary: plan.vocabulary,
         })
     }
 
-    /// Names the first difference.
-    pub fn check(&self, saved: &Self) -> Result<()> {
-        ensure!(saved.model == self.model, File, "it was saved with another model file, MTP head or adapter");
-        ensure!(saved.build == self.build, File, "it was saved by another build of Strata, whose state may differ");
-        ensure!(saved.backend == self.backend, File, "it was saved on {}, not on {}", saved.backend, self.backend);
-        let only_in = |one: &Self, other: &Self| {
-            Vec::from_iter(one.settings.iter().filter(|setting| !other.settings.contains(setting)).cloned()).join(", ")
-        };
-        ensure!(
-            saved.settings == self.settings,
-            File,
-            "it was saved with {}, but this engine has {}",
-            only_in(saved, self),
-            only_in(self, saved)
-        );
-        ensure!(
-            saved.checkpoint_bytes == self.checkpoint_bytes && saved.page_bytes == self.page_bytes,
-            File,
-            "its state has another size than this engine's; use the max_context and spec that it was saved with"
-        );
-        Ok(())
+    pub fn can_use_state_of(&self, saved: &Self) -> bool {
+        *saved == Self { context: 0, vocabulary: 0, ..self.clone() }
     }
 }

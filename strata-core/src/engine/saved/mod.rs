@@ -19,8 +19,8 @@ impl Engine {
     /// Puts a conversation that [`Engine::save_conversation`] wrote back into the prefix cache, and returns the number
     /// of its tokens. It returns to the scope and the salt that it was saved from, so no other request can reuse it.
     ///
-    /// A file that is damaged, or is from another model, KV format, backend or build, is refused as
-    /// [`ErrorKind::File`](crate::ErrorKind::File). The engine goes on, and a request then prefills its whole prompt.
+    /// If another build, backend or KV format saved it, its state is computed again from its tokens. A file that is
+    /// damaged or from another model is refused as [`ErrorKind::File`](crate::ErrorKind::File), and the engine goes on.
     pub fn restore_conversation(&self, path: &Path) -> Result<usize> {
         self.transfer(None, Vec::new(), path, Task::Restore)
     }

@@ -55,7 +55,7 @@ impl Store {
         store.make_room(0);
         for (path, _) in store.files().into_iter().filter(|(path, _)| is_whole(path)) {
             match SavedFile::open(&path, &store.identity) {
-                Ok(file) => store.entries.push((path, file.prefix)),
+                Ok(file) => store.entries.extend(file.has_usable_state().then_some((path, file.prefix))),
                 Err(cause) => store.log.debug(format_args!("skipping {cause}")),
             }
         }
