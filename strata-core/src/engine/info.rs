@@ -10,7 +10,7 @@ use super::{Request, plan};
 use crate::chat::{Message, Role};
 use crate::config::{Pooling, Settings};
 use crate::decode::Sampling;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::os::read_text;
 use crate::text::{Cancellation, Chat, Language, Prompt, Template, Tokenizer};
@@ -156,6 +156,7 @@ pub(super) fn choose_template(gguf: &mut Gguf, config: &Config, settings: &Setti
             .map_err(|cause| error!(Config, "chat_template: cannot read {}: {cause}", path.display()))?,
         (None, None) => return Ok(Template::from_gguf(gguf)),
     };
+    ensure!(!source.trim().is_empty(), Config, "chat_template is empty");
     gguf.replace_key(TEMPLATE_KEY, source.into());
     Template::from_gguf(gguf).map(Ok).map_err(|cause| error!(Config, "chat_template cannot replace that of {cause}"))
 }

@@ -37,9 +37,11 @@ fn another_template_decides_the_prompt_and_the_capabilities() {
         let can = ModelInfo::open(&config).unwrap().capabilities();
         assert_eq!([can.chat, can.tools, can.thinking, can.thinking_switch], expected, "{source}");
     }
-    config.set_chat_template(Some("{% if"));
-    let error = Engine::open(&config).err().unwrap();
-    assert!(error.kind() == ErrorKind::Config && error.to_string().starts_with("chat_template"), "{error}");
+    for broken in ["{% if", "\n"] {
+        config.set_chat_template(Some(broken));
+        let error = Engine::open(&config).err().unwrap();
+        assert!(error.kind() == ErrorKind::Config && error.to_string().starts_with("chat_template"), "{error}");
+    }
 }
 
 #[test]

@@ -40,7 +40,9 @@ impl Program {
         ensure!(source.len() <= MAX_SOURCE_BYTES, File, "longer than the limit of {MAX_SOURCE_BYTES} bytes");
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         let syntax = syntax.map_err(|cause| error!(Internal, "{cause}"))?;
-        let source = bound_compilation(source, syntax.clone())?;
+        // Jinja reads every line end as LF, and minijinja does not.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        let source = bound_compilation(&source, syntax.clone())?;
         let mut environment = Environment::new();
         environment.set_syntax(syntax);
         environment.set_fuel(Some(MAX_FUEL));

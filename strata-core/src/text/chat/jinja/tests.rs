@@ -38,6 +38,11 @@ const READS: [&str; 14] = [
 ];
 
 #[test]
+fn every_line_end_is_read_as_jinja_reads_it() {
+    assert_eq!(render("a\r\nb\rc{{ 'd\r\ne\\r' }}").unwrap(), "a\nb\ncd\ne\r");
+}
+
+#[test]
 fn checks_change_no_result() {
     let sources = [
         "{{ messages }}{{ messages[1:] }}{{ messages[::-1][0].n }}{{ messages + [1] }}{{ (1, 2) + (3,) }}{{ [0] * 3 }}",
