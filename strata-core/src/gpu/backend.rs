@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::Context;
 use super::args::{BEST_LOGITS, PAGE_POSITIONS, TENTATIVE, WINDOW};
 use super::driver::Gpu;
-use super::expert_card::ExpertGpu;
+use super::expert_gpu::ExpertGpu;
 use super::loaded::Loaded;
 use super::offload::RetainedState;
 use super::plan::Plan;

@@ -4,7 +4,8 @@ mod args;
 mod backend;
 mod declared;
 pub mod driver;
-mod expert_card;
+mod expert_gpu;
+mod feed_forward;
 mod gemm;
 mod header;
 mod inputs;
@@ -30,7 +31,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use self::backend::GpuLoader;
 use self::driver::{Event, Gpu, Stream};
-use self::expert_card::ExpertGpu;
+use self::expert_gpu::ExpertGpu;
 use self::gemm::Multipliers;
 pub use self::gemm::{GemmCase, GemmTable, GemmTuning, TileCheck};
 use self::launcher::Catalogue;

@@ -2,9 +2,10 @@
 
 use super::Context;
 use super::args::{LOGIT_SLICE, Shortlist, SummaryArgs, WINDOW};
+use super::expert_gpu::on_card;
 use super::kv_cache::KvCache;
 use super::micro_batch::MICRO_BATCH_ROWS;
-use super::offload::Ring;
+use super::offload::{Ring, StagingBuffers, card};
 use super::pointer::{Cursor, Ptr};
 use super::recurrent::Recurrent;
 use super::weights::DenseWeights;
@@ -186,4 +187,21 @@ fn working_ram(Context { declared, .. }: &Context, max_rows: usize, streams_expe
         + UPLOAD_RAM.min(4 * declared.file_bytes() as usize)
         + size_of::<f32>() * (vectors + embeddings)
         + if streams_experts { for_misses } else { 0 }
+}
+
+impl Plan {
+    /// Gives the further cards, in their order, the best of the experts that the first card lacks.
+    pub fn with_expert_cards(mut self, context: &Context) -> Result<Self> {
+        for gpu in &context.expert_gpus {
+            self.footprint.ram += RUNTIME_RAM as u64;
+            if !self.slots.holds_all() {
+                let room = on_card(gpu.index, || card::room(&gpu.gpu, context))?;
+                let card = self.slots.add_card(room, context.settings.expert_cache.unwrap_or(usize::MAX));
+                self.footprint.ram += 2 * StagingBuffers::bytes(&context.declared) as u64;
+                self.footprint.vram += card::vram_bytes(&context.declared, &self.slots, card) as u64;
+                self.footprint.experts_in_vram += self.slots.residents_of(card).count();
+            }
+        }
+        Ok(self)
+    }
 }

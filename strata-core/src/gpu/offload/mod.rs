@@ -3,6 +3,7 @@
 //! `window` serves a running decode window's misses, and `chunk` streams experts past a prefill chunk. When all experts
 //! fit in VRAM, neither has anything to do.
 
+pub mod card;
 mod chunk;
 mod mailbox;
 mod pinned;
@@ -11,6 +12,7 @@ mod window;
 
 use std::time::{Duration, Instant};
 
+use self::card::ExpertCard;
 pub use self::chunk::Ring;
 use self::chunk::{PrefillStreamer, SELECTIVE_ROWS};
 pub use self::mailbox::Turn;
@@ -21,7 +23,6 @@ use self::window::WindowScratch;
 use super::Context;
 use super::args::WINDOW;
 use super::driver::{Address, DeviceMemory, Event, HostMemory};
-use super::expert_card::ExpertCard;
 use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
 use super::weights::Uploader;

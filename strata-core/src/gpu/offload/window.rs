@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::card::ExpertCard;
 use super::mailbox::WATCHDOG_LIMIT;
 use super::{ExpertOffload, Turn};
 use crate::Result;
 use crate::experts::{ExpertCompute, GpuTimes, Load, Place, Route, Routed};
 use crate::gpu::Context;
 use crate::gpu::args::{ExpertGroup, MOST_DELAY_NS, Mailbox, SLOT_UNIT};
-use crate::gpu::expert_card::ExpertCard;
 use crate::gpu::micro_batch::Part;
 use crate::gpu::pointer::Ptr;
 

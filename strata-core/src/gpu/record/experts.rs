@@ -1,12 +1,12 @@
 //! The mixture of experts, for a window and for a chunk.
 
 use super::Recorder;
-use super::feed_forward::Jobs;
 use super::projection::Projection;
 use crate::Result;
 use crate::backend::{Buffer, ExpertGroups, Moe, Router, Scoring, Stage};
 use crate::error::ensure;
 use crate::gpu::args::*;
+use crate::gpu::feed_forward::Jobs;
 use crate::gpu::gemm::Vectors;
 use crate::gpu::launcher::Grid;
 use crate::gpu::matmul::MatmulBlock;

@@ -13,7 +13,6 @@ mod mixer;
 mod projection;
 mod recurrent;
 
-pub use self::feed_forward::{FfnLauncher, Jobs};
 use super::Context;
 use super::args::*;
 use super::driver::{Event, Stream};

@@ -6,83 +6,32 @@
 
 use std::sync::Arc;
 
-use super::Context;
-use super::args::{Activations, ExpertGroup, FfnPart, Mailbox, QuantiseArgs, RepeatArgs, Routing, WINDOW};
-use super::driver::{self, DeviceMemory, Event, Gpu, Stream};
-use super::launcher::{Catalogue, Grid};
-use super::mapped::Mapped;
-use super::offload::StagingBuffers;
-use super::plan::Plan;
-use super::pointer::{Cursor, Ptr};
-use super::record::{FfnLauncher, Jobs};
-use super::weights::DenseWeights;
+use super::staging::StagingBuffers;
+use crate::Result;
 use crate::backend::{Declared, ExpertLayer};
-use crate::config::{Architecture, BackendChoice, Settings};
 use crate::error::ensure;
 use crate::experts::{FileTier, Load, RamTier, VramTier};
+use crate::gpu::Context;
+use crate::gpu::args::{Activations, ExpertGroup, FfnPart, Mailbox, QuantiseArgs, RepeatArgs, Routing, WINDOW};
+use crate::gpu::driver::{DeviceMemory, Event, Gpu};
+use crate::gpu::expert_gpu::{ExpertGpu, on_card};
+use crate::gpu::feed_forward::{FfnLauncher, Jobs};
+use crate::gpu::launcher::Grid;
+use crate::gpu::mapped::Mapped;
+use crate::gpu::pointer::{Cursor, Ptr};
+use crate::gpu::weights::DenseWeights;
 use crate::pool::Pool;
-use crate::{Log, Result};
 
-/// The RAM of a further card's runtime, with its context and modules.
-const RUNTIME_RAM: usize = 512 << 20;
-
-/// What of the card outlasts a release of its VRAM.
-pub struct ExpertGpu {
-    stream: Stream,
-    /// For experts on their way to its VRAM.
-    copies: Stream,
-    kernels: Catalogue,
-    pub gpu: Gpu,
-    index: usize,
+/// The VRAM that is free now for experts on a card.
+pub fn room(gpu: &Gpu, Context { declared, settings, .. }: &Context) -> Result<usize> {
+    declared.check(gpu.device())?;
+    let free = gpu.free_bytes()?;
+    let taken = Cursor::measure(|cursor| Scratch::new(cursor, declared)) + (settings.vram_reserve_mib << 20);
+    ensure!(taken <= free, OutOfMemory, "its {} MiB of free VRAM do not cover vram_reserve_mib", free >> 20);
+    Ok(free - taken)
 }
 
-/// Names the card in its errors.
-fn on_card<T>(index: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    work().map_err(|error| error.about(format_args!("GPU {index} of expert_gpus")))
-}
-
-impl ExpertGpu {
-    /// Opens card `index` of the `first` one's vendor.
-    pub fn open(index: usize, first: &Gpu, settings: &Settings, log: &Log) -> Result<Self> {
-        let is_nvidia = Architecture(&first.device().arch).capability().is_some();
-        let backend = if is_nvidia { BackendChoice::Cuda } else { BackendChoice::Hip };
-        on_card(index, || {
-            let gpu = driver::open(&Settings { backend, gpu: vec![index], ..settings.clone() })?;
-            let device = gpu.device();
-            ensure!(!device.integrated, Config, "the {} has no VRAM of its own", device.name);
-            let kernels = Catalogue::load(&gpu, &settings.for_architecture(&device.arch, log))?;
-            Ok(Self { stream: Stream::new(&gpu)?, copies: Stream::new(&gpu)?, kernels, gpu, index })
-        })
-    }
-
-    /// The VRAM that is free now for experts.
-    fn room(&self, Context { declared, settings, .. }: &Context) -> Result<usize> {
-        declared.check(self.gpu.device())?;
-        let free = self.gpu.free_bytes()?;
-        let taken = Cursor::measure(|cursor| Scratch::new(cursor, declared)) + (settings.vram_reserve_mib << 20);
-        ensure!(taken <= free, OutOfMemory, "its {} MiB of free VRAM do not cover vram_reserve_mib", free >> 20);
-        Ok(free - taken)
-    }
-}
-
-impl Plan {
-    /// Gives the further cards, in their order, the best of the experts that the first card lacks.
-    pub fn with_expert_cards(mut self, context: &Context) -> Result<Self> {
-        for gpu in &context.expert_gpus {
-            self.footprint.ram += RUNTIME_RAM as u64;
-            if !self.slots.holds_all() {
-                let room = on_card(gpu.index, || gpu.room(context))?;
-                let card = self.slots.add_card(room, context.settings.expert_cache.unwrap_or(usize::MAX));
-                self.footprint.ram += 2 * StagingBuffers::bytes(&context.declared) as u64;
-                self.footprint.vram += vram_bytes(&context.declared, &self.slots, card) as u64;
-                self.footprint.experts_in_vram += self.slots.residents_of(card).count();
-            }
-        }
-        Ok(self)
-    }
-}
-
-fn vram_bytes(declared: &Declared, vram: &VramTier, card: usize) -> usize {
+pub fn vram_bytes(declared: &Declared, vram: &VramTier, card: usize) -> usize {
     let slots: usize = vram.residents_of(card).map(|load| declared.expert_layers[load.layer].layout().bytes).sum();
     Cursor::measure(|cursor| Scratch::new(cursor, declared)) + slots
 }
