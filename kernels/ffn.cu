@@ -4,8 +4,9 @@
 // gate and up matrices, which is one group of the quantised input of `ffn_output`. There a block makes some rows of the
 // job's output. Outputs stand in the order of the jobs, and `combine` adds each row's up.
 //
-// If experts may have to cross PCIe, `ffn_hidden` runs twice. The first time, some of its blocks copy those while the
-// others work on the experts in VRAM.
+// If experts may have to cross PCIe, `ffn_hidden` runs twice, and one line of its grid copies. The first time that
+// brings their gate and up matrices, while the other lines work on the experts in VRAM. The second time it brings their
+// down matrices, while the others work on what has come.
 #include "common/whole_rows.h"
 
 namespace {
@@ -19,7 +20,7 @@ struct Job {
     int first_output = 0;
 
     DEVICE Job(const FfnArgs& args, int pass = ALL_JOBS)
-        : group(block_y() + args.first_job - 1 - (pass == WHILE_FETCHING)),
+        : group(block_y() + args.first_job - 1 - (pass != ALL_JOBS)),
           part(args.parts[group >= 0]), rows(~0u >> (32 - args.rows)) {
         if (group < 0) return;
         ExpertGroup routed = args.routing.groups[group];
@@ -44,38 +45,47 @@ struct Job {
     DEVICE const u8* data(const Weights& weights) const { return (const u8*)((u64)weights.data + place); }
 };
 
-// One line of the grid copies PCIe's share of the missed experts into VRAM.
+// Copies this pass's matrices of PCIe's share of the missed experts into VRAM.
 DEVICE void fetch(const FfnArgs& args) {
-    enum { IN_FLIGHT = 8 };
+    // More loads in flight than fill the link would only hold up the mailbox's.
+    enum { IN_FLIGHT = 4 };
     await_earlier();
-    int words = args.expert_bytes >> 4, piece = IN_FLIGHT * block_threads();
+    bool is_first = args.pass == WHILE_FETCHING;
+    int down = (u64)args.parts[1].down.weights.data >> 4;
+    int start = is_first ? 0 : down, words = is_first ? down : (args.expert_bytes >> 4) - down;
     Fetches fetches = *args.routing.fetches;
     // Sharing PCIe would make both micro-batches late.
-    if (thread_id() == 0)
+    if (thread_id() == 0 && is_first)
         while (fetches.count > 0 && fetches.began - (u32)clock_ns() <= MOST_DELAY_NS) spin_pause();
     block_sync();
-#pragma unroll 1
-    for (u32 i = 0; i < fetches.count; i++) {
-        Transfer transfer = args.routing.transfers[i];
-#pragma unroll 1
-        for (int first = block_x() * piece + thread_id(); first < words; first += grid_x() * piece) {
-            Words4 values[IN_FLIGHT];
+
+    // The transfers count as one run of words, so that no thread is idle at the end of each.
+    int step = grid_x() * block_threads(), word = block_x() * block_threads() + thread_id();
+    u32 index = 0;
+    Words4 values[IN_FLIGHT];
+    Words4* places[IN_FLIGHT] = {};
+    do {
 #pragma unroll
-            for (int n = 0; n < IN_FLIGHT; n++)
-                values[n] =
-                    load_streaming((const Words4*)transfer.from + lesser(first + n * block_threads(), words - 1));
-#pragma unroll
-            for (int n = 0; n < IN_FLIGHT; n++)
-                if (int at = first + n * block_threads(); at < words) ((Words4*)transfer.to)[at] = values[n];
+        for (int n = 0; n < IN_FLIGHT; n++) {
+            if (places[n]) *places[n] = values[n];
+            places[n] = nullptr;
+            while (word >= words && index < fetches.count) word -= words, index++;
+            if (index == fetches.count) continue;
+            Transfer transfer = args.routing.transfers[index];
+            values[n] = load_streaming((const Words4*)transfer.from + start + word);
+            places[n] = (Words4*)transfer.to + start + word;
+            word += step;
         }
-    }
+    } while (places[0]);
+    // The next kernel may start to read its weights as soon as this block has ended.
+    device_fence();
+    if (!is_first && block_x() + thread_id() == 0) args.routing.fetches->ended = clock_ns();
 }
 
 // Grid x: groups of 32 hidden values.
 template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
-    if (args.pass == WHILE_FETCHING && block_y() == 0) return fetch(args);
+    if (args.pass != ALL_JOBS && block_y() == 0) return fetch(args);
     if (args.routing.groups) await_inputs();
-    if (args.pass == ONCE_FETCHED && block_x() + block_y() + thread_id() == 0) args.routing.fetches->ended = clock_ns();
     Job job(args, args.pass);
     const Weights &gate = job.part.gate, &up = job.part.up;
     if (job.rows == 0 || 32 * block_x() >= gate.rows) return await_inputs();

@@ -129,7 +129,7 @@ impl FfnLauncher<'_> {
         };
         let Some(((_, most_groups), _)) = jobs.routed.zip(fetched_bytes) else { return launch(jobs.count(), args) };
         launch(1 + jobs.count(), FfnArgs { pass: WHILE_FETCHING, ..args })?;
-        launch(most_groups, FfnArgs { pass: ONCE_FETCHED, first_job: 1, ..args })
+        launch(1 + most_groups, FfnArgs { pass: ONCE_FETCHED, first_job: 1, ..args })
     }
 
     fn ffn_args(&self, jobs: Jobs, x: Activations) -> FfnArgs {

@@ -44,8 +44,8 @@ impl Part {
     pub fn rows(self, all: usize) -> Range<usize> {
         match self {
             Self::Whole | Self::Head => 0..all,
-            Self::First => 0..all / 2,
-            Self::Second => all / 2..all,
+            Self::First => 0..all.div_ceil(2),
+            Self::Second => all.div_ceil(2)..all,
         }
     }
 }
