@@ -177,7 +177,7 @@ KERNEL(combine, 128, 1, MoeArgs) {
         Fetches fetches = *args.routing.fetches;
         store_system(args.mailbox.report, {fetches.count, fetches.began, fetches.ended, (u32)clock_ns()});
     }
-    if (on_cpu && args.mailbox.computed) {
+    if (on_cpu) {
         if (thread_id() == 0) await_entry(args, args.mailbox.computed, sequence_of(args)), system_fence();
         block_sync();
     }

@@ -525,25 +525,39 @@ struct alignas(16) ExpertTile {
     int expert, first_output, vectors, unused;
 };
 
-// A chunk's routing. An expert's outputs stand together, and so do its tiles.
+// A chunk's routing. An expert's outputs stand together, and so do its tiles. Here an expert's number is its place in
+// the order in which they are computed.
 struct ChunkRouting {
     // Null for a matmul with dense weights.
     Ptr<ExpertTile> tiles;
     // For each expert and one more.
     Ptr<int> first_outputs;
     Ptr<int> first_tiles;
-    // Each expert's weights, or null if the CPU computes it.
+    // Each expert's weights, or null if the GPU does not compute it.
     Ptr<Ptr<u8>> places;
     // Each output's row.
     Ptr<int> sources;
 };
 
+struct PlacedExpert {
+    Ptr<u8> place;
+    i64 expert;
+};
+
 struct ChunkRouteArgs {
     MoeArgs moe;
     ChunkRouting routing;
-    // Each expert's rows, zero at first; and a copy in host memory, which may be null.
+    // Each expert's rows, zero at first, which `group_rows` turns into its first output.
     Ptr<int> counts;
-    Ptr<int> host_counts;
+    // From the host. Null if all experts are resident, and so keep their own order.
+    Ptr<PlacedExpert> order;
+};
+
+struct SendRowsArgs {
+    Ptr<float> out;
+    Ptr<float> from;
+    Ptr<int> sources;
+    i64 width;
 };
 
 // For routed experts, each part's `data` is an offset from the expert's place.

@@ -10,6 +10,7 @@ mod files;
 #[cfg(test)]
 mod invariants;
 mod pcie;
+mod prefill;
 mod profile;
 mod ram;
 mod ram_budget;
@@ -22,6 +23,7 @@ mod vram;
 pub use compute::{ExpertCompute, Job, Route};
 pub use files::{FileTier, read_packed};
 pub use pcie::{GpuTimes, PcieShare};
+pub use prefill::{CpuShare, SharedMisses};
 pub use profile::{Layer, Profile};
 pub use ram::{RamTier, STAGED_EXPERTS};
 pub use ram_budget::{Demand, RamBudget, RamDemand, RamMode, divide_ram};

@@ -7,14 +7,12 @@ use std::time::{Duration, Instant};
 use super::compute::{ExpertCompute, Job, Route};
 use super::files::FileTier;
 use super::pcie::PcieShare;
+use super::prefill::PrefillBalance;
 use super::profile::Profile;
 use super::ram::{IsSpare, RamTier};
 use super::vram::{Load, MicroBatch, Place, Routed, VramTier};
 use crate::Result;
 use crate::backend::Counters;
-
-/// What each row after the first adds to the CPU's time for an expert.
-const COST_OF_A_ROW: f32 = 0.25;
 
 /// A layer's RAM tier as a GPU backend holds it.
 pub trait HeldRam: DerefMut<Target = RamTier> {
@@ -46,6 +44,7 @@ pub struct ExpertStore<Ram> {
     pub ram: Vec<Ram>,
     pub files: FileTier,
     pub pcie: PcieShare,
+    pub prefill: PrefillBalance,
     /// PCIe's share of the misses, unless it is measured.
     pub fixed_share: Option<f32>,
     pub counters: Counters,
@@ -73,6 +72,7 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
             ram,
             files: FileTier::default(),
             pcie,
+            prefill: PrefillBalance::default(),
             fixed_share: None,
             counters: Counters::default(),
             arriving: Vec::with_capacity(most_swaps),
@@ -166,26 +166,6 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
         let mut fetches = std::mem::take(&mut self.admitted);
         fetches.retain(|load| self.vram.offset(load.layer, load.expert) == Some(load.offset));
         fetches
-    }
-
-    /// Shares the misses of a prefill chunk in which `rows[e]` rows use expert `e`: first the CPU's, which have the
-    /// fewest rows, and then PCIe's. Without a `cpu_share` both sides are to end together.
-    pub fn share_chunk(&self, layer: usize, rows: &[u32], cpu_share: Option<f32>) -> [Vec<usize>; 2] {
-        let is_miss = |&expert: &usize| rows[expert] > 0 && self.vram.offset(layer, expert).is_none();
-        let mut misses: Vec<_> = (0..rows.len()).filter(is_miss).collect();
-        misses.sort_by_key(|&expert| rows[expert]);
-        let share = self.pcie.share();
-        let mut cpu_time = 0.0;
-        let ends_first = |&(taken, &expert): &(usize, &usize)| {
-            cpu_time += share * (1.0 + COST_OF_A_ROW * (rows[expert] - 1) as f32);
-            cpu_time <= (1.0 - share) * (misses.len() - taken) as f32
-        };
-        let on_cpu = match cpu_share {
-            Some(share) => (share * misses.len() as f32) as usize,
-            None => misses.iter().enumerate().take_while(ends_first).count(),
-        };
-        let over_pcie = misses.split_off(on_cpu);
-        [misses, over_pcie]
     }
 
     /// Has `cpu` compute routes that missed. During a chunk the GPU reads the RAM tier, so no expert moves there.

@@ -259,6 +259,11 @@ impl VramTier {
         if let Home::Resident { card: 0, offset } = self.home(layer, expert) { Some(offset) } else { None }
     }
 
+    /// The rows that a window is expected to send to an expert.
+    pub fn score(&self, layer: usize, expert: usize) -> f32 {
+        self.scores.of(&self.experts[self.spans[layer].experts.clone()][expert].usage)
+    }
+
     /// The card that holds an expert, if any does.
     pub fn card(&self, layer: usize, expert: usize) -> Option<usize> {
         if let Home::Resident { card, .. } = self.home(layer, expert) { Some(card as usize) } else { None }

@@ -141,6 +141,7 @@ kernels! {
         route_rows(ChunkRouteArgs),
         group_rows(ChunkRouteArgs),
         place_rows(ChunkRouteArgs),
+        send_rows(SendRowsArgs),
         expand(ExpandArgs),
         widen_rows(WidenArgs),
         coarsen(ShortlistArgs),

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU32;
 
 use bytemuck::Pod;
 
-use super::driver::{Gpu, PinnedMemory, Stream};
+use super::driver::{Gpu, PinnedMemory};
 use super::pointer::{Cursor, Ptr};
 use crate::Result;
 
@@ -23,16 +23,6 @@ impl Mapped {
         let offset = (first.address() - self.0.address()) as usize;
         assert!(offset + count * size_of::<T>() <= self.0.len());
         self.0.as_ptr().wrapping_add(offset).cast()
-    }
-
-    /// [`Stream::download`] straight into this memory, which needs no staging.
-    ///
-    /// # Safety
-    /// `from` is in VRAM, and nothing else uses the items at `to` until the stream has passed the copy.
-    pub unsafe fn download<T: Pod>(&self, stream: &Stream, to: Ptr<T>, from: Ptr<T>, count: usize) -> Result<()> {
-        // SAFETY: `host` checks the bounds, the memory is pinned, and the rest is the caller's promise.
-        unsafe { stream.copy_to_host(self.host(to, count).cast(), from.address(), count * size_of::<T>()) }?;
-        stream.synchronize()
     }
 
     pub fn atomic(&self, word: Ptr<u32>) -> &AtomicU32 {

@@ -5,7 +5,7 @@ use super::args::{LOGIT_SLICE, Shortlist, SummaryArgs, WINDOW};
 use super::expert_gpu::on_card;
 use super::kv_cache::KvCache;
 use super::micro_batch::MICRO_BATCH_ROWS;
-use super::offload::{Ring, StagingBuffers, card};
+use super::offload::{MOST_CPU_ROUTES, Ring, StagingBuffers, card};
 use super::pointer::{Cursor, Ptr};
 use super::recurrent::Recurrent;
 use super::weights::DenseWeights;
@@ -25,8 +25,6 @@ const FAST_CHUNK: usize = 512;
 const RUNTIME_RAM: usize = 512 << 20;
 /// The two staging buffers of a load.
 const UPLOAD_RAM: usize = 192 << 20;
-/// The most rows of a pass whose experts the CPU helps with.
-const CPU_ROWS: usize = 1024;
 /// The experts in the staging buffers between the files and the GPU or the CPU.
 const STAGED_EXPERTS: usize = 80;
 
@@ -74,7 +72,7 @@ pub struct PrefillWorkspace {
 impl PrefillWorkspace {
     pub fn new(cursor: &mut Cursor, context: &Context, rows: usize, streams_experts: bool) -> Self {
         let workspace = Workspace::new(cursor, context, rows);
-        let ring = streams_experts.then(|| Ring::new(cursor, &context.declared, rows > LEAST_CHUNK));
+        let ring = streams_experts.then(|| Ring::new(cursor, &context.declared, rows));
         Self { rows, workspace, ring: ring.unwrap_or_default() }
     }
 
@@ -180,9 +178,11 @@ impl Plan {
 fn working_ram(Context { declared, .. }: &Context, max_rows: usize, streams_experts: bool) -> usize {
     let vectors: usize = declared.vectors.iter().map(Vec::len).sum();
     let embeddings = (2 * WINDOW + max_rows) * declared.buffer_widths.iter().max().unwrap_or(&0);
-    let cpu_row = declared.most(|layer| (layer.used + 2) * (layer.layout().columns + 2 * layer.layout().width));
-    let for_misses = size_of::<f32>() * max_rows.min(CPU_ROWS) * cpu_row
-        + STAGED_EXPERTS * declared.most(|layer| layer.layout().bytes);
+    let used = declared.most(|layer| layer.used);
+    let cpu_routes = MOST_CPU_ROUTES.min(max_rows * used) + (WINDOW + MICRO_BATCH_ROWS) * used;
+    let route_floats = declared.most(|layer| 3 * layer.layout().columns + 2 * layer.layout().width);
+    let for_misses =
+        size_of::<f32>() * cpu_routes * route_floats + STAGED_EXPERTS * declared.most(|layer| layer.layout().bytes);
     RUNTIME_RAM
         + UPLOAD_RAM.min(4 * declared.file_bytes() as usize)
         + size_of::<f32>() * (vectors + embeddings)

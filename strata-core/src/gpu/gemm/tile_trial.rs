@@ -73,6 +73,7 @@ struct Arrays {
     guarded_out: Ptr<f32>,
     routing: ChunkRouting,
     counts: Ptr<i32>,
+    order: Ptr<PlacedExpert>,
 }
 
 impl Arrays {
@@ -95,6 +96,7 @@ impl Arrays {
                 sources: cursor.take(outputs),
             },
             counts: cursor.take(experts),
+            order: cursor.take(experts),
         }
     }
 }
@@ -121,9 +123,8 @@ impl<'a> TileTrial<'a> {
         source.read(0, &mut bytes)?;
         pack(source.format, &bytes, source.columns, &mut packed);
         arrays.matrices.iter().try_for_each(|matrix| stream.upload(matrix.address(), &packed))?;
-        if specimen.routing.is_some() {
-            stream.upload(arrays.routing.places.address(), bytemuck::cast_slice(&arrays.matrices))?;
-        }
+        let placed = (0..).zip(&arrays.matrices).map(|(expert, &place)| PlacedExpert { place, expert });
+        stream.upload(arrays.order.address(), bytemuck::cast_slice(&Vec::from_iter(placed)))?;
         let data = if specimen.routing.is_some() { Ptr::NULL } else { arrays.matrices[0] };
         let weights = arrays.codebooks.describe(source, data);
 
@@ -173,7 +174,7 @@ impl Trial for TileTrial<'_> {
         self.vectors = Vectors::Routed { routing, experts: 0..all_experts, all_experts, outputs, rows: tokens };
 
         let moe = MoeArgs { experts: counts.len() as i32, ..MoeArgs::default() };
-        let args = ChunkRouteArgs { moe, routing, counts: self.arrays.counts, host_counts: Ptr::NULL };
+        let args = ChunkRouteArgs { moe, routing, counts: self.arrays.counts, order: self.arrays.order };
         kernels.group_rows.launch(stream, Grid::new([1; 3], counts.len().next_multiple_of(32)), &args)
     }
 

@@ -1,27 +1,32 @@
 //! Streams missing experts past a prefill chunk, through a ring of batches that PCIe fills while the GPU computes.
 //!
-//! A long chunk uses nearly every expert, so a layer's copies start before it is routed. A short one waits for the
-//! routing, fetches only what it needs, and leaves the experts with the fewest rows to the CPU, where that gives the
-//! same bits as the GPU.
+//! Until a layer is routed, PCIe brings the experts that it is likeliest to miss. Then it brings the others that have
+//! rows, except that the CPU takes those with the fewest, where that gives the same bits as the GPU. The GPU computes
+//! the experts in the order of their arrival.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{ExpertOffload, Turn};
+use super::ExpertOffload;
 use crate::Result;
 use crate::backend::{Declared, Pass, SHORT_PROMPT, Stage};
-use crate::experts::{ExpertCompute, Route};
+use crate::experts::{CpuShare, ExpertCompute, Job, Route, SharedMisses};
 use crate::gpu::Context;
-use crate::gpu::args::{ChunkRouting, Mailbox};
-use crate::gpu::driver::{Event, Gpu};
+use crate::gpu::args::{ChunkRouteArgs, PlacedExpert, SendRowsArgs};
+use crate::gpu::driver::Event;
+use crate::gpu::launcher::Grid;
+use crate::gpu::mapped::Mapped;
 use crate::gpu::pointer::{Cursor, Ptr};
 use crate::pool::Pool;
+use crate::quant::arithmetic::Summation;
 
 /// The parts of the ring. Each takes one batch of a layer's experts at a time.
 const PARTS: usize = 4;
-/// The experts in a part of the smallest ring.
-const LEAST_BATCH: usize = 4;
-/// The longest chunk that waits for its routing.
-pub const SELECTIVE_ROWS: usize = SHORT_PROMPT;
+/// A part has room for one expert for each so many rows. The ring's VRAM comes out of the expert cache, and it need only
+/// take what PCIe brings while those rows attend.
+const ROWS_FOR_AN_EXPERT: usize = 16;
+/// The most rows times experts that the CPU computes in a layer.
+pub const MOST_CPU_ROUTES: usize = 2048;
 
 /// Where streamed experts land in VRAM.
 #[derive(Clone, Copy, Default)]
@@ -31,238 +36,305 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// It holds a whole layer, or else a few experts, for a card with no VRAM to spare.
-    pub fn new(cursor: &mut Cursor, declared: &Declared, holds_a_layer: bool) -> Self {
-        let most = if holds_a_layer { usize::MAX } else { LEAST_BATCH };
+    pub fn new(cursor: &mut Cursor, declared: &Declared, rows: usize) -> Self {
+        let most = rows.div_ceil(ROWS_FOR_AN_EXPERT);
         let part_bytes = declared.most(|layer| layer.sources.len().div_ceil(PARTS).min(most) * layer.layout().bytes);
         Self { first: cursor.take(PARTS * part_bytes), part_bytes }
     }
 }
 
-/// Some of a layer's experts, whose kernels start together.
+/// One expert layer of a chunk.
+pub struct ChunkLayer {
+    pub layer: usize,
+    pub route: ChunkRouteArgs,
+    pub ring: Ring,
+    pub cpu_may_help: bool,
+}
+
+/// Some of a layer's experts, which cross PCIe together.
 struct Batch {
-    experts: Range<usize>,
-    /// Those that cross PCIe, and their places in the ring.
+    layer: usize,
+    part: usize,
+    /// Each with its place in that part of the ring.
     copies: Vec<(usize, Ptr<u8>)>,
 }
 
-/// A layer's entry for each expert, in host memory.
+/// In host memory, for one layer at a time.
 #[derive(Clone, Copy)]
-pub struct Tables {
-    /// From the GPU: the rows that use it.
-    pub counts: Ptr<i32>,
-    /// From the host: where it is or will be in VRAM, or null. Padded to whole 16 bytes.
-    pub places: Ptr<Ptr<u8>>,
-}
-
-pub fn take_tables(cursor: &mut Cursor, declared: &Declared) -> Vec<Tables> {
-    let experts = declared.expert_layers.iter().map(|layer| layer.sources.len());
-    experts.map(|experts| Tables { counts: cursor.take(experts), places: cursor.take(experts + 1) }).collect()
+struct Tables {
+    /// From the GPU: the rows that use each expert.
+    counts: Ptr<u32>,
+    order: Ptr<PlacedExpert>,
+    /// A row for each of the CPU's routes.
+    inputs: Ptr<f32>,
+    outputs: Ptr<f32>,
+    most_routes: usize,
 }
 
 pub struct PrefillStreamer {
-    tables: Vec<Tables>,
+    memory: Mapped,
+    tables: Tables,
+    /// Follows the counts on their way to the host, and later the CPU's inputs.
+    sent: Event,
     /// For each part of the ring: its copies have ended, and the kernels that read them have.
     filled: Vec<Event>,
     emptied: Vec<Event>,
-    /// The layer that the ring holds or awaits, and its batches.
-    layer: Option<usize>,
-    batches: Vec<Batch>,
+    /// Those whose kernels are yet to be queued. The first `started` have had their copies queued.
+    batches: VecDeque<Batch>,
+    started: usize,
+    next_part: usize,
     /// The last layer of the target model, once a pass has shown it. Nothing is sent ahead past it.
     last_layer: Option<usize>,
-    /// For each expert of the current layer, whether PCIe is to bring it if it is missing. Empty for all.
-    wanted: Vec<bool>,
     /// The disk has been told of the layers before this.
     read_ahead: usize,
 }
 
 impl PrefillStreamer {
-    pub fn new(gpu: &Gpu, tables: Vec<Tables>) -> Result<Self> {
+    /// For chunks of up to `rows` rows.
+    pub fn new(Context { gpu, declared, .. }: &Context, rows: usize) -> Result<Self> {
+        let experts = declared.most(|layer| layer.sources.len());
+        let most_routes = MOST_CPU_ROUTES.min(rows * declared.most(|layer| layer.used));
+        let floats = most_routes * declared.most(|layer| layer.layout().columns);
+        let (memory, tables) = Mapped::new(gpu, |cursor| Tables {
+            counts: cursor.take(experts.next_multiple_of(4)),
+            order: cursor.take(experts),
+            inputs: cursor.take(floats),
+            outputs: cursor.take(floats),
+            most_routes,
+        })?;
         let events = || (0..PARTS).map(|_| Event::new(gpu)).collect::<Result<_>>();
         Ok(Self {
+            memory,
             tables,
+            sent: Event::new(gpu)?,
             filled: events()?,
             emptied: events()?,
-            layer: None,
-            batches: Vec::new(),
+            batches: VecDeque::new(),
+            started: 0,
+            next_part: 0,
             last_layer: None,
-            wanted: Vec::new(),
             read_ahead: 0,
         })
     }
+
+    /// Lines up some of a layer's experts, in even batches.
+    fn push(&mut self, ring: Ring, layer: usize, experts: &[usize], expert_bytes: usize) {
+        let batches = experts.len().div_ceil(ring.part_bytes / expert_bytes);
+        for experts in experts.chunks(experts.len().div_ceil(batches.max(1)).max(1)) {
+            let part = self.next_part;
+            self.next_part = (part + 1) % PARTS;
+            let places = (0..).map(|index| ring.first.skip(part * ring.part_bytes + index * expert_bytes));
+            self.batches.push_back(Batch { layer, part, copies: experts.iter().copied().zip(places).collect() });
+        }
+    }
+}
+
+/// Where a layer's experts are computed.
+struct LayerPlan {
+    /// For each batch, its experts' places in the order. The first also has the resident ones.
+    batches: Vec<Range<usize>>,
+    /// The first of the CPU's outputs, which come last.
+    first_cpu_output: usize,
 }
 
 impl ExpertOffload {
-    /// All null if nothing can miss.
-    pub fn tables(&self, layer: usize) -> Tables {
-        if self.holds_all() { Tables { counts: Ptr::NULL, places: Ptr::NULL } } else { self.streamer.tables[layer] }
+    /// Where the host puts the order of a layer's experts. Null if nothing can miss.
+    pub fn order(&self) -> Ptr<PlacedExpert> {
+        if self.holds_all() { Ptr::NULL } else { self.streamer.tables.order }
     }
 
-    fn counts(&self, layer: usize) -> &[u32] {
-        // SAFETY: the callers have waited for the layer's routing, and only the next pass writes these again.
-        unsafe { self.mapped.slice(self.streamer.tables[layer].counts.cast(), self.store.ram[layer].experts()) }
-    }
-
-    /// Decides who computes a routed layer's missing experts, and starts those copies that are not on their way yet.
-    /// After it the layer's places are final. The CPU computes some only if it is given the rows' input.
-    pub fn stage(
-        &mut self,
-        context: &Context,
-        pool: &mut Pool,
-        ring: Ring,
-        (layer, rows): (usize, usize),
-        cpu_input: Option<Ptr<f32>>,
-        routing: &ChunkRouting,
-    ) -> Result<()> {
-        self.routes.clear();
-        self.streamer.wanted.clear();
-        if rows <= SELECTIVE_ROWS {
-            context.stream.synchronize()?;
-            self.share_misses(context, layer, cpu_input, routing, rows)?;
-        }
-        if self.staging.is_some() {
-            self.read_ahead(layer, rows);
-        }
-        self.start_layer(context, pool, ring, layer)
-    }
-
-    /// Keeps the disk busy with what RAM lacks: for a long chunk, one layer beyond the one that is sent next.
-    fn read_ahead(&mut self, layer: usize, rows: usize) {
-        let end = if rows <= SELECTIVE_ROWS { layer + 1 } else { self.store.ram.len().min(layer + 3) };
-        for layer in std::mem::replace(&mut self.streamer.read_ahead, end).max(layer)..end {
-            let is_sent = |&expert: &usize| {
-                self.store.vram.offset(layer, expert).is_none() && self.streamer.wanted.get(expert) != Some(&false)
-            };
-            self.store.ram[layer]
-                .read_ahead(&mut self.store.files, (0..self.store.ram[layer].experts()).filter(is_sent));
-        }
-    }
-
-    fn share_misses(
-        &mut self,
-        context: &Context,
-        layer: usize,
-        cpu_input: Option<Ptr<f32>>,
-        routing: &ChunkRouting,
-        rows: usize,
-    ) -> Result<()> {
-        let counts = self.counts(layer).to_vec();
-        let cpu_share = if cpu_input.is_some() { context.settings.prefill_cpu_share } else { Some(0.0) };
-        let [on_cpu, over_pcie] = self.store.share_chunk(layer, &counts, cpu_share);
-        self.streamer.wanted.resize(counts.len(), false);
-        over_pcie.into_iter().for_each(|expert| self.streamer.wanted[expert] = true);
-        let Some(x) = cpu_input.filter(|_| !on_cpu.is_empty()) else { return Ok(()) };
-
-        let mut sources = vec![0u32; counts.iter().sum::<u32>() as usize];
-        context.stream.download(bytemuck::cast_slice_mut(&mut sources), routing.sources.address())?;
-        let floats = rows * self.store.ram[layer].layout.columns;
-        // SAFETY: `x` is in the workspace, and the stream is idle, so no kernel uses the mailbox.
-        unsafe { self.mailboxes.memory.download(&context.stream, self.mailboxes.each[0].inputs, x, floats) }?;
-        for expert in on_cpu {
-            let first = counts[..expert].iter().sum::<u32>() as usize;
-            let route = |output| Route { expert, input: sources[output] as usize, output };
-            self.routes.extend((first..first + counts[expert] as usize).map(route));
-        }
-        Ok(())
-    }
-
-    /// Gives a layer's experts their places, and starts as many batches as the ring takes, unless that has been done.
-    fn start_layer(&mut self, context: &Context, pool: &mut Pool, ring: Ring, layer: usize) -> Result<()> {
-        if self.streamer.layer.replace(layer) == Some(layer) {
+    /// Has the GPU tell how many rows use each expert, unless nothing can miss.
+    pub fn request_counts(&self, context: &Context, counts: Ptr<i32>, experts: usize) -> Result<()> {
+        if self.holds_all() {
             return Ok(());
         }
-        let ram = &self.store.ram[layer];
-        let streamer = &self.streamer;
-        let size = ram.experts().div_ceil(PARTS).min(ring.part_bytes / ram.layout.bytes);
-        // SAFETY: no kernel reads a layer's places until `stage` has returned for it.
-        let places = unsafe { self.mapped.slice_mut(streamer.tables[layer].places, ram.experts()) };
-        let batch = |index: usize| {
-            let part = ring.first.skip(index % PARTS * ring.part_bytes);
-            let mut batch = Batch { experts: index * size..ram.experts().min((index + 1) * size), copies: Vec::new() };
-            for expert in batch.experts.clone() {
-                places[expert] = match self.store.vram.offset(layer, expert) {
-                    Some(offset) => self.slot(offset),
-                    None if streamer.wanted.get(expert) == Some(&false) => Ptr::NULL,
-                    None => batch.copies.push_mut((expert, part.skip(batch.copies.len() * ram.layout.bytes))).1,
-                };
-            }
-            batch
-        };
-        self.streamer.batches = (0..ram.experts().div_ceil(size)).map(batch).collect();
-        (0..PARTS).try_for_each(|batch| self.start_batch(context, pool, layer, batch))
+        let PrefillStreamer { tables, sent, .. } = &self.streamer;
+        context.copy_by_kernel(&context.stream, tables.counts.cast(), counts.cast(), experts.next_multiple_of(4))?;
+        context.stream.record(sent)
     }
 
-    /// Queues a batch's copies, to start when the kernels that read its part of the ring have ended.
-    fn start_batch(&mut self, context: &Context, pool: &mut Pool, layer: usize, index: usize) -> Result<()> {
-        let Some(batch) = self.streamer.batches.get_mut(index) else { return Ok(()) };
-        let copies = std::mem::take(&mut batch.copies);
-        context.copies.wait(&self.streamer.emptied[index % PARTS])?;
-        let ram = &self.store.ram[layer];
-        // SAFETY: a chunk gives no place in RAM away, and waits for its copies.
-        let unheld = unsafe { ram.send(context, &copies) }?;
-        context.copies.flush()?;
-        if let Some(staging) = &mut self.staging {
-            staging.upload(&context.copies, &mut self.store.files, pool, ram, &unheld)?;
-        }
-        context.copies.record(&self.streamer.filled[index % PARTS])
-    }
-
-    /// Has `queue` put each batch's kernels on the stream, and computes the CPU's share meanwhile.
-    /// The mailbox that it returns holds that share's outputs.
+    /// Computes a layer whose counts have been requested. `sort` queues the kernels that read [`Self::order`], and
+    /// `queue` those of some experts in that order.
     pub fn stream(
         &mut self,
         context: &Context,
         cpu: &mut dyn ExpertCompute,
-        ring: Ring,
-        (layer, rows): (usize, usize),
+        chunk: &ChunkLayer,
+        sort: impl FnOnce() -> Result<()>,
         queue: impl Fn(Range<usize>) -> Result<()>,
-    ) -> Result<Mailbox> {
-        let sends_ahead =
-            rows > SELECTIVE_ROWS && layer + 1 < self.store.ram.len() && self.streamer.last_layer != Some(layer);
-        for batch in 0..self.streamer.batches.len() {
-            context.stream.wait(&self.streamer.filled[batch % PARTS])?;
-            queue(self.streamer.batches[batch].experts.clone())?;
-            context.stream.record(&self.streamer.emptied[batch % PARTS])?;
-            self.start_batch(context, cpu.pool(), layer, batch + PARTS)?;
+    ) -> Result<()> {
+        self.streamer.sent.synchronize()?;
+        let plan = self.plan_layer(context, chunk)?;
+        sort()?;
+        self.send_cpu_inputs(context, chunk, plan.first_cpu_output)?;
+        self.send_ahead(context, chunk);
+        for experts in plan.batches {
+            self.start_batches(context, cpu.pool())?;
+            let streamer = &mut self.streamer;
+            let Some(Batch { part, .. }) = streamer.batches.pop_front_if(|batch| batch.layer == chunk.layer) else {
+                queue(experts)?;
+                break;
+            };
+            streamer.started -= 1;
+            context.stream.wait(&streamer.filled[part])?;
+            queue(experts)?;
+            context.stream.record(&streamer.emptied[part])?;
         }
-        // This may wait for the disk, so the GPU has all its work first.
+        // What follows may wait for the disk, so the GPU has all its work first.
         context.stream.flush()?;
-        if sends_ahead {
-            self.start_layer(context, cpu.pool(), ring, layer + 1)?;
+        self.start_batches(context, cpu.pool())?;
+        self.compute_on_cpu(context, cpu, chunk, plan.first_cpu_output)
+    }
+
+    /// Decides who computes each expert, lines up the copies, and writes the order.
+    fn plan_layer(&mut self, context: &Context, chunk: &ChunkLayer) -> Result<LayerPlan> {
+        let &ChunkLayer { layer, ring, .. } = chunk;
+        let Self { store, streamer, .. } = self;
+        let experts = store.ram[layer].experts();
+        // SAFETY: the counts have come, and the next are requested only after this layer.
+        let counts = unsafe { streamer.memory.slice(streamer.tables.counts, experts) }.to_vec();
+        store.vram.count_prompt(layer, &counts, chunk.route.moe.rows as usize);
+        if let Some(last) = streamer.batches.back() {
+            store.prefill.measure_ahead(streamer.filled[last.part].is_done()?);
         }
+        streamer.batches.retain(|batch| batch.layer == layer);
+        streamer.started = streamer.batches.len();
+
+        let (resident, mut missing): (Vec<_>, Vec<_>) =
+            (0..experts).partition(|&expert| store.vram.offset(layer, expert).is_some());
+        for batch in &streamer.batches {
+            missing.retain(|expert| batch.copies.binary_search_by_key(expert, |&(sent, _)| sent).is_err());
+        }
+        let (misses, unused): (Vec<_>, Vec<_>) = missing.into_iter().partition(|&expert| counts[expert] > 0);
+        let most_routes = if chunk.cpu_may_help { streamer.tables.most_routes } else { 0 };
+        let cpu_share = CpuShare { fixed: context.settings.prefill_cpu_share, most_routes };
+        let SharedMisses { on_cpu, over_pcie } = store.share_chunk(misses, &counts, cpu_share);
+        streamer.push(ring, layer, &over_pcie, store.ram[layer].layout.bytes);
+        if self.staging.is_some() {
+            store.ram[layer].read_ahead(&mut store.files, over_pcie.iter().chain(&on_cpu).copied());
+        }
+
+        let slot = |expert| self.slot(self.store.vram.offset(layer, expert).expect("it is resident"));
+        let mut order = Vec::from_iter(resident.iter().map(|&expert| (expert, slot(expert))));
+        let mut batches = Vec::<Range<usize>>::new();
+        for batch in &self.streamer.batches {
+            order.extend(&batch.copies);
+            batches.push(batches.last().map_or(0, |last| last.end)..order.len());
+        }
+        batches.extend((batches.is_empty() && !order.is_empty()).then_some(0..order.len()));
+        let rows = |experts: &[(usize, _)]| experts.iter().map(|&(expert, _)| u64::from(counts[expert])).sum::<u64>();
+        let (from_vram, over_pcie) = order.split_at(resident.len());
+        self.store.counters.routed_to_vram += rows(from_vram);
+        self.store.counters.routed_over_pcie += rows(over_pcie);
+        let first_cpu_output = rows(&order) as usize;
+
+        let routes = on_cpu.iter().flat_map(|&expert| std::iter::repeat_n(expert, counts[expert] as usize));
+        self.routes.clear();
+        self.routes.extend(routes.enumerate().map(|(row, expert)| Route { expert, input: row, output: row }));
+        order.extend(on_cpu.into_iter().chain(unused).map(|expert| (expert, Ptr::NULL)));
+        // SAFETY: the last layer's order was read before this one's counts were sent.
+        let table = unsafe { self.streamer.memory.slice_mut(self.streamer.tables.order, experts) };
+        for (entry, (expert, place)) in table.iter_mut().zip(order) {
+            *entry = PlacedExpert { place, expert: expert as i64 };
+        }
+        Ok(LayerPlan { batches, first_cpu_output })
+    }
+
+    /// Lines up the next layer's likeliest misses. A long chunk uses nearly every expert, so it also keeps the disk two
+    /// layers ahead.
+    fn send_ahead(&mut self, context: &Context, &ChunkLayer { layer, ring, ref route, .. }: &ChunkLayer) {
+        let Self { store, streamer, .. } = self;
+        let next = layer + 1;
+        if next == store.ram.len() || streamer.last_layer == Some(layer) {
+            return;
+        }
+        let is_long = route.moe.rows as usize > SHORT_PROMPT;
+        if is_long && self.staging.is_some() {
+            let end = store.ram.len().min(next + 2);
+            for layer in std::mem::replace(&mut streamer.read_ahead, end).max(next)..end {
+                let ram = &store.ram[layer];
+                let is_missing = |&expert: &usize| store.vram.offset(layer, expert).is_none();
+                ram.read_ahead(&mut store.files, (0..ram.experts()).filter(is_missing));
+            }
+        }
+        // A fixed share is one of all misses.
+        if context.settings.prefill_cpu_share.is_none_or(|share| share == 0.0) {
+            let bytes = store.ram[next].layout.bytes;
+            streamer.push(ring, next, &store.likely_misses(next, PARTS * (ring.part_bytes / bytes), is_long), bytes);
+        }
+    }
+
+    /// Queues the copies of as many batches as the ring takes, each to start when its part has been read.
+    fn start_batches(&mut self, context: &Context, pool: &mut Pool) -> Result<()> {
+        let Self { store, streamer, staging, .. } = self;
+        for Batch { layer, part, copies } in streamer.batches.iter().take(PARTS).skip(streamer.started) {
+            context.copies.wait(&streamer.emptied[*part])?;
+            let ram = &store.ram[*layer];
+            // SAFETY: a chunk gives no place in RAM away, and waits for its copies.
+            let unheld = unsafe { ram.send(context, copies) }?;
+            context.copies.flush()?;
+            if let Some(staging) = staging {
+                staging.upload(&context.copies, &mut store.files, pool, ram, &unheld)?;
+            }
+            context.copies.record(&streamer.filled[*part])?;
+            streamer.started += 1;
+        }
+        Ok(())
+    }
+
+    fn send_cpu_inputs(&self, context: &Context, chunk: &ChunkLayer, first_output: usize) -> Result<()> {
         if self.routes.is_empty() {
-            return Ok(Mailbox::default());
+            return Ok(());
         }
-        self.compute_routes(context, cpu, Turn { micro_batch: 0, number: 0, layer, rows }, true)?;
-        Ok(Mailbox { outputs: self.mailboxes.each[0].outputs, ..Mailbox::default() })
+        let ChunkRouteArgs { moe, routing, .. } = chunk.route;
+        let sources = routing.sources.skip(first_output);
+        let args = SendRowsArgs { out: self.streamer.tables.inputs, from: moe.x, sources, width: moe.width.into() };
+        let grid = Grid::over(moe.width as usize / 4, self.routes.len());
+        context.kernels.send_rows.launch(&context.stream, grid, &args)?;
+        context.stream.record(&self.streamer.sent)
+    }
+
+    /// Computes the CPU's share, and queues its copy to the place where the GPU would have put it.
+    fn compute_on_cpu(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        chunk: &ChunkLayer,
+        first_output: usize,
+    ) -> Result<()> {
+        if self.routes.is_empty() {
+            return Ok(());
+        }
+        let PrefillStreamer { memory, tables, sent, .. } = &self.streamer;
+        let width = chunk.route.moe.width as usize;
+        let floats = self.routes.len() * width;
+        sent.synchronize()?;
+        let mut job = Job {
+            // SAFETY: the last layer's outputs were read before this one's counts were sent.
+            out: unsafe { memory.slice_mut(tables.outputs, floats) },
+            // SAFETY: the inputs have come, and the next are sent only after this layer.
+            x: unsafe { memory.slice(tables.inputs, floats) },
+            activation: context.declared.expert_layers[chunk.layer].activation,
+            summation: Summation::Running,
+        };
+        self.store.compute_misses(cpu, chunk.layer, &mut job, &self.routes, true)?;
+        self.store.prefill.measure_cpu(context.stream.is_idle()?);
+        let to = chunk.route.moe.outputs.skip(first_output * width);
+        context.copy_by_kernel(&context.stream, to, tables.outputs, floats)
     }
 
     /// Waits for what a chunk has queued, and forgets what the ring holds.
     pub fn drain(&mut self, context: &Context) -> Result<()> {
-        self.streamer.layer = None;
+        self.streamer.batches.clear();
         self.streamer.read_ahead = 0;
         context.stream.synchronize()?;
         self.finish_copies(context)
     }
 
     pub(super) fn end_chunk(&mut self, context: &Context, pass: &Pass, layers: &[usize]) -> Result<()> {
-        self.drain(context)?;
         if pass.stage == Stage::Target {
             self.streamer.last_layer = layers.last().copied();
         }
-        for &layer in layers {
-            let counts = self.counts(layer).to_vec();
-            // SAFETY: the stream is idle.
-            let places = unsafe { self.mapped.slice(self.streamer.tables[layer].places, counts.len()) };
-            for (expert, (&count, place)) in counts.iter().zip(places).enumerate() {
-                match self.store.vram.offset(layer, expert) {
-                    Some(_) => self.store.counters.routed_to_vram += u64::from(count),
-                    None if place.is_null() => {}
-                    None => self.store.counters.routed_over_pcie += u64::from(count),
-                }
-            }
-            self.store.vram.count_prompt(layer, &counts, pass.rows.len());
-        }
-        Ok(())
+        self.drain(context)
     }
 }

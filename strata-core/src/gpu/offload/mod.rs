@@ -13,8 +13,8 @@ mod window;
 use std::time::{Duration, Instant};
 
 use self::card::ExpertCard;
-pub use self::chunk::Ring;
-use self::chunk::{PrefillStreamer, SELECTIVE_ROWS};
+use self::chunk::PrefillStreamer;
+pub use self::chunk::{ChunkLayer, MOST_CPU_ROUTES, Ring};
 pub use self::mailbox::Turn;
 use self::mailbox::{Mailboxes, WATCHDOG_LIMIT};
 use self::pinned::{PinnedRam, Pinner};
@@ -29,9 +29,8 @@ use super::weights::Uploader;
 use crate::Result;
 use crate::backend::{Counters, Pass, Stage};
 use crate::config::Settings;
-use crate::experts::{ExpertCompute, ExpertStore, Job, Load, PcieShare, Profile, RamMode, Route, SwapCopy, VramTier};
+use crate::experts::{ExpertStore, Load, PcieShare, Profile, RamMode, Route, SwapCopy, VramTier};
 use crate::pool::Pool;
-use crate::quant::arithmetic::Summation;
 
 /// What is kept while VRAM is released.
 #[derive(Default)]
@@ -84,13 +83,12 @@ impl ExpertOffload {
             || ram.iter().any(|layer| !layer.holds_all());
 
         // Windows and WSL pin little memory, so what must be pinned comes before the experts.
-        let cpu_rows = if can_miss { max_rows.clamp(WINDOW, SELECTIVE_ROWS) } else { 0 };
         let is_lossy = can_miss && (settings.route_resident > 0.0 || settings.route_tail_skip > 0);
-        let mailboxes = Mailboxes::new(context, cpu_rows, Ptr::at(region.address()))?;
-        let (mapped, (cached, tables)) = Mapped::new(gpu, |cursor| {
+        let mailboxes = Mailboxes::new(context, if can_miss { WINDOW } else { 0 }, Ptr::at(region.address()))?;
+        let streamer = PrefillStreamer::new(context, if can_miss { max_rows } else { 0 })?;
+        let (mapped, cached) = Mapped::new(gpu, |cursor| {
             let lossy_layers = declared.expert_layers.iter().filter(|_| is_lossy);
-            let cached = lossy_layers.map(|layer| cursor.take(layer.sources.len())).collect();
-            (cached, chunk::take_tables(cursor, declared))
+            lossy_layers.map(|layer| cursor.take(layer.sources.len())).collect()
         })?;
         let staging = ram_lacks_some.then(|| StagingBuffers::new(gpu, declared)).transpose()?;
         let cards = (1..vram.cards()).map(|card| ExpertCard::new(context, &vram, card, ram_lacks_some));
@@ -103,7 +101,6 @@ impl ExpertOffload {
         let pcie = PcieShare::new(pcie_speed, uploader.pool.threads(), declared.most(|layer| layer.layout().bytes));
 
         let swapped = Event::new(gpu)?;
-        let streamer = PrefillStreamer::new(gpu, tables)?;
         // Nothing fails from here on, so a failed load leaves the RAM retained.
         let mut store = ExpertStore::new(vram, std::mem::take(ram), pcie, settings.adapt_swaps);
         store.fixed_share = settings.pcie_frac;
@@ -258,28 +255,6 @@ impl ExpertOffload {
             self.cards.iter().try_for_each(ExpertCard::start_swaps)?;
         }
         Ok(())
-    }
-
-    /// Has `cpu` compute `routes`, from a mailbox's inputs to its outputs.
-    fn compute_routes(
-        &mut self,
-        context: &Context,
-        cpu: &mut dyn ExpertCompute,
-        Turn { micro_batch, layer, rows, .. }: Turn,
-        is_chunk: bool,
-    ) -> Result<()> {
-        let outputs = self.routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
-        let width = self.store.ram[layer].layout.columns;
-        let (memory, mailbox) = (&self.mailboxes.memory, self.mailboxes.each[micro_batch]);
-        let mut job = Job {
-            // SAFETY: the GPU does not touch the outputs until it is told that they are computed.
-            out: unsafe { memory.slice_mut(mailbox.outputs, outputs * width) },
-            // SAFETY: it has sent the inputs, and leaves them alone for as long.
-            x: unsafe { memory.slice(mailbox.inputs, rows * width) },
-            activation: context.declared.expert_layers[layer].activation,
-            summation: if is_chunk { Summation::Running } else { Summation::BySpan },
-        };
-        self.store.compute_misses(cpu, layer, &mut job, &self.routes, is_chunk)
     }
 
     pub fn save_profile(&mut self, settings: &Settings) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::error::error;
 use crate::experts::{HeldRam, RamBudget, RamMode, RamTier, VramTier, read_packed};
 use crate::gpu::Context;
 use crate::gpu::args::RepeatArgs;
-use crate::gpu::driver::{Gpu, HostMemory, Registration};
+use crate::gpu::driver::{Gpu, HostMemory, Registration, Stream};
 use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
 use crate::gpu::weights::Uploader;
@@ -156,7 +156,7 @@ impl PinnedRam {
     /// `to` is a slot in VRAM, and the expert at `offset` keeps its place until the copy has ended.
     pub unsafe fn swap_in(&self, context: &Context, offset: usize, to: Ptr<u8>) -> Result<()> {
         if context.settings.hip_adapt_kernel_copy && self.is_pinned() {
-            return self.copy_by_kernel(context, to, self.address(offset));
+            return self.swap_by_kernel(context, to, self.address(offset));
         }
         // SAFETY: the tier is a `HostMemory`, and the rest is the caller's promise.
         unsafe { context.copies.copy_to_device(to.address(), self.blobs()[offset..].as_ptr(), self.layout.bytes) }
@@ -168,16 +168,22 @@ impl PinnedRam {
     /// `from` is a slot in VRAM, and nothing uses the place at `offset` until the copy has ended.
     pub unsafe fn swap_out(&mut self, context: &Context, from: Ptr<u8>, offset: usize) -> Result<()> {
         if context.settings.hip_adapt_kernel_copy {
-            return self.copy_by_kernel(context, self.address(offset), from);
+            return self.swap_by_kernel(context, self.address(offset), from);
         }
         let to = self.blobs_mut()[offset..].as_mut_ptr();
         // SAFETY: the tier is a `HostMemory`, and the rest is the caller's promise.
         unsafe { context.copies.copy_to_host(to, from.address(), self.layout.bytes) }
     }
 
-    fn copy_by_kernel(&self, context: &Context, to: Ptr<u8>, from: Ptr<u8>) -> Result<()> {
-        let floats = self.layout.bytes / size_of::<f32>();
-        let args = RepeatArgs { out: to.cast(), from: from.cast(), width: floats as i32, from_width: floats as i32 };
-        context.kernels.repeat.launch(&context.copies, Grid::over(floats / 4, 1), &args)
+    fn swap_by_kernel(&self, context: &Context, to: Ptr<u8>, from: Ptr<u8>) -> Result<()> {
+        context.copy_by_kernel(&context.copies, to.cast(), from.cast(), self.layout.bytes / size_of::<f32>())
+    }
+}
+
+impl Context {
+    /// Queues a copy of some floats, a multiple of four, that does not wait its turn behind the copy engine's.
+    pub(super) fn copy_by_kernel(&self, stream: &Stream, out: Ptr<f32>, from: Ptr<f32>, floats: usize) -> Result<()> {
+        let args = RepeatArgs { out, from, width: floats as i32, from_width: floats as i32 };
+        self.kernels.repeat.launch(stream, Grid::over(floats / 4, 1), &args)
     }
 }

@@ -3,14 +3,15 @@
 use std::time::{Duration, Instant};
 
 use super::card::ExpertCard;
-use super::mailbox::WATCHDOG_LIMIT;
+use super::mailbox::{Mailboxes, WATCHDOG_LIMIT};
 use super::{ExpertOffload, Turn};
 use crate::Result;
-use crate::experts::{ExpertCompute, GpuTimes, Load, Place, Route, Routed};
+use crate::experts::{ExpertCompute, GpuTimes, Job, Load, Place, Route, Routed};
 use crate::gpu::Context;
 use crate::gpu::args::{ExpertGroup, MOST_DELAY_NS, Mailbox, SLOT_UNIT};
 use crate::gpu::micro_batch::Part;
 use crate::gpu::pointer::Ptr;
+use crate::quant::arithmetic::Summation;
 
 /// What the host keeps from one layer's plan to the next.
 #[derive(Default)]
@@ -194,7 +195,7 @@ impl ExpertOffload {
             card.start(&context.declared.expert_layers[turn.layer], &self.mailboxes.each[turn.micro_batch], turn.rows)?;
         }
         if !self.routes.is_empty() {
-            self.compute_routes(context, cpu, turn, false)?;
+            self.compute_routes(context, cpu, turn)?;
         }
         let cpu_time = start.elapsed();
         self.cards.iter_mut().try_for_each(ExpertCard::await_outputs)?;
@@ -202,6 +203,23 @@ impl ExpertOffload {
         let experts = self.scratch.places.iter().filter(|&&place| place == Place::Cpu).count();
         self.store.pcie.measure_cpu(experts, cpu_time);
         Ok(())
+    }
+
+    /// Has `cpu` compute `routes`, from a mailbox's inputs to its outputs.
+    fn compute_routes(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, turn: Turn) -> Result<()> {
+        let outputs = self.routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
+        let width = self.store.ram[turn.layer].layout.columns;
+        let Mailboxes { memory, each, .. } = &self.mailboxes;
+        let mailbox = each[turn.micro_batch];
+        let mut job = Job {
+            // SAFETY: the GPU does not touch the outputs until it is told that they are computed.
+            out: unsafe { memory.slice_mut(mailbox.outputs, outputs * width) },
+            // SAFETY: it has sent the inputs, and leaves them alone for as long.
+            x: unsafe { memory.slice(mailbox.inputs, turn.rows * width) },
+            activation: context.declared.expert_layers[turn.layer].activation,
+            summation: Summation::BySpan,
+        };
+        self.store.compute_misses(cpu, turn.layer, &mut job, &self.routes, false)
     }
 
     /// Ends every wait of the GPU's, until [`Self::recover`].

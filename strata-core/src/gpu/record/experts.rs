@@ -10,7 +10,7 @@ use crate::gpu::feed_forward::Jobs;
 use crate::gpu::gemm::Vectors;
 use crate::gpu::launcher::Grid;
 use crate::gpu::matmul::MatmulBlock;
-use crate::gpu::offload::Turn;
+use crate::gpu::offload::{ChunkLayer, Turn};
 use crate::gpu::pointer::Ptr;
 
 /// The most shared memory that a block's routers take together.
@@ -167,45 +167,38 @@ impl Recorder<'_> {
         let outputs = self.rows * moe.router.used;
         let gemm = self.gemm();
         let routing = workspace.chunk_routing;
-        let tables = self.offload.tables(layer);
-        let ring = self.pass_context.ring;
         let input = self.input(x, &[])?;
         self.multiply(&self.scorers(moe), input, rows)?;
         self.add_bias(workspace.router_logits, rows, &moe.router.logits)?;
-        let mut args = self.moe_args(y, x, moe)?;
-        let route = ChunkRouteArgs { moe: args, routing, counts: workspace.expert_counts, host_counts: tables.counts };
+        let args = self.moe_args(y, x, moe)?;
+        let route = ChunkRouteArgs { moe: args, routing, counts: workspace.expert_counts, order: self.offload.order() };
         stream.fill(route.counts.address(), 0, experts * size_of::<i32>())?;
         let grid = Grid::new([rows.div_ceil(8), 1, 1], 256).sharing(rows.min(8) * router_bytes(moe));
         kernels.route_rows.launch(stream, grid, &route)?;
-        kernels.group_rows.launch(stream, Grid::new([1; 3], experts.next_multiple_of(32)), &route)?;
-        kernels.place_rows.launch(stream, Grid::over(outputs, 1), &route)?;
-        let routed = self.routed_part(moe);
-        if !self.offload.holds_all() {
-            let is_shared =
-                [routed.gate, routed.up, routed.down.weights].iter().all(|w| gemm.arithmetic.matches_the_cpu(w));
-            let cpu_input = is_shared.then_some(args.x);
-            self.offload.stage(context, self.cpu.pool(), ring, (layer, rows), cpu_input, &routing)?;
-            let floats = 2 * experts.next_multiple_of(2);
-            self.repeat(routing.places.cast(), floats, tables.places.cast(), floats, 1)?;
-        }
+        self.offload.request_counts(context, route.counts, experts)?;
 
-        let x = self.input(x, &[])?;
+        // The host plans meanwhile.
         if let Some(shared) = moe.shared {
-            gemm.feed_forward(
-                &self.dense_part(&shared.ffn, args.shared_output),
-                workspace.ffn[0],
-                x,
-                &Vectors::Dense(rows),
-            )?;
+            let part = self.dense_part(&shared.ffn, args.shared_output);
+            gemm.feed_forward(&part, workspace.ffn[0], input, &Vectors::Dense(rows))?;
         }
+        let routed = self.routed_part(moe);
+        let sort = || {
+            kernels.group_rows.launch(stream, Grid::new([1; 3], experts.next_multiple_of(32)), &route)?;
+            kernels.place_rows.launch(stream, Grid::over(outputs, 1), &route)
+        };
         let queue = |some| {
             let vectors = Vectors::Routed { routing, experts: some, all_experts: experts, outputs, rows };
-            gemm.feed_forward(&routed, workspace.ffn[1], x, &vectors)
+            gemm.feed_forward(&routed, workspace.ffn[1], input, &vectors)
         };
         if self.offload.holds_all() {
+            sort()?;
             queue(0..experts)?;
         } else {
-            args.mailbox = self.offload.stream(context, self.cpu, ring, (layer, rows), queue)?;
+            let matrices = [routed.gate, routed.up, routed.down.weights];
+            let cpu_may_help = matrices.iter().all(|weights| gemm.arithmetic.matches_the_cpu(weights));
+            let chunk = ChunkLayer { layer, route, ring: self.pass_context.ring, cpu_may_help };
+            self.offload.stream(context, self.cpu, &chunk, sort, queue)?;
         }
         self.combine(&args)
     }

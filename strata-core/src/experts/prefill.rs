@@ -1,0 +1,85 @@
+//! Who computes the missed experts of a prefill chunk, so that PCIe and the CPU are both busy throughout.
+
+use super::store::{ExpertStore, HeldRam};
+
+/// What each row after the first adds to the CPU's time for an expert.
+const COST_OF_A_ROW: f32 = 0.25;
+/// By these factors a layer corrects the CPU's cost, and the number of experts that are sent ahead.
+const CPU_STEP: f32 = 1.04;
+const AHEAD_STEP: f32 = 1.12;
+
+/// What earlier layers have shown.
+pub struct PrefillBalance {
+    /// The CPU's time for an expert, against what decode windows suggest.
+    cpu_cost: f32,
+    /// The share of the ring that is filled before a layer is routed.
+    ahead: f32,
+}
+
+impl Default for PrefillBalance {
+    fn default() -> Self {
+        Self { cpu_cost: 1.0, ahead: 0.5 }
+    }
+}
+
+impl PrefillBalance {
+    /// The CPU has ended its share, before the GPU or after it.
+    pub fn measure_cpu(&mut self, was_late: bool) {
+        self.cpu_cost = (self.cpu_cost * if was_late { CPU_STEP } else { CPU_STEP.recip() }).clamp(0.25, 4.0);
+    }
+
+    /// A layer has been routed, before what was sent ahead had come or after it.
+    pub fn measure_ahead(&mut self, pcie_was_idle: bool) {
+        self.ahead = (self.ahead * if pcie_was_idle { AHEAD_STEP } else { AHEAD_STEP.recip() }).clamp(0.05, 1.0);
+    }
+}
+
+/// How much the CPU may take.
+#[derive(Clone, Copy)]
+pub struct CpuShare {
+    /// Of the missed experts. Without it, both sides are to end together.
+    pub fixed: Option<f32>,
+    pub most_routes: usize,
+}
+
+/// The misses of one layer that were not sent ahead.
+pub struct SharedMisses {
+    pub on_cpu: Vec<usize>,
+    pub over_pcie: Vec<usize>,
+}
+
+impl<Ram: HeldRam> ExpertStore<Ram> {
+    /// The missing experts that a layer is likeliest to use, for a ring with room for `room`.
+    pub fn likely_misses(&self, layer: usize, room: usize, from_files: bool) -> Vec<usize> {
+        let ram = &self.ram[layer];
+        let may_go =
+            |&expert: &usize| self.vram.offset(layer, expert).is_none() && (from_files || ram.offset(expert).is_some());
+        let mut misses = Vec::from_iter((0..ram.experts()).filter(may_go));
+        misses.sort_by(|&a, &b| self.vram.score(layer, b).total_cmp(&self.vram.score(layer, a)));
+        misses.truncate((self.prefill.ahead * room as f32).ceil() as usize);
+        // Neighbours share a copy.
+        misses.sort_unstable();
+        misses
+    }
+
+    /// Shares the misses of a layer in which `rows[e]` rows use expert `e`. The CPU takes those with the fewest.
+    pub fn share_chunk(&self, mut misses: Vec<usize>, rows: &[u32], cpu: CpuShare) -> SharedMisses {
+        misses.sort_by_key(|&expert| rows[expert]);
+        let share = self.pcie.share();
+        let mut cpu_time = 0.0;
+        let mut routes = 0;
+        let takes = |&(taken, &expert): &(usize, &usize)| {
+            cpu_time += share * self.prefill.cpu_cost * (1.0 + COST_OF_A_ROW * (rows[expert] - 1) as f32);
+            routes += rows[expert] as usize;
+            let is_due = match cpu.fixed {
+                Some(fixed) => taken < (fixed * misses.len() as f32) as usize,
+                None => cpu_time <= (1.0 - share) * (misses.len() - taken) as f32,
+            };
+            is_due && routes <= cpu.most_routes
+        };
+        let on_cpu = misses.iter().enumerate().take_while(takes).count();
+        let mut over_pcie = misses.split_off(on_cpu);
+        over_pcie.sort_unstable();
+        SharedMisses { on_cpu: misses, over_pcie }
+    }
+}
