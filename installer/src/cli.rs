@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -12,7 +12,6 @@ use strata_core::{Architecture, Precision};
 use crate::build::{compiler, engine, package, rtc};
 use crate::detect::{Machine, System};
 use crate::error::{self, require};
-use crate::files;
 use crate::install::{self, Request, Setup, doctor, import, uninstall};
 use crate::models::{self, Model, catalogue};
 use crate::network::Network;
@@ -20,6 +19,7 @@ use crate::progress::{Audience, size};
 use crate::toolchain::Toolchains;
 use crate::tree::{KERNELS, Tree};
 use crate::tune::{calibrate, check, gemm};
+use crate::{environment, files};
 
 /// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
 #[derive(Parser)]
@@ -127,10 +127,14 @@ pub enum Step {
 }
 
 pub fn main() -> ExitCode {
-    match run(Arguments::parse()) {
+    let arguments = Arguments::parse();
+    // SAFETY: no thread has been started yet.
+    unsafe { environment::unset_stale() };
+    match run(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
+            environment::blame(&format!("{error:#}")).inspect(|hint| eprintln!("hint: {hint}"));
             error::exit_status(&error).into()
         }
     }
@@ -139,6 +143,7 @@ pub fn main() -> ExitCode {
 fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) -> Result<()> {
     let is_json = matches!(command, Some(Command::Download { json: true, .. }));
     let mut network = Network::new(offline, if is_json { Audience::Program } else { Audience::Person });
+    network.may_ask = !request.yes && !is_json && io::stdin().is_terminal();
     network.trusts_cache = matches!(command, Some(Command::Plan { .. }));
     let system = System { root: sysroot.map(fs_err::canonicalize).transpose()? };
     let prefix = || prefix.as_deref().map_or_else(install::default_prefix, files::typed_path);

@@ -2,23 +2,29 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::Permissions;
+use std::fs::{Permissions, TryLockError};
 use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use etcetera::BaseStrategy;
 use fs_err as fs;
+use rustix::fs::{Access, access};
 use sha2::{Digest, Sha256};
 use strata_core::files::{NewFile, expand_home, scratch_path};
 use walkdir::WalkDir;
 
-use crate::error::refusal;
-use crate::progress::size;
+use crate::error::{refusal, require};
+use crate::progress::{Audience, Progress, size};
 
 /// The longest text that setup reads is `/proc/cpuinfo`, with 2 kB for each thread.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
+/// A file this small is hashed in a moment.
+const QUIET_BYTES: u64 = 1 << 30;
+/// What `statfs` calls FAT32, and the largest file that it holds.
+const FAT: rustix::fs::FsWord = 0x4d44;
+const LARGEST_ON_FAT: u64 = u32::MAX as u64;
 
 /// An environment variable that is set and not empty.
 pub fn variable(name: &str) -> Option<OsString> {
@@ -49,7 +55,8 @@ pub fn hub_home() -> Result<PathBuf> {
 }
 
 pub fn download_folder() -> Result<PathBuf> {
-    variable("HF_HUB_CACHE").map_or_else(|| Ok(hub_home()?.join("hub")), |cache| typed_path(cache.as_ref()))
+    let named = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
+    named.map_or_else(|| Ok(hub_home()?.join("hub")), |cache| typed_path(cache.as_ref()))
 }
 
 /// A path for the run config, which can hold only text.
@@ -141,7 +148,8 @@ pub fn make_once(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<
 /// A temporary folder whose path CMake and nvcc can take.
 pub fn plain_scratch() -> Result<tempfile::TempDir> {
     let parent = Some(env::temp_dir()).filter(|folder| is_plain(folder) && folder.is_dir());
-    Ok(tempfile::Builder::new().prefix("strata-").tempdir_in(parent.unwrap_or("/tmp".into()))?)
+    let scratch = tempfile::Builder::new().prefix("strata-").tempdir_in(parent.unwrap_or("/tmp".into()));
+    scratch.map_err(|cause| refusal!("{cause}\nhint: set TMPDIR to a folder with a plain path that can be written to"))
 }
 
 /// Whether a path is absolute and free of all that a shell or a makefile reads as syntax.
@@ -158,7 +166,10 @@ pub fn put(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     }
     publish_file(path, |scratch| {
         fs::write(scratch, bytes)?;
-        Ok(fs::set_permissions(scratch, Permissions::from_mode(mode))?)
+        // Drives such as exFAT have no modes, which matters only for a private file.
+        let is_public = mode & 0o004 != 0;
+        Ok(fs::set_permissions(scratch, Permissions::from_mode(mode))
+            .or_else(|it| is_public.then_some(()).ok_or(it))?)
     })
 }
 
@@ -178,6 +189,17 @@ pub fn drain(mut reader: impl Read, mut take: impl FnMut(&[u8])) -> io::Result<(
     }
 }
 
+/// [`drain`] for a file of `total` bytes that is being checked, which shows its progress if that takes long.
+pub fn drain_showing(reader: impl Read, total: u64, name: &str, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+    let mut progress = (total > QUIET_BYTES).then(|| Progress::new(Audience::Person, "Checking", name));
+    let mut done = 0;
+    drain(reader, |bytes| {
+        take(bytes);
+        done += bytes.len() as u64;
+        progress.iter_mut().for_each(|progress| progress.bytes(done, total));
+    })
+}
+
 pub fn sha256(path: &Path) -> Result<String> {
     let mut hasher = Sha256::new();
     drain(fs::File::open(path)?, |bytes| hasher.update(bytes))?;
@@ -192,7 +214,9 @@ pub fn cache_key<T: AsRef<[u8]>>(inputs: impl IntoIterator<Item = T>) -> String 
 
 /// The bytes free on the disk that holds `path`, or will hold it.
 pub fn free_bytes(path: &Path) -> Option<u64> {
-    path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok()).map(|disk| disk.f_bavail * disk.f_frsize)
+    let disk = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+    // Some network drives do not know their size.
+    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 pub fn require_space(path: &Path, bytes: u64) -> Result<()> {
@@ -201,13 +225,61 @@ pub fn require_space(path: &Path, bytes: u64) -> Result<()> {
     Err(refusal!("{} needs {}, but its disk has {} free\nhint: {hint}", path.display(), size(bytes), size(free)))
 }
 
-/// Creates `folder`, and keeps other setups away from it until the result is dropped or the process ends.
-pub fn lock(folder: &Path) -> Result<fs::File> {
-    fs::create_dir_all(folder)?;
-    let file = fs::File::open(folder)?;
-    if file.try_lock().is_err() {
-        announce_wait(folder);
-        file.lock()?;
+/// A file that is to be written, with its size and the bytes that it still lacks.
+pub struct Growth {
+    pub path: PathBuf,
+    pub size: u64,
+    pub missing: u64,
+}
+
+/// Refuses to start on files that their disks cannot take, all together.
+pub fn require_room(files: &[Growth]) -> Result<()> {
+    let disk = |file: &Growth| file.path.ancestors().find_map(|folder| Some(folder.metadata().ok()?.dev()));
+    for file @ Growth { path, .. } in files.iter().filter(|file| file.missing > 0) {
+        require_writable(path.parent().unwrap_or(path))?;
+        let kind = path.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok()).map(|disk| disk.f_type);
+        let fits = kind != Some(FAT) || file.size <= LARGEST_ON_FAT;
+        require!(
+            fits,
+            "{} will have {}, but its disk is FAT32, whose files end at 4 GiB",
+            path.display(),
+            size(file.size)
+        );
+        let together = files.iter().filter(|other| disk(other) == disk(file)).map(|other| other.missing);
+        require_space(path, together.fold(0, u64::saturating_add))?;
     }
+    Ok(())
+}
+
+/// Refuses a folder in which no file could be made, and makes nothing itself.
+pub fn require_writable(folder: &Path) -> Result<()> {
+    let present = folder.ancestors().find(|above| above.symlink_metadata().is_ok()).unwrap_or(folder);
+    let fault = match access(present, Access::WRITE_OK | Access::EXEC_OK) {
+        _ if !present.exists() => "is a link that leads nowhere".into(),
+        _ if !present.is_dir() => "is no folder".into(),
+        Err(cause) => format!("refuses it: {}", io::Error::from(cause)),
+        Ok(()) => return Ok(()),
+    };
+    Err(refusal!("nothing can be written to {}: {} {fault}", folder.display(), present.display()))
+}
+
+/// Creates `folder`, and keeps other setups away from it until the result is dropped or the process ends.
+/// On a drive that has no locks at all, it does not.
+pub fn lock(folder: &Path) -> Result<std::fs::File> {
+    let take = |file: &std::fs::File| match file.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            announce_wait(folder);
+            file.lock().is_ok()
+        }
+        outcome => outcome.is_ok(),
+    };
+    fs::create_dir_all(folder)?;
+    let own = fs::File::open(folder)?.into();
+    if take(&own) {
+        return Ok(own);
+    }
+    // NFS locks only what is open for writing.
+    let file = fs::OpenOptions::new().create(true).append(true).open(folder.join(".strata-lock"))?.into();
+    take(&file);
     Ok(file)
 }

@@ -4,7 +4,7 @@
 //! A program that saves logits, a converted model or a tuning table calls [`check_output`] with its [`input_files`], and
 //! then writes through a [`NewFile`].
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Metadata, Permissions, TryLockError};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -126,7 +126,8 @@ fn lock_empty(path: &Path, mode: u32, on_wait: impl Fn()) -> io::Result<File> {
             fs::remove_file(path)?;
         }
         let file = File::options().write(true).create(true).truncate(false).mode(mode).open(path)?;
-        if file.try_lock().is_err() {
+        // Some network drives have no locks, and are written to all the same.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
             on_wait();
             file.lock()?;
         }

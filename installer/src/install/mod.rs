@@ -23,11 +23,12 @@ pub use self::request::Request;
 use crate::arch::{self, Backend};
 use crate::build::engine;
 use crate::detect::{Machine, System};
-use crate::error::{refusal, require};
+use crate::error::require;
 use crate::files;
 use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
 use crate::plan::{self, Device, Plan, Tooling, Wishes};
+use crate::prompt::confirm;
 use crate::run_config::{CONFIG, Entry, RunConfig, Writer};
 use crate::toolchain::Toolchains;
 use crate::tree::KERNELS;
@@ -53,20 +54,6 @@ fn usual_prefix() -> Result<PathBuf> {
 pub fn installed_files(prefix: &Path) -> Result<Vec<PathBuf>> {
     let names = Record::read(prefix)?.unwrap_or_default().files.into_keys().chain([RECORD.into()]);
     Ok(names.map(|name| prefix.join(name)).collect())
-}
-
-/// Asks a question on the terminal. The end of the input is no answer.
-fn confirm(question: &str, default: bool) -> Result<bool> {
-    eprint!("{question} [{}] ", if default { "Y/n" } else { "y/N" });
-    let mut reply = String::new();
-    if io::stdin().read_line(&mut reply)? == 0 {
-        eprintln!();
-        return Err(refusal!("there was no answer, so nothing was changed\nhint: --yes goes ahead without asking"));
-    }
-    Ok(match reply.trim().to_lowercase().as_str() {
-        "" => default,
-        reply => ["y", "yes"].contains(&reply),
-    })
 }
 
 /// A request, with what it meets: the machine and the prefix's run config.

@@ -7,9 +7,10 @@ use strata_core::files::scratch_path;
 
 use super::purge::Purge;
 use super::record::{RECORD, Record};
-use super::{confirm, registry};
+use super::registry;
 use crate::error::{refusal, require};
 use crate::files;
+use crate::prompt::confirm;
 use crate::run_config::{CONFIG, RunConfig};
 
 /// With `purge`, setup's cache goes too, but for what other installs use.

@@ -10,10 +10,6 @@ use fs_err as fs;
 use super::name;
 use crate::files;
 use crate::network::Digest;
-use crate::progress::{Audience, Progress};
-
-/// A file this small is hashed in a moment.
-const QUIET_BYTES: u64 = 1 << 30;
 
 /// The hash that a file should have, and the link or note that was made along with the file to say so.
 fn known_hash(path: &Path) -> Option<(Digest, PathBuf)> {
@@ -32,10 +28,15 @@ pub fn note_of(path: &Path) -> Result<PathBuf> {
 
 /// Notes the hash of a whole file for which none is published.
 pub fn remember(path: &Path) -> Result<()> {
+    remember_as(path, &files::sha256(path)?)
+}
+
+/// Notes the hash of a whole file that is no link to a blob.
+pub fn remember_as(path: &Path, hash: &str) -> Result<()> {
     let note = note_of(path)?;
     // Its time must follow the file's, even if the hash is the same.
     files::remove(&note)?;
-    files::put(&note, files::sha256(path)?.as_bytes(), 0o644)
+    files::put(&note, hash.as_bytes(), 0o644)
 }
 
 /// Reads all of a file, and compares it with `published` or else with the hash that it is known by, if any.
@@ -43,14 +44,7 @@ pub fn is_damaged(path: &Path, published: Option<&Digest>) -> Result<bool> {
     let Some(digest) = published.cloned().or_else(|| Some(known_hash(path)?.0)) else { return Ok(false) };
     let total = fs::metadata(path)?.len();
     let mut hasher = digest.hasher(total);
-    let mut progress =
-        (total > QUIET_BYTES).then(|| Progress::new(Audience::Person, "Checking", files::file_name(path)));
-    let mut done = 0;
-    files::drain(fs::File::open(path)?, |bytes| {
-        hasher.update(bytes);
-        done += bytes.len() as u64;
-        progress.iter_mut().for_each(|progress| progress.bytes(done, total));
-    })?;
+    files::drain_showing(fs::File::open(path)?, total, &files::file_name(path), |bytes| hasher.update(bytes))?;
     Ok(hex::encode(hasher.finalize()) != digest.hex)
 }
 

@@ -16,11 +16,11 @@ use self::catalogue::Summary;
 use self::hub::Repository;
 use self::integrity::Scope;
 use self::name::HubName;
-use self::source::{CONFIG, Source};
-use crate::error::{refusal, require};
-use crate::network::Network;
+use self::source::{CONFIG, Source, converted_file};
+use crate::error::{Ambiguous, refusal, require};
+use crate::network::{Network, Outage};
 use crate::progress::Audience;
-use crate::{files, run_config};
+use crate::{files, prompt, run_config};
 
 /// The words for `--type` and for a checkpoint's variant. The first for a precision is in its converted files' names.
 const PRECISIONS: [(&str, Precision); 4] =
@@ -82,11 +82,12 @@ impl Model {
     pub fn find(text: &str, draft: Option<&str>, network: &Network) -> Result<Self> {
         let name = lasting_name(text)?;
         let entry = catalogue::find(&name);
-        let origin = Origin::find(entry.map_or(&name, |entry| &entry.source), network)?;
+        let (origin, chosen) = Origin::find_asking(entry.map_or(&name, |entry| &entry.source), network)?;
+        let name = chosen.unwrap_or(name);
         let draft = draft.or(entry.and_then(|entry| entry.draft.as_deref()));
-        match draft.map(|draft| Origin::find(draft, network)).transpose()? {
+        match draft.map(|draft| Origin::find_asking(draft, network)).transpose()? {
             None => Self::judge(name, origin, None),
-            Some(Origin::Gguf(draft)) => Self::judge(name, origin, Some(draft)),
+            Some((Origin::Gguf(draft), _)) => Self::judge(name, origin, Some(draft)),
             Some(_) => Err(refusal!("a draft head must be a GGUF file")),
         }
     }
@@ -105,10 +106,20 @@ impl Model {
         Ok(Self { summary: Summary { name, survey, download_bytes }, origin, draft })
     }
 
-    pub fn fetch(&self, audience: Audience) -> Result<ModelFiles> {
-        if self.summary.download_bytes > 0 {
-            files::require_space(&files::download_folder()?, self.summary.download_bytes)?;
+    /// Refuses a model that the disks cannot take.
+    pub fn require_room(&self) -> Result<()> {
+        let mut growth = Vec::from_iter(self.draft.iter().flat_map(Source::growth));
+        match &self.origin {
+            Origin::Gguf(source) => growth.extend(source.growth()),
+            Origin::Converted { checkpoint, output, .. } => {
+                growth.extend(checkpoint.growth().into_iter().chain([converted_file(output, &self.summary.survey)]));
+            }
         }
+        files::require_room(&growth)
+    }
+
+    pub fn fetch(&self, audience: Audience) -> Result<ModelFiles> {
+        self.require_room()?;
         let model = match &self.origin {
             Origin::Gguf(source) => source.fetch()?,
             Origin::Converted { checkpoint, precision, output } => {
@@ -130,7 +141,7 @@ pub fn converted_folder() -> Result<PathBuf> {
 }
 
 fn survey_gguf(model: &Source, draft: Option<&Source>) -> Result<Survey> {
-    let scratch = tempfile::tempdir()?;
+    let scratch = files::plain_scratch()?;
     let model = model.headers(scratch.path())?;
     let draft = draft.map(|draft| draft.headers(scratch.path())).transpose()?;
     // The message is to name the hub's files, and not their stand-ins.
@@ -169,15 +180,50 @@ fn conversion(name: &str, precision: Precision, network: &Network) -> Result<(Pa
     Ok((output, is_whole))
 }
 
+/// Has `find` look on the hub, or in the hub cache if the hub is down and what it finds there `is_found`.
+fn or_cached<T>(network: &Network, find: impl Fn(&Network) -> Result<T>, is_found: fn(&T) -> bool) -> Result<T> {
+    let offline = network.offline("an outage of the hub");
+    let mut glance = offline.clone();
+    glance.trusts_cache = true;
+    let is_cached = find(&glance).is_ok_and(|found| is_found(&found));
+    let mut online = network.clone();
+    online.retries_lookups = !is_cached;
+    match find(&online) {
+        Err(outage) if is_cached && outage.is::<Outage>() => {
+            eprintln!("warning: {outage}, so the copy in the hub cache is used");
+            find(&offline)
+        }
+        outcome => outcome,
+    }
+}
+
 impl Origin {
+    /// Where `text` fits several models and the user has chosen among them, it also gives the name of that one.
+    fn find_asking(text: &str, network: &Network) -> Result<(Self, Option<String>)> {
+        let error = match Self::find(text, network) {
+            Ok(origin) => return Ok((origin, None)),
+            Err(error) => error,
+        };
+        let Some(Ambiguous { title, choices }) = error.downcast_ref().filter(|_| network.may_ask) else {
+            return Err(error);
+        };
+        let chosen = prompt::choose(title, choices)?;
+        Ok((Self::find(chosen, network)?, Some(chosen.into())))
+    }
+
     fn find(text: &str, network: &Network) -> Result<Self> {
         if let Some(path) = existing(text)? {
             return Self::at(path, network);
         }
-        let HubName { repository, variant, file } = hub_name(text)?;
-        let repository = Repository::new(&repository, network)?;
-        if let (Ok(precision), None) = (precision(variant.as_deref().unwrap_or("q8_0")), &file) {
-            let (output, is_whole) = conversion(&repository.name, precision, network)?;
+        let name = hub_name(text)?;
+        or_cached(network, |network| Self::on_hub(&name, network), |_| true)
+    }
+
+    fn on_hub(name: &HubName, network: &Network) -> Result<Self> {
+        let repository = Repository::new(name, network)?;
+        let variant = name.variant.as_deref();
+        if let (Ok(precision), None) = (precision(variant.unwrap_or("q8_0")), &name.file) {
+            let (output, is_whole) = conversion(&name.place(), precision, network)?;
             if is_whole {
                 return Ok(Self::Gguf(Source::Local(output)));
             }
@@ -185,11 +231,14 @@ impl Origin {
                 return Ok(Self::Converted { checkpoint, precision, output });
             }
         }
-        let file = match file {
-            Some(file) => file,
-            None => name::choose(&repository.name, &repository.list()?, variant.as_deref())?.to_owned(),
+        let file = match &name.file {
+            Some(file) => file.clone(),
+            None => name::choose(&name.place(), &repository.list()?, variant)?.to_owned(),
         };
-        let shards = name::shards(&file).iter().map(|shard| repository.require(shard)).collect::<Result<_>>()?;
+        // The last shard is fetched last, so a commit in the cache that has it has them all.
+        let shards = name::shards(&file).into_iter().rev().map(|shard| repository.require(&shard));
+        let mut shards = shards.collect::<Result<Vec<_>>>()?;
+        shards.reverse();
         Ok(Self::Gguf(Source::Hub(repository, shards)))
     }
 
@@ -234,8 +283,13 @@ pub fn convert(source: &str, output: &Path, precision: Precision, network: &Netw
             Source::Local(path.join(CONFIG))
         }
         None => {
-            let name = hub_name(catalogue::find(source).map_or(source, |entry| &entry.source))?.repository;
-            let found = Source::checkpoint_in(&Repository::new(&name, network)?)?;
+            let name = hub_name(catalogue::find(source).map_or(source, |entry| &entry.source))?;
+            let found = or_cached(
+                network,
+                |network| Source::checkpoint_in(&Repository::new(&name, network)?),
+                Option::is_some,
+            )?;
+            let name = name.place();
             found.ok_or_else(|| refusal!("{name} is neither a folder here nor a safetensors checkpoint on the hub"))?
         }
     };

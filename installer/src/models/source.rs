@@ -11,7 +11,7 @@ use strata_core::{Precision, Survey, checkpoint_files, convert};
 
 use super::hub::{HubFile, Repository};
 use crate::error::refusal;
-use crate::files;
+use crate::files::{self, Growth};
 use crate::progress::{Audience, Progress};
 
 pub const CONFIG: &str = "config.json";
@@ -52,16 +52,20 @@ impl Source {
 
     pub fn download_bytes(&self) -> u64 {
         let Self::Hub(_, files) = self else { return 0 };
-        files.iter().filter(|file| file.cached.is_none()).map(|file| file.remote.bytes).sum()
+        files.iter().map(HubFile::missing_bytes).fold(0, u64::saturating_add)
+    }
+
+    /// What fetching it writes.
+    pub fn growth(&self) -> Vec<Growth> {
+        let Self::Hub(_, files) = self else { return Vec::new() };
+        files.iter().map(HubFile::growth).collect()
     }
 
     /// Brings all the files here, and returns the first.
     pub fn fetch(&self) -> Result<PathBuf> {
         match self {
             Self::Local(path) => Ok(path.clone()),
-            Self::Hub(hub, files) => {
-                Ok(files.iter().map(|file| hub.fetch(file)).collect::<Result<Vec<_>>>()?.remove(0))
-            }
+            Self::Hub(hub, files) => hub.fetch(files),
         }
     }
 
@@ -95,13 +99,19 @@ impl Source {
 
     /// Converts a checkpoint to GGUF.
     pub fn convert(&self, output: &Path, precision: Precision, audience: Audience) -> Result<()> {
-        let survey = self.survey(precision)?;
+        let converted = converted_file(output, &self.survey(precision)?);
+        files::require_room(&Vec::from_iter(self.growth().into_iter().chain([converted])))?;
         let mut folder = self.fetch()?;
         folder.pop();
         check_output(output, &checkpoint_files(&folder)?)?;
-        files::require_space(output, survey.dense_bytes + survey.expert_bytes)?;
         let mut progress = Progress::new(audience, "Converting", files::file_name(output));
         let report = |done, total| progress.bytes(done, total);
         files::publish_file(output, |scratch| Ok(convert(&folder, scratch, precision, report)?))
     }
+}
+
+/// What a conversion writes.
+pub fn converted_file(output: &Path, survey: &Survey) -> Growth {
+    let size = survey.dense_bytes + survey.expert_bytes;
+    Growth { path: output.to_owned(), size, missing: size }
 }

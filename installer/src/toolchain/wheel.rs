@@ -78,7 +78,7 @@ impl Wheel {
         let response = successful(&url, network.get(&url)?)?;
         let bytes = header(&response, "content-length").and_then(|length| length.parse().ok());
         let digest = self.sha256.and_then(Digest::parse).or(listed);
-        Ok(Remote { bytes: bytes.with_context(|| format!("{url} has no size"))?, url, digest })
+        Ok(Remote { bytes: bytes.with_context(|| format!("{url} has no size"))?, url, digest, tag: link.into() })
     }
 
     /// The pinned version, else the newest of its minor line, else of its major.

@@ -206,6 +206,16 @@ impl Sandbox {
         run(&mut self.command(words))
     }
 
+    /// The same on a terminal at which `keys` are typed. All that it prints is in `stdout`.
+    pub fn run_typing(&self, words: &str, keys: &str) -> Ran {
+        let setup = self.command(words);
+        let words = [setup.get_program()].into_iter().chain(setup.get_args());
+        let line = Vec::from_iter(words.map(|word| format!("'{}'", word.display()))).join(" ");
+        write(&self.path("keys"), keys);
+        let mut terminal = self.command_of(which::which("script").expect("util-linux has it"));
+        run(terminal.args(["-qec", &line, "/dev/null"]).stdin(fs::File::open(self.path("keys")).unwrap()))
+    }
+
     /// Installs the tiny model.
     pub fn install(&self, words: &str) -> Ran {
         run(self.command(words).args(["--yes", "--model"]).arg(tiny_model()))

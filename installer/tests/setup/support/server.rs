@@ -6,10 +6,11 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
+use percent_encoding::percent_decode_str;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 /// What goes wrong with one answer that has a body of more than a megabyte.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,6 +19,10 @@ pub enum Fault {
     /// The connection closes after this many bytes.
     Cut(usize),
     IgnoreRange,
+    /// The answer starts 1,000 bytes before the range.
+    WidenRange,
+    /// The answer is this status line, with any headers after it.
+    Status(&'static str),
     FlipByte,
 }
 
@@ -27,6 +32,10 @@ pub struct State {
     /// Paths, and the `Location` that each is answered with.
     pub redirects: BTreeMap<String, String>,
     pub faults: VecDeque<Fault>,
+    /// The status lines with which the next requests of any kind are answered.
+    pub outages: VecDeque<&'static str>,
+    /// As on some mirrors, no file is found under its commit.
+    pub knows_only_branches: bool,
     pub token: Option<&'static str>,
     /// The method, path and first byte of each request.
     pub requests: Vec<(String, String, usize)>,
@@ -78,7 +87,11 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut state = state.lock().unwrap();
     state.requests.push((method.into(), path.into(), start));
     let mut no_body = |status| write!(stream, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-    if state.token.is_some_and(|token| header("authorization: bearer ").as_deref() != Some(token)) {
+    let on_branch = path.replace(COMMIT, if state.knows_only_branches { COMMIT } else { "main" });
+    let path = &*percent_decode_str(&on_branch).decode_utf8_lossy();
+    if let Some(status) = state.outages.pop_front() {
+        return no_body(status.into());
+    } else if state.token.is_some_and(|token| header("authorization: bearer ").as_deref() != Some(token)) {
         return no_body("401 Unauthorized".into());
     } else if let Some(location) = state.redirects.get(path) {
         return no_body(format!("302 Found\r\nLocation: {location}"));
@@ -87,7 +100,12 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let fault = (method == "GET" && file.len() > 1 << 20).then(|| state.faults.pop_front()).flatten();
     drop(state);
 
-    let start = if fault == Some(Fault::IgnoreRange) { 0 } else { start };
+    let start = match fault {
+        Some(Fault::Status(status)) => return no_body(status.into()),
+        Some(Fault::IgnoreRange) => 0,
+        Some(Fault::WidenRange) => start - 1000,
+        _ => start,
+    };
     let mut body = file[start..].to_vec();
     let length = file.len();
     let status = match start {
