@@ -3,6 +3,7 @@
 #![warn(missing_docs)]
 
 mod backend;
+pub use backend::{ExpertUse, MemoryUse, Tier};
 
 mod chat;
 pub use chat::{ContentPart, Conversation, Message, NextTurn, Role, Tool, ToolCall, ToolChoice};
@@ -18,7 +19,7 @@ mod cpu;
 mod decode;
 
 mod engine;
-pub use engine::{Capabilities, EmbedOptions, Embeddings, ModelInfo};
+pub use engine::{Activity, Capabilities, EmbedOptions, Embeddings, ModelInfo};
 pub use engine::{
     Device, Done, Engine, Event, FinishReason, Input, Plan, Request, ScoreOptions, Scores, Statistics, Stream, Timings,
     Token, Usage, self_check,

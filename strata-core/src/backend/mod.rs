@@ -8,6 +8,7 @@ mod experts;
 mod fault;
 mod layers;
 mod loader;
+mod occupancy;
 mod ops;
 mod pass;
 
@@ -15,6 +16,7 @@ pub use experts::*;
 pub use fault::FaultLatch;
 pub use layers::*;
 pub use loader::*;
+pub use occupancy::*;
 pub use ops::*;
 pub use pass::*;
 
@@ -168,4 +170,6 @@ pub trait Backend: Send {
     }
 
     fn counters(&self) -> Counters;
+
+    fn occupancy(&self) -> Occupancy;
 }

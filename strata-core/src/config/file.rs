@@ -16,6 +16,7 @@ const MOST_BYTES: u64 = 1 << 20;
 pub struct Entries {
     pub settings: Vec<(String, String)>,
     pub environment: Vec<(String, String)>,
+    pub server: Vec<(String, String)>,
 }
 
 /// The run config that applies when the caller names none.
@@ -49,7 +50,15 @@ pub fn read(path: &Path) -> Result<Entries> {
                     entries.environment.push((name.into(), value));
                 }
             }
-            (_, Some(_)) => return Err(error!(Config, "unknown table [{key}]; settings go at the top, before [env]")),
+            ("serve", Some(options)) => {
+                for (name, item) in options.iter() {
+                    let values = parts_of(name, item)?;
+                    entries.server.extend(values.into_iter().map(|value| (normal_key(name), value)));
+                }
+            }
+            (_, Some(_)) => {
+                return Err(error!(Config, "unknown table [{key}]; settings go at the top, before [serve] and [env]"));
+            }
             (_, None) => entries.settings.push((key.into(), text_of(key, item)?)),
         }
     }
@@ -65,6 +74,11 @@ fn migrate(entries: &mut Entries) {
 
 /// A value as it would be typed after `--set key=`.
 fn text_of(key: &str, item: &Item) -> Result<String> {
+    Ok(parts_of(key, item)?.join(":"))
+}
+
+/// A list's items, or the one value.
+fn parts_of(key: &str, item: &Item) -> Result<Vec<String>> {
     fn scalar(value: &Value) -> Option<String> {
         match value {
             Value::String(text) => Some(text.value().clone()),
@@ -74,9 +88,9 @@ fn text_of(key: &str, item: &Item) -> Result<String> {
             _ => None,
         }
     }
-    let text = match item.as_array() {
-        Some(list) => list.iter().map(scalar).collect::<Option<Vec<_>>>().map(|parts| parts.join(":")),
-        None => item.as_value().and_then(scalar),
+    let parts = match item.as_array() {
+        Some(list) => list.iter().map(scalar).collect(),
+        None => item.as_value().and_then(scalar).map(|text| vec![text]),
     };
-    text.ok_or_else(|| error!(Config, "{key} must be a string, a number, a boolean or a list of them"))
+    parts.ok_or_else(|| error!(Config, "{key} must be a string, a number, a boolean or a list of them"))
 }

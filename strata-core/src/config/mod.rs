@@ -129,6 +129,7 @@ pub struct Config {
     path: Option<PathBuf>,
     assignments: Vec<Assignment>,
     environment: Vec<(String, String)>,
+    server_options: Vec<(String, String)>,
     warnings: Vec<(Source, String)>,
     chat_template: Option<String>,
 }
@@ -146,6 +147,7 @@ impl Config {
             path: None,
             assignments: Vec::new(),
             environment: Vec::new(),
+            server_options: Vec::new(),
             warnings: Vec::new(),
             chat_template: None,
         };
@@ -197,6 +199,11 @@ impl Config {
     /// runtime, and the host must put them into the process environment before the first engine opens.
     pub fn environment(&self) -> &[(String, String)] {
         &self.environment
+    }
+
+    /// The run config's `[serve]` table, with an entry for each item of a list. The engine makes no use of it.
+    pub fn server_options(&self) -> &[(String, String)] {
+        &self.server_options
     }
 
     /// Likely mistakes that are not errors, such as a misspelt variable. An engine logs them as it opens.
@@ -251,6 +258,7 @@ impl Config {
             }
         }
         self.environment = entries.environment;
+        self.server_options = entries.server;
         Ok(())
     }
 

@@ -140,10 +140,10 @@ impl Syntax for Location {
 
 /// Any text. Empty text is `None`.
 #[derive(Display)]
-#[display("a name")]
-pub struct Name;
+#[display("{_0}")]
+pub struct Text(pub &'static str);
 
-impl Syntax for Name {
+impl Syntax for Text {
     type Value = Option<String>;
 
     fn parse(&self, text: &str, _: &Path) -> Option<Self::Value> {

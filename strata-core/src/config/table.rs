@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use super::syntax::{
-    Auto, Choice, Flag, Location, Name, Numbers, OrNone, Paths, Prefill, PrefillSyntax, Real, Syntax, Whole,
+    Auto, Choice, Flag, Location, Numbers, OrNone, Paths, Prefill, PrefillSyntax, Real, Syntax, Text, Whole,
 };
 use super::{Effect, Source};
 
@@ -115,7 +115,7 @@ settings! {
     /// none.
     mtp: Option<PathBuf> = "", Location, Same, for_model;
     /// The name that responses and the server's list give the model, in place of the one in its file.
-    model_name: Option<String> = "", Name, Same, for_model;
+    model_name: Option<String> = "", Text("a name"), Same, for_model;
     /// A Jinja file to use in place of the model's own chat template.
     chat_template: Option<PathBuf> = "", Location, Lossy, for_model;
     /// LoRA adapters in GGUF, which are merged into the weights as the model loads.
@@ -124,6 +124,25 @@ settings! {
     lora_scale: Vec<f32> = "1", Numbers(Real(-100.0..=100.0)), Lossy, for_model;
     /// Which tokens make an embedding: the last, the mean of all, or the first. `auto` is what the model's file says.
     pooling: Option<Pooling> = "auto", Auto(POOLING), Same, for_model;
+
+    /// The system message of a chat that has none.
+    system_prompt: Option<String> = "", Text("a text"), Lossy;
+    /// Whether the model reasons first, in a request that does not say. `auto` leaves it to the chat template.
+    thinking: Option<bool> = "auto", Auto(Flag), Lossy;
+    /// The temperature of a request that sets none. `auto` is what the model's file suggests, or else 0.7.
+    temperature: Option<f32> = "auto", Auto(Real(0.0..=100.0)), Lossy;
+    /// The same for `top_k`, which keeps so many of the likeliest tokens. 0 keeps all.
+    top_k: Option<usize> = "auto", Auto(Whole(0..=16_777_216)), Lossy;
+    /// The same for `top_p`, which keeps the likeliest tokens until their probabilities add up to it.
+    top_p: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Lossy;
+    /// The same for `min_p`, which keeps the tokens that are at least this share as likely as the best.
+    min_p: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Lossy;
+    /// The same for `repetition_penalty`, which divides the logits of tokens in the prompt or the answer.
+    repetition_penalty: f32 = "1", Real(0.01..=100.0), Lossy;
+    /// The same for `presence_penalty`, which is subtracted from the logits of tokens in the answer.
+    presence_penalty: f32 = "0", Real(-100.0..=100.0), Lossy;
+    /// The same for `frequency_penalty`, which is subtracted for each time that a token is in the answer.
+    frequency_penalty: f32 = "0", Real(-100.0..=100.0), Lossy;
 
     /// What computes. `auto` takes a GPU if one works, and otherwise says why and takes the CPU.
     backend: BackendChoice = "auto", BACKENDS, Rounding;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::request::Source;
 use super::{Request, plan};
-use crate::chat::{Message, Role};
+use crate::chat::{Conversation, Message, Role};
 use crate::config::{Pooling, Settings};
 use crate::decode::Sampling;
 use crate::error::{ensure, error};
@@ -45,6 +45,16 @@ pub struct ModelInfo {
     pub top_p: f32,
     /// The same for `min_p`.
     pub min_p: f32,
+    /// The same for `repetition_penalty`.
+    pub repetition_penalty: f32,
+    /// The same for `presence_penalty`.
+    pub presence_penalty: f32,
+    /// The same for `frequency_penalty`.
+    pub frequency_penalty: f32,
+    /// The same for [`Request::thinking`].
+    pub thinking: Option<bool>,
+    /// The system message of a chat that has none.
+    pub system_prompt: Option<String>,
     /// The values in an embedding, if the model gives embeddings.
     pub embedding_dimensions: Option<usize>,
     pub(super) pooling: Option<Pooling>,
@@ -96,10 +106,15 @@ impl ModelInfo {
             context: plan::context(settings, count("context_length")?.unwrap_or(0)),
             keys: gguf.keys().map(|(name, value)| (name.into(), value.to_json(MOST_LIST_ITEMS))).collect(),
             chat_template: gguf.get(TEMPLATE_KEY).ok().flatten(),
-            temperature: suggested("temp", 100.0)?.unwrap_or(DEFAULT_TEMPERATURE),
-            top_k: suggested("top_k", f32::MAX)?.unwrap_or(0.0) as usize,
-            top_p: suggested("top_p", 1.0)?.unwrap_or(1.0),
-            min_p: suggested("min_p", 1.0)?.unwrap_or(0.0),
+            temperature: settings.temperature.or(suggested("temp", 100.0)?).unwrap_or(DEFAULT_TEMPERATURE),
+            top_k: settings.top_k.unwrap_or(suggested("top_k", f32::MAX)?.unwrap_or(0.0) as usize),
+            top_p: settings.top_p.or(suggested("top_p", 1.0)?).unwrap_or(1.0),
+            min_p: settings.min_p.or(suggested("min_p", 1.0)?).unwrap_or(0.0),
+            repetition_penalty: settings.repetition_penalty,
+            presence_penalty: settings.presence_penalty,
+            frequency_penalty: settings.frequency_penalty,
+            thinking: settings.thinking,
+            system_prompt: settings.system_prompt.clone(),
             embedding_dimensions: pooling.and(count("embedding_length")?),
             pooling,
             architecture,
@@ -127,7 +142,22 @@ impl ModelInfo {
 
     pub(super) fn sampling(&self, seed: u64) -> Sampling {
         let Self { temperature, top_k, top_p, min_p, .. } = *self;
-        Sampling { temperature, top_k, top_p, min_p, seed, ..Sampling::default() }
+        let Self { repetition_penalty, presence_penalty, frequency_penalty, .. } = *self;
+        let unfiltered = Sampling { repetition_penalty, presence_penalty, frequency_penalty, ..Sampling::default() };
+        Sampling { temperature, top_k, top_p, min_p, seed, ..unfiltered }
+    }
+
+    /// A request's chat, with what the settings give where it is silent.
+    pub(super) fn chat(&self, request: &Request, conversation: Conversation) -> Chat {
+        let mut chat = request.chat(conversation);
+        chat.thinking = chat.thinking.or(self.thinking);
+        if let Some(text) = &self.system_prompt
+            && !chat.messages.is_empty()
+            && chat.messages.iter().all(|message| message.role != Role::System)
+        {
+            chat.messages.insert(0, Message::new(Role::System, text));
+        }
+        chat
     }
 
     pub(crate) fn render_source(
@@ -138,7 +168,9 @@ impl ModelInfo {
     ) -> Result<Prompt> {
         let tokenizer = self.tokenizer();
         Ok(match source {
-            Source::Chat(conversation) => self.language.render_until(&request.chat(conversation), cancellation)?,
+            Source::Chat(conversation) => {
+                self.language.render_until(&self.chat(request, conversation), cancellation)?
+            }
             Source::Text(text) => {
                 Prompt { text: text.into(), tokens: tokenizer.encode_prompt_until(text, cancellation)? }
             }

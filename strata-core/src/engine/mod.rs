@@ -1,5 +1,6 @@
 //! A loaded model that answers requests. One thread owns the model; any thread may call the engine.
 
+mod activity;
 mod answer;
 mod backlog;
 mod budget;
@@ -26,6 +27,7 @@ mod stream;
 mod tune;
 mod worker;
 
+pub use activity::Activity;
 pub use device::Device;
 pub use embed::{EmbedOptions, Embeddings};
 pub use estimate::{Estimate, Hardware, Offload};

@@ -91,7 +91,7 @@ impl Engine {
         let rules = request.rules();
         let (tokens, echo) = match source {
             Source::Chat(conversation) => {
-                let chat = Chat { context: Some(self.plan().context), ..request.chat(conversation) };
+                let chat = Chat { context: Some(self.plan().context), ..self.info().chat(request, conversation) };
                 let (tokens, reply) = self.language().chat_until(&chat, &rules, cancellation)?;
                 return Ok((tokens, reply, if request.echo { chat.prefill()? } else { String::new() }));
             }

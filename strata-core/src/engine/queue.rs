@@ -7,6 +7,7 @@ use std::sync::mpsc::SyncSender;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::activity::Monitor;
 use super::answer::Answer;
 use super::lock;
 use super::pooling::Embedding;
@@ -43,7 +44,7 @@ pub struct Statistics {
     pub prompt_time: Duration,
     /// Time spent on windows and drafts.
     pub decode_time: Duration,
-    /// Uses of an expert that was in VRAM. This and the next three count only while decoding.
+    /// Uses of an expert that was in VRAM. This and the next five count only while decoding.
     pub experts_from_vram: u64,
     /// Uses of an expert that the GPU read over PCIe.
     pub experts_from_link: u64,
@@ -51,6 +52,10 @@ pub struct Statistics {
     pub experts_from_cpu: u64,
     /// Experts swapped into VRAM.
     pub expert_swaps: u64,
+    /// Time in which the CPU computed experts for a GPU.
+    pub cpu_expert_time: Duration,
+    /// Bytes of experts that were read from the model's files, as RAM lacked them.
+    pub bytes_from_files: u64,
     /// Whether the engine has given its VRAM back.
     pub vram_released: bool,
 }
@@ -125,11 +130,12 @@ pub struct Queue {
     changed: Condvar,
     /// The most requests that may be active or waiting.
     pub capacity: usize,
+    pub monitor: Monitor,
 }
 
 impl Queue {
     pub fn new(capacity: usize) -> Self {
-        Self { state: Mutex::default(), changed: Condvar::new(), capacity }
+        Self { state: Mutex::default(), changed: Condvar::new(), capacity, monitor: Monitor::default() }
     }
 
     pub fn push(&self, job: Job) -> Result<()> {

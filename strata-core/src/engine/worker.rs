@@ -105,7 +105,12 @@ impl Worker {
                 }
                 return Err(reason);
             }
-            if self.prefills.is_empty() && self.sequences.is_empty() {
+            let is_idle = self.prefills.is_empty() && self.sequences.is_empty();
+            if is_idle || self.queue.monitor.is_due() {
+                let answers = self.sequences.iter().map(|sequence| sequence.tally);
+                self.queue.monitor.publish(self.queue.statistics(), answers, self.model.backend().occupancy());
+            }
+            if is_idle {
                 self.idle();
             } else if self.sequences.is_empty() || self.turn.is_zero() && !self.prefills.is_empty() {
                 self.prefill();
@@ -193,6 +198,7 @@ impl Worker {
             self.channels.retain(|channel| channel.upgrade().is_some_and(|channel| !channel.has_ended()));
             self.channels.push(Arc::downgrade(&answer.channel));
         }
+        self.queue.monitor.admit(scope);
         let started = Instant::now();
         let tokens = prompt.len();
         if let Err(error) = self.model.check_files().and_then(|()| self.set_vram_released(false)) {
@@ -350,6 +356,8 @@ impl Worker {
             totals.experts_from_link += after.routed_over_pcie - before.routed_over_pcie;
             totals.experts_from_cpu += after.routed_to_cpu - before.routed_to_cpu;
             totals.expert_swaps += after.swaps - before.swaps;
+            totals.cpu_expert_time += Duration::from_secs_f64(after.cpu_expert_seconds - before.cpu_expert_seconds);
+            totals.bytes_from_files += after.bytes_from_files - before.bytes_from_files;
         });
         self.stalled = Duration::ZERO;
         self.turn = self.turn.saturating_sub(spent);

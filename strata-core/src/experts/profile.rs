@@ -86,6 +86,11 @@ impl Profile {
         &self.counts
     }
 
+    /// The counts of each layer.
+    pub fn layers(&self) -> impl Iterator<Item = &[f32]> {
+        self.layers.iter().scan(&self.counts[..], |rest, &experts| rest.split_off(..experts))
+    }
+
     /// Indices into the counts, best first. Among equals, the layers take turns.
     pub fn ranking(&self) -> Vec<usize> {
         let numbers: Vec<_> = self.layers.iter().flat_map(|&experts| 0..experts).collect();

@@ -5,7 +5,7 @@ use std::mem::take;
 use super::compute::{ExpertCompute, Job, Route};
 use super::files::FileTier;
 use crate::Result;
-use crate::backend::{ExpertLayout, ExpertRows};
+use crate::backend::{ExpertLayout, ExpertRows, ExpertUse, Tier};
 use crate::gguf::{MappedRows, Rows};
 use crate::os::Pages;
 use crate::pool::Pool;
@@ -32,6 +32,8 @@ pub struct RamTier {
     /// Each expert's uses, weighted by how recent they are, and the weight of a use now.
     uses: Vec<f32>,
     weight: f32,
+    /// The rows that have been computed with each expert.
+    rows: Vec<u64>,
 }
 
 impl RamTier {
@@ -53,6 +55,7 @@ impl RamTier {
             places,
             holders: holders.into_iter().map(Some).collect(),
             busy: Vec::new(),
+            rows: vec![0; uses.len()],
             uses,
             weight: 1.0,
         })
@@ -114,6 +117,15 @@ impl RamTier {
             blobs.flat_map(|(expert, blob)| self.layout.places(&self.sources[expert], blob)),
             &self.mappings,
         )
+    }
+
+    pub fn tier(&self, expert: usize) -> Tier {
+        if self.offset(expert).is_some() { Tier::Ram } else { Tier::Files }
+    }
+
+    pub fn expert_uses(&self) -> Vec<ExpertUse> {
+        let describe = |(expert, &rows): (usize, &u64)| ExpertUse { rows: rows as f32, tier: self.tier(expert) };
+        self.rows.iter().enumerate().map(describe).collect()
     }
 
     pub fn count_use(&mut self, expert: usize) {
@@ -193,6 +205,7 @@ impl RamTier {
         routes: &[Route],
         is_spare: Option<IsSpare>,
     ) -> Result<()> {
+        routes.iter().for_each(|route| self.rows[route.expert] += 1);
         if self.holds_all() {
             return self.compute_held(cpu, job, routes);
         }

@@ -7,10 +7,13 @@ use super::Context;
 use super::args::{BEST_LOGITS, PAGE_POSITIONS, TENTATIVE, WINDOW};
 use super::driver::Gpu;
 use super::expert_gpu::ExpertGpu;
+use super::kv_cache::KvCache;
 use super::loaded::Loaded;
 use super::offload::RetainedState;
 use super::plan::Plan;
-use super::weights::Uploader;
+use super::pointer::Cursor;
+use super::recurrent::Recurrent;
+use super::weights::{DenseWeights, Uploader};
 use crate::backend::*;
 use crate::config::Settings;
 use crate::error::{ensure, error};
@@ -270,6 +273,31 @@ impl Backend for GpuBackend {
         // Other programs may have taken RAM since the first load.
         self.context.capacity.ram = os::available_memory().unwrap_or(u64::MAX);
         self.fill_vram(&|_, _| Ok(()))
+    }
+
+    fn occupancy(&self) -> Occupancy {
+        let Self { context, footprint, .. } = self;
+        let kv_in_ram = self.loaded.as_ref().map_or(0, |loaded| loaded.layout.cells.ram_bytes());
+        let ram = MemoryUse::of(footprint.ram, 0, footprint.expert_ram, kv_in_ram);
+        let Some(loaded) = &self.loaded else { return Occupancy { ram, ..Occupancy::default() } };
+        let store = &loaded.offload.store;
+        let tier = |layer, expert| {
+            store.vram.card(layer, expert).map_or_else(|| store.ram[layer].tier(expert), |_| Tier::Vram)
+        };
+        let describe = |(layer, counts): (usize, &[f32])| {
+            Vec::from_iter(
+                counts.iter().enumerate().map(|(expert, &rows)| ExpertUse { rows, tier: tier(layer, expert) }),
+            )
+        };
+        let experts = Vec::from_iter(store.vram.profile().layers().enumerate().map(describe));
+        let resident_bytes =
+            context.declared.expert_layers.iter().zip(&experts).map(|(layer, uses)| {
+                layer.layout().bytes * uses.iter().filter(|expert| expert.tier == Tier::Vram).count()
+            });
+        let dense = Cursor::measure(|cursor| DenseWeights::new(cursor, &context.declared));
+        let kv = Cursor::measure(|cursor| (KvCache::new(cursor, context), Recurrent::new(cursor, context)));
+        let vram = MemoryUse::of(footprint.vram, dense as u64, resident_bytes.sum::<usize>() as u64, kv as u64);
+        Occupancy { vram, ram, experts }
     }
 
     fn counters(&self) -> Counters {

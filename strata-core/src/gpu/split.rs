@@ -244,6 +244,10 @@ impl Backend for Split {
         reclaimed.or_else(|error| self.release_vram().and(Err(error)))
     }
 
+    fn occupancy(&self) -> Occupancy {
+        self.cards.iter().map(|card| card.backend.occupancy()).fold(Occupancy::default(), Occupancy::join)
+    }
+
     fn counters(&self) -> Counters {
         self.cards.iter().map(|card| card.backend.counters()).fold(Counters::default(), |sum, own| Counters {
             routed_to_vram: sum.routed_to_vram + own.routed_to_vram,

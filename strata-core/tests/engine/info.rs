@@ -82,3 +82,29 @@ fn progress_comes_no_faster_than_a_screen_can_draw_it() {
     times.pop().unwrap();
     assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_millis(50)));
 }
+
+#[test]
+fn settings_speak_where_a_request_is_silent() {
+    let mut config = Machine::cpu().qwen4("temperature=0 presence_penalty=100 thinking=off system_prompt=Rhyme");
+    config.set_chat_template(Some(
+        "{% for message in messages %}{{ message.content }} {% endfor %}{{ enable_thinking }}",
+    ));
+    let engine = Engine::open(&config).unwrap();
+    let prompt = |request| engine.render(&Request::from_value(request).unwrap()).unwrap().text.to_lowercase();
+    let question = json!({"role": "user", "content": "hi"});
+    assert_eq!(prompt(json!({"messages": [question]})), "rhyme hi false");
+    let own = json!({"messages": [{"role": "system", "content": "own"}, question], "enable_thinking": true});
+    assert_eq!(prompt(own), "own hi true");
+
+    let plain = Machine::cpu().open(QWEN4, "");
+    let mut request = greedy(&tokens(1, 5), 40);
+    let unpenalised = ask(&plain, &request);
+    request.presence_penalty = Some(0.0);
+    assert_eq!(ask(&engine, &request), unpenalised);
+    request.presence_penalty = Some(100.0);
+    let penalised = ask(&plain, &request);
+    assert_ne!(penalised, unpenalised);
+    request.presence_penalty = None;
+    request.temperature = None;
+    assert_eq!(ask(&Engine::open(&config).unwrap(), &request), penalised);
+}

@@ -29,7 +29,7 @@ use self::watch::Watch;
 use self::weights::Weights;
 use super::Compute;
 use crate::Result;
-use crate::backend::{Backend, Buffer, Capacity, Counters, Footprint, Pass, Program, Summary};
+use crate::backend::{Backend, Buffer, Capacity, Counters, Footprint, MemoryUse, Occupancy, Pass, Program, Summary};
 use crate::error::ensure;
 
 struct CpuBackend {
@@ -110,6 +110,15 @@ impl Backend for CpuBackend {
     fn rest(&mut self) {
         self.compute.pool.rest();
         self.watch.report();
+    }
+
+    fn occupancy(&self) -> Occupancy {
+        let Footprint { ram, expert_ram, .. } = self.footprint;
+        Occupancy {
+            vram: MemoryUse::default(),
+            ram: MemoryUse::of(ram, self.weights.dense_bytes() as u64, expert_ram, self.memories.bytes() as u64),
+            experts: self.offload.ram.iter().map(|layer| layer.expert_uses()).collect(),
+        }
     }
 
     fn counters(&self) -> Counters {

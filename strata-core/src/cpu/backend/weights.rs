@@ -22,6 +22,10 @@ impl Weights {
         matrices.iter().map(padded_size).chain(vectors.iter().map(|values| size_of_val(&values[..]))).sum()
     }
 
+    pub fn dense_bytes(&self) -> usize {
+        self.dense.len()
+    }
+
     /// Reads the matrices, and the experts that the RAM tiers have a place for.
     pub fn load(
         sources: &[Rows],

@@ -8,8 +8,24 @@ use crate::engine::plan::Plan;
 use crate::{Effect, Result};
 
 /// These only choose the tokens or which prefixes are kept, or count as a part of the model.
-const IRRELEVANT: [&str; 7] =
-    ["chat_template", "prompt_cache", "parked_mib", "conversation_dir", "conversation_dir_mib", "lora", "lora_scale"];
+const IRRELEVANT: &[&str] = &[
+    "system_prompt",
+    "thinking",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "chat_template",
+    "prompt_cache",
+    "parked_mib",
+    "conversation_dir",
+    "conversation_dir_mib",
+    "lora",
+    "lora_scale",
+];
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
