@@ -288,7 +288,7 @@ pub struct Router {
 
 impl Router {
     /// A softmax over the `used` highest logits.
-    pub fn top_k(logits: Matrix, used: usize) -> Self {
+    pub fn top_k(logits: impl Into<Linear>, used: usize) -> Self {
         Self {
             logits: logits.into(),
             scoring: Scoring::Softmax,

@@ -1,10 +1,10 @@
 //! Attention with its projections.
 
 use super::binder::Binder;
+use super::rope::{self, Convention};
 use crate::Result;
 use crate::backend::{
-    Attention, AttentionInputs, AttentionShape, Buffer, IndexInputs, IndexerShape, Linear, MemoryShape, Ops, Pairing,
-    Rope,
+    Attention, AttentionInputs, AttentionShape, Buffer, IndexInputs, IndexerShape, Linear, MemoryShape, Ops, Rope,
 };
 
 pub struct AttentionBlock {
@@ -27,26 +27,16 @@ pub fn shape(binder: &Binder) -> Result<AttentionShape> {
 }
 
 /// Declares a layer's KV cache, and describes plain attention with the file's RoPE and score scale.
-pub fn describe(binder: &mut Binder, shape: AttentionShape, pairing: Pairing) -> Result<Attention> {
-    let rope = rope(binder, &shape, pairing)?;
-    let plain = Attention::new(shape, binder.loader.declare_memory(MemoryShape::Attention(shape)), rope);
-    Ok(Attention { scale: binder.scale_or("attention.scale", plain.scale)?, ..plain })
+pub fn describe(binder: &mut Binder, shape: AttentionShape, convention: impl Into<Convention>) -> Result<Attention> {
+    let narrowest = shape.indexer.map_or(shape.key_width, |indexer| indexer.head_width.min(shape.key_width));
+    let rope = rope::scaled(binder, narrowest, convention.into())?;
+    let plain = declare(binder, shape, rope);
+    Ok(Attention { scale: binder.scale_or("attention.scale", plain.scale)? * rope::score_factor(binder)?, ..plain })
 }
 
-fn rope(binder: &Binder, shape: &AttentionShape, pairing: Pairing) -> Result<Rope> {
-    let turned = binder.size_or("rope.dimension_count", shape.key_width)?;
-    let narrowest = shape.indexer.map_or(shape.key_width, |indexer| indexer.head_width.min(shape.key_width));
-    binder.check(
-        turned.is_multiple_of(2) && turned <= narrowest,
-        format_args!("rope.dimension_count is {turned}, which does not suit heads of {narrowest}"),
-    )?;
-    // Linear scaling is judged by its factor, as a key that nothing binds.
-    let scaling = binder.optional::<String>("rope.scaling.type")?.unwrap_or_else(|| "linear".into());
-    binder.check(
-        ["none", "linear"].contains(&scaling.as_str()),
-        format_args!("rope.scaling.type is {scaling:?}, but scaling of rotary positions is not supported"),
-    )?;
-    Ok(Rope::new(turned / 2, binder.optional("rope.freq_base")?.unwrap_or(10_000.0), pairing))
+/// Declares a layer's KV cache, and describes plain attention.
+pub fn declare(binder: &mut Binder, shape: AttentionShape, rope: Rope) -> Attention {
+    Attention::new(shape, binder.loader.declare_memory(MemoryShape::Attention(shape)), rope)
 }
 
 /// Binds the projections that a layer of this description needs.
@@ -57,7 +47,7 @@ pub fn bind(binder: &mut Binder, layer: Attention) -> Result<Box<AttentionBlock>
     let key = binder.buffer("key", kv_heads * key_width);
     let value = binder.buffer("value", kv_heads * value_width);
     let parts = [("attn_q", query.width), ("attn_k", key.width), ("attn_v", value.width)];
-    let matrices = binder.stack("attn_qkv", width, parts)?.map(Linear::from);
+    let matrices = binder.linears("attn_qkv", width, parts)?;
     let mut projections = Vec::from_iter([query, key, value].into_iter().zip(matrices));
 
     let index = indexer.map(|IndexerShape { heads, head_width, .. }| IndexInputs {
@@ -72,7 +62,7 @@ pub fn bind(binder: &mut Binder, layer: Attention) -> Result<Box<AttentionBlock>
         inputs: AttentionInputs { query, key, value, index },
         layer,
         heads: binder.buffer("heads", heads * value_width),
-        output: binder.matrix("attn_output", heads * value_width, width)?.into(),
+        output: binder.linear("attn_output", heads * value_width, width)?,
     }))
 }
 

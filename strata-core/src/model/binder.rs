@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use super::lookup::Table;
 use super::unbound::{block_of, check_keys, check_tensors};
-use crate::backend::{Buffer, Declare, Matrix, Norm, Vector, read_values};
+use crate::backend::{Buffer, Declare, Linear, Matrix, Norm, Vector, read_values};
 use crate::error::error;
 use crate::gguf::{FromValue, Gguf, Rows};
 use crate::{Error, Log, Result};
@@ -19,8 +19,8 @@ pub struct Binder<'a> {
     pub loader: &'a mut dyn Declare,
     gguf: &'a Gguf,
     architecture: String,
-    /// What tensor names start with: nothing, or `blk.<layer>.`.
-    scope: String,
+    /// The block whose tensors are being bound, if any.
+    block: Option<usize>,
     buffers: HashMap<(&'static str, usize), Buffer>,
     /// The keys that were asked for, less their prefix, and the tensors that were bound or excused.
     read_keys: RefCell<HashSet<String>>,
@@ -34,7 +34,7 @@ impl<'a> Binder<'a> {
             loader,
             gguf,
             architecture,
-            scope: String::new(),
+            block: None,
             buffers: HashMap::new(),
             read_keys: RefCell::default(),
             bound_tensors: RefCell::default(),
@@ -93,6 +93,15 @@ impl<'a> Binder<'a> {
         self.gguf.require(&self.note_key(key))
     }
 
+    /// A key that has one value for the model, or one for each block.
+    pub fn of_layer<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
+        let (Some(block), Ok(Some(values))) = (self.block, self.optional::<Vec<T>>(key)) else {
+            return self.optional(key);
+        };
+        let missing = || self.fault(format_args!("{}.{key} has no value for block {block}", self.architecture));
+        values.into_iter().nth(block).ok_or_else(missing).map(Some)
+    }
+
     /// A multiplier. Files write 0 for one that is not set.
     pub fn scale_or(&self, key: &str, default: f32) -> Result<f32> {
         Ok(self.optional(key)?.filter(|&scale| scale != 0.0).unwrap_or(default))
@@ -106,14 +115,14 @@ impl<'a> Binder<'a> {
 
     /// A width or a count.
     pub fn size(&self, key: &str) -> Result<usize> {
-        let size = self.key(key)?;
+        let size = self.of_layer(key)?.map_or_else(|| self.key(key), Ok)?;
         let prefix = &self.architecture;
         self.check((1..=MAX_SIZE).contains(&size), format_args!("{prefix}.{key} is {size}, not 1 to {MAX_SIZE}"))?;
         Ok(size)
     }
 
     pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
-        if self.optional::<usize>(key)?.is_some() { self.size(key) } else { Ok(default) }
+        if self.of_layer::<usize>(key)?.is_some() { self.size(key) } else { Ok(default) }
     }
 
     /// D: the width of a residual stream.
@@ -151,11 +160,19 @@ impl<'a> Binder<'a> {
 
     /// Binds one block's tensors.
     pub fn layer<T>(&mut self, layer: usize, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outer = std::mem::replace(&mut self.scope, format!("blk.{layer}."));
+        let outer = self.block.replace(layer);
         self.loader.declare_layer(Some(layer));
         let bound = bind(self);
         self.loader.declare_layer(None);
-        self.scope = outer;
+        self.block = outer;
+        bound
+    }
+
+    /// Binds tensors that belong to no block, for the use of the current one.
+    pub fn global<T>(&mut self, bind: impl FnOnce(&mut Self) -> T) -> T {
+        let block = self.block.take();
+        let bound = bind(self);
+        self.block = block;
         bound
     }
 
@@ -175,10 +192,11 @@ impl<'a> Binder<'a> {
         *self.buffers.entry((name, width)).or_insert_with(|| self.loader.declare_buffer(width))
     }
 
-    /// Names are given less the scope and, unless they have their own ending, less `.weight`.
+    /// Names are given less `blk.<layer>.` and, unless they have their own ending, less `.weight`.
     fn full_name(&self, name: &str) -> String {
         let complete = name == "ssm_a" || name.ends_with(".bias") || name.ends_with(".scale");
-        format!("{}{name}{}", self.scope, if complete { "" } else { ".weight" })
+        let scope = self.block.map(|block| format!("blk.{block}.")).unwrap_or_default();
+        format!("{scope}{name}{}", if complete { "" } else { ".weight" })
     }
 
     pub fn has(&self, name: &str) -> Result<bool> {
@@ -220,6 +238,32 @@ impl<'a> Binder<'a> {
         Ok(self.loader.declare_matrix(source))
     }
 
+    /// A matrix, and its bias if the file has one.
+    pub fn linear(&mut self, name: &str, columns: usize, rows: usize) -> Result<Linear> {
+        let matrix = self.matrix(name, columns, rows)?;
+        Ok(Linear { matrix, bias: self.optional_vector(&format!("{name}.bias"), rows)? })
+    }
+
+    /// [`Binder::stack`] with the biases that the file has.
+    pub fn linears<const N: usize>(
+        &mut self,
+        stacked: &str,
+        columns: usize,
+        parts: [(&str, usize); N],
+    ) -> Result<[Linear; N]> {
+        let mut linears = self.stack(stacked, columns, parts)?.map(Linear::from);
+        let total = parts.iter().map(|&(_, rows)| rows).sum();
+        let stacked = format!("{stacked}.bias");
+        let mut biases = self.has(&stacked)?.then(|| self.values(&stacked, &[total])).transpose()?;
+        for (linear, (name, rows)) in linears.iter_mut().zip(parts) {
+            linear.bias = match &mut biases {
+                Some(biases) => Some(self.loader.declare_vector(biases.drain(..rows).collect())),
+                None => self.optional_vector(&format!("{name}.bias"), rows)?,
+            };
+        }
+        Ok(linears)
+    }
+
     /// Matrices that a file holds either apart or stacked under one name.
     pub fn stack<const N: usize>(
         &mut self,
@@ -250,6 +294,10 @@ impl<'a> Binder<'a> {
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
         let values = self.values(name, shape)?;
         Ok(self.loader.declare_vector(values))
+    }
+
+    pub fn optional_vector(&mut self, name: &str, len: usize) -> Result<Option<Vector>> {
+        self.has(name)?.then(|| self.vector(name, &[len])).transpose()
     }
 
     /// A norm over `groups` runs of `group` values.

@@ -24,6 +24,16 @@ pub fn routed(binder: &mut Binder, hidden: usize, activation: Activation) -> Res
     let used = binder.size("expert_used_count")?;
     binder.check(used <= count, format_args!("a token cannot use {used} of {count} experts"))?;
 
+    let sources =
+        if binder.has("ffn_gate.0")? { apart(binder, hidden, count) } else { stacked(binder, hidden, count) }?;
+    let router = Router::top_k(binder.linear("ffn_gate_inp", width, count)?, used);
+    let experts = binder.loader.declare_experts(sources, used, activation);
+    Ok(Moe { activation, ..Moe::new(router, experts) })
+}
+
+/// The experts of a file that has each of their matrices in one tensor for the layer.
+fn stacked(binder: &Binder, hidden: usize, count: usize) -> Result<Vec<ExpertRows>> {
+    let width = binder.width()?;
     // Either way, expert e's gate starts at row e * stride of one tensor, and its up likewise.
     let (gates, ups, stride) = if binder.has("ffn_gate_up_exps")? {
         let both = binder.matrix_rows("ffn_gate_up_exps", &[width, 2 * hidden, count])?;
@@ -33,12 +43,31 @@ pub fn routed(binder: &mut Binder, hidden: usize, activation: Activation) -> Res
         (binder.matrix_rows("ffn_gate_exps", &shape)?, binder.matrix_rows("ffn_up_exps", &shape)?, hidden)
     };
     let downs = binder.matrix_rows("ffn_down_exps", &[hidden, width, count])?;
-    let sources = (0..count).map(|expert| ExpertRows {
+    let source = |expert: usize| ExpertRows {
         gate: gates.slice(expert * stride..expert * stride + hidden),
         up: ups.slice(expert * stride..expert * stride + hidden),
         down: downs.slice(expert * width..(expert + 1) * width),
-    });
-    let router = Router::top_k(binder.matrix("ffn_gate_inp", width, count)?, used);
-    let experts = binder.loader.declare_experts(sources.collect(), used, activation);
-    Ok(Moe { activation, ..Moe::new(router, experts) })
+    };
+    Ok((0..count).map(source).collect())
+}
+
+/// The experts of a file that has tensors for each, as the first Mixtral files do.
+fn apart(binder: &Binder, hidden: usize, count: usize) -> Result<Vec<ExpertRows>> {
+    let width = binder.width()?;
+    let source = |expert: usize| {
+        let rows = |name: &str, shape: &[usize]| binder.matrix_rows(&format!("{name}.{expert}"), shape);
+        Ok(ExpertRows {
+            gate: rows("ffn_gate", &[width, hidden])?,
+            up: rows("ffn_up", &[width, hidden])?,
+            down: rows("ffn_down", &[hidden, width])?,
+        })
+    };
+    let sources = (0..count).map(source).collect::<Result<Vec<_>>>()?;
+    for (first, other) in sources.iter().flat_map(|source| sources[0].matrices().into_iter().zip(source.matrices())) {
+        binder.check(
+            first.format == other.format,
+            format_args!("tensor {} is not {:?}, as the layer's first expert is", other.name, first.format),
+        )?;
+    }
+    Ok(sources)
 }

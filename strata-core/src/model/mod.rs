@@ -8,6 +8,7 @@ mod feed_forward;
 mod lookup;
 mod ngram;
 mod outline;
+mod rope;
 #[cfg(test)]
 pub mod tests;
 mod transformer;

@@ -1,5 +1,6 @@
 //! The models against the oracle, and against themselves, on every backend.
 
+mod families;
 mod gpu;
 pub mod repack;
 mod unbound;
@@ -16,6 +17,9 @@ use crate::gpu::driver::testing::gpus;
 pub const FIXTURES: [&str; 5] = ["qwen4exp-tiny", "qwen35moe-tiny", "qwen35-tiny", "qwen3moe-tiny", "qwen3-tiny"];
 const WITH_MTP: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[2]];
 const WITH_EXPERTS: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[3]];
+/// Those that llama.cpp's converter wrote.
+const CONVERTED: [&str; 3] = ["llama3-tiny", "mixtral-tiny", "glm4moe-tiny"];
+const CONVERTED_WITH_MTP: [&str; 1] = ["glm4moe-tiny"];
 /// The oracle's last MTP rows read the MTP head's own output.
 const CHAINED: usize = 3;
 

@@ -25,6 +25,16 @@ impl Input {
         binder.norm(name, binder.width()?, 1).map(Self::Norm)
     }
 
+    /// The final norm of an MTP head, which is the target's unless the head has its own.
+    pub fn draft_norm(binder: &mut Binder) -> Result<Self> {
+        let own = "nextn.shared_head_norm";
+        if binder.has(own)? {
+            Self::norm(binder, own)
+        } else {
+            binder.global(|binder| Self::norm(binder, "output_norm"))
+        }
+    }
+
     fn read(&self, ops: &mut dyn Ops, x: Buffer, residual: Buffer) -> Result<()> {
         match self {
             Self::Norm(norm) => ops.norm(x, residual, norm),

@@ -106,11 +106,6 @@ fn is_neutral(gguf: &Gguf, architecture: &str, name: &str) -> Result<bool> {
     let key = &full(name);
     let is_one_of = |neutral: &[f32]| gguf.require::<f32>(key).map(|value| neutral.contains(&value));
     match name {
-        // Without a type, a factor means linear scaling.
-        "rope.scaling.factor" | "rope.scale_linear" => {
-            let scaling = gguf.get::<String>(&full("rope.scaling.type"))?;
-            Ok(scaling.as_deref() == Some("none") || is_one_of(&[0.0, 1.0])?)
-        }
         // Text has its position on three axes, and 0 on the fourth.
         "rope.dimension_sections" => Ok(gguf.require::<Vec<usize>>(key)?.get(3).is_none_or(|&pairs| pairs == 0)),
         "attention.sliding_window" => {
@@ -122,7 +117,6 @@ fn is_neutral(gguf: &Gguf, architecture: &str, name: &str) -> Result<bool> {
         "hidden_activation" => Ok(["silu", "swiglu"].contains(&gguf.require::<String>(key)?.as_str())),
         // Unset, a softmax over all experts, or one over the chosen: they agree once the weights are normalised.
         "expert_gating_func" => is_one_of(&[0.0, 1.0, 3.0]),
-        "rope.scaling.attn_factor" => is_one_of(&[1.0]),
         "expert_group_count" | "expert_group_used_count" => is_one_of(&[0.0, 1.0]),
         _ if name.ends_with("_scale") => is_one_of(&[0.0, 1.0]),
         _ => Ok(gguf.is_off(key)),

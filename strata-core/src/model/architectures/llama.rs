@@ -1,4 +1,4 @@
-//! Llama's layout, as SmolLM2 has it, and Granite MoE, which is Llama with experts and four multipliers.
+//! Llama and Mistral; Mixtral, which has experts; and Granite MoE, which also has four multipliers.
 
 use super::Architecture;
 use crate::backend::{Activation, Pairing};

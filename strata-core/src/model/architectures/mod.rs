@@ -1,6 +1,7 @@
 //! The architectures. Each file reads its keys, binds its tensors and says what each layer is.
 //! `docs/adding-a-model.md` is a guide.
 
+mod glm4moe;
 mod llama;
 mod qwen3;
 mod qwen35;
@@ -10,8 +11,16 @@ use super::binder::Binder;
 use super::transformer::{Input, Layer, Scales};
 use crate::{Log, Result};
 
-const ALL: &[Architecture] =
-    &[llama::GRANITE_MOE, llama::LLAMA, qwen3::DENSE, qwen3::MOE, qwen35::DENSE, qwen35::MOE, qwen4exp::QWEN4EXP];
+const ALL: &[Architecture] = &[
+    glm4moe::GLM4_MOE,
+    llama::GRANITE_MOE,
+    llama::LLAMA,
+    qwen3::DENSE,
+    qwen3::MOE,
+    qwen35::DENSE,
+    qwen35::MOE,
+    qwen4exp::QWEN4EXP,
+];
 
 /// Binds something of the block with this number. Tensor names are relative to that block.
 type BindBlock<T> = fn(&mut Binder, usize) -> Result<T>;

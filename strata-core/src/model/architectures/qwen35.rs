@@ -40,7 +40,7 @@ fn layer(binder: &mut Binder, is_recurrent: bool, feed_forward: BindFeedForward)
 }
 
 fn mtp(binder: &mut Binder, feed_forward: BindFeedForward) -> Result<(Layer, Input)> {
-    Ok((layer(binder, false, feed_forward)?, Input::norm(binder, "nextn.shared_head_norm")?))
+    Ok((layer(binder, false, feed_forward)?, Input::draft_norm(binder)?))
 }
 
 /// Routed experts beside a gated shared expert.

@@ -4,7 +4,7 @@ use super::*;
 use crate::config::KvChoice;
 
 /// A chunk rounds activations to FP16, which the oracle's bounds leave out. Rounding them to BF16 gives it 0.15.
-const CHUNK_TOLERANCE: f32 = 0.15 / 2.0;
+pub const CHUNK_TOLERANCE: f32 = 0.15 / 2.0;
 
 fn on_every_gpu(fixtures: &[&str], test: impl Fn(&Settings, &str)) {
     for gpu in gpus() {

@@ -53,10 +53,10 @@ fn a_tensor_that_nothing_binds_is_refused_by_name() {
 #[test]
 fn a_key_that_changes_the_arithmetic_is_refused_by_name() {
     for key in [
-        ("rope.scaling.factor", 4.0_f32.into()),
-        ("rope.scale_linear", 2.0_f32.into()),
-        ("rope.scaling.type", "yarn".into()),
-        ("rope.scaling.attn_factor", 1.2_f32.into()),
+        ("rope.scaling.factor", (-4.0_f32).into()),
+        ("rope.scaling.type", "dynamic".into()),
+        ("rope.scaling.type", "longrope".into()),
+        ("rope.scaling.alpha", 1000.0_f32.into()),
         ("rope.scaling.finetuned", false.into()),
         ("rope.dimension_sections", vec![1, 1, 1, 1].into()),
         ("final_logit_softcapping", 30.0_f32.into()),
