@@ -15,6 +15,8 @@ pub struct Tags {
 pub enum Opening {
     /// The model may yet open its reasoning.
     Answer,
+    /// The same, after a space that is no part of the text.
+    SpacedAnswer,
     Reasoning,
     WithinReasoning,
     /// After this much of the answer.

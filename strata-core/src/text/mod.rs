@@ -113,7 +113,7 @@ impl Language {
         let may_call = !tools.is_empty() && !matches!(opening, Opening::WithinAnswer(_));
         let calls = may_call.then(|| format.calls.grammar(&mut definitions, tools, several)).transpose()?;
         let gap = if matches!(opening, Opening::Reasoning | Opening::WithinReasoning) { format.gap } else { "" };
-        let start = grammar::start(&mut definitions, gap, constraint, calls)?;
+        let start = grammar::start(&mut definitions, gap, *opening == Opening::SpacedAnswer, constraint, calls)?;
         let mut grammar = self.compile(definitions, &start, cancellation)?;
         if let Opening::WithinAnswer(begun) = opening {
             grammar.skip(begun)?;
@@ -125,7 +125,7 @@ impl Language {
     pub fn completion_until(&self, rules: &Rules, cancellation: &Cancellation) -> Result<Reply> {
         let compile = |constraint| {
             let mut definitions = grammar::Rules::default();
-            let start = grammar::start(&mut definitions, "", Some(constraint), None)?;
+            let start = grammar::start(&mut definitions, "", false, Some(constraint), None)?;
             self.compile(definitions, &start, cancellation)
         };
         let grammar = rules.constraint.as_ref().map(compile).transpose()?;

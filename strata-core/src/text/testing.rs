@@ -41,6 +41,22 @@ pub fn keys(template: &str) -> Writer {
     writer
 }
 
+/// Llama 2's kind of vocabulary. Token `n` from 3 to 258 is the byte `n - 3`.
+pub fn sentence_piece_keys(template: &str) -> Writer {
+    let pieces = ["▁", "a", "b", "c", "é", ">", "<", "s", "<s", "bc", "ab", "▁a", "aa", "▁▁", ">▁", "{", "▁{"];
+    let mut names = Vec::from(["<unk>", "<s>", "</s>"].map(String::from));
+    names.extend((0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(pieces.map(String::from)));
+    let scores = Vec::from_iter((0..names.len()).map(|id| -(id as f32)));
+    let mut writer = Writer::default();
+    writer
+        .key("tokenizer.ggml.model", "llama")
+        .key("tokenizer.ggml.tokens", names)
+        .key("tokenizer.ggml.scores", scores)
+        .key("tokenizer.ggml.token_type", [vec![2, 3, 3], vec![6; 256], vec![1; pieces.len()]].concat())
+        .key("tokenizer.chat_template", template);
+    writer
+}
+
 pub fn load(keys: &Writer) -> Result<Language> {
     let file = tempfile::NamedTempFile::new().unwrap();
     keys.create(file.path())?.finish()?;

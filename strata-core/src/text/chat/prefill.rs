@@ -50,6 +50,10 @@ pub(super) fn append(prompt: &mut String, begun: Option<&Message>, tokenizer: &T
         }
         prompt.extend([reasoning.trim_end(), "\n", close, tokenizer.format.gap]);
     }
-    *prompt += answer;
-    if answer.is_empty() { Opening::Answer } else { Opening::WithinAnswer(escape::Unescaped::new(answer).text) }
+    let has_space = tokenizer.answers_with_space(prompt);
+    if answer.is_empty() {
+        return if has_space { Opening::SpacedAnswer } else { Opening::Answer };
+    }
+    prompt.extend([if has_space { " " } else { "" }, answer]);
+    Opening::WithinAnswer(escape::Unescaped::new(answer).text)
 }

@@ -14,6 +14,7 @@ use crate::chat::{self, NextTurn, Role, ToolChoice, order_results};
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::text::format::{Opening, ReplyFormat};
+use crate::text::tokenizer::LeadingSpace;
 use crate::text::{Cancellation, Tokenizer};
 use crate::{Error, ErrorKind, Result};
 
@@ -86,7 +87,8 @@ impl Template {
 
         let unescaped = Unescaped::new(&rendered);
         tokenizer.check_length(&unescaped.text, context)?;
-        let tokens = tokenizer.encode_where(&unescaped.text, cancellation, |range, _| unescaped.is_marker(range));
+        let counts = |range, _| unescaped.is_marker(range);
+        let tokens = tokenizer.encode_where(&unescaped.text, LeadingSpace::UnlessPresent, cancellation, counts);
         cancellation.check()?;
         Ok(Rendered { prompt: Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text }, opening })
     }

@@ -42,10 +42,11 @@ pub enum Constraint {
     Grammar(String),
 }
 
-/// An expression for `gap`, and then an answer that fits the constraint or is `calls`.
+/// An expression for `gap`, and then `calls` or an answer that fits the constraint, which may need a space before it.
 pub(super) fn start(
     rules: &mut Rules,
     gap: &str,
+    has_space: bool,
     constraint: Option<&Constraint>,
     calls: Option<String>,
 ) -> Result<String> {
@@ -58,6 +59,7 @@ pub(super) fn start(
         Some(Constraint::Grammar(source)) => Some(gbnf::rule(rules, source).map_err(|error| error.about("grammar"))?),
         None => None,
     };
+    let answer = answer.map(|answer| if has_space { format!(r#"" " {answer}"#) } else { answer });
     let answer = rules.define("answer", &Vec::from_iter(answer.into_iter().chain(calls)).join(" | "))?;
     let gap = if gap.is_empty() { String::new() } else { literal(gap) };
     Ok(format!("{gap} {answer}"))
@@ -76,9 +78,8 @@ impl TokenizerEnv for Vocabulary {
 
     /// Text that the grammar forces is cut into the tokens that the model is used to.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
-        let appears = |_, token| !self.tokenizer.reply_bytes(token).is_empty();
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
-            let tokens = self.tokenizer.encode_where(text, &Cancellation::default(), appears);
+            let tokens = self.tokenizer.encode_reply(text);
             // Normalisation may have changed the text.
             if self.trie.decode_raw(&tokens) == text.as_bytes() {
                 tokens

@@ -171,7 +171,7 @@ impl Reply {
             self.forced.clear();
         } else if self.forced.is_empty() && self.reasoning_budget.is_some_and(|budget| self.reasoning_tokens >= budget)
         {
-            self.forced = self.tokenizer.encode(&format!("\n{}", self.tokenizer.format.reasoning.close), true).into();
+            self.forced = self.tokenizer.encode_reply(&format!("\n{}", self.tokenizer.format.reasoning.close)).into();
         }
     }
 

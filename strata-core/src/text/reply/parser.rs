@@ -14,6 +14,8 @@ use crate::text::tools::{Signature, new_call};
 
 /// Offsets point into [`Parser::held`].
 enum State {
+    /// Before the space that SentencePiece puts at the start of a text.
+    LeadingSpace,
     /// Only white space so far; the model may yet open its reasoning.
     Start,
     /// `started` once there was more than white space.
@@ -65,6 +67,7 @@ impl Parser {
     pub fn for_chat(format: &'static ReplyFormat, tools: Vec<Signature>, opening: &Opening, constrained: bool) -> Self {
         let state = match opening {
             Opening::Answer => State::Start,
+            Opening::SpacedAnswer => State::LeadingSpace,
             Opening::Reasoning => State::Reasoning { started: false },
             Opening::WithinReasoning => State::Reasoning { started: true },
             Opening::WithinAnswer(_) => State::Text,
@@ -97,6 +100,10 @@ impl Parser {
         self.held.push(character);
         match &mut self.state {
             State::Start | State::Reasoning { .. } | State::Text | State::Opened { .. } if is_idle => {}
+            State::LeadingSpace => {
+                self.state = State::Start;
+                if character == ' ' { self.held.clear() } else { self.start() }
+            }
             State::Start => self.start(),
             &mut State::Reasoning { started } => self.reasoning(started),
             State::CallInReasoning => {

@@ -1,7 +1,9 @@
-//! The byte-level BPE tokenizer that a GGUF file describes.
+//! The tokenizer that a GGUF file describes.
 
 mod bpe;
 mod markers;
+mod model;
+mod spelling;
 mod split;
 #[cfg(test)]
 mod tests;
@@ -10,12 +12,10 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
-use bpe::Merges;
-#[cfg(test)]
-pub(super) use bpe::byte_name;
 pub(super) use markers::Markers;
-use split::Splitter;
-use unicode_normalization::UnicodeNormalization;
+use model::Model;
+#[cfg(test)]
+pub(super) use spelling::byte_name;
 
 use super::Cancellation;
 use super::format::ReplyFormat;
@@ -50,6 +50,21 @@ impl Kind {
             _ => Self::Normal,
         }
     }
+
+    fn marks_structure(self) -> bool {
+        matches!(self, Self::Control | Self::Marker)
+    }
+}
+
+/// Which stretches of text get a space before them, from a model that [adds one](Model::adds_space).
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LeadingSpace {
+    /// The first, and each after an added token, as in llama.cpp.
+    Always,
+    /// The first and each after a marker, unless it has one. Some chat templates write that space, and some do not.
+    UnlessPresent,
+    /// None, as the text goes on from another.
+    Never,
 }
 
 /// Finds the tokens of some kinds that are stored as plain text, longest first.
@@ -96,9 +111,7 @@ pub struct Tokenizer {
     control: AddedTokens,
     user_defined: AddedTokens,
     markers: Markers,
-    normalise: bool,
-    splitter: Splitter,
-    merges: Merges,
+    model: Model,
     bos: Option<u32>,
     add_bos: bool,
     /// The file's own end token comes first.
@@ -111,14 +124,8 @@ impl Tokenizer {
     pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let path = gguf.path().display();
         let in_file = |error: crate::Error| error.about(&path);
-        let model: String = gguf.require("tokenizer.ggml.model")?;
-        ensure!(
-            model == "gpt2",
-            File,
-            "{path}: the tokenizer `{model}` is not supported, only byte-level BPE (`gpt2`)"
-        );
-        let splitter = Splitter::new(&gguf.require::<String>("tokenizer.ggml.pre")?).map_err(in_file)?;
-
+        // Named first, as a file without a tokenizer lacks the other keys too.
+        let is_llama = gguf.require::<String>("tokenizer.ggml.model")? == "llama";
         let names: Vec<String> = gguf.require("tokenizer.ggml.tokens")?;
         let count = names.len();
         if let Some(id) = names.iter().position(|name| name.len() > MAX_NAME_BYTES) {
@@ -128,14 +135,23 @@ impl Tokenizer {
         ensure!(types.len() == count, File, "{path}: tokenizer.ggml.token_type does not list all {count} tokens");
         let kinds: Vec<Kind> = types.into_iter().zip(&names).map(|(id, name)| Kind::new(id, name)).collect();
 
-        let special = |name: &str| {
+        // The oldest SentencePiece files leave out the usual ids.
+        let special = |name: &str, usual: Option<u32>| {
             let key = format!("tokenizer.ggml.{name}_token_id");
-            let id: Option<u32> = gguf.get(&key)?;
+            let id: Option<u32> = gguf.get(&key)?.or(usual.filter(|_| is_llama));
             ensure!(id.is_none_or(|id| (id as usize) < count), File, "{path}: {key} is not one of the {count} tokens");
             Ok(id)
         };
-        let mut ends: Vec<u32> = special("eos")?.into_iter().chain(special("eot")?).collect();
-        ends.dedup();
+        let mut ends = Vec::new();
+        for end in [special("eos", Some(2))?, special("eot", None)?, special("eom", None)?] {
+            ends.extend(end.filter(|end| !ends.contains(end)));
+        }
+
+        let mut ids = HashMap::with_capacity(count);
+        for (id, name) in (0..).zip(&names).filter(|&(id, _)| kinds[id as usize] == Kind::Normal) {
+            ids.entry(name.as_str()).or_insert(id);
+        }
+        let model = Model::new(gguf, ids, special("unknown", Some(0)).unwrap_or(None))?;
 
         // A template that cannot be read fails only chats.
         let template: String = gguf.get("tokenizer.chat_template").ok().flatten().unwrap_or_default();
@@ -143,18 +159,14 @@ impl Tokenizer {
 
         let mut bytes = Vec::new();
         let mut offsets = vec![0];
-        let mut ids = HashMap::with_capacity(count);
         for ((id, name), kind) in (0..).zip(&names).zip(&kinds) {
             match kind {
-                Kind::Normal => {
-                    bpe::append_bytes(name, &mut bytes);
-                    ids.entry(name.as_str()).or_insert(id);
-                }
+                Kind::Normal => model.spelling.append_bytes(name, &mut bytes),
                 Kind::Control | Kind::Marker | Kind::UserDefined => bytes.extend(name.as_bytes()),
                 Kind::Padding => {}
             }
             offsets.push(bytes.len());
-            if *kind == Kind::Control && format.end_tokens.contains(&name.as_str()) && !ends.contains(&id) {
+            if kind.marks_structure() && format.end_tokens.contains(&name.as_str()) && !ends.contains(&id) {
                 ends.push(id);
             }
         }
@@ -171,15 +183,13 @@ impl Tokenizer {
             control: AddedTokens::new(&names, &kinds, &[Kind::Control]).map_err(in_file)?,
             user_defined: AddedTokens::new(&names, &kinds, &[Kind::Marker, Kind::UserDefined]).map_err(in_file)?,
             markers: Markers::new(of_format.chain(added)).map_err(in_file)?,
-            normalise: gguf.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false),
-            merges: Merges::new(&ids, &gguf.require::<Vec<String>>("tokenizer.ggml.merges")?),
-            bos: special("bos")?,
-            add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(false),
+            bos: special("bos", Some(1))?,
+            add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(model.adds_bos),
             longest_token: offsets.windows(2).map(|pair| pair[1] - pair[0]).fold(1, usize::max),
             bytes,
             offsets,
             kinds,
-            splitter,
+            model,
             ends,
             format,
         })
@@ -192,7 +202,14 @@ impl Tokenizer {
 
     /// The tokens of `text`, with no BOS. Strings such as `<|im_end|>` become control tokens only with `special`.
     pub fn encode(&self, text: &str, special: bool) -> Vec<u32> {
-        self.encode_where(text, &Cancellation::default(), |_, token| special || !self.is_control(token))
+        let counts = |_, token| special || !self.is_control(token);
+        self.encode_where(text, LeadingSpace::Always, &Cancellation::default(), counts)
+    }
+
+    /// The tokens of a part of a reply, in which only the markers that a reply can hold count.
+    pub(super) fn encode_reply(&self, text: &str) -> Vec<u32> {
+        let appears = |_, token| !self.reply_bytes(token).is_empty();
+        self.encode_where(text, LeadingSpace::Never, &Cancellation::default(), appears)
     }
 
     /// The tokens of a raw prompt: control strings count, and BOS leads once if the model wants it.
@@ -201,7 +218,8 @@ impl Tokenizer {
     }
 
     pub(crate) fn encode_until(&self, text: &str, special: bool, cancellation: &Cancellation) -> Result<Vec<u32>> {
-        let tokens = self.encode_where(text, cancellation, |_, token| special || !self.is_control(token));
+        let counts = |_, token| special || !self.is_control(token);
+        let tokens = self.encode_where(text, LeadingSpace::Always, cancellation, counts);
         cancellation.check().map(|()| tokens)
     }
 
@@ -222,15 +240,17 @@ impl Tokenizer {
         Err(error.with(Detail::Overflow { tokens, context }))
     }
 
-    /// The text of `tokens`. Control tokens are spelled out only with `special`.
+    /// The text of `tokens`, without the spaces that encoding adds. Control tokens are spelled out only with `special`.
     pub fn decode(&self, tokens: &[u32], special: bool) -> Result<String> {
         let mut bytes = Vec::new();
+        let mut previous = None;
         for &token in tokens {
             let count = self.vocabulary_size();
             ensure!((token as usize) < count, InvalidInput, "token {token} is not in the vocabulary of {count}");
             if special || !self.is_control(token) {
-                bytes.extend(self.bytes(token));
+                bytes.extend(self.bytes_after(previous, token));
             }
+            previous = Some(token);
         }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
@@ -239,6 +259,19 @@ impl Tokenizer {
     pub fn bytes(&self, token: u32) -> &[u8] {
         let index = token as usize;
         self.offsets.get(index + 1).map_or(&[], |&end| &self.bytes[self.offsets[index]..end])
+    }
+
+    /// What a token adds to a text. SentencePiece's space at the start, or after an added token, is not a part of it.
+    pub(crate) fn bytes_after(&self, previous: Option<u32>, token: u32) -> &[u8] {
+        let is_normal = |token: u32| self.kinds.get(token as usize) == Some(&Kind::Normal);
+        let bytes = self.bytes(token);
+        let is_added = self.model.adds_space && is_normal(token) && !previous.is_some_and(is_normal);
+        bytes.strip_prefix(b" ").filter(|_| is_added).unwrap_or(bytes)
+    }
+
+    /// Whether the model starts its answer to this prompt with a space that is no part of the text.
+    pub(super) fn answers_with_space(&self, prompt: &str) -> bool {
+        self.model.adds_space && !prompt.ends_with(char::is_whitespace)
     }
 
     /// The tokens with which the model ends a reply.
@@ -283,6 +316,7 @@ impl Tokenizer {
     pub(super) fn encode_where(
         &self,
         text: &str,
+        space: LeadingSpace,
         cancellation: &Cancellation,
         counts: impl Fn(Range<usize>, u32) -> bool,
     ) -> Vec<u32> {
@@ -293,20 +327,21 @@ impl Tokenizer {
         let whole = 0..text.len();
         around(whole.clone(), self.control.find(text, whole).filter(counts), &mut tokens, |stretch, tokens| {
             around(stretch.clone(), self.user_defined.find(text, stretch).filter(counts), tokens, |plain, tokens| {
-                self.encode_plain(&text[plain], cancellation, tokens);
+                self.encode_plain(&text[plain], space, cancellation, tokens);
             });
         });
         tokens
     }
 
-    fn encode_plain(&self, text: &str, cancellation: &Cancellation, tokens: &mut Vec<u32>) {
-        let normalised = self.normalise.then(|| text.nfc().collect::<String>());
-        let mut scratch = bpe::Scratch::default();
-        self.splitter.split(normalised.as_deref().unwrap_or(text), |word| {
-            word.as_bytes()
-                .chunks(bpe::MAX_WORD_BYTES)
-                .for_each(|word| self.merges.apply(word, &mut scratch, cancellation, tokens));
-        });
+    fn encode_plain(&self, text: &str, space: LeadingSpace, cancellation: &Cancellation, tokens: &mut Vec<u32>) {
+        let follows_marker = tokens.last().is_none_or(|&last| self.kinds[last as usize].marks_structure());
+        let is_due = match space {
+            LeadingSpace::Always => true,
+            LeadingSpace::UnlessPresent => follows_marker && !text.starts_with(' '),
+            LeadingSpace::Never => false,
+        };
+        let spaced = (self.model.adds_space && is_due && !text.is_empty()).then(|| format!(" {text}"));
+        self.model.encode(spaced.as_deref().unwrap_or(text), cancellation, tokens);
     }
 }
 

@@ -11,6 +11,7 @@ use crate::ErrorKind;
 use crate::chat::{Message, Role, Tool, ToolChoice};
 use crate::gguf::Gguf;
 use crate::text::testing::{PLAIN_TEMPLATE, XML_TEMPLATE, chat_with_tools, keys, language, load, messages, tools};
+use crate::text::tokenizer::LeadingSpace;
 use crate::text::{Cancellation, Chat, Constraint, Language, Rules};
 
 fn chat(list: Value) -> Chat {
@@ -134,7 +135,9 @@ fn a_cancelled_request_is_not_prepared() {
         language.tokenizer().encode_prompt_until("text", &cancellation).err(),
     ];
     assert_eq!(errors.map(|error| error.unwrap().kind()), [ErrorKind::Cancelled; 3]);
-    assert!(language.tokenizer().encode_where("some words", &cancellation, |_, _| true).is_empty());
+    assert!(
+        language.tokenizer().encode_where("some words", LeadingSpace::Never, &cancellation, |_, _| true).is_empty()
+    );
 }
 
 #[test]
