@@ -144,9 +144,11 @@ template <int Format> DEVICE void output_layer(const FfnArgs& args) {
 KERNEL(ffn_hidden, MATMUL_THREADS, 1, FfnArgs) { hidden_layer<ANY_FORMAT>(args); }
 KERNEL(ffn_output, MATMUL_THREADS, 1, FfnArgs) { output_layer<ANY_FORMAT>(args); }
 
-// The formats of the published packs, for rows of whole turns.
+// The formats that experts usually have. common/whole_rows.h says which lengths of row they take.
 #define HIDDEN(F) KERNEL(ffn_hidden_##F, EXPERT_THREADS, 5, FfnArgs) { hidden_layer<F>(args); }
 #define OUTPUT(F) KERNEL(ffn_output_##F, EXPERT_THREADS, 5, FfnArgs) { output_layer<F>(args); }
 HIDDEN(Q2_0) HIDDEN(Q4_K) HIDDEN(Q5_K) HIDDEN(Q6_K) HIDDEN(Q8_0) HIDDEN(IQ1_S) HIDDEN(IQ1_M)
 HIDDEN(IQ2_XXS) HIDDEN(IQ2_XS) HIDDEN(IQ2_S) HIDDEN(IQ3_XXS) HIDDEN(IQ3_S) HIDDEN(IQ4_XS)
-OUTPUT(Q2_0) OUTPUT(Q5_1) OUTPUT(Q8_0) OUTPUT(IQ4_NL)
+HIDDEN(MXFP4) HIDDEN(NVFP4)
+OUTPUT(Q2_0) OUTPUT(Q5_1) OUTPUT(Q8_0) OUTPUT(IQ4_NL) OUTPUT(Q4_K) OUTPUT(Q5_K) OUTPUT(Q6_K)
+OUTPUT(MXFP4) OUTPUT(NVFP4)

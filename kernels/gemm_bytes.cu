@@ -9,14 +9,14 @@
 #if PREFILL_MMQ
 namespace {
 // How a format's groups are scaled. Q2_0 is plain too, but so quick to unpack that it gains from a kernel of its own.
-enum Scaling { ONLY_Q2_0, PLAIN, WITH_MINIMA, BY_SIXTEEN };
+enum Scaling { ONLY_Q2_0, PLAIN, WITH_MINIMA, BY_SIXTEEN, ONLY_NVFP4 };
 enum { GROUPS = STEP / 32, PIECES = STEP / 16, STRIDE = STEP + LINE_PADDING };
 // The vectors that the block copies at once.
 enum { COPIED_AT_ONCE = GEMM_ROWS / PIECES };
 
 template <Scaling S, int Vectors> struct Shared {
     Words4 rows[GEMM_ROWS][STRIDE / 16], vectors[Vectors][STRIDE / 16];
-    // Each row's scale, and then its minimum or the two bytes of its sub-scales.
+    // Each row's scale, and then its minimum or its two sub-scales.
     alignas(16) float row_factors[S > PLAIN ? 2 : 1][GROUPS][GEMM_ROWS];
     // Each vector's scale, and then its sum of codes. Four spare ones stagger the banks.
     alignas(16) float vector_factors[GROUPS][Vectors + 4][S == WITH_MINIMA ? 2 : 1];
@@ -27,7 +27,8 @@ template <Scaling S, int Vectors> struct Shared {
 // One step of a row, as signed codes with no offset.
 template <Scaling S>
 DEVICE void unpack_centred(Span& span, const Weights& weights, const u8* tile, int step, int row, const u32* codebook) {
-    int format = weights.format;
+    int format = S == ONLY_NVFP4 ? NVFP4 : weights.format;
+    if (S != ONLY_NVFP4 && format == NVFP4) __builtin_unreachable();
     if constexpr (S == ONLY_Q2_0) return unpack::centred_q2_0(span, tile, step, row, weights.columns);
     unpack_span(span, format, tile, step, row, weights.columns, codebook);
     if (format == Q4_0 || format == Q5_0)
@@ -62,6 +63,10 @@ DEVICE void copy_vectors(Shared<S, Vectors>& shared, Activations x, int count, i
 // A row's term for one group, from its integer dot products: whole, or of each sixteen columns.
 template <Scaling S> DEVICE float term(int low, int high, float scale, float extra, float sum_of_codes) {
     if constexpr (S == BY_SIXTEEN) return scale * (float)((i8)as_bits(extra) * low + (i8)(as_bits(extra) >> 8) * high);
+    if constexpr (S == ONLY_NVFP4) {
+        float first = scale_biased(low, half_to_float(as_bits(extra)));
+        return scale * fused(half_to_float(as_bits(extra) >> 16), scale_biased(high, 1), first);
+    }
     float scaled = scale_biased(low, scale);
     return S == WITH_MINIMA ? fused(-extra, sum_of_codes, scaled) : scaled;
 }
@@ -95,6 +100,9 @@ DEVICE void multiply_step(WarpSums<Vectors>& sums, const Shared<S, Vectors>& sha
             for (int m = 0; m < ROW_TILES; m++) {
                 TileSums<int> low = {}, high = {};
                 if constexpr (S == BY_SIXTEEN) {
+                    add_byte_halves(low, high, a[m], b);
+                } else if constexpr (S == ONLY_NVFP4) {
+                    each_tile_sum([&](int r, int v) { low[r][v] = high[r][v] = BIAS_BITS; });
                     add_byte_halves(low, high, a[m], b);
                 } else {
                     each_tile_sum([&](int r, int v) { low[r][v] = BIAS_BITS; });
@@ -169,6 +177,7 @@ enum { ONE_MORE = PTX_ARCH == 800 || PTX_ARCH == 900 || PTX_ARCH == 1000 };
 KERNELS(, PLAIN)
 KERNELS(_q2_0, ONLY_Q2_0)
 KERNELS(_by_sixteen, BY_SIXTEEN)
+KERNELS(_nvfp4, ONLY_NVFP4)
 #if MMQ_KQUANTS
 KERNELS(_with_minima, WITH_MINIMA)
 #endif

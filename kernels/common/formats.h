@@ -8,7 +8,7 @@
 enum Format {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
     Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23,
-    IQ1_M = 29, BF16 = 30, MXFP4 = 39, Q2_0 = 42,
+    IQ1_M = 29, BF16 = 30, MXFP4 = 39, NVFP4 = 40, Q1_0 = 41, Q2_0 = 42,
 };
 
 enum { TILE = 16 };
@@ -26,7 +26,7 @@ DEVICE bool has_minima(int format) { return format == Q4_1 || format == Q5_1 || 
 DEVICE bool has_offset(int format) { return format == Q2_0 || format == Q4_0 || format == Q5_0; }
 
 // Whether a block is two spans long.
-DEVICE bool has_large_blocks(int format) { return format >= Q2_K && format <= IQ1_M && format != IQ4_NL; }
+constexpr DEVICE bool has_large_blocks(int format) { return format >= Q2_K && format <= IQ1_M && format != IQ4_NL; }
 
 DEVICE bool has_codebook(int format) {
     return (format >= IQ2_XXS && format <= IQ2_S && format != IQ4_NL) || format == IQ1_M;
@@ -37,6 +37,7 @@ struct Span {
     u32 words[32];
     float scales[4];
     // The bits of each group's minimum. With sub-scales, bytes: the two scales, and then Q2_K's two minima.
+    // In NVFP4, the two sub-scales as halves.
     u32 extras[4];
     // What to take off every code. For Q2_K, the unit of the minima.
     float offset;
@@ -54,6 +55,7 @@ struct Sixteen {
     DEVICE Sixteen(const Span& span, int format, int number) : scale(span.scales[number / 2]) {
         u32 extra = span.extras[number / 2];
         minimum = fused(scale, span.offset, as_float(extra));
+        if (format == NVFP4) scale *= half_to_float(extra >> number % 2 * 16), minimum = 0;
         if (!has_sub_scales(format)) return;
         scale *= (i8)(extra >> number % 2 * 8);
         minimum = span.offset * (extra >> (16 + number % 2 * 8) & 255);
@@ -175,6 +177,36 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& read
                 out[k + 4] = fields(word, 4, 15) | spread(fifth >> (16 + 4 * k)) << 4;
             }
         }
+    }
+}
+
+DEVICE void nvfp4(Span& span, Reader& reader, int index, int columns) {
+#pragma unroll
+    for (int b = 0; b < 2; b++) {
+        Block<37> block(reader, lesser(2 * index + b, (columns >> 6) - 1));
+        if (b == 0) span.scales[0] = as_float(reader.read((const u32*)block.start));
+        u32 scales = block.word(0);
+#pragma unroll
+        for (int g = 0; g < 2; g++) {
+            span.scales[2 * b + g] = span.scales[0];
+            span.extras[2 * b + g] = (scales >> 8 * g & 0x00ff00ff) << 7;
+        }
+#pragma unroll
+        for (int k = 0; k < 8; k++) {
+            u32* out = span.words + 16 * b + k / 2 * 4 + k % 2;
+            look_up(out[0], out[2], block.word(1 + k), fp4_levels());
+        }
+    }
+}
+
+DEVICE void q1_0(Span& span, Block<18> block) {
+    float scale = block.scale();
+#pragma unroll
+    for (int g = 0; g < 4; g++) {
+        u32 word = block.word(g);
+        span.scales[g] = scale;
+#pragma unroll
+        for (int k = 0; k < 8; k++) span.words[8 * g + k] = ~(fields(word, k, 1) * 0xfe);
     }
 }
 
@@ -434,6 +466,7 @@ DEVICE void unpack_span(Span& span, int format, unpack::Reader reader, int index
     span.offset = 0;
     span.extras[0] = span.extras[1] = span.extras[2] = span.extras[3] = 0;
     switch (format) {
+    case Q1_0: return q1_0(span, {reader, (u32)index});
     case Q2_0: return q2_0(span, reader, index, columns);
     case Q4_0: return small_blocks<Q4_0, 18>(span, reader, index, columns);
     case Q4_1: return small_blocks<Q4_1, 20>(span, reader, index, columns);
@@ -441,6 +474,7 @@ DEVICE void unpack_span(Span& span, int format, unpack::Reader reader, int index
     case Q5_1: return small_blocks<Q5_1, 24>(span, reader, index, columns);
     case IQ4_NL: return small_blocks<IQ4_NL, 18>(span, reader, index, columns);
     case MXFP4: return small_blocks<MXFP4, 17>(span, reader, index, columns);
+    case NVFP4: return nvfp4(span, reader, index, columns);
     case Q2_K: return q2_k(span, {reader, block, half});
     case Q3_K: return q3_k(span, {reader, block, half});
     case Q4_K: return with_minima<144>(span, {reader, block, half});

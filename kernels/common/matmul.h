@@ -17,7 +17,9 @@ DEVICE int dot16(const u32* codes, Words4 x, int sum) {
     return sum;
 }
 
-template <bool SubScales> DEVICE float span_sum(const Span& span, int format, const Words4* x, const Floats4* scales) {
+enum SubScales { NO_SUB_SCALES, WHOLE_SUB_SCALES, FLOAT_SUB_SCALES };
+
+template <SubScales S> DEVICE float span_sum(const Span& span, int format, const Words4* x, const Floats4* scales) {
     const u32 ones[4] = {unpack::ONES, unpack::ONES, unpack::ONES, unpack::ONES};
     Floats4 pairs[2] = {scales[0], scales[1]};
     float sum = 0;
@@ -27,7 +29,10 @@ template <bool SubScales> DEVICE float span_sum(const Span& span, int format, co
         float scale = pairs[g / 2].f[g % 2 * 2], codes = pairs[g / 2].f[g % 2 * 2 + 1], term;
         u32 extra = span.extras[g];
         int dot = dot16(span.words + 8 * g, low, 0);
-        if constexpr (SubScales) {
+        if constexpr (S == FLOAT_SUB_SCALES) {
+            float second = dot16(span.words + 8 * g + 4, high, 0);
+            term = span.scales[g] * fused(half_to_float(extra >> 16), second, half_to_float(extra) * (float)dot);
+        } else if constexpr (S == WHOLE_SUB_SCALES) {
             term =
                 span.scales[g] * (float)((i8)extra * dot + (i8)(extra >> 8) * dot16(span.words + 8 * g + 4, high, 0));
             if (format == Q2_K) {
@@ -89,8 +94,9 @@ DEVICE void each_span_sum(const Span& span, int format, int index, const Stage& 
         do take(t, sum()), x += stage.padded >> 4, scales += stage.padded >> 6;
         while (++t < stage.vectors);
     };
-    if (has_sub_scales(format)) each([&] { return span_sum<true>(span, format, x, scales); });
-    else each([&] { return span_sum<false>(span, format, x, scales); });
+    if (has_sub_scales(format)) each([&] { return span_sum<WHOLE_SUB_SCALES>(span, format, x, scales); });
+    else if (format == NVFP4) each([&] { return span_sum<FLOAT_SUB_SCALES>(span, format, x, scales); });
+    else each([&] { return span_sum<NO_SUB_SCALES>(span, format, x, scales); });
 }
 
 // Starts copying the format's codebook to the start of `scratch`, and gives the stage that follows it.

@@ -79,7 +79,7 @@ impl Checkpoint {
             let columns = shape.last().copied().unwrap_or(1);
             let count = shape.iter().product::<usize>() / columns;
             let offset = start + data_offsets.0 as u64;
-            let rows = Rows { shard: snapshot.shard.clone(), name: (*name).into(), offset, format, count, columns };
+            let rows = Rows::new(snapshot.shard.clone(), &name, offset, format, count, columns);
             self.tensors.insert(name, (shape.clone(), rows));
         }
         self.snapshots.push(snapshot);

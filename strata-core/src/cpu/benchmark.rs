@@ -16,8 +16,8 @@ use crate::quant::{TILE, pack, packed_bytes, random_blocks, random_values};
 
 /// The shapes of Qwen3.8-Flash-Next's gate, up and down, as rows and columns.
 const SHAPES: [(usize, usize); 3] = [(640, 2560), (640, 2560), (2560, 640)];
-/// The formats of gate and up, and of down, that its published packs pair.
-const PACKS: [(Format, Format); 11] = [
+/// The formats of gate and up, and of down, that its published packs pair, and the 4-bit floats.
+const PACKS: [(Format, Format); 13] = [
     (Q2_0, Q2_0),
     (IQ1_S, IQ4_NL),
     (IQ1_M, Q2_0),
@@ -29,6 +29,8 @@ const PACKS: [(Format, Format); 11] = [
     (IQ4_XS, IQ4_NL),
     (Q4_K, Q5_1),
     (Q5_K, Q8_0),
+    (MXFP4, MXFP4),
+    (NVFP4, NVFP4),
 ];
 /// The missed experts of a layer, and the rows of each.
 const JOBS: [(usize, usize); 6] = [(1, 1), (3, 1), (12, 1), (12, 2), (12, 4), (4, 16)];

@@ -75,7 +75,7 @@ impl Adapters {
         let mut offset = 0;
         for (name, updates) in updates {
             let Tensor { shape, rows: base } = model.tensor(&name)?.expect("its update was checked against it");
-            let merged = Rows { shard: shard.clone(), offset, format: merged_format(base.format), ..base.clone() };
+            let merged = Rows::new(shard.clone(), &name, offset, merged_format(base.format), base.count, base.columns);
             offset += (merged.bytes() as u64).next_multiple_of(ALIGNMENT);
             adapters.merges.push(Merge { base, merged: merged.clone(), matrices: axes(&shape)[2], updates });
             model.replace_tensor(&name, Tensor { shape, rows: merged });
@@ -212,7 +212,9 @@ impl Merge {
         let Rows { columns, ref name, .. } = self.base;
         let first = matrix * self.rows() + start;
         let block = first..first + BLOCK_ROWS.min(self.rows() - start);
-        let mut values = read_values(&self.base.slice(block.clone()))?;
+        let base = self.base.slice(block.clone());
+        let mut values = read_values(&base)?;
+        base.scale().inspect(|scale| values.iter_mut().for_each(|value| *value *= scale));
         for Factors { left, right, rank } in factors {
             for (row, weights) in values.chunks_mut(columns).zip(left.chunks(*rank).skip(start)) {
                 for (weight, direction) in weights.iter().zip(right.chunks(columns)) {

@@ -9,7 +9,7 @@ use crate::backend::packed_size;
 use crate::gguf::{MappedRows, ReadAhead, Rows};
 use crate::os::Pages;
 use crate::pool::Pool;
-use crate::quant::{TILE, pack, packed_bytes};
+use crate::quant::{TILE, pack, packed_bytes, rescale};
 
 /// About how much is read at once; it stays in the second-level cache until it is packed.
 const READ_BYTES: usize = 128 << 10;
@@ -25,7 +25,10 @@ fn cut(source: Rows, out: &mut [u8], bytes: usize) -> impl Iterator<Item = (Rows
 
 fn read_piece(source: &Rows, mappings: &[MappedRows], out: &mut [u8]) -> Result<()> {
     thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-    let mut pack = |bytes: &[u8]| pack(source.format, bytes, source.columns, out);
+    let mut pack = |bytes: &[u8]| {
+        pack(source.format, bytes, source.columns, out);
+        source.scale().inspect(|&scale| rescale(source.format, out, scale));
+    };
     if let Some(bytes) = mappings.iter().find_map(|mapping| mapping.get(source)) {
         pack(bytes);
         return Ok(());
@@ -88,6 +91,8 @@ fn read_pieces<'a>(
         let next = || lock(&pieces).next();
         while let Some((source, out)) = next() {
             let bytes = source.bytes() as u64;
+            // Each row is then a read of its own.
+            let source = if source.gap > 0 { source.for_own_thread() } else { source };
             let read = cut(source, out, READ_BYTES).try_for_each(|(source, out)| read_piece(&source, mappings, out));
             let (advance, outcome) = &mut *lock(&progress);
             *outcome = outcome.clone().and(read).and_then(|()| advance(bytes));
@@ -122,7 +127,7 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&bytes).unwrap();
         let shard = Arc::new(Shard { path: "weights".into(), file });
-        let source = Rows { shard, name: "matrix".into(), offset: 0, format, count, columns };
+        let source = Rows::new(shard, "matrix", 0, format, count, columns);
         let (mut expected, mut found) = (vec![0; packed_size(&source)], vec![1; packed_size(&source)]);
         pack(format, &bytes, columns, &mut expected);
 
@@ -134,6 +139,14 @@ mod tests {
         };
         read_packed(&mut pool, [(source.clone(), &mut found[..])], note).unwrap();
         assert!(found == expected && pieces.len() > 1 && pieces.iter().sum::<u64>() == bytes.len() as u64);
+
+        // Some columns are packed as a matrix that has no others.
+        let some = source.slice_columns(64..160);
+        let own = Vec::from_iter(bytes.chunks(2 * columns).map(|row| &row[128..320])).concat();
+        let [mut expected_part, mut found_part] = [0, 1].map(|byte| vec![byte; packed_size(&some)]);
+        pack(format, &own, some.columns, &mut expected_part);
+        read_packed(&mut pool, [(some, &mut found_part[..])], |_| Ok(())).unwrap();
+        assert!(found_part == expected_part);
 
         let cancelled =
             read_packed(&mut pool, [(source.clone(), &mut found[..])], |_| Err(error!(Cancelled, "enough")));

@@ -291,7 +291,7 @@ pub(super) mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&random_blocks(format, LOST * SIZE * SIZE, 1)).unwrap();
         let shard = Arc::new(Shard { path: "weights".into(), file });
-        let all = Rows { shard, name: "experts".into(), offset: 0, format, count: (LOST + 9) * SIZE, columns: SIZE };
+        let all = Rows::new(shard, "experts", 0, format, (LOST + 9) * SIZE, SIZE);
         let source = |expert: usize| all.slice(expert * SIZE..(expert + 1) * SIZE);
         let gate = |expert| source(if expert == LOST { LOST + 8 } else { expert });
         (0..=LOST).map(|expert| ExpertRows { gate: gate(expert), up: source(0), down: source(1) }).collect()

@@ -23,19 +23,8 @@ const MAX_TENSORS: u64 = 1 << 17;
 const MAX_RANK: u32 = 4;
 const MAX_VALUES: u64 = 1 << 48;
 
-const REFUSED_FORMATS: [(u32, &str); 11] = [
-    (9, "Q8_1"),
-    (15, "Q8_K"),
-    (24, "I8"),
-    (25, "I16"),
-    (26, "I32"),
-    (27, "I64"),
-    (28, "F64"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-    (40, "NVFP4"),
-    (41, "Q1_0"),
-];
+const REFUSED_FORMATS: [(u32, &str); 7] =
+    [(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64")];
 
 #[derive(Debug)]
 pub(super) struct TensorEntry {

@@ -4,6 +4,7 @@ mod header;
 pub mod mistakes;
 mod read_ahead;
 mod rows;
+mod scales;
 mod snapshot;
 mod split;
 #[cfg(test)]
@@ -140,8 +141,9 @@ impl Gguf {
         self.get(key)?.ok_or_else(|| error!(File, "{}: the key {key} is missing", self.path().display()))
     }
 
+    /// A scale that [`Rows`] apply by themselves does not count as a tensor.
     pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str)
+        self.tensors.keys().map(String::as_str).filter(|name| !self.is_implied(name))
     }
 
     /// The tensor of that name in any shard. One in a format that Strata does not read is an error.
@@ -149,11 +151,15 @@ impl Gguf {
         if let Some(tensor) = self.replaced.get(name) {
             return Ok(Some(tensor.clone()));
         }
+        self.stored(name)?.filter(|_| !self.is_implied(name)).map(|tensor| self.with_scales(tensor)).transpose()
+    }
+
+    fn stored(&self, name: &str) -> Result<Option<Tensor>> {
         let Some((shard, entry)) = self.tensors.get(name) else { return Ok(None) };
         let format = entry.format().map_err(|error| error.about(format!("{}: tensor {name}", shard.path.display())))?;
         let columns = entry.shape.first().copied().unwrap_or(1);
         let count = entry.shape.iter().skip(1).product();
-        let rows = Rows { shard: shard.clone(), name: name.into(), offset: entry.offset, format, count, columns };
+        let rows = Rows::new(shard.clone(), name, entry.offset, format, count, columns);
         Ok(Some(Tensor { shape: entry.shape.clone(), rows }))
     }
 }

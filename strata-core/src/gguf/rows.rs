@@ -29,9 +29,26 @@ pub struct Rows {
     pub format: Format,
     pub count: usize,
     pub columns: usize,
+    /// The bytes in the file from the end of a row to the start of the next, which are other columns.
+    pub gap: usize,
+    /// What the stored values are multiplied by, if the tensor has a `.scale`.
+    pub scales: Option<Arc<Scales>>,
+}
+
+/// A factor for each matrix of a tensor. Packing applies it, and [`Rows::read`] does not.
+#[derive(Debug)]
+pub struct Scales {
+    /// Where the tensor starts in its file.
+    pub offset: u64,
+    pub matrix_bytes: u64,
+    pub values: Vec<f32>,
 }
 
 impl Rows {
+    pub fn new(shard: Arc<Shard>, name: &str, offset: u64, format: Format, count: usize, columns: usize) -> Self {
+        Self { shard, name: name.into(), offset, format, count, columns, gap: 0, scales: None }
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.format.bytes(self.columns)
     }
@@ -42,7 +59,25 @@ impl Rows {
 
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.count);
-        Self { offset: self.offset + (rows.start * self.row_bytes()) as u64, count: rows.len(), ..self.clone() }
+        Self { offset: self.offset_of(rows.start), count: rows.len(), ..self.clone() }
+    }
+
+    /// Some whole blocks of each row.
+    pub fn slice_columns(&self, columns: Range<usize>) -> Self {
+        let is_whole = [columns.start, columns.end].iter().all(|end| end.is_multiple_of(self.format.block_values()));
+        assert!(is_whole && columns.end <= self.columns);
+        Self {
+            offset: self.offset + self.format.bytes(columns.start) as u64,
+            columns: columns.len(),
+            gap: self.gap + self.format.bytes(self.columns - columns.len()),
+            ..self.clone()
+        }
+    }
+
+    /// The factor of the matrix in which these rows start, if it has one.
+    pub fn scale(&self) -> Option<f32> {
+        let Scales { offset, matrix_bytes, values } = self.scales.as_deref()?;
+        Some(values[((self.offset - offset) / matrix_bytes) as usize])
     }
 
     /// The same rows for one thread's many small reads. Those through a shared open file all contend for its count.
@@ -52,8 +87,12 @@ impl Rows {
         Self { shard: Arc::new(Shard { path: path.clone(), file }), ..self.clone() }
     }
 
+    fn offset_of(&self, row: usize) -> u64 {
+        self.offset + (row * (self.row_bytes() + self.gap)) as u64
+    }
+
     fn span(&self) -> Range<u64> {
-        self.offset..self.offset + self.bytes() as u64
+        self.offset..self.offset_of(self.count) - self.gap as u64
     }
 
     /// Has the disk start on these rows.
@@ -63,10 +102,11 @@ impl Rows {
 
     /// Fills `out` with the bytes that start at row `first`.
     pub fn read(&self, first: usize, out: &mut [u8]) -> Result<()> {
-        let start = first * self.row_bytes();
-        assert!(start + out.len() <= self.bytes());
+        assert!(first * self.row_bytes() + out.len() <= self.bytes());
         let Shard { path, file } = &*self.shard;
-        file.read_exact_at(out, self.offset + start as u64).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+        let run = if self.gap == 0 { usize::MAX } else { self.row_bytes() };
+        (out.chunks_mut(run).zip(first..).try_for_each(|(out, row)| file.read_exact_at(out, self.offset_of(row))))
+            .map_err(|cause| error!(File, "{}: {cause}", path.display()))
     }
 }
 
@@ -85,8 +125,8 @@ impl MappedRows {
         Ok(Self { shard, mapping })
     }
 
-    /// The bytes of `rows`, if they lie here and can be read.
+    /// The bytes of `rows`, if they lie here in one piece and can be read.
     pub fn get(&self, rows: &Rows) -> Option<&[u8]> {
-        Arc::ptr_eq(&self.shard, &rows.shard).then(|| self.mapping.get(rows.span()))?
+        (Arc::ptr_eq(&self.shard, &rows.shard) && rows.gap == 0).then(|| self.mapping.get(rows.span()))?
     }
 }

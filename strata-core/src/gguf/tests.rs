@@ -194,10 +194,10 @@ fn counts_past_a_limit_are_refused_before_anything_is_allocated() {
 #[test]
 fn a_refused_format_is_named_only_when_its_tensor_is_wanted() {
     let (_folder, path) = single_file();
-    patch(&path, "head", 20, &[34]);
+    patch(&path, "head", 20, &[15]);
     let gguf = Gguf::open(&path).unwrap();
     assert!(gguf.tensor("norm").is_ok());
-    assert!(gguf.tensor("head").unwrap_err().to_string().contains("tensor head: the format TQ1_0 is not supported"));
+    assert!(gguf.tensor("head").unwrap_err().to_string().contains("tensor head: the format Q8_K is not supported"));
 }
 
 #[test]

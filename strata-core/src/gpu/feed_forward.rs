@@ -8,8 +8,8 @@ use super::pointer::Ptr;
 use super::weights::DenseWeights;
 use crate::Result;
 use crate::backend::{Activation, ExpertLayer};
-use crate::quant::TILE;
 use crate::quant::arithmetic::GROUP;
+use crate::quant::{Format, TILE};
 
 /// Most routed experts have a row or two, so room for more would only keep other blocks off the multiprocessor.
 const ROUTED_BATCH: usize = 4;
@@ -56,15 +56,17 @@ impl Jobs {
     }
 }
 
-/// The build for these matrices' format, if there is one and their rows are whole turns of `columns`.
+/// The build for these matrices' format, if there is one and it takes their rows. Most need whole turns of `columns`.
 fn own_build(
     family: &Family<FfnArgs>,
     matrices: impl Iterator<Item = Weights> + Clone,
     columns: usize,
 ) -> Option<&Kernel<FfnArgs>> {
     let (kernel, threads) = family.choose(matrices.clone());
-    let is_whole = matrices.into_iter().all(|weights| (weights.columns as usize).is_multiple_of(columns));
-    (threads == EXPERT_THREADS && is_whole).then_some(kernel)
+    let suits = |weights: Weights| {
+        matches!(weights.format(), Format::MXFP4 | Format::NVFP4) || (weights.columns as usize).is_multiple_of(columns)
+    };
+    (threads == EXPERT_THREADS && matrices.into_iter().all(suits)).then_some(kernel)
 }
 
 /// Queues the networks of a window's rows on one card.

@@ -12,10 +12,12 @@ mod recovery;
 pub mod rig;
 mod routing;
 mod same_bits;
+mod scales;
 mod sliding;
 mod wddm;
 
 use std::io::Write;
+use std::iter::repeat;
 use std::sync::Arc;
 
 use super::GpuLoader;
@@ -35,7 +37,7 @@ pub fn stored(format: Format, columns: usize, bytes: &[u8]) -> Rows {
     file.write_all(bytes).unwrap();
     let count = bytes.len() / format.bytes(columns);
     let shard = Arc::new(Shard { path: "weights".into(), file });
-    Rows { shard, name: "matrix".into(), offset: 0, format, count, columns }
+    Rows::new(shard, "matrix", 0, format, count, columns)
 }
 
 /// A backend that takes rows from `x` to `y`, and shows `y` as its logits.
@@ -299,30 +301,32 @@ fn the_expert_kernels_give_the_reference_bits_in_every_format() {
 }
 
 #[test]
-fn so_do_those_for_rows_of_whole_turns() {
+fn so_do_those_that_are_built_for_one_format() {
     use Format::*;
-    const COLUMNS: usize = 768;
-    const WIDTH: usize = 384;
     let hidden = [Q2_0, Q4_K, Q5_K, Q6_K, Q8_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS];
-    let pairs = hidden.into_iter().zip([Q2_0, Q5_1, Q8_0, IQ4_NL].into_iter().cycle());
-    for (settings, (gate, down)) in gpus().iter().flat_map(|gpu| pairs.clone().map(move |pair| (gpu, pair))) {
+    let pairs = hidden.into_iter().zip([Q2_0, Q5_1, Q8_0, IQ4_NL, Q4_K, Q5_K, Q6_K].into_iter().cycle());
+    let whole = pairs.map(|(gate, down)| (gate, down, 768, 384_usize.next_multiple_of(down.block_values())));
+    // These end in the first span of a turn and in the second.
+    let ragged = [MXFP4, NVFP4].map(|format| [(format, format, 576, 320), (format, format, 448, 64)]);
+    let cases = Vec::from_iter(whole.chain(ragged.concat()).chain([(MXFP4, MXFP4, 32, 160)]));
+    for (settings, &(gate, down, columns, width)) in gpus().iter().flat_map(|gpu| repeat(gpu).zip(&cases)) {
         let formats = [gate, gate, down];
-        let files = [0, 1, 2].map(|n| random_blocks(formats[n], COLUMNS * WIDTH, n as u64));
-        let [gate, up, down] = [0, 1, 2].map(|n| stored(formats[n], [COLUMNS, WIDTH][n / 2], &files[n]));
-        let mut bench = Setup::new(settings, COLUMNS, 32);
-        let router = bench.loader.declare_matrix(first_values(1, COLUMNS));
+        let files = [0, 1, 2].map(|n| random_blocks(formats[n], columns * width, n as u64));
+        let [gate, up, down] = [0, 1, 2].map(|n| stored(formats[n], [columns, width][n / 2], &files[n]));
+        let mut bench = Setup::new(settings, columns, 32);
+        let router = bench.loader.declare_matrix(first_values(1, columns));
         let experts = bench.loader.declare_experts(vec![ExpertRows { gate, up, down }], 1, Activation::Silu);
-        let out = bench.loader.declare_buffer(COLUMNS);
+        let out = bench.loader.declare_buffer(columns);
         let mut bench = bench.load();
 
-        let input = random_values(6 * COLUMNS, 4);
+        let input = random_values(6 * columns, 4);
         let mut found = vec![0.0; input.len()];
         let x = bench.x;
         bench.run(&input, |ops| ops.moe(out, x, &Moe::new(Router::top_k(router, 1), experts)));
         bench.backend.read_buffer(out, &mut found).unwrap();
-        for (x, found) in input.chunks(COLUMNS).zip(found.chunks(COLUMNS)) {
-            let mut expected = [0.0; COLUMNS];
-            reference_expert([0, 1, 2].map(|n| (formats[n], &files[n][..])), COLUMNS, x, &mut expected);
+        for (x, found) in input.chunks(columns).zip(found.chunks(columns)) {
+            let mut expected = vec![0.0; columns];
+            reference_expert([0, 1, 2].map(|n| (formats[n], &files[n][..])), columns, x, &mut expected);
             assert!(found == expected, "{formats:?}");
         }
     }

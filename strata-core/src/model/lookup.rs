@@ -134,7 +134,7 @@ mod tests {
         (0..count.div_ceil(period)).for_each(|_| file.write_all(&block).unwrap());
         file.sync_all().unwrap();
         let shard = Arc::new(Shard { path: "table".into(), file });
-        let table = Table::new(Rows { shard, name: "table".into(), offset: 0, format, count, columns }, 0.5);
+        let table = Table::new(Rows::new(shard, "table", 0, format, count, columns), 0.5);
         evict(&table);
         (table, block)
     }

@@ -7,6 +7,9 @@ use half::{bf16, f16};
 use super::arithmetic::GROUP;
 use super::{Format, grids};
 
+/// An NVFP4 scale that is read as an f16 is 256 times too small, and its codes are twice their levels.
+pub(super) const NVFP4_UNIT: f32 = 128.0;
+
 /// Decodes whole blocks, as they lie in a file, to exactly the values that ggml gives.
 pub fn decode(format: Format, bytes: &[u8], out: &mut [f32]) {
     assert!(out.len().is_multiple_of(format.block_values()) && bytes.len() == format.bytes(out.len()));
@@ -18,7 +21,7 @@ pub fn decode(format: Format, bytes: &[u8], out: &mut [f32]) {
         _ => {
             for (group, out) in groups(format, bytes).zip(out.chunks_exact_mut(GROUP)) {
                 for (i, value) in out.iter_mut().enumerate() {
-                    let scale = group.scale * group.multipliers[i / 16] as f32;
+                    let scale = group.scale * group.multipliers[i / 16];
                     *value = scale * f32::from(group.codes[i]) - group.mins[i / 16];
                 }
             }
@@ -38,18 +41,23 @@ pub(super) fn e4m3(byte: u8) -> f32 {
     if byte & 0x7f == 0x7f { f32::NAN } else { f16::from_bits(bits).to_f32() * 256.0 }
 }
 
+/// An NVFP4 scale as ggml reads it: its sign is ignored, and NaN is zero.
+pub(super) fn unsigned_e4m3(byte: u8) -> u8 {
+    if byte == 0x7f { 0 } else { byte & 0x7f }
+}
+
 /// 32 weights as the arithmetic sees them: `scale * multiplier * code - min`, the pairs being for the two halves.
 pub(super) struct Group {
     pub codes: [i8; GROUP],
     pub scale: f32,
-    pub multipliers: [i32; 2],
+    pub multipliers: [f32; 2],
     pub mins: [f32; 2],
 }
 
 impl Group {
     /// Group `a` of a block, from the code of the block's value `i`.
     fn new(a: usize, scale: f32, code: impl Fn(usize) -> i32) -> Self {
-        Self { codes: from_fn(|i| code(GROUP * a + i) as i8), scale, multipliers: [1; 2], mins: [0.0; 2] }
+        Self { codes: from_fn(|i| code(GROUP * a + i) as i8), scale, multipliers: [1.0; 2], mins: [0.0; 2] }
     }
 
     fn less(self, min: f32) -> Self {
@@ -58,7 +66,7 @@ impl Group {
 
     /// Adds the sub-scales of group `a`, from that of the block's sixteen values number `b`.
     fn times(self, a: usize, multiplier: impl Fn(usize) -> i32) -> Self {
-        Self { multipliers: [multiplier(2 * a), multiplier(2 * a + 1)], ..self }
+        Self { multipliers: from_fn(|half| multiplier(2 * a + half) as f32), ..self }
     }
 }
 
@@ -95,6 +103,11 @@ impl Block<'_> {
         self.field(offset + run * (n / (run * planes)) + n % run, width, n / run % planes)
     }
 
+    /// Digit `n` where each of `run` bytes is a fraction in base three, and their first digits come before their second.
+    fn trit(self, offset: usize, run: usize, n: usize) -> i32 {
+        (self.byte(offset + n % run) * 3_i32.pow((n / run) as u32) % 256 * 3) >> 8
+    }
+
     /// The six-bit scale and min of a Q4_K or Q5_K group.
     fn scale_and_min(self, a: usize) -> (f32, f32) {
         let (scale, min) = if a < 4 {
@@ -110,6 +123,13 @@ impl Block<'_> {
         let nibble = |offset, i| self.plane(offset, 4, 16, i);
         let level = |levels: [i8; 16], offset, i| i32::from(levels[nibble(offset, i) as usize]);
         match format {
+            Format::Q1_0 => Group::new(a, self.half(0), |i| 2 * self.field(2, 1, i) - 1),
+            Format::TQ1_0 => Group::new(a, self.half(52), |i| match i {
+                ..160 => self.trit(0, 32, i) - 1,
+                160..240 => self.trit(32, 16, i - 160) - 1,
+                _ => self.trit(48, 4, i - 240) - 1,
+            }),
+            Format::TQ2_0 => Group::new(a, self.half(64), |i| self.plane(0, 2, 32, i) - 1),
             Format::Q2_0 => Group::new(a, self.half(0), |i| self.field(2, 2, i) - 1),
             Format::Q4_0 => Group::new(a, self.half(0), |i| nibble(2, i) - 8),
             Format::Q4_1 => Group::new(a, self.half(0), |i| nibble(4, i)).less(-self.half(2)),
@@ -124,6 +144,12 @@ impl Block<'_> {
                 let bits = if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 };
                 Group::new(a, f32::from_bits(bits), |i| level(grids::FP4, 1, i))
             }
+            Format::NVFP4 => Group {
+                multipliers: from_fn(|half| {
+                    f16::from_bits(u16::from(unsigned_e4m3(self.0[2 * a + half])) << 7).to_f32()
+                }),
+                ..Group::new(a, NVFP4_UNIT, |i| grids::FP4[self.plane(4, 4, 8, i) as usize].into())
+            },
             Format::Q2_K => Group {
                 mins: from_fn(|half| self.half(82) * (self.byte(2 * a + half) >> 4) as f32),
                 ..Group::new(a, self.half(80), |i| self.plane(16, 2, 32, i)).times(a, |b| self.byte(b) & 15)

@@ -17,5 +17,5 @@ pub static IQ1_S: &[u8; 16384] = include_bytes!("grids/IQ1_S.grid");
 
 /// The levels of IQ4_NL and IQ4_XS.
 pub const IQ4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// The levels of MXFP4, doubled to make them whole.
+/// The levels of MXFP4 and NVFP4, doubled to make them whole.
 pub const FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];

@@ -11,7 +11,7 @@ pub mod testing;
 
 pub use decode::decode;
 pub use format::Format;
-pub use packed::{TILE, pack, packed_bytes, packed_format};
+pub use packed::{TILE, can_rescale, pack, packed_block_bytes, packed_bytes, packed_format, rescale};
 pub use random::{random_blocks, random_values};
 #[cfg(test)]
 pub use testing::{reference_expert, reference_expert_by, reference_matmul, reference_matmul_by};

@@ -32,6 +32,7 @@ pub fn random_blocks(format: Format, values: usize, seed: u64) -> Vec<u8> {
             Format::BF16 => block.copy_from_slice(&bf16::from_f32(size).to_le_bytes()),
             Format::F8_E4M3 => block[0] &= 0b1001_1111,
             Format::MXFP4 => block[0] = 119 + block[0] % 4,
+            Format::NVFP4 => block[..4].iter_mut().for_each(|scale| *scale %= 19),
             _ => {
                 set_scales(format, block, 1.0);
                 decode(format, block, &mut decoded);
@@ -48,6 +49,8 @@ pub fn set_scales(format: Format, block: &mut [u8], scale: f32) {
         Format::Q4_1 | Format::Q5_1 => [(0, scale), (2, -9.0 * scale)].into_iter().for_each(|(at, x)| set(at, x)),
         Format::Q4_K | Format::Q5_K => [(0, scale), (2, 9.0 * scale)].into_iter().for_each(|(at, x)| set(at, x)),
         Format::Q2_K => [(80, scale), (82, 1.5 * scale)].into_iter().for_each(|(at, x)| set(at, x)),
+        Format::TQ1_0 => set(52, scale),
+        Format::TQ2_0 => set(64, scale),
         Format::Q3_K => set(108, scale),
         Format::Q6_K => set(208, scale),
         Format::IQ1_M => {

@@ -70,8 +70,8 @@ fn quantise(x: &[f32]) -> (Vec<i32>, f32) {
 
 /// One group's product, before the scale of its activations.
 fn term(format: Format, group: &Group, codes: &[i32]) -> f32 {
-    let dot: i32 = (0..GROUP).map(|i| group.multipliers[i / 16] * i32::from(group.codes[i]) * codes[i]).sum();
-    let term = group.scale * dot as f32;
+    let dot = |first: usize| (first..first + 16).map(|i| i32::from(group.codes[i]) * codes[i]).sum::<i32>() as f32;
+    let term = group.scale * group.multipliers[1].mul_add(dot(16), group.multipliers[0] * dot(0));
     let less = |term, (min, codes): (&f32, &[i32])| (-min).mul_add(codes.iter().sum::<i32>() as f32, term);
     match format {
         Format::Q4_1 | Format::Q5_1 | Format::Q4_K | Format::Q5_K => less(term, (&group.mins[0], codes)),

@@ -58,13 +58,13 @@ pub fn multiply(simd: Simd, out: &mut [f32], stride: usize, matrix: Packed, inpu
             match matrix.format {
                 $(Format::$float => with_lanes!(simd, |lanes| float_tiles(lanes, Format::$float, out, stride, matrix, inputs)),)+
                 $(Format::$quantised => quantised::<unpack::$quantised>(simd, out, stride, matrix, inputs),)+
-                Format::F8_E4M3 => unreachable!("it is widened when packed"),
+                Format::F8_E4M3 | Format::TQ1_0 | Format::TQ2_0 => unreachable!("it is widened when packed"),
             }
         };
     }
     by_format! {
         floats: F32 F16 BF16;
-        quantised: Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K
+        quantised: Q1_0 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4 Q2_K Q3_K Q4_K Q5_K Q6_K
             IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S;
     }
 }

@@ -9,7 +9,7 @@ use crate::cpu::lanes::{Floats, Lanes, Simd, unrolled};
 use crate::cpu::unpack::{Block, Group, Min, Unpack};
 use crate::pool::{CACHE_LINE, prefetch_near};
 use crate::quant::arithmetic::{GROUP, Summation, span};
-use crate::quant::{Format, TILE};
+use crate::quant::{Format, TILE, packed_block_bytes, packed_bytes};
 
 /// The groups in a span of any quantised format.
 const SPAN: usize = span(Format::Q8_0) / GROUP;
@@ -48,7 +48,7 @@ fn quantised_tiles<L: Lanes, U: Unpack, const MOST: usize, const VECTORS: usize>
     inputs: &[Input],
 ) {
     let groups = matrix.columns / GROUP;
-    let tile_bytes = TILE * U::FORMAT.bytes(matrix.columns);
+    let tile_bytes = packed_bytes(U::FORMAT, TILE, matrix.columns);
     let tile_count = matrix.rows.div_ceil(TILE);
     let reach = Reach::new(tile_bytes, VECTORS);
     assert!(matrix.columns.is_multiple_of(U::FORMAT.block_values()));
@@ -98,7 +98,7 @@ fn quantised_tiles<L: Lanes, U: Unpack, const MOST: usize, const VECTORS: usize>
 /// Of a whole tile.
 #[inline(always)]
 const fn span_bytes<U: Unpack>() -> usize {
-    TILE * U::FORMAT.block_bytes() * SPAN * GROUP / U::FORMAT.block_values()
+    TILE * const { packed_block_bytes(U::FORMAT) } * SPAN * GROUP / U::FORMAT.block_values()
 }
 
 /// The sums of one tile's rows with one input.
@@ -144,7 +144,7 @@ impl<'a, L: Lanes, const TILES: usize> Place<'a, L, TILES> {
         if per_block < SPAN && within / per_block * per_block >= self.groups - SPAN * span {
             return None;
         }
-        let block_bytes = TILE * U::FORMAT.block_bytes();
+        let block_bytes = TILE * const { packed_block_bytes(U::FORMAT) };
         // Spelt out so that the compiler sees what the groups of a span share.
         let (first, later, a) = match per_block {
             8 => (span / 2, 0, span % 2 * SPAN + within % SPAN),
@@ -157,7 +157,7 @@ impl<'a, L: Lanes, const TILES: usize> Place<'a, L, TILES> {
                 .get_unchecked(later * block_bytes..)
                 .get_unchecked(..block_bytes)
         };
-        Some((Block { lanes, odd_bytes: U::FORMAT.block_bytes() % 4, bytes, lane, gathers }, a))
+        Some((Block { lanes, odd_bytes: block_bytes / TILE % 4, bytes, lane, gathers }, a))
     }
 
     #[inline(always)]
@@ -215,7 +215,7 @@ fn term<L: Lanes>(lanes: L, group: &Group<L>, x: &Quantised) -> Floats<L> {
     let Group { codes, coding, scale, sub_scales, min } = group;
     let dot = match *sub_scales {
         None => Floats::dot(codes, *coding, &x.codes, x.sum),
-        // Exact in f32, as the dot product of any format stays below 2^24.
+        // With whole sub-scales this is exact, as the dot product stays below 2^24.
         Some([low, high]) => {
             let low = low * Floats::dot(&codes[..4], *coding, &x.codes[..4], x.half_sums[0]);
             high.mul_add(Floats::dot(&codes[4..], *coding, &x.codes[4..], x.half_sums[1]), low)

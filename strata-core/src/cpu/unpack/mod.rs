@@ -14,7 +14,7 @@ pub struct Group<L: Lanes> {
     pub codes: [Words<L>; 8],
     pub coding: Coding,
     pub scale: Floats<L>,
-    /// Whole numbers, one for each half.
+    /// One for each half.
     pub sub_scales: Option<[Floats<L>; 2]>,
     pub min: Min<L>,
 }
@@ -182,6 +182,7 @@ use formats;
 
 formats! {
     |block, a, early|
+    Q1_0 => { Group::symmetric(codes!(k => block.word(a).byte_fields(k, 1)), 1, block.d() * 2.0) }
     Q2_0 => {
         Group::new(codes!(k => block.word(2 * a + k / 4).byte_fields(2 * (k % 4), 2)), 1, 3, block.d())
     }
@@ -209,6 +210,11 @@ formats! {
         let root = root.as_floats();
         let scale = root * root * (exponent.field(0, 1).to_floats() + 1.0);
         Group::new(codes!(k => block.levels(0, k, FP4)), 12, 24, scale)
+    }
+    NVFP4 => {
+        let scale = block.lanes.float(bytemuck::pod_read_unaligned(&block.bytes[..4]));
+        let codes = codes!(k => (block.word(1 + 4 * a + k / 4 * 2 + k % 2) >> (4 * (k / 2 % 2))).look_up(FP4));
+        Group::new(codes, 12, 24, scale).times(((block.word(0) >> (8 * a) & 0x00ff_00ff) << 7).split_f16())
     }
     Q2_K => {
         let [d, dmin] = block.word(20).split_f16();

@@ -47,7 +47,8 @@ fn projections() -> Vec<Operation> {
 fn tiles() -> Vec<Operation> {
     let dense = [matrix(BF16, 260, 384), matrix(F16, 21, 128)].map(|matrix| Operation::Tiles(matrix, false));
     // One format for each MMQ kernel. Q2_0 comes twice, as sm_90 has other tiles for it if its sizes are even.
-    let routed = [(IQ4_NL, 20, 160), (IQ2_S, 20, WIDTH), (Q4_K, 20, WIDTH), (Q2_0, 18, 192), (Q2_0, 132, 384)];
+    let routed =
+        [(IQ4_NL, 20, 160), (NVFP4, 20, 192), (IQ2_S, 20, WIDTH), (Q4_K, 20, WIDTH), (Q2_0, 18, 192), (Q2_0, 132, 384)];
     let routed = routed.map(|(format, rows, columns)| Operation::Tiles(matrix(format, rows, columns), true));
     dense.into_iter().chain(routed).collect()
 }

@@ -51,7 +51,7 @@ impl WeightFile {
         }
         let offset = self.length;
         self.length += bytes as u64;
-        Ok(Rows { shard: self.shard.clone(), name: "of the self-check".into(), offset, format, count, columns })
+        Ok(Rows::new(self.shard.clone(), "of the self-check", offset, format, count, columns))
     }
 }
 

@@ -16,15 +16,17 @@ pub enum Scaling {
     OnlyQ2_0,
     BySixteen,
     WithMinima,
+    OnlyNvfp4,
 }
 
 impl Scaling {
     /// Each with what it adds to a kernel's name.
-    pub const ALL: [(Self, &str); 4] = [
+    pub const ALL: [(Self, &str); 5] = [
         (Self::Plain, ""),
         (Self::OnlyQ2_0, "_q2_0"),
         (Self::BySixteen, "_by_sixteen"),
         (Self::WithMinima, "_with_minima"),
+        (Self::OnlyNvfp4, "_nvfp4"),
     ];
 
     /// `None` if the format has no MMQ kernel.
@@ -33,6 +35,7 @@ impl Scaling {
         match format {
             F32 | F16 | BF16 | Q2_K => None,
             Q2_0 => Some(Self::OnlyQ2_0),
+            NVFP4 => Some(Self::OnlyNvfp4),
             Q4_1 | Q5_1 | Q4_K | Q5_K => Some(Self::WithMinima),
             Q3_K | Q6_K | IQ2_XS | IQ2_S | IQ1_M => Some(Self::BySixteen),
             _ => Some(Self::Plain),

@@ -26,7 +26,7 @@ fn mmq_gives_the_reference_bits_in_every_format_and_form() {
 #[test]
 fn a_chunks_expert_gives_the_same_bits_wherever_it_is_computed() {
     use Format::*;
-    for formats in [[Q2_0; 3], [IQ3_S, IQ2_XS, IQ4_NL], [Q4_K, Q6_K, Q5_1], [Q2_K, Q8_0, BF16]] {
+    for formats in [[Q2_0; 3], [IQ3_S, IQ2_XS, IQ4_NL], [Q4_K, Q6_K, Q5_1], [NVFP4, MXFP4, NVFP4], [Q2_K, Q8_0, BF16]] {
         let layer = OneExpert::new(formats);
         let has_mmq = !formats.contains(&BF16);
         let (input, reference) = layer.case_by(Summation::Running, 45);
