@@ -12,7 +12,7 @@ mod config;
 pub use config::{Architecture, Config, Effect, Setting, Source};
 
 mod convert;
-pub use convert::{Precision, Survey, checkpoint_files, convert};
+pub use convert::{Precision, Survey, check_checkpoint, checkpoint_files, convert};
 
 mod cpu;
 

@@ -289,6 +289,15 @@ impl Repository {
         Ok(wanted[0].path.clone())
     }
 
+    /// The same for the first few of a model's files, which leaves the branch where it is.
+    pub fn fetch_ahead(&self, wanted: &[HubFile]) -> Result<PathBuf> {
+        for file in wanted.iter().filter(|file| !file.is_in_place()) {
+            let _lock = files::lock(&self.cache)?;
+            self.fetch_file(file)?;
+        }
+        Ok(wanted[0].path.clone())
+    }
+
     fn fetch_file(&self, HubFile { name, remote, path, blob, cached }: &HubFile) -> Result<()> {
         // Another setup may have seen to it meanwhile.
         let is_whole =

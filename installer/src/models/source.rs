@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Deserialize;
 use strata_core::files::check_output;
-use strata_core::{Precision, Survey, checkpoint_files, convert};
+use strata_core::{Precision, Survey, check_checkpoint, checkpoint_files, convert};
 
 use super::hub::{HubFile, Repository};
 use crate::error::refusal;
@@ -15,6 +15,8 @@ use crate::files::{self, Growth};
 use crate::progress::{Audience, Progress};
 
 pub const CONFIG: &str = "config.json";
+/// The files that come first in a checkpoint, and decide whether it can be converted.
+const TEXTS: [&str; 3] = [CONFIG, "tokenizer.json", "tokenizer_config.json"];
 const INDEX: &str = "model.safetensors.index.json";
 /// How much of a remote file is read for its header: first enough for any published model, then the format's limit.
 const HEADER_TRIES: [u64; 2] = [16 << 20, 256 << 20];
@@ -44,7 +46,7 @@ impl Source {
         } else {
             return Ok(None);
         };
-        let texts = [CONFIG, "tokenizer.json", "tokenizer_config.json"].map(|name| repository.require(name));
+        let texts = TEXTS.map(|name| repository.require(name));
         let mut found = texts.into_iter().collect::<Result<Vec<_>>>()?;
         found.extend(repository.find("chat_template.jinja")?.into_iter().chain(weights));
         Ok(Some(Self::Hub(repository.clone(), found)))
@@ -101,6 +103,9 @@ impl Source {
     pub fn convert(&self, output: &Path, precision: Precision, audience: Audience) -> Result<()> {
         let converted = converted_file(output, &self.survey(precision)?);
         files::require_room(&Vec::from_iter(self.growth().into_iter().chain([converted])))?;
+        if let Self::Hub(hub, files) = self {
+            check_checkpoint(&hub.fetch_ahead(&files[..TEXTS.len()])?.with_file_name(""))?;
+        }
         let mut folder = self.fetch()?;
         folder.pop();
         check_output(output, &checkpoint_files(&folder)?)?;

@@ -1,37 +1,26 @@
-//! What each supported architecture's config and tensors are called in GGUF, and in which order their rows go.
+//! The keys and tensors of the GGUF file that a checkpoint becomes. Each of the [`families`](super::families) fills it.
 
-use serde::Deserialize;
-use serde_json::Value;
+use std::collections::BTreeMap;
 
+use super::Survey;
+use super::config::Config;
 use super::safetensors::Checkpoint;
-use super::{Survey, options};
+use super::source::{Mxfp4, Source, Stored, View};
 use crate::Result;
-use crate::error::{ensure, error};
-use crate::gguf::{Rows, Writer};
+use crate::error::ensure;
+use crate::gguf::Value;
+use crate::quant::Format;
+
+const MAX_LAYERS: usize = 1024;
 
 /// How well a tensor bears rounding.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Care {
-    /// Norms and routers: small, and an error changes which experts run.
+    /// Norms, biases and routers: small, and an error changes which experts run.
     Exact,
     /// Worth more bits than the rest.
     High,
     Normal,
-}
-
-/// Which source row each row of a GGUF tensor is.
-#[derive(Clone, Copy)]
-enum Order {
-    Same,
-    /// GGUF rotates neighbouring pairs of a head, where the checkpoint rotates its two halves against each other.
-    RotaryPairs {
-        head: usize,
-    },
-    /// The first or second `rows` rows of each matrix in a stack of matrices twice as tall.
-    Half {
-        rows: usize,
-        second: bool,
-    },
 }
 
 pub struct Tensor {
@@ -39,264 +28,178 @@ pub struct Tensor {
     /// Fastest axis first.
     pub shape: Vec<usize>,
     pub care: Care,
-    /// One tensor, or one for each expert.
-    sources: Vec<Rows>,
-    order: Order,
+    pub source: Source,
 }
 
-impl Tensor {
-    pub fn rows(&self) -> usize {
-        self.shape[1..].iter().product()
-    }
+/// Moves tensors from a checkpoint to a list. Names are relative to the layer, and shapes in GGUF's order.
+pub struct Layout<'a> {
+    pub config: &'a Config,
+    pub architecture: &'static str,
+    /// Less the architecture's prefix.
+    pub keys: BTreeMap<&'static str, Value>,
+    /// In the order that a forward pass reads them.
+    pub tensors: Vec<Tensor>,
+    pub layers: usize,
+    pub width: usize,
+    pub vocabulary: usize,
+    /// Whether the checkpoint's norms multiply by one more than their weights.
+    pub norms_add_one: bool,
+    /// What a position adds to the KV cache.
+    pub cache_values: usize,
+    /// Without one, the config alone is judged and measured, and no tensor can be read.
+    checkpoint: Option<Checkpoint>,
+    /// What names start with, in the checkpoint and in GGUF.
+    scopes: [String; 2],
+}
 
-    /// The checkpoint's tensor with this row, and the row's number there.
-    pub fn source(&self, row: usize) -> (&Rows, usize) {
-        let row = match self.order {
-            Order::Same => row,
-            Order::RotaryPairs { head } => row / head * head + row % 2 * (head / 2) + row % head / 2,
-            Order::Half { rows, second } => (2 * (row / rows) + usize::from(second)) * rows + row % rows,
+impl<'a> Layout<'a> {
+    pub fn new(architecture: &'static str, config: &'a Config, checkpoint: Option<Checkpoint>) -> Result<Self> {
+        let mut layout = Self {
+            config,
+            architecture,
+            keys: BTreeMap::new(),
+            tensors: Vec::new(),
+            layers: config.size("num_hidden_layers")?,
+            width: config.size("hidden_size")?,
+            vocabulary: config.size("vocab_size")?,
+            norms_add_one: false,
+            cache_values: 0,
+            checkpoint,
+            scopes: Default::default(),
         };
-        let each = self.sources[0].count;
-        (&self.sources[row / each], row % each)
-    }
-}
-
-#[derive(Deserialize)]
-struct Sizes {
-    num_hidden_layers: u32,
-    hidden_size: u32,
-    intermediate_size: u32,
-    num_attention_heads: u32,
-    num_key_value_heads: Option<u32>,
-    head_dim: Option<u32>,
-    vocab_size: u32,
-    max_position_embeddings: u32,
-    rms_norm_eps: f32,
-}
-
-#[derive(Deserialize)]
-struct Experts {
-    #[serde(alias = "num_experts")]
-    num_local_experts: u32,
-    num_experts_per_tok: u32,
-    moe_intermediate_size: Option<u32>,
-}
-
-#[derive(Deserialize)]
-struct Granite {
-    embedding_multiplier: f32,
-    residual_multiplier: f32,
-    attention_multiplier: f32,
-    logits_scaling: f32,
-}
-
-/// A checkpoint's config.json, checked to describe a model that the GGUF architecture `name` computes.
-pub struct Architecture {
-    name: &'static str,
-    sizes: Sizes,
-    experts: Option<Experts>,
-    granite: Option<Granite>,
-    key_heads: u32,
-    head_width: u32,
-    /// The width of an expert's hidden layer, or else of the dense network's.
-    hidden: u32,
-    rope_base: f32,
-    tied: bool,
-}
-
-impl Architecture {
-    pub fn parse(config: &Value) -> Result<Self> {
-        let malformed = |cause| error!(File, "{cause}");
-        let name = match config["model_type"].as_str().ok_or_else(|| error!(File, "it has no model_type"))? {
-            "llama" => "llama",
-            "granitemoe" => "granitemoe",
-            "qwen3" => "qwen3",
-            "qwen3_moe" => "qwen3moe",
-            other => {
-                let known = "llama, granitemoe, qwen3 and qwen3_moe";
-                return Err(error!(File, "the architecture {other} cannot be converted; {known} can"));
-            }
-        };
-        let granite = (name == "granitemoe").then(|| Granite::deserialize(config).map_err(malformed)).transpose()?;
-        let experts = name.ends_with("moe").then(|| Experts::deserialize(config).map_err(malformed)).transpose()?;
-        ensure!(experts.as_ref().is_none_or(|experts| experts.num_local_experts > 0), File, "it has 0 experts");
-        // transformers takes its absence for false.
-        let is_renormalised = name != "qwen3moe" || config["norm_topk_prob"] == true;
-        ensure!(is_renormalised, File, "norm_topk_prob is not true, which is not supported");
-        options::check(config, granite.is_some())?;
-        // transformers 5 moved the base into `rope_parameters`.
-        let rope = if config["rope_parameters"].is_object() { "rope_parameters" } else { "rope_scaling" };
-        let rope_base = config[rope]["rope_theta"].as_f64().or(config["rope_theta"].as_f64()).unwrap_or(1e4) as f32;
-        let sizes = Sizes::deserialize(config).map_err(malformed)?;
-        ensure!(sizes.num_attention_heads > 0, File, "num_attention_heads is 0");
-        let key_heads = sizes.num_key_value_heads.unwrap_or(sizes.num_attention_heads);
-        let head_width = sizes.head_dim.unwrap_or(sizes.hidden_size / sizes.num_attention_heads);
-        ensure!(head_width.is_multiple_of(2), File, "the width of an attention head is odd");
-        let hidden = experts.as_ref().and_then(|moe| moe.moe_intermediate_size).unwrap_or(sizes.intermediate_size);
-        let tied = config["tie_word_embeddings"] == true;
-        Ok(Self { name, sizes, experts, granite, key_heads, head_width, hidden, rope_base, tied })
+        ensure!(layout.layers <= MAX_LAYERS, File, "it has {} layers, and the limit is {MAX_LAYERS}", layout.layers);
+        layout.count("block_count", layout.layers);
+        layout.count("embedding_length", layout.width);
+        layout.count("vocab_size", layout.vocabulary);
+        layout.key("context_length", config.require::<u32>("max_position_embeddings")?);
+        layout.key("attention.layer_norm_rms_epsilon", config.require::<f32>("rms_norm_eps")?);
+        Ok(layout)
     }
 
-    pub fn vocabulary(&self) -> usize {
-        self.sizes.vocab_size as usize
+    pub fn key(&mut self, name: &'static str, value: impl Into<Value>) {
+        self.keys.insert(name, value.into());
     }
 
-    /// The sizes of the converted model, at `bits` a weight.
-    pub fn survey(&self, bits: f64) -> Survey {
-        let layers = f64::from(self.sizes.num_hidden_layers);
-        let width = f64::from(self.sizes.hidden_size);
-        let hidden = f64::from(self.hidden);
-        let heads = f64::from(self.sizes.num_attention_heads);
-        let key_heads = f64::from(self.key_heads);
-        let head = f64::from(self.head_width);
-        let bytes = |rows: f64| (rows * width * bits / 8.0) as u64;
-        let (experts, dense) = self.experts.as_ref().map_or((0.0, 1.0), |moe| (moe.num_local_experts.into(), 0.0));
-        let tables = f64::from(self.sizes.vocab_size) * if self.tied { 1.0 } else { 2.0 };
-        Survey {
-            expert_bytes: bytes(layers * experts * 3.0 * hidden),
-            dense_bytes: bytes(tables + layers * (dense * 3.0 * hidden + 2.0 * (heads + key_heads) * head)),
-            cache_values: (layers * 2.0 * key_heads * head) as u64,
-            trained_context: self.sizes.max_position_embeddings.into(),
-            ..Survey::default()
-        }
+    pub fn count(&mut self, name: &'static str, count: usize) {
+        self.key(name, count as u32);
     }
 
-    pub fn write_keys(&self, writer: &mut Writer) {
-        let Self { name, sizes, .. } = self;
-        let mut counts = vec![
-            ("block_count", sizes.num_hidden_layers),
-            ("context_length", sizes.max_position_embeddings),
-            ("embedding_length", sizes.hidden_size),
-            ("feed_forward_length", sizes.intermediate_size),
-            ("vocab_size", sizes.vocab_size),
-            ("attention.head_count", sizes.num_attention_heads),
-            ("attention.head_count_kv", self.key_heads),
-            ("attention.key_length", self.head_width),
-            ("attention.value_length", self.head_width),
-            ("rope.dimension_count", self.head_width),
-        ];
-        let mut reals =
-            vec![("rope.freq_base", self.rope_base), ("attention.layer_norm_rms_epsilon", sizes.rms_norm_eps)];
-        if let Some(experts) = &self.experts {
-            counts.push(("expert_count", experts.num_local_experts));
-            counts.push(("expert_used_count", experts.num_experts_per_tok));
-            counts.extend(experts.moe_intermediate_size.map(|width| ("expert_feed_forward_length", width)));
-        }
-        if let Some(granite) = &self.granite {
-            reals.extend([
-                ("embedding_scale", granite.embedding_multiplier),
-                ("residual_scale", granite.residual_multiplier),
-                ("attention.scale", granite.attention_multiplier),
-                ("logit_scale", granite.logits_scaling),
-            ]);
-        }
-        writer.key("general.architecture", *name);
-        for (key, count) in counts {
-            writer.key(format!("{name}.{key}"), count);
-        }
-        for (key, real) in reals {
-            writer.key(format!("{name}.{key}"), real);
-        }
+    /// Carries a size over from the config.
+    pub fn size(&mut self, from: &str, to: &'static str) -> Result<usize> {
+        self.config.size(from).inspect(|&size| self.count(to, size))
     }
 
-    /// Every tensor of the GGUF file, in the order that a forward pass reads them.
-    pub fn tensors(&self, checkpoint: Checkpoint) -> Result<Vec<Tensor>> {
-        let width = self.sizes.hidden_size as usize;
-        let table = [width, self.vocabulary()];
-        let mut list = List { checkpoint, tensors: Vec::new(), layer: None };
-        let embedding_care = if self.tied { Care::High } else { Care::Normal };
-        list.add("model.embed_tokens", "token_embd", &table, embedding_care, Order::Same)?;
-        for layer in 0..self.sizes.num_hidden_layers {
-            list.layer = Some(layer);
-            self.add_attention(&mut list)?;
-            self.add_feed_forward(&mut list, layer)?;
-        }
-        list.layer = None;
-        list.add("model.norm", "output_norm", &[width], Care::Exact, Order::Same)?;
-        if !self.tied || list.checkpoint.contains("lm_head.weight") {
-            list.add("lm_head", "output", &table, Care::High, Order::Same)?;
-        }
-        list.checkpoint.finish().map(|()| list.tensors)
-    }
-
-    fn add_attention(&self, list: &mut List) -> Result<()> {
-        let width = self.sizes.hidden_size as usize;
-        let head = self.head_width as usize;
-        let queries = self.sizes.num_attention_heads as usize * head;
-        let keys = self.key_heads as usize * head;
-        // Beside a stack of experts, attention is a small part of the file that every token goes through.
-        let care = if self.experts.is_some() { Care::High } else { Care::Normal };
-        list.add("input_layernorm", "attn_norm", &[width], Care::Exact, Order::Same)?;
-        let mut order = Order::RotaryPairs { head };
-        if self.name.starts_with("qwen3") {
-            order = Order::Same;
-            list.add("self_attn.q_norm", "attn_q_norm", &[head], Care::Exact, Order::Same)?;
-            list.add("self_attn.k_norm", "attn_k_norm", &[head], Care::Exact, Order::Same)?;
-        }
-        list.add("self_attn.q_proj", "attn_q", &[width, queries], care, order)?;
-        list.add("self_attn.k_proj", "attn_k", &[width, keys], care, order)?;
-        list.add("self_attn.v_proj", "attn_v", &[width, keys], Care::High, Order::Same)?;
-        list.add("self_attn.o_proj", "attn_output", &[queries, width], care, Order::Same)
-    }
-
-    fn add_feed_forward(&self, list: &mut List, layer: u32) -> Result<()> {
-        let width = self.sizes.hidden_size as usize;
-        let rows = self.hidden as usize;
-        // The first and last layers' outputs hold the largest activations.
-        let edge = self.sizes.num_hidden_layers.div_ceil(8);
-        let down_care =
-            if (edge..self.sizes.num_hidden_layers - edge).contains(&layer) { Care::Normal } else { Care::High };
-        list.add("post_attention_layernorm", "ffn_norm", &[width], Care::Exact, Order::Same)?;
-        let matrices = [
-            ("gate", [width, rows], Care::Normal),
-            ("up", [width, rows], Care::Normal),
-            ("down", [rows, width], down_care),
-        ];
-        let Some(experts) = self.experts.as_ref().map(|experts| experts.num_local_experts as usize) else {
-            return matrices.into_iter().try_for_each(|(part, shape, care)| {
-                list.add(&format!("mlp.{part}_proj"), &format!("ffn_{part}"), &shape, care, Order::Same)
-            });
-        };
-        if self.granite.is_none() {
-            list.add("mlp.gate", "ffn_gate_inp", &[width, experts], Care::Exact, Order::Same)?;
-            return matrices.into_iter().try_for_each(|(part, [columns, rows], care)| {
-                let own = |expert| list.take(&format!("mlp.experts.{expert}.{part}_proj"), &[columns, rows]);
-                let sources = (0..experts).map(own).collect::<Result<_>>()?;
-                list.push(sources, &format!("ffn_{part}_exps"), &[columns, rows, experts], care, Order::Same);
-                Ok(())
-            });
-        }
-        list.add("block_sparse_moe.router.layer", "ffn_gate_inp", &[width, experts], Care::Exact, Order::Same)?;
-        let both = list.take("block_sparse_moe.input_linear", &[width, 2 * rows, experts])?;
-        for (name, second) in [("ffn_gate_exps", false), ("ffn_up_exps", true)] {
-            list.push(vec![both.clone()], name, &[width, rows, experts], Care::Normal, Order::Half { rows, second });
-        }
-        list.add("block_sparse_moe.output_linear", "ffn_down_exps", &[rows, width, experts], down_care, Order::Same)
-    }
-}
-
-/// Moves tensors from a checkpoint to the GGUF list. Names are relative to `layer`, and shapes in GGUF's order.
-struct List {
-    checkpoint: Checkpoint,
-    tensors: Vec<Tensor>,
-    layer: Option<u32>,
-}
-
-impl List {
-    fn add(&mut self, from: &str, to: &str, shape: &[usize], care: Care, order: Order) -> Result<()> {
-        let source = self.take(from, shape)?;
-        self.push(vec![source], to, shape, care, order);
+    /// Carries a real number over, if the config has it.
+    pub fn real(&mut self, from: &str, to: &'static str) -> Result<()> {
+        self.config.optional::<f32>(from)?.into_iter().for_each(|real| self.key(to, real));
         Ok(())
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Rows> {
-        let layer = self.layer.map(|layer| format!("model.layers.{layer}.")).unwrap_or_default();
-        self.checkpoint.take(&format!("{layer}{name}.weight"), &shape.iter().rev().copied().collect::<Vec<_>>())
+    /// Adds the tensors of a block, whose names in the checkpoint start with `scope`.
+    pub fn block(&mut self, scope: &str, block: usize, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.scopes = [format!("{scope}."), format!("blk.{block}.")];
+        add(self)?;
+        self.scopes = Default::default();
+        Ok(())
     }
 
-    fn push(&mut self, sources: Vec<Rows>, name: &str, shape: &[usize], care: Care, order: Order) {
-        let layer = self.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        let name = format!("{layer}{name}.weight");
-        self.tensors.push(Tensor { name, shape: shape.to_vec(), care, sources, order });
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.contains(&format!("{}{name}", self.scopes[0])))
+    }
+
+    /// Leaves out the checkpoint's tensors whose names start so.
+    pub fn discard(&mut self, start: &str) {
+        self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.discard(&format!("{}{start}", self.scopes[0])));
+    }
+
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
+        self.take_each([name.to_owned()].into_iter(), shape)
+    }
+
+    pub fn take_each(&mut self, names: impl Iterator<Item = String>, shape: &[usize]) -> Result<View> {
+        let Some(checkpoint) = &mut self.checkpoint else { return Ok(View::new(Vec::new())) };
+        let shape = Vec::from_iter(shape.iter().rev().copied());
+        let parts = names.map(|name| checkpoint.take(&format!("{}{name}", self.scopes[0]), &shape));
+        parts.collect::<Result<Vec<Stored>>>().map(View::new)
+    }
+
+    /// The `N` stacks of this shape whose rows take turns in `name_blocks` and `name_scales`.
+    pub fn take_mxfp4<const N: usize>(
+        &mut self,
+        name: &str,
+        [columns, rows, count]: [usize; 3],
+    ) -> Result<[Source; N]> {
+        ensure!(columns.is_multiple_of(32), File, "rows of {columns} values cannot be in MXFP4");
+        let name = format!("{}{name}", self.scopes[0]);
+        let Some(checkpoint) = &mut self.checkpoint else { return Ok([(); N].map(|()| Source::Mxfp4(None))) };
+        let codes =
+            checkpoint.take_bytes(&format!("{name}_blocks"), &[count, N * rows, columns / 32, 16], columns / 2)?;
+        let exponents =
+            checkpoint.take_bytes(&format!("{name}_scales"), &[count, N * rows, columns / 32], columns / 32)?;
+        let stack = |first| Mxfp4 { codes: codes.clone(), exponents: exponents.clone(), first, step: N };
+        Ok(std::array::from_fn(|first| Source::Mxfp4(Some(stack(first)))))
+    }
+
+    pub fn push(&mut self, name: &str, shape: &[usize], care: Care, source: impl Into<Source>) {
+        let name = format!("{}{name}", self.scopes[1]);
+        self.tensors.push(Tensor { name, shape: shape.to_vec(), care, source: source.into() });
+    }
+
+    /// Copies a tensor that stays in f32, under its full names.
+    pub fn exact(&mut self, from: &str, to: &str, shape: &[usize]) -> Result<()> {
+        self.take(from, shape).map(|view| self.push(to, shape, Care::Exact, view))
+    }
+
+    /// Copies a tensor. Its names are given less `.weight`.
+    pub fn weight(&mut self, from: &str, to: &str, shape: &[usize], care: Care) -> Result<()> {
+        self.take(&format!("{from}.weight"), shape).map(|view| self.push(&format!("{to}.weight"), shape, care, view))
+    }
+
+    pub fn norm(&mut self, from: &str, to: &str, length: usize) -> Result<()> {
+        let view = self.take(&format!("{from}.weight"), &[length])?;
+        let view = if self.norms_add_one { view.values(|weight| weight + 1.0) } else { view };
+        self.push(&format!("{to}.weight"), &[length], Care::Exact, view);
+        Ok(())
+    }
+
+    /// The embeddings, what `layer` adds to each block, and the output.
+    pub fn decoder(&mut self, mut layer: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<()> {
+        let is_tied = self.config.optional("tie_word_embeddings")?.unwrap_or(self.architecture == "gemma4");
+        let table = [self.width, self.vocabulary];
+        self.weight("model.embed_tokens", "token_embd", &table, if is_tied { Care::High } else { Care::Normal })?;
+        for index in 0..self.layers {
+            self.block(&format!("model.layers.{index}"), index, |layout| layer(layout, index))?;
+        }
+        self.norm("model.norm", "output_norm", self.width)?;
+        if !is_tied || self.has("lm_head.weight") {
+            self.weight("lm_head", "output", &table, Care::High)?;
+        }
+        Ok(())
+    }
+
+    /// Says that one more block follows the model's own, which is its draft head.
+    pub fn count_draft(&mut self) {
+        self.count("block_count", self.layers + 1);
+        self.count("nextn_predict_layers", 1);
+    }
+
+    /// Fails if a weight was left out, since the converted model would then compute something else.
+    pub fn finish(&mut self) -> Result<()> {
+        self.checkpoint.take().map_or(Ok(()), Checkpoint::finish)
+    }
+
+    /// The sizes of the converted model, at `bits` a weight.
+    pub fn survey(&self, bits: f64) -> Result<Survey> {
+        let mut survey = Survey {
+            cache_values: self.cache_values as u64,
+            trained_context: self.config.require("max_position_embeddings")?,
+            ..Survey::default()
+        };
+        for Tensor { name, shape, source, .. } in self.tensors.iter().filter(|tensor| tensor.care != Care::Exact) {
+            let mxfp4_bits = (8 * Format::MXFP4.block_bytes()) as f64 / Format::MXFP4.block_values() as f64;
+            let bits = if matches!(source, Source::Mxfp4(_)) { mxfp4_bits } else { bits };
+            survey.count(name, shape.iter().fold(bits / 8.0, |bytes, &size| bytes * size as f64) as u64);
+        }
+        Ok(survey)
     }
 }

@@ -1,10 +1,16 @@
 //! Converts a safetensors checkpoint to a GGUF file.
 
+mod blocks;
+mod config;
 mod encode;
+mod families;
 mod fit;
 mod layout;
 mod options;
+mod pre_tokenizer;
+mod rope;
 mod safetensors;
+mod source;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -14,20 +20,23 @@ use std::num::NonZero;
 use std::path::Path;
 use std::{panic, thread};
 
+use self::config::Config;
 pub(crate) use self::encode::encode;
-use self::layout::{Architecture, Care, Tensor};
+use self::families::lay_out;
+use self::layout::{Care, Layout, Tensor};
 pub use self::safetensors::checkpoint_files;
 use self::safetensors::{Checkpoint, read_json};
+use self::source::Source;
 pub use self::survey::Survey;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::gguf::{Snapshot, Writer};
-use crate::quant::{Format, decode};
+use crate::quant::Format;
 
 /// How many values each thread converts between two writes. This bounds the memory in use.
 const VALUES_PER_THREAD: usize = 1 << 22;
 
-/// How finely [`convert`] stores weights. Norms and routers always stay in f32.
+/// How finely [`convert`] stores weights. Norms, biases and routers always stay in f32, and weights in MXFP4 stay so.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -43,6 +52,7 @@ impl Precision {
     /// The first of a few formats, none coarser than the one before, whose blocks fit the tensor's rows.
     fn format(self, tensor: &Tensor) -> Format {
         let choices: &[Format] = match (self, tensor.care) {
+            _ if matches!(tensor.source, Source::Mxfp4(_)) => &[Format::MXFP4],
             (_, Care::Exact) => &[Format::F32],
             (Self::F16, _) => &[],
             (Self::Q8_0, _) => &[Format::Q8_0],
@@ -77,26 +87,40 @@ impl Survey {
     pub fn of_checkpoint(config: &str, precision: Precision) -> Result<Self> {
         let config =
             serde_json::from_str(config.trim_start_matches('\u{feff}')).map_err(|cause| error!(File, "{cause}"))?;
-        Ok(Architecture::parse(&config)?.survey(precision.bits()))
+        lay_out(&Config::new(&config), None)?.survey(precision.bits())
     }
 }
 
-/// Writes the Llama, Granite MoE or Qwen3 checkpoint in `folder`, with its tokenizer and chat template, to the GGUF file
-/// `output`. `progress` is told the bytes of weights written and their total.
+/// Says why [`convert`] would refuse the config or the tokenizer in `folder`. The weights need not be there yet.
+pub fn check_checkpoint(folder: &Path) -> Result<()> {
+    read_config(folder, &mut Writer::default()).map(drop)
+}
+
+/// Reads and judges the config, and writes the tokenizer's keys.
+fn read_config(folder: &Path, writer: &mut Writer) -> Result<Config> {
+    let path = folder.join("config.json");
+    let config = Config::new(&read_json(&path)?);
+    let size = lay_out(&config, None).map_err(|error| error.about(path.display()))?.vocabulary;
+    vocabulary::write_keys(folder, &config, size, writer).map(|()| config)
+}
+
+/// Writes the checkpoint in `folder`, with its tokenizer and chat template, to the GGUF file `output`. `progress` is
+/// told the bytes of weights written and their total.
 ///
 /// The checkpoint is checked before `output` is created, but a failure to read or write leaves it incomplete.
 pub fn convert(folder: &Path, output: &Path, precision: Precision, mut progress: impl FnMut(u64, u64)) -> Result<()> {
-    let config_path = folder.join("config.json");
-    let config = read_json(&config_path)?;
-    let architecture = Architecture::parse(&config).map_err(|error| error.about(config_path.display()))?;
-    let mut checkpoint = Checkpoint::open(folder)?;
-    let snapshots = std::mem::take(&mut checkpoint.snapshots);
-    let tensors = architecture.tensors(checkpoint).map_err(|error| error.about(folder.display()))?;
-
     let mut writer = Writer::default();
-    architecture.write_keys(&mut writer);
+    let config = read_config(folder, &mut writer)?;
+    let mut checkpoint = Checkpoint::open(folder, options::fp8_block(&config))?;
+    let snapshots = std::mem::take(&mut checkpoint.snapshots);
+    let Layout { architecture, keys, tensors, .. } =
+        lay_out(&config, Some(checkpoint)).map_err(|error| error.about(folder.display()))?;
+
+    writer.key("general.architecture", architecture);
     writer.key("general.file_type", precision.file_type()).key("general.quantization_version", 2u32);
-    vocabulary::write_keys(folder, &config, architecture.vocabulary(), &mut writer)?;
+    for (key, value) in keys {
+        writer.key(format!("{architecture}.{key}"), value);
+    }
     let mut total = 0;
     for tensor in &tensors {
         writer.tensor(&tensor.name, &tensor.shape, precision.format(tensor));
@@ -111,8 +135,9 @@ pub fn convert(folder: &Path, output: &Path, precision: Precision, mut progress:
         let format = precision.format(tensor);
         let columns = tensor.shape[0];
         let batch_rows = threads * VALUES_PER_THREAD.div_ceil(columns);
-        for first in (0..tensor.rows()).step_by(batch_rows) {
-            batch.resize(batch_rows.min(tensor.rows() - first) * format.bytes(columns), 0);
+        let rows: usize = tensor.shape[1..].iter().product();
+        for first in (0..rows).step_by(batch_rows) {
+            batch.resize(batch_rows.min(rows - first) * format.bytes(columns), 0);
             let converted = convert_batch(tensor, format, first, &mut batch, threads);
             snapshots.iter().try_for_each(Snapshot::check).and(converted)?;
             data.write(&batch)?;
@@ -135,19 +160,25 @@ fn convert_batch(tensor: &Tensor, format: Format, first: usize, out: &mut [u8], 
 }
 
 fn convert_rows(tensor: &Tensor, format: Format, first: usize, out: &mut [u8]) -> Result<()> {
-    let name = &tensor.name;
-    let mut bytes = Vec::new();
-    let mut values = vec![0.0; tensor.shape[0]];
+    let Tensor { name, shape, source, .. } = tensor;
+    let columns = shape[0];
+    let rows = out.chunks_mut(format.bytes(columns));
+    let mut values = vec![0.0; rows.len() * columns];
+    let file = match source {
+        Source::View(view) => view.read(first, columns, &mut values).map(|()| &*view.parts[0].rows.shard.path)?,
+        Source::Mxfp4(stored) => {
+            let stored = stored.as_ref().expect("it was laid out with its checkpoint");
+            return (first..).zip(rows).try_for_each(|(row, out)| stored.read(row, out));
+        }
+        Source::Computed(vector) => {
+            values.copy_from_slice(vector);
+            Path::new("config.json")
+        }
+    };
     // Every other format keeps values or scales in f16.
     let limit = if format == Format::F32 { f32::MAX } else { half::f16::MAX.to_f32() };
-    for (row, out) in (first..).zip(out.chunks_mut(format.bytes(values.len()))) {
-        let (source, row) = tensor.source(row);
-        bytes.resize(source.row_bytes(), 0);
-        source.read(row, &mut bytes)?;
-        decode(source.format, &bytes, &mut values);
-        let sound = values.iter().fold(true, |sound, value: &f32| sound & (value.abs() <= limit));
-        ensure!(sound, File, "{}: {name} has a weight that is not finite or too large", source.shard.path.display());
-        encode(format, &values, out);
-    }
+    let sound = values.iter().fold(true, |sound, value: &f32| sound & (value.abs() <= limit));
+    ensure!(sound, File, "{}: {name} has a weight that is not finite or too large", file.display());
+    values.chunks(columns).zip(rows).for_each(|(values, out)| encode(format, values, out));
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::config::Config;
 use crate::Result;
 use crate::error::ensure;
 
@@ -13,7 +14,7 @@ const SWITCHES: &[&str] = &[
     "clip_qkv",
     "dim_model_base",
     "final_logit_softcapping",
-    "quantization_config",
+    "mlp_bias",
     "rope_interleaved",
     "router_logit_softcapping",
     "scale_depth",
@@ -24,43 +25,48 @@ const SWITCHES: &[&str] = &[
 ];
 
 /// Options that do nothing when they are 1.
-const FACTORS: &[&str] = &["logit_scale", "partial_rotary_factor", "rotary_pct", "routed_scaling_factor", "scale_emb"];
-/// The same, but for Granite, which has them.
-const GRANITE_FACTORS: &[&str] = &["embedding_multiplier", "logits_scaling", "residual_multiplier"];
+const FACTORS: &[&str] = &[
+    "decoder_sparse_step",
+    "embedding_multiplier",
+    "logit_scale",
+    "logits_scaling",
+    "residual_multiplier",
+    "rotary_pct",
+    "routed_scaling_factor",
+    "scale_emb",
+];
 
-pub fn check(config: &Value, is_granite: bool) -> Result<()> {
+/// Judges the keys that the checkpoint's family has not read.
+pub fn check(config: &Config) -> Result<()> {
     let is_one = |value: &Value| value.as_f64() == Some(1.0);
     let is_neutral = |key: &str, value: &Value| match key {
         _ if value.is_null() => true,
         _ if SWITCHES.contains(&key) => *value == false || value.as_f64() == Some(0.0),
         _ if FACTORS.contains(&key) => is_one(value),
-        _ if GRANITE_FACTORS.contains(&key) => is_granite || is_one(value),
-        "attention_multiplier" => is_granite,
+        "attention_multiplier" => false,
+        "quantization_config" => fp8_block(config).is_some(),
         "hidden_act" | "hidden_activation" => value == "silu" || value == "swish",
         "is_causal" | "norm_topk_prob" => *value == true,
         "mlp_only_layers" => value.as_array().is_some_and(Vec::is_empty),
-        "decoder_sparse_step" => is_one(value),
         "scoring_func" => value == "softmax",
         "position_embedding_type" => value == "rope",
         "layer_types" => value.as_array().is_some_and(|layers| layers.iter().all(|kind| kind == "full_attention")),
         "no_rope_layers" => value.as_array().is_some_and(|layers| layers.iter().all(is_one)),
         "sliding_window" => {
-            config["use_sliding_window"] == false || value.as_u64() >= config["max_position_embeddings"].as_u64()
+            *config.peek("use_sliding_window") == false
+                || value.as_u64() >= config.peek("max_position_embeddings").as_u64()
         }
         _ => true,
     };
-    for (key, value) in config.as_object().into_iter().flatten() {
+    for (key, value) in config.unread() {
         ensure!(is_neutral(key, value), File, "{key} is {:.200}, which is not supported", value.to_string());
     }
-    // transformers 5 renamed the first to the second, and a file may have both.
-    for key in ["rope_scaling", "rope_parameters"] {
-        let rope = &config[key];
-        let scaling = rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default");
-        ensure!(scaling == "default", File, "the RoPE scaling {scaling} is not supported");
-        for (name, value) in rope.as_object().into_iter().flatten() {
-            let is_plain = ["rope_type", "type", "rope_theta", "original_max_position_embeddings"].contains(&&**name);
-            ensure!(is_plain || value.is_null() || is_one(value), File, "{key}.{name} is not supported");
-        }
-    }
     Ok(())
+}
+
+/// The rows and columns that share a scale, if the weights are FP8 in blocks.
+pub fn fp8_block(config: &Config) -> Option<[usize; 2]> {
+    let quantisation = config.peek("quantization_config");
+    let block: [usize; 2] = serde_json::from_value(quantisation["weight_block_size"].clone()).ok()?;
+    (quantisation["quant_method"] == "fp8" && !block.contains(&0)).then_some(block)
 }

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::source::Stored;
 use crate::error::{ensure, error};
 use crate::gguf::mistakes::failed_download;
-use crate::gguf::{Rows, Snapshot};
+use crate::gguf::{Rows, Shard, Snapshot};
 use crate::quant::Format;
 use crate::{Result, os};
 
@@ -37,10 +39,22 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The tensors that nobody has taken yet.
+/// The parts of a model for images and sound have one of these in their names.
+const OTHER_MEDIA: [&str; 4] = ["visual.", "vision", "audio", "multi_modal_projector."];
+
+struct Entry {
+    dtype: Dtype,
+    /// Slowest axis first.
+    shape: Vec<usize>,
+    shard: Arc<Shard>,
+    offset: u64,
+}
+
+/// The tensors of a language model that nobody has taken yet.
 #[derive(Default)]
 pub struct Checkpoint {
-    tensors: BTreeMap<String, (Vec<usize>, Rows)>,
+    tensors: BTreeMap<String, Entry>,
+    fp8_block: Option<[usize; 2]>,
     pub snapshots: Vec<Snapshot>,
 }
 
@@ -59,8 +73,8 @@ fn weight_files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let mut checkpoint = Self::default();
+    pub fn open(folder: &Path, fp8_block: Option<[usize; 2]>) -> Result<Self> {
+        let mut checkpoint = Self { fp8_block, ..Self::default() };
         for path in weight_files(folder)? {
             checkpoint.add_file(&path).map_err(|error| error.about(path.display()))?;
         }
@@ -71,16 +85,15 @@ impl Checkpoint {
         let snapshot = Snapshot::open(path).map_err(|cause| error!(File, "{cause}"))?;
         let (start, header) = read_header(&snapshot)?;
         for (name, TensorInfo { dtype, shape, data_offsets }) in header.tensors() {
-            let dtype = dtype.to_string();
-            let format = [Format::F32, Format::F16, Format::BF16].into_iter().find(|format| format.name() == dtype);
-            let format = format.ok_or_else(|| error!(File, "tensor {name} is {dtype}, not F32, F16 or BF16"))?;
+            if OTHER_MEDIA.iter().any(|part| name.contains(part)) {
+                continue;
+            }
+            let name = name.replace("language_model.", "");
             ensure!(!shape.contains(&0), File, "tensor {name} is empty: its shape is {shape:?}");
             ensure!(!self.contains(&name), File, "tensor {name} is also in another file of the checkpoint");
-            let columns = shape.last().copied().unwrap_or(1);
-            let count = shape.iter().product::<usize>() / columns;
             let offset = start + data_offsets.0 as u64;
-            let rows = Rows::new(snapshot.shard.clone(), &name, offset, format, count, columns);
-            self.tensors.insert(name, (shape.clone(), rows));
+            self.tensors
+                .insert(name, Entry { dtype: *dtype, shape: shape.clone(), shard: snapshot.shard.clone(), offset });
         }
         self.snapshots.push(snapshot);
         Ok(())
@@ -90,14 +103,48 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// Removes a tensor, which must have `shape` (slowest axis first).
-    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Rows> {
-        let (found, rows) = self.tensors.remove(name).ok_or_else(|| error!(File, "tensor {name} is missing"))?;
-        ensure!(found == shape, File, "tensor {name} has shape {found:?}, but config.json implies {shape:?}");
-        Ok(rows)
+    pub fn discard(&mut self, start: &str) {
+        self.tensors.retain(|name, _| !name.starts_with(start));
     }
 
-    /// Fails if a weight was left out, since the converted model would then compute something else.
+    fn remove(&mut self, name: &str, shape: &[usize]) -> Result<Entry> {
+        let entry = self.tensors.remove(name).ok_or_else(|| error!(File, "tensor {name} is missing"))?;
+        let found = &entry.shape;
+        ensure!(found == shape, File, "tensor {name} has shape {found:?}, but config.json implies {shape:?}");
+        Ok(entry)
+    }
+
+    /// Removes a tensor of weights, which must have `shape` (slowest axis first).
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        let Entry { dtype, shard, offset, .. } = self.remove(name, shape)?;
+        let mut scales = None;
+        let format = match (dtype, shape, self.fp8_block) {
+            (Dtype::F32, ..) => Format::F32,
+            (Dtype::F16, ..) => Format::F16,
+            (Dtype::BF16, ..) => Format::BF16,
+            (Dtype::F8_E4M3, &[rows, columns], Some(block)) => {
+                let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+                scales = Some((self.take(&format!("{name}_scale_inv"), &blocks)?.rows, block));
+                Format::F8_E4M3
+            }
+            _ => return Err(error!(File, "tensor {name} is {dtype}, not F32, F16 or BF16")),
+        };
+        let columns = shape.last().copied().unwrap_or(1);
+        Ok(Stored {
+            rows: Rows::new(shard, name, offset, format, shape.iter().product::<usize>() / columns, columns),
+            scales,
+        })
+    }
+
+    /// The same for a tensor of bytes, as rows of `columns`.
+    pub fn take_bytes(&mut self, name: &str, shape: &[usize], columns: usize) -> Result<Rows> {
+        let Entry { dtype, shard, offset, .. } = self.remove(name, shape)?;
+        ensure!(dtype == Dtype::U8, File, "tensor {name} is {dtype}, not U8");
+        // They are never decoded, so any format of one byte serves.
+        Ok(Rows::new(shard, name, offset, Format::F8_E4M3, shape.iter().product::<usize>() / columns, columns))
+    }
+
+    /// Fails if a tensor is left.
     pub fn finish(self) -> Result<()> {
         // Old checkpoints store the rotary frequencies, which follow from the config.
         match self.tensors.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {

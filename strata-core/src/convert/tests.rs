@@ -1,5 +1,9 @@
 //! Small made-up checkpoints, converted and read back.
 
+mod families;
+mod tokenizers;
+
+use std::collections::HashMap;
 use std::fs;
 
 use ::safetensors::tensor::{Dtype, TensorView, serialize_to_file};
@@ -7,7 +11,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, Rows};
+use crate::quant::decode;
 
 /// Roughly normal values.
 fn weights(count: usize, seed: usize) -> Vec<f32> {
@@ -155,10 +160,10 @@ fn a_checkpoint_that_would_convert_wrongly_is_refused_by_name() {
     let refusal = |folder: &TempDir| converted(folder, Precision::Q8_0).unwrap_err().to_string();
     for (key, value, expected) in [
         ("model_type", json!("gpt2"), "config.json: the architecture gpt2 cannot be converted"),
-        ("rope_parameters", json!({"rope_type": "yarn"}), "the RoPE scaling yarn is not supported"),
-        ("rope_scaling", json!({"type": "linear", "factor": 2}), "the RoPE scaling linear is not supported"),
+        ("rope_parameters", json!({"rope_type": "dynamic"}), "the RoPE scaling dynamic is not supported"),
+        ("rope_scaling", json!({"type": "linear"}), "the RoPE scaling linear has no positive factor"),
         ("rope_scaling", json!({"factor": 2}), "rope_scaling.factor is not supported"),
-        ("rope_parameters", json!({"partial_rotary_factor": 0.5}), "rope_parameters.partial_rotary_factor"),
+        ("rope_parameters", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor is 0.5"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor is 0.5"),
         ("sliding_window", json!(16), "sliding_window is 16"),
         ("final_logit_softcapping", json!(30.0), "final_logit_softcapping is 30"),
@@ -168,7 +173,7 @@ fn a_checkpoint_that_would_convert_wrongly_is_refused_by_name() {
         ("model_type", json!("llama"), "embedding_multiplier is 12"),
         ("intermediate_size", json!(64), "input_linear.weight has shape [3, 64, 256], but config.json implies"),
         ("num_hidden_layers", json!(2), "model.layers.1.input_layernorm.weight is missing"),
-        ("num_hidden_layers", json!(0), "has no place in this architecture"),
+        ("num_hidden_layers", json!(0), "num_hidden_layers is 0"),
     ] {
         let message = refusal(&checkpoint(|config| config[key] = value).0);
         assert!(message.contains(expected), "{message}");
@@ -185,7 +190,7 @@ fn a_checkpoint_that_would_convert_wrongly_is_refused_by_name() {
     assert!(refusal(&folder).contains("output_norm.weight has a weight that is not finite"));
 
     // As after `git clone` without LFS.
-    for name in ["tokenizer.json", "0.safetensors"] {
+    for name in ["0.safetensors", "tokenizer.json"] {
         fs::write(folder.path().join(name), "version https://git-lfs.github.com/spec/v1\nsize 9\n").unwrap();
         assert!(refusal(&folder).contains(&format!("{name}: this is a Git LFS pointer")), "{}", refusal(&folder));
     }
@@ -255,7 +260,7 @@ fn qwen3_checkpoints_convert_to_the_files_that_the_oracle_checks() {
             "rms_norm_eps": 1e-6, "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 3,
             "moe_intermediate_size": 32, "norm_topk_prob": true, "mlp_only_layers": [], "decoder_sparse_step": 1,
         });
-        let words = json!({"type": "Split", "pattern": {"Regex": vocabulary::QWEN2_PATTERN}, "behavior": "Isolated"});
+        let words = json!({"type": "Split", "pattern": {"Regex": pre_tokenizer::QWEN2}, "behavior": "Isolated"});
         let tokenizer = json!({
             "model": {"vocab": {"a": 0}, "merges": []},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, {"type": "ByteLevel", "use_regex": false}]},
