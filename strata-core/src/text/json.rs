@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::Value;
 
 /// The most bytes of a level's indentation, or of a separator.
-pub const MAX_INDENT: usize = 16;
+pub const MAX_INDENT: usize = 64;
 
 /// The options of `json.dumps` that bear on the layout.
 pub struct Style<'a> {
@@ -17,6 +17,15 @@ pub struct Style<'a> {
 /// One line, with a space after each comma and colon.
 pub fn to_json(value: &Value) -> String {
     Style { indent: None, item_separator: ", ", key_separator: ": " }.dump(value)
+}
+
+/// Python gives an exponent its sign, and at least two digits.
+pub fn float_repr(value: f64) -> String {
+    let text = format!("{value:?}").to_lowercase();
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
 }
 
 impl Style<'_> {
@@ -31,6 +40,9 @@ impl Style<'_> {
             Value::Array(items) if !items.is_empty() => (["[", "]"], &mut items.iter().map(|item| (None, item))),
             Value::Object(fields) if !fields.is_empty() => {
                 (["{", "}"], &mut fields.iter().map(|(key, item)| (Some(key), item)))
+            }
+            Value::Number(number) if let Some(float) = number.as_f64().filter(|_| number.is_f64()) => {
+                return out.write_all(float_repr(float).as_bytes());
             }
             _ => return Ok(serde_json::to_writer(out, value)?),
         };

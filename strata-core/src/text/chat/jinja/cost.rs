@@ -2,6 +2,7 @@
 
 use minijinja::{Error, ErrorKind, State, Value};
 
+use super::python::is_space;
 use super::size::{self, ITEM_BYTES, charge};
 use crate::text::json::MAX_INDENT;
 
@@ -37,10 +38,11 @@ pub fn charge_call(state: &State, name: &str, subject: &Value, arguments: &[Valu
         }
         "map" | "select" | "reject" | "selectattr" | "rejectattr" => count() * argument_bytes,
         "trim" | "strip" | "lstrip" | "rstrip" => size.bytes * argument_bytes.max(1),
-        "split" | "lines" | "splitlines" => {
-            let pieces = match first.and_then(Value::as_str) {
+        "split" | "rsplit" | "lines" | "splitlines" => {
+            let by_keyword = first.filter(|first| first.is_kwargs()).and_then(|first| first.get_attr("sep").ok());
+            let pieces = match by_keyword.as_ref().or(first).and_then(Value::as_str) {
                 Some(separator) => text.matches(separator).count(),
-                None => text.matches(char::is_whitespace).count(),
+                None => text.matches(is_space).count(),
             };
             size.bytes + pieces * 2 * ITEM_BYTES
         }
@@ -51,6 +53,8 @@ pub fn charge_call(state: &State, name: &str, subject: &Value, arguments: &[Valu
         // With a start, it may join text or lists, and copies them each time.
         "sum" if !arguments.is_empty() => count() * (size.bytes + argument_bytes),
         "format" => format_bytes(&subject.to_string(), argument_bytes)?,
+        // These may write six bytes for one.
+        "escape" | "e" | "forceescape" | "xmlattr" | "urlencode" | "urlize" => 6 * size.bytes,
         "tojson" if arguments.is_empty() => size.bytes,
         "tojson" | "pprint" => size.bytes + size.bytes / ITEM_BYTES * size.depth * MAX_INDENT,
         // MiniJinja would divide by zero.

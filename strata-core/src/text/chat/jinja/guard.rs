@@ -6,6 +6,7 @@ use minijinja::machinery::{Instruction, Instructions};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::cost::{self, CHEAP_FILTERS, CHEAP_TESTS};
+use super::python::is_float;
 use super::size;
 use crate::text::Cancellation;
 
@@ -15,6 +16,8 @@ const CHARGE_TEXT: &str = "strata_charge_text";
 const CHARGE_CALL: &str = "strata_charge_call";
 const CHECK_STORABLE: &str = "strata_check_storable";
 const IS_OBJECT: &str = "strata_is_object";
+const NEEDS_TEXT: &str = "strata_needs_text";
+const PERCENT_FORMAT: &str = "strata_percent_format";
 const BOUNDED: &str = "strata_bounded";
 /// Has a test or a filter looked up by its name, as the template's own take the numbered places.
 const BY_NAME: u8 = u8::MAX;
@@ -41,8 +44,25 @@ pub fn register(environment: &mut Environment, cancellation: &Cancellation) {
         cost::charge_call(state, name, &subject, &operands.collect::<Vec<_>>()).map(|()| true)
     });
     environment.add_test(CHECK_STORABLE, |value: &Value| size::check_storable(value).map(|()| true));
+    environment.add_test(NEEDS_TEXT, |state: &State, value: &Value| match is_object(value) {
+        true => size::charge(state, size::of(state, value)?.bytes).map(|()| true),
+        false => Ok(is_float(value)),
+    });
     environment.add_test(IS_OBJECT, is_object);
     environment.add_filter(BOUNDED, size::bounded);
+    environment.add_filter(PERCENT_FORMAT, percent_format);
+}
+
+/// `pattern % values`, which MiniJinja has only as a filter.
+fn percent_format(state: &mut State, pattern: &Value, values: &Value) -> Result<Value, Error> {
+    let mut operands = vec![pattern.clone()];
+    if values.is_tuple() {
+        operands.extend(values.try_iter()?)
+    } else {
+        operands.push(values.clone())
+    }
+    cost::charge_call(state, "format", pattern, &operands[1..])?;
+    state.apply_filter("format", &operands)
 }
 
 fn is_object(value: &Value) -> bool {
@@ -94,7 +114,12 @@ impl Guarded<'_> {
             Eq | Ne | Gt | Gte | Lt | Lte => self.test_top(CHARGE_VALUE),
             In | CompareAndPreserve(_) => self.test_top_two(CHARGE_VALUE, CHARGE_VALUE),
             GetItem => self.test_top_two(CHARGE_VALUE, CHARGE_TEXT),
-            StringConcat => self.test_top_two(CHARGE_OBJECT, CHARGE_OBJECT),
+            StringConcat => (0..2).for_each(|_| self.swap_in_text()),
+            Rem => {
+                let own = self.0.len() as u32 + 8;
+                self.0.extend([Swap, DupTop, PerformTest("string", Some(1), BY_NAME), JumpIfFalse(own - 1), Swap]);
+                self.0.extend([ApplyFilter(PERCENT_FORMAT, Some(2), BY_NAME), Jump(own + 1), Swap]);
+            }
             Emit => self.test_top(CHARGE_OBJECT),
             SetAttr(_) => self.test_second(CHECK_STORABLE),
             ApplyFilter(name, count, _) if !CHEAP_FILTERS.contains(&name) => self.charge_call(name, count),
@@ -114,6 +139,14 @@ impl Guarded<'_> {
             self.0.extend(test);
             self.0.extend([JumpIfFalse(end as u32), ApplyFilter(BOUNDED, Some(1), BY_NAME)]);
         }
+    }
+
+    /// Swaps the two operands, after making text of the top one if MiniJinja would not write it as Python does.
+    fn swap_in_text(&mut self) {
+        use Instruction::*;
+        let end = self.0.len() as u32 + 4;
+        self.0.extend([DupTop, PerformTest(NEEDS_TEXT, Some(1), BY_NAME), JumpIfFalse(end)]);
+        self.0.extend([ApplyFilter("string", Some(1), BY_NAME), Swap]);
     }
 
     fn test_top(&mut self, name: &'static str) {

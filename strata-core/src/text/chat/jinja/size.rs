@@ -110,7 +110,7 @@ fn total_size<'a>(items: impl Iterator<Item = &'a Value>) -> Size {
 }
 
 /// MiniJinja does not export the types of these objects.
-fn is_of_type(value: &Value, name: &str) -> bool {
+pub fn is_of_type(value: &Value, name: &str) -> bool {
     value.as_object().is_some_and(|object| object.type_name().ends_with(name))
 }
 

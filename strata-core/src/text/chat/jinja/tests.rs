@@ -37,6 +37,18 @@ const READS: [&str; 14] = [
     "raise_exception(x)",
 ];
 
+/// `fixtures/make_templates.py` has transformers write the expected texts. Null stands for an error.
+#[test]
+fn templates_render_as_in_transformers() {
+    let fixture = std::fs::read(strata_sim::repository().join("fixtures/templates.json")).unwrap();
+    let fixture: serde_json::Value = serde_json::from_slice(&fixture).unwrap();
+    for (source, expected) in fixture["templates"].as_object().unwrap() {
+        let variables = fixture["variables"].as_object().unwrap().iter().map(|(name, value)| (name.as_str(), value));
+        let rendered = Program::compile(source).unwrap().render([].into_iter(), variables, &Cancellation::default());
+        assert_eq!(rendered.as_deref().ok(), expected.as_str(), "{source}: {rendered:?}");
+    }
+}
+
 #[test]
 fn every_line_end_is_read_as_jinja_reads_it() {
     assert_eq!(render("a\r\nb\rc{{ 'd\r\ne\\r' }}").unwrap(), "a\nb\ncd\ne\r");
@@ -132,6 +144,19 @@ fn one_operation_cannot_take_all_the_memory_or_time() {
         "([[1]] * 99999) | sum(start=[])",
         "range(99999) | select('in', [0] * 99999)",
         "strftime_now('%255d' * 999999)",
+        "'%9999999999s' % 'a'",
+        "('%(a)s' * 99999) % {'a': text}",
+        "('{a}' * 99999).format_map({'a': text})",
+        "text.rsplit(sep='a')",
+        "'a'.zfill(9999999999)",
+        "'a' | center(9999999999)",
+        "'\t'.expandtabs(9999999999)",
+        "('a\n' * 999999) | indent(9999)",
+        "text | wordwrap(1, wrapstring=text)",
+        "('www.a ' * 9999) | urlize(target=text)",
+        "[1] | batch(linecount=9999999999, fill_with=0)",
+        "dict.fromkeys(text)",
+        "lipsum(9999999999)",
     ];
     for expression in expressions {
         assert_refused(&format!("{{% set text = 'a' * 9999999 %}}{{{{ {expression} }}}}"), TOO_MUCH_WORK);
@@ -142,6 +167,7 @@ fn one_operation_cannot_take_all_the_memory_or_time() {
     }
     assert_refused("{% for a in range(99999) %}{% for b in range(99999) %}x{% endfor %}{% endfor %}", TOO_MUCH_WORK);
     assert_refused("{{ 'a' | map(*['map'] * 999999) }}", "too many arguments");
+    assert_refused("{{ cycler(namespace()) }}", "strings or numbers");
     assert_refused("{{ debug() }}", "unknown");
     assert_refused("{% for _ in [1] %}{{ loop.cycle() }}{% endfor %}", "missing argument");
 }
