@@ -13,10 +13,9 @@ use crate::decode::Sampling;
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::os::read_text;
-use crate::text::{Cancellation, Chat, Language, Prompt, Template, Tokenizer};
+use crate::text::{Cancellation, Chat, Language, Prompt, TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Template, Tokenizer};
 use crate::{Config, Result};
 
-const TEMPLATE_KEY: &str = "tokenizer.chat_template";
 const MOST_TEMPLATE_BYTES: u64 = 1 << 20;
 /// For a model whose file suggests none.
 const DEFAULT_TEMPERATURE: f32 = 0.7;
@@ -136,8 +135,9 @@ impl ModelInfo {
         let chat = with_thinking.is_some() || without.is_some();
         let mentions = |word: &str| chat && self.chat_template.as_ref().is_some_and(|source| source.contains(word));
         let thinking_switch = with_thinking != without;
-        let thinking = thinking_switch || mentions("</think>") || mentions("<think>");
-        Capabilities { chat, tools: mentions("tools"), thinking, thinking_switch, images: false }
+        let thinking = thinking_switch || mentions(self.language.reasoning_end()) || mentions("<think>");
+        let tools = mentions("tools") || chat && self.keys.contains_key(TOOLS_TEMPLATE_KEY);
+        Capabilities { chat, tools, thinking, thinking_switch, images: false }
     }
 
     pub(super) fn sampling(&self, seed: u64) -> Sampling {
@@ -172,7 +172,7 @@ impl ModelInfo {
                 self.language.render_until(&self.chat(request, conversation), cancellation)?
             }
             Source::Text(text) => {
-                Prompt { text: text.into(), tokens: tokenizer.encode_prompt_until(text, cancellation)? }
+                Prompt { text: text.into(), tokens: tokenizer.encode_prompt_until(text, None, cancellation)? }
             }
             Source::Tokens(tokens) => Prompt { text: tokenizer.decode(tokens, true)?, tokens: tokens.into() },
         })
@@ -189,6 +189,9 @@ pub(super) fn choose_template(gguf: &mut Gguf, config: &Config, settings: &Setti
         (None, None) => return Ok(Template::from_gguf(gguf)),
     };
     ensure!(!source.trim().is_empty(), Config, "chat_template is empty");
+    if gguf.has(TOOLS_TEMPLATE_KEY) {
+        gguf.replace_key(TOOLS_TEMPLATE_KEY, source.clone().into());
+    }
     gguf.replace_key(TEMPLATE_KEY, source.into());
     Template::from_gguf(gguf).map(Ok).map_err(|cause| error!(Config, "chat_template cannot replace that of {cause}"))
 }

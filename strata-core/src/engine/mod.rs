@@ -227,7 +227,7 @@ impl Engine {
     }
 
     fn enqueue(&self, scope: Scope, prompt: Vec<u32>, task: Task) -> Result<()> {
-        let turn_ends = (1..=prompt.len()).filter(|&end| self.tokenizer().is_end(prompt[end - 1])).collect();
+        let turn_ends = (1..=prompt.len()).filter(|&end| self.tokenizer().ends_turn(prompt[end - 1])).collect();
         self.inner.thread.queue.push(Job { scope, prompt, turn_ends, task })
     }
 }

@@ -92,11 +92,11 @@ impl Engine {
         let (tokens, echo) = match source {
             Source::Chat(conversation) => {
                 let chat = Chat { context: Some(self.plan().context), ..self.info().chat(request, conversation) };
-                let (tokens, reply) = self.language().chat_until(&chat, &rules, cancellation)?;
+                let (tokens, reply) = self.language().chat_until(&chat, &rules, None, cancellation)?;
                 return Ok((tokens, reply, if request.echo { chat.prefill()? } else { String::new() }));
             }
             Source::Text(text) => {
-                (self.tokenizer().encode_prompt_until(text, cancellation)?, request.echo.then(|| text.to_owned()))
+                (self.tokenizer().encode_prompt_until(text, None, cancellation)?, request.echo.then(|| text.to_owned()))
             }
             Source::Tokens(tokens) if request.echo => {
                 self.check_prompt(tokens, 0)?;

@@ -1,8 +1,5 @@
 //! How a model marks the parts of a reply. The tokenizer, the reply's parser, the grammar and the template's
-//! fallbacks all read this one description.
-//!
-//! A new family adds an entry to [`FORMATS`]. If it writes a call in a new way, it also adds a [`CallSyntax`], with a
-//! file in `calls/`.
+//! fallbacks all read this one description. Each family's is in `families.rs`.
 
 #[derive(Clone, Copy)]
 pub struct Tags {
@@ -19,6 +16,8 @@ pub enum Opening {
     SpacedAnswer,
     Reasoning,
     WithinReasoning,
+    /// Right after the reasoning's closing tag.
+    AfterReasoning,
     /// After this much of the answer.
     WithinAnswer(String),
 }
@@ -26,99 +25,119 @@ pub enum Opening {
 /// How one call is written.
 #[derive(Clone, Copy)]
 pub enum CallSyntax {
-    /// `{"name": NAME, "arguments": {KEY: VALUE}}`.
-    Json,
+    /// `{"name": NAME, "arguments": {KEY: VALUE}}`, with this key for the arguments.
+    Json(&'static str),
     /// `<function=NAME><parameter=KEY>VALUE</parameter></function>`.
     Xml,
+    /// The name, and then each key and each value between tags.
+    Pairs(&'static PairTags),
+    /// The name, and then one object of arguments.
+    Named(&'static Header),
+}
+
+/// Strings stand bare between these, and other values as JSON. A reader forgives the white space at their ends.
+pub struct PairTags {
+    pub name: Tags,
+    pub key: Tags,
+    pub string_open: &'static str,
+    pub json_open: &'static str,
+    pub value_close: &'static str,
+    pub call_close: &'static str,
+}
+
+/// What stands around a tool's name, before its arguments.
+pub struct Header {
+    /// Those of these that a reader finds before the name, in this order, are no part of it.
+    pub before: &'static [&'static str],
+    pub after: &'static str,
+    /// A regular expression for all that the model may write in place of `after`.
+    pub after_pattern: &'static str,
+    pub notation: Notation,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Notation {
+    Json,
+    /// JSON with bare keys, and with strings unescaped between two `<|"|>`.
+    Gemma,
 }
 
 /// How a model was trained to write its calls: `open`, the calls with `separator` between them, and `close`.
 pub struct CallLayout {
     pub syntax: CallSyntax,
     pub open: &'static str,
-    pub separator: &'static str,
+    /// A model without one makes a single call in a turn.
+    pub separator: Option<&'static str>,
     pub close: &'static str,
 }
 
+/// The ids that the calls in a history must have.
+#[derive(Clone, Copy)]
+pub enum CallIds {
+    Any,
+    /// Nine letters or digits, and no two alike.
+    NineCharacters,
+    /// `functions.NAME:NUMBER`, counting through the conversation.
+    Numbered,
+}
+
 pub struct ReplyFormat {
-    /// What gives the format away, in a chat template or as a token.
-    pub sign: &'static str,
+    /// What gives the format away, if all of it is in a chat template or else among the tokens.
+    pub signs: &'static [&'static str],
     pub reasoning: Tags,
-    /// Stands between the reasoning and an answer that a grammar shapes.
+    /// What the model writes before the opening tag of its reasoning, just within both tags, and after the closing one.
+    pub lead: &'static str,
+    pub padding: &'static str,
     pub gap: &'static str,
+    pub answer_open: &'static str,
+    /// The reply is a series of Harmony messages, each with a header that says what it is.
+    pub has_headers: bool,
+    /// Markers that are no text even within an answer.
+    pub breaks: &'static [&'static str],
     /// What the grammar enforces, and what a prompt shows if its template cannot.
     pub calls: CallLayout,
     /// The markers that the parser takes for the start of a call, and the syntaxes that it reads. Models slip into
     /// the forms of their relatives, so these may go beyond `calls`.
     pub call_openers: &'static [&'static str],
     pub call_syntaxes: &'static [CallSyntax],
-    pub call_closer: &'static str,
+    /// What may follow a call and is no text.
+    pub call_closers: &'static [&'static str],
+    /// The model usually writes a call without an opener, as the whole answer.
+    pub has_bare_calls: bool,
+    /// The other markers that a call holds.
+    pub call_markers: &'static [&'static str],
+    pub call_ids: CallIds,
     pub result: Tags,
-    /// A file names only one end token, but the model ends a reply with any of these.
+    /// The assistant's turn, where a template may close it after a result and then open no other.
+    pub turn: Option<Tags>,
+    /// The tokens that end a reply in this family alone.
     pub end_tokens: &'static [&'static str],
 }
 
-/// Qwen 3 and most other models.
-const HERMES: ReplyFormat = ReplyFormat {
-    sign: "<tool_call>",
-    reasoning: Tags { open: "<think>", close: "</think>" },
-    gap: "\n\n",
-    calls: CallLayout {
-        syntax: CallSyntax::Json,
-        open: "<tool_call>\n",
-        separator: "\n</tool_call>\n<tool_call>\n",
-        close: "\n</tool_call>",
-    },
-    call_openers: &["<tool_call>", "<|tool_call|>"],
-    call_syntaxes: &[CallSyntax::Json, CallSyntax::Xml],
-    call_closer: "</tool_call>",
-    result: Tags { open: "<tool_response>", close: "</tool_response>" },
-    end_tokens: &["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>"],
-};
-
-/// Qwen 3.5 and later.
-const QWEN_XML: ReplyFormat =
-    ReplyFormat { sign: "<function=", calls: CallLayout { syntax: CallSyntax::Xml, ..HERMES.calls }, ..HERMES };
-
-/// Granite 3, which writes one JSON list of calls.
-const GRANITE: ReplyFormat = ReplyFormat {
-    sign: "<|tool_call|>",
-    calls: CallLayout { syntax: CallSyntax::Json, open: "<|tool_call|>[", separator: ", ", close: "]" },
-    ..HERMES
-};
-
-/// The most particular comes first.
-static FORMATS: [ReplyFormat; 3] = [QWEN_XML, GRANITE, HERMES];
+/// A file names only one or two end tokens, but a model ends a reply with any of these that it has.
+const END_TOKENS: [&str; 12] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "</s>",
+    "<eos>",
+    "<turn|>",
+    "<end_of_turn>",
+    "<|EOT|>",
+    "[EOS]",
+    "<｜end▁of▁sentence｜>",
+];
 
 impl ReplyFormat {
-    /// The most particular format that the template shows, or else the commonest that the vocabulary has a token for.
-    pub fn find(template: &str, vocabulary: &[String]) -> &'static Self {
-        let in_template = FORMATS.iter().find(|format| template.contains(format.sign));
-        let in_vocabulary = || FORMATS.iter().rfind(|format| vocabulary.iter().any(|name| name == format.sign));
-        in_template.or_else(in_vocabulary).unwrap_or(&HERMES)
-    }
-
     /// The markers that a reply may hold. They show in it even if they are control tokens.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {
-        [self.reasoning.open, self.reasoning.close, self.call_closer]
-            .into_iter()
-            .chain(self.call_openers.iter().copied())
+        let lists = [self.breaks, self.call_openers, self.call_closers, self.call_markers];
+        [self.reasoning.open, self.reasoning.close].into_iter().chain(lists.into_iter().flatten().copied())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_template_decides_and_then_the_vocabulary() {
-        let find = |template, tokens: &[&str]| {
-            ReplyFormat::find(template, &Vec::from_iter(tokens.iter().map(|name| name.to_string()))).sign
-        };
-        assert_eq!(find("<tool_call><function=", &["<|tool_call|>"]), QWEN_XML.sign);
-        assert_eq!(find("<tool_call>", &["<|tool_call|>"]), HERMES.sign);
-        assert_eq!(find("", &["<|tool_call|>"]), GRANITE.sign);
-        assert_eq!(find("", &["<|tool_call|>", "<tool_call>"]), HERMES.sign);
-        assert_eq!(find("", &[]), HERMES.sign);
+    pub fn is_end_token(&self, name: &str) -> bool {
+        END_TOKENS.contains(&name) || self.end_tokens.contains(&name)
     }
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod cancel;
 mod chat;
+mod families;
 mod format;
 mod grammar;
 mod json;
@@ -23,11 +24,15 @@ use grammar::{Grammar, GrammarCompiler};
 use reply::Parser;
 pub use reply::{Part, Reply};
 use stack::with_large_stack;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{ScopeId, Tokenizer};
 use tools::Signature;
 
 use crate::Result;
 use crate::chat::ToolChoice;
+
+pub const TEMPLATE_KEY: &str = "tokenizer.chat_template";
+/// Some files have another template for chats with tools.
+pub const TOOLS_TEMPLATE_KEY: &str = "tokenizer.chat_template.tool_use";
 
 /// What a request demands of the reply.
 #[derive(Debug, Clone, Default)]
@@ -65,26 +70,38 @@ impl Language {
         &self.tokenizer
     }
 
+    /// What ends the model's reasoning. A template that provides for reasoning holds it.
+    pub fn reasoning_end(&self) -> &'static str {
+        self.tokenizer.format.reasoning.close
+    }
+
     /// The prompt that asks for the assistant's next turn.
     pub fn render_until(&self, chat: &Chat, cancellation: &Cancellation) -> Result<Prompt> {
         chat.callable_tools()?;
-        Ok(self.template()?.render(chat, &self.tokenizer, cancellation)?.prompt)
+        Ok(self.template()?.render(chat, &self.tokenizer, None, cancellation)?.prompt)
     }
 
-    /// A chat's prompt, and the reader of the reply to it.
-    pub fn chat_until(&self, chat: &Chat, rules: &Rules, cancellation: &Cancellation) -> Result<(Vec<u32>, Reply)> {
+    /// A chat's prompt, and the reader of the reply to it. What `scope` has sent before is not tokenized again.
+    pub fn chat_until(
+        &self,
+        chat: &Chat,
+        rules: &Rules,
+        scope: Option<&ScopeId>,
+        cancellation: &Cancellation,
+    ) -> Result<(Vec<u32>, Reply)> {
         let tools = chat.callable_tools()?;
-        let rendered = self.template()?.render(chat, &self.tokenizer, cancellation)?;
+        let rendered = self.template()?.render(chat, &self.tokenizer, scope, cancellation)?;
         let must_call = chat.tool_choice.requires_call();
         let is_shaped = must_call || rules.constraint.is_some();
         let opening = match rendered.opening {
             Opening::WithinAnswer(_) if must_call => Opening::Answer,
             opening => opening,
         };
+        let may_reason = is_shaped && rendered.may_reason;
         let limits_calls = chat.allowed_names().is_some();
         let grammar = if is_shaped {
             let constraint = rules.constraint.as_ref().filter(|_| !must_call);
-            Some(self.shaping_grammar(chat, &tools, constraint, &opening, cancellation)?)
+            Some(self.shaping_grammar(chat, &tools, constraint, &opening, may_reason, cancellation)?)
         } else if limits_calls || tools.iter().any(|tool| tool.strict) {
             let mut definitions = grammar::Rules::default();
             let start = self.tokenizer.format.free_reply_grammar(&mut definitions, &tools)?;
@@ -94,7 +111,10 @@ impl Language {
         };
         let mut parser = Parser::for_chat(self.tokenizer.format, tools, &opening, is_shaped);
         parser.limits_calls = limits_calls;
-        let reply = Reply::new(self.tokenizer.clone(), parser, grammar, rules, chat.single_call)?;
+        let mut reply = Reply::new(self.tokenizer.clone(), parser, grammar, rules, chat.single_call)?;
+        if may_reason {
+            reply.allow_reasoning()?;
+        }
         Ok((rendered.prompt.tokens, reply))
     }
 
@@ -105,6 +125,7 @@ impl Language {
         tools: &[Signature],
         constraint: Option<&Constraint>,
         opening: &Opening,
+        may_reason: bool,
         cancellation: &Cancellation,
     ) -> Result<Grammar> {
         let format = self.tokenizer.format;
@@ -112,8 +133,13 @@ impl Language {
         let several = !chat.single_call && !matches!(chat.tool_choice, ToolChoice::Named(_));
         let may_call = !tools.is_empty() && !matches!(opening, Opening::WithinAnswer(_));
         let calls = may_call.then(|| format.calls.grammar(&mut definitions, tools, several)).transpose()?;
-        let gap = if matches!(opening, Opening::Reasoning | Opening::WithinReasoning) { format.gap } else { "" };
-        let start = grammar::start(&mut definitions, gap, *opening == Opening::SpacedAnswer, constraint, calls)?;
+        let (gap, lead) = match opening {
+            Opening::Answer if !may_reason => ("", format.answer_open),
+            Opening::SpacedAnswer => ("", " "),
+            Opening::WithinAnswer(_) => ("", ""),
+            _ => (format.gap, format.answer_open),
+        };
+        let start = grammar::start(&mut definitions, gap, lead, constraint, calls)?;
         let mut grammar = self.compile(definitions, &start, cancellation)?;
         if let Opening::WithinAnswer(begun) = opening {
             grammar.skip(begun)?;
@@ -125,7 +151,7 @@ impl Language {
     pub fn completion_until(&self, rules: &Rules, cancellation: &Cancellation) -> Result<Reply> {
         let compile = |constraint| {
             let mut definitions = grammar::Rules::default();
-            let start = grammar::start(&mut definitions, "", false, Some(constraint), None)?;
+            let start = grammar::start(&mut definitions, "", "", Some(constraint), None)?;
             self.compile(definitions, &start, cancellation)
         };
         let grammar = rules.constraint.as_ref().map(compile).transpose()?;

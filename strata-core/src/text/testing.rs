@@ -23,11 +23,18 @@ pub const PLAIN_TEMPLATE: &str =
 
 /// Token `n` below 256 is the byte `n`.
 pub fn keys(template: &str) -> Writer {
+    keys_with(template, [])
+}
+
+/// With further control tokens.
+pub fn keys_with<'a>(template: &str, control: impl IntoIterator<Item = &'a str>) -> Writer {
     let mut names: Vec<String> = (0..=255).map(byte_name).chain(MERGES.map(|merge| merge.replace(' ', ""))).collect();
     let first_control = names.len() as u32;
-    let types =
+    let mut types =
         [vec![1; names.len()], vec![3; CONTROL.len()], vec![4; MARKERS.len() + ADDED_TEXT.len()], vec![5]].concat();
     names.extend(CONTROL.iter().chain(&MARKERS).chain(&ADDED_TEXT).chain(&["[PAD]"]).map(|name| name.to_string()));
+    names.extend(control.into_iter().map(String::from));
+    types.resize(names.len(), 3);
     let mut writer = Writer::default();
     writer
         .key("tokenizer.ggml.model", "gpt2")
@@ -78,7 +85,7 @@ impl Language {
     }
 
     pub fn chat(&self, chat: &Chat, rules: &Rules) -> Result<(Vec<u32>, Reply)> {
-        self.chat_until(chat, rules, &Cancellation::default())
+        self.chat_until(chat, rules, None, &Cancellation::default())
     }
 
     /// The reader of a reply that has no rules.

@@ -46,6 +46,7 @@ struct Answer {
     has_chunks: bool,
     call_count: usize,
     token_count: usize,
+    last_token: Option<u32>,
     characters_scored: usize,
 }
 
@@ -170,11 +171,15 @@ impl Response {
             Event::Token(token) => {
                 let tokenizer = self.engine.tokenizer();
                 let is_echoed = self.scores_prompt && answer.token_count < answer.prompt_tokens;
+                // An echo lacks the spaces that the tokenizer adds.
+                let previous = answer.last_token.replace(token.id);
+                let bytes =
+                    if is_echoed { tokenizer.bytes_after(previous, token.id) } else { tokenizer.bytes(token.id) };
                 if is_echoed || !tokenizer.is_end(token.id) {
                     answer.tokens.push(Scored { token: token.clone(), offset: answer.characters_scored });
                 }
                 if !(is_echoed && answer.token_count == 0 && self.hidden_starts[answer.index / self.answers_each]) {
-                    answer.characters_scored += spell(tokenizer, token.id).chars().count();
+                    answer.characters_scored += String::from_utf8_lossy(bytes).chars().count();
                 }
                 answer.token_count += 1;
             }

@@ -11,12 +11,12 @@ use crate::text::grammar::{Layout, Rules, literal, schema_rule};
 use crate::text::json::to_json;
 use crate::text::tools::{Signature, new_call};
 
-pub fn write(name: &str, arguments: &Value) -> String {
-    to_json(&json!({"name": name, "arguments": arguments}))
+pub fn write(key: &str, name: &str, arguments: &Value) -> String {
+    to_json(&json!({"name": name, key: arguments}))
 }
 
-pub fn grammar(rules: &mut Rules, tool: &Signature) -> Result<String> {
-    let head = literal(&format!(r#"{{"name": {}, "arguments": "#, literal(&tool.name)));
+pub fn grammar(rules: &mut Rules, key: &str, tool: &Signature) -> Result<String> {
+    let head = literal(&format!(r#"{{"name": {}, "{key}": "#, literal(&tool.name)));
     Ok(format!(r#"{head} {} "}}""#, schema_rule(rules, &tool.schema, Layout::OneLine)?))
 }
 

@@ -17,8 +17,7 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use crate::text::format::ReplyFormat;
-use crate::text::json::to_json;
+use crate::text::format::{PairTags, ReplyFormat, Tags};
 use crate::text::tools::{Signature, listed_types, listed_values};
 
 pub const FUNCTION: &str = "<function=";
@@ -27,14 +26,15 @@ pub const PARAMETER: &str = "<parameter=";
 pub const PARAMETER_END: &str = "</parameter>";
 pub const MAX_NAME_BYTES: usize = 256;
 
-pub fn write(name: &str, arguments: &Value) -> String {
-    let parameter = |(key, value): (&String, &Value)| {
-        let bare = value.as_str().map_or_else(|| to_json(value), str::to_owned);
-        format!("{PARAMETER}{key}>\n{bare}\n{PARAMETER_END}\n")
-    };
-    let parameters: String = arguments.as_object().into_iter().flatten().map(parameter).collect();
-    format!("{FUNCTION}{name}>\n{parameters}{FUNCTION_END}")
-}
+/// How such a call is written. Reading one needs more care than other pairs, as none of its tags is a token.
+pub const TAGS: PairTags = PairTags {
+    name: Tags { open: FUNCTION, close: ">\n" },
+    key: Tags { open: PARAMETER, close: ">\n" },
+    string_open: "",
+    json_open: "",
+    value_close: "\n</parameter>\n",
+    call_close: FUNCTION_END,
+};
 
 /// The first `length` bytes of a text are a call, of which `inner` is all but the closing tags.
 pub struct Closed<'a> {
@@ -44,7 +44,7 @@ pub struct Closed<'a> {
 
 /// A call is over after all its closing tags, or after most of them and the start of the next call.
 pub fn closed_by_last_character<'a>(text: &'a str, format: &ReplyFormat) -> Option<Closed<'a>> {
-    if text.ends_with(format.call_closer) {
+    if text.ends_with(format.call_closers[0]) {
         return closed(text, 3, format);
     }
     let before = text.strip_suffix(FUNCTION)?.trim_end();
@@ -54,7 +54,7 @@ pub fn closed_by_last_character<'a>(text: &'a str, format: &ReplyFormat) -> Opti
 
 /// The end of the reply does for one closing tag.
 pub fn closed_by_end<'a>(text: &'a str, format: &ReplyFormat) -> Option<Closed<'a>> {
-    let ends = [format.call_closer, FUNCTION_END].map(|closer| Some(text.rfind(closer)? + closer.len()));
+    let ends = [format.call_closers[0], FUNCTION_END].map(|closer| Some(text.rfind(closer)? + closer.len()));
     closed(&text[..ends.into_iter().flatten().max()?], 2, format)
 }
 
@@ -62,7 +62,7 @@ pub fn closed_by_end<'a>(text: &'a str, format: &ReplyFormat) -> Option<Closed<'
 pub fn closed<'a>(text: &'a str, closers: usize, format: &ReplyFormat) -> Option<Closed<'a>> {
     let mut inner = text;
     let mut count = 0;
-    for closer in [format.call_closer, FUNCTION_END, PARAMETER_END] {
+    for closer in [format.call_closers[0], FUNCTION_END, PARAMETER_END] {
         if let Some(rest) = inner.trim_end().strip_suffix(closer) {
             inner = rest;
             count += 1;
@@ -148,7 +148,7 @@ fn parameter_tags<'a>(body: &'a str, tool: Option<&Signature>) -> Vec<Tag<'a>> {
 }
 
 /// Strings are written bare and all else as JSON, so only the schema tells `"42"` from `42`.
-fn typed(text: &str, schemas: &[&Value]) -> Value {
+pub fn typed(text: &str, schemas: &[&Value]) -> Value {
     let admitted = |value: &Value| schemas.is_empty() || schemas.iter().any(|schema| admits(schema, value));
     let parse = |text: &str| match text.trim() {
         "True" => Some(true.into()),
@@ -162,6 +162,11 @@ fn typed(text: &str, schemas: &[&Value]) -> Value {
         Some(Value::String(quoted)) if !admitted(&string) => parse(&quoted).filter(admitted).unwrap_or(quoted.into()),
         _ => string,
     }
+}
+
+pub fn admit_only_strings(schemas: &[&Value]) -> bool {
+    !schemas.is_empty()
+        && schemas.iter().all(|schema| listed_types(schema) == ["string"] && listed_values(schema).is_none())
 }
 
 fn admits(schema: &Value, value: &Value) -> bool {

@@ -11,7 +11,7 @@ use super::compact::CompactJson;
 use super::xml::{self, Closed, FUNCTION, FUNCTION_END, MAX_NAME_BYTES, PARAMETER, PARAMETER_END, Tag};
 use super::{Outcome, PartialCall, Reader};
 use crate::text::format::ReplyFormat;
-use crate::text::tools::{Signature, listed_types, listed_values, new_call};
+use crate::text::tools::{Signature, listed_types, new_call};
 
 /// `false` and `False`. Longer text that starts like no other JSON is a string.
 const LONGEST_WORD: usize = 5;
@@ -86,7 +86,7 @@ impl XmlStream {
         };
         let tool = &tools[tool];
         let body = &text[body..];
-        let may_end_here = [FUNCTION_END, self.format.call_closer].iter().any(|closer| text.ends_with(closer));
+        let may_end_here = [FUNCTION_END, self.format.call_closers[0]].iter().any(|closer| text.ends_with(closer));
         if may_end_here && xml::closed(text, 2, self.format).is_some() {
             return None;
         }
@@ -179,14 +179,13 @@ impl Parameter {
 }
 
 fn form_of(start: &str, schemas: &[&Value]) -> Form {
-    let is_string = |schema: &&Value| listed_types(schema) == ["string"] && listed_values(schema).is_none();
     let is_nested = |schema: &&Value| {
         let types = listed_types(schema);
         !types.is_empty() && !types.contains(&"string")
     };
     let start = start.trim();
     match start.chars().next() {
-        _ if !schemas.is_empty() && schemas.iter().all(is_string) => Form::String,
+        _ if xml::admit_only_strings(schemas) => Form::String,
         Some('{' | '[') if !schemas.is_empty() && schemas.iter().all(is_nested) => {
             Form::Json(Default::default(), false)
         }
@@ -206,7 +205,7 @@ fn last_tag(body: &str) -> Option<Tag<'_>> {
 
 /// Whether this could grow into the tags that end a value.
 fn may_close(mut text: &str, format: &ReplyFormat) -> bool {
-    let closers = [PARAMETER_END, FUNCTION_END, format.call_closer];
+    let closers = [PARAMETER_END, FUNCTION_END, format.call_closers[0]];
     for tag in closers.iter().chain(format.call_openers).chain(&[FUNCTION]) {
         text = text.trim_start();
         if tag.starts_with(text) {

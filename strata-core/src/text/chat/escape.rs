@@ -51,18 +51,17 @@ fn map_strings(value: &Value, string: &impl Fn(&str) -> String, key: &impl Fn(&s
 
 /// `starts` do not fall.
 fn escape(text: &str, starts: impl Iterator<Item = usize>) -> String {
-    let mut starts = starts.peekable();
+    let doubled = |text: &str| text.replace(ESCAPE, "\u{FDD0}\u{FDD0}");
     let mut escaped = String::with_capacity(text.len());
-    for (offset, character) in text.char_indices() {
-        escaped.push(character);
-        if character == ESCAPE {
+    let mut copied = 0;
+    for end in starts.map(|start| text.ceil_char_boundary(start + 1)) {
+        if end > copied {
+            escaped += &doubled(&text[copied..end]);
             escaped.push(ESCAPE);
-        }
-        if std::iter::from_fn(|| starts.next_if_eq(&offset)).count() > 0 {
-            escaped.push(ESCAPE);
+            copied = end;
         }
     }
-    escaped
+    escaped + &doubled(&text[copied..])
 }
 
 /// What a template wrote, without the escapes.
@@ -76,16 +75,15 @@ impl Unescaped {
     pub fn new(rendered: &str) -> Self {
         let mut text = String::with_capacity(rendered.len());
         let mut escapes = Vec::new();
-        let mut characters = rendered.chars().peekable();
-        while let Some(character) = characters.next() {
-            if character != ESCAPE {
-                text.push(character);
-                continue;
-            }
-            let run = 1 + std::iter::from_fn(|| characters.next_if_eq(&ESCAPE)).count();
+        let mut rest = rendered;
+        while let Some(start) = rest.find(ESCAPE) {
+            text += &rest[..start];
+            let run = rest[start..].chars().take_while(|&character| character == ESCAPE).count();
             escapes.extend((run % 2 == 1).then_some(text.len()));
             text.extend(std::iter::repeat_n(ESCAPE, run / 2));
+            rest = &rest[start + run * ESCAPE.len_utf8()..];
         }
+        text += rest;
         Self { text, escapes }
     }
 

@@ -17,10 +17,22 @@ pub(super) struct Inputs {
 /// They apply in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fallback {
+    /// Leaves `tools` and `documents` undefined where there are none. transformers makes them `none`.
+    NoNulls,
+    /// Gives a tool that lacks them an empty description and empty parameters.
+    DescribeEveryTool,
+    /// Puts each call, followed by its result, in a message of its own.
+    SplitCalls,
+    /// Makes the reasoning of a message that has both text and calls the start of that text.
+    ReasoningBeforeContent,
+    /// Writes the reasoning into the content, as the model would have.
+    InlineReasoning,
     /// Describes the tools in the system message.
     DescribeTools,
     /// Writes calls into their message's content, as the model would have.
     InlineCalls,
+    /// Writes the arguments of each call as a string of JSON.
+    ArgumentsAsText,
     /// Joins the system messages that open the chat, and makes each later one a part of the turn where it stands.
     OneSystem,
     /// Also puts the first at the start of the user's first message.
@@ -31,6 +43,8 @@ pub(super) enum Fallback {
     StrayResultsFromUser,
     /// Puts an empty message from the user before a history that lost its first question.
     OpenWithUser,
+    /// Has the assistant acknowledge a result before the user speaks again.
+    AnswerResults,
     /// Joins messages of one role in a row.
     JoinTurns,
 }
@@ -39,6 +53,19 @@ impl Fallback {
     pub fn apply(self, inputs: &mut Inputs, format: &ReplyFormat) {
         let messages = &mut inputs.messages;
         match self {
+            Self::NoNulls => {}
+            Self::DescribeEveryTool => inputs.tools.iter_mut().for_each(describe_tool),
+            Self::SplitCalls => split_calls(messages),
+            Self::ReasoningBeforeContent => {
+                let has_both = |message: &&mut Message| !message.calls().is_empty() && !message.content().is_empty();
+                messages.iter_mut().filter(has_both).for_each(|message| inline_reasoning(message, "", "\n\n"));
+            }
+            Self::InlineReasoning => {
+                let Tags { open, close } = format.reasoning;
+                messages.iter_mut().for_each(|message| inline_reasoning(message, open, close));
+            }
+            Self::ArgumentsAsText => messages.iter_mut().for_each(arguments_as_text),
+            Self::AnswerResults => answer_results(messages),
             Self::DescribeTools => describe_tools(messages, &std::mem::take(&mut inputs.tools), format),
             Self::InlineCalls => messages.iter_mut().for_each(|message| inline_calls(message, format)),
             Self::OneSystem => one_system(messages),
@@ -62,6 +89,53 @@ fn append(message: &mut Message, separator: &str, text: &str) {
         && !text.is_empty()
     {
         content.extend([if content.is_empty() { "" } else { separator }, text]);
+    }
+}
+
+fn describe_tool(tool: &mut Value) {
+    for (key, empty) in [("description", json!("")), ("parameters", json!({"type": "object", "properties": {}}))] {
+        if tool["function"].get(key).is_none() {
+            tool["function"][key] = empty;
+        }
+    }
+}
+
+fn split_calls(messages: &mut Vec<Message>) {
+    let mut rest = std::mem::take(messages).into_iter().peekable();
+    while let Some(mut message) = rest.next() {
+        let index = message.index;
+        let calls = message.fields.get_mut("tool_calls").and_then(Value::as_array_mut);
+        let later = calls.filter(|calls| calls.len() > 1).map(|calls| calls.split_off(1));
+        messages.push(message);
+        for call in later.into_iter().flatten() {
+            messages.extend(rest.next_if(|next| next.role() == "tool"));
+            messages.push(Message { index, fields: json!({"role": "assistant", "content": "", "tool_calls": [call]}) });
+        }
+    }
+}
+
+fn inline_reasoning(message: &mut Message, before: &str, after: &str) {
+    let Some(fields) = message.fields.as_object_mut() else { return };
+    let [reasoning, thinking] = ["reasoning_content", "thinking"].map(|key| fields.shift_remove(key));
+    if let Some(Value::String(reasoning)) = reasoning.or(thinking)
+        && !reasoning.is_empty()
+    {
+        message.fields["content"] = [before, &reasoning, after, message.content()].concat().into();
+    }
+}
+
+fn arguments_as_text(message: &mut Message) {
+    for call in message.fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        call["function"]["arguments"] = to_json(&call["function"]["arguments"]).into();
+    }
+}
+
+fn answer_results(messages: &mut Vec<Message>) {
+    for message in std::mem::take(messages) {
+        if message.role() == "user" && messages.last().is_some_and(|last| last.role() == "tool") {
+            messages.push(new_message(message.index, "assistant", "OK."));
+        }
+        messages.push(message);
     }
 }
 

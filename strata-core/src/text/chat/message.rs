@@ -1,15 +1,18 @@
 //! Messages and tools as JSON, in the shape that the chat templates of transformers read.
 
+use std::collections::{HashSet, VecDeque};
+
 use serde_json::{Map, Value, json};
 
 use super::{arguments, escape};
 use crate::Result;
 use crate::chat::{self, Role, Tool, ToolCall};
 use crate::error::ensure;
+use crate::text::format::CallIds;
 use crate::text::tokenizer::Markers;
 
 /// What the model wrote, in a message of the assistant's.
-const REPLY_FIELDS: [&str; 3] = ["content", "reasoning_content", "reasoning"];
+const REPLY_FIELDS: [&str; 4] = ["content", "reasoning_content", "reasoning", "thinking"];
 
 #[derive(Clone)]
 pub(super) struct Message {
@@ -29,6 +32,8 @@ impl Message {
             ("role", role.name().into()),
             ("content", message.text().into()),
             ("reasoning_content", json!(reasoning)),
+            // transformers fills it too, for gpt-oss.
+            ("thinking", template_fields.get("thinking").cloned().unwrap_or_else(|| json!(reasoning))),
             ("tool_calls", (!calls.is_empty()).then_some(calls).into()),
             ("tool_call_id", json!(tool_call_id)),
             ("name", json!(name)),
@@ -62,6 +67,36 @@ impl Message {
             (escape::text(key, markers), value)
         };
         Self { index: self.index, fields: self.fields.as_object().into_iter().flatten().map(field).collect() }
+    }
+}
+
+/// Gives the calls, and the results that follow them in order, ids of the form that the model knows.
+pub(super) fn rename_calls(messages: &mut [Message], form: CallIds) {
+    let mut taken = HashSet::new();
+    let mut unanswered = VecDeque::new();
+    for message in messages {
+        if message.role() == "tool" {
+            if let Some(id) = unanswered.pop_front() {
+                message.fields["tool_call_id"] = Value::String(id);
+            }
+            continue;
+        }
+        unanswered.clear();
+        for call in message.fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+            let given = call["id"].as_str().unwrap_or_default();
+            let fits = given.len() == 9 && given.bytes().all(|byte| byte.is_ascii_alphanumeric());
+            let id = match form {
+                CallIds::Any => return,
+                CallIds::NineCharacters if fits && !taken.contains(given) => given.to_owned(),
+                CallIds::NineCharacters => format!("call{:05}", taken.len() % 100_000),
+                CallIds::Numbered => {
+                    format!("functions.{}:{}", call["function"]["name"].as_str().unwrap_or_default(), taken.len())
+                }
+            };
+            call["id"] = id.clone().into();
+            taken.insert(id.clone());
+            unanswered.push_back(id);
+        }
     }
 }
 

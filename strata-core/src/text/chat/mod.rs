@@ -10,6 +10,7 @@ mod probe;
 mod template;
 #[cfg(test)]
 mod tests;
+mod trials;
 
 use std::collections::HashSet;
 
@@ -43,6 +44,10 @@ impl Chat {
     /// The text of the message that the reply goes on from.
     pub fn prefill(&self) -> Result<String> {
         Ok(prefill::split(&self.messages, self.next_turn)?.1.map(Message::text).unwrap_or_default())
+    }
+
+    fn is_thinking_off(&self) -> bool {
+        !self.thinking.unwrap_or(self.effort.as_deref() != Some("none"))
     }
 
     /// The only tools that may be called, if the prompt lists others too.

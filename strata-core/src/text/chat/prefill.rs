@@ -6,7 +6,7 @@ use crate::Result;
 use crate::chat::{Message, NextTurn, Role};
 use crate::error::ensure;
 use crate::text::Tokenizer;
-use crate::text::format::{Opening, Tags};
+use crate::text::format::{Opening, ReplyFormat, Tags};
 
 /// The history, and the message to go on from.
 pub(super) fn split(messages: &[Message], next_turn: NextTurn) -> Result<(&[Message], Option<&Message>)> {
@@ -24,7 +24,7 @@ pub(super) fn split(messages: &[Message], next_turn: NextTurn) -> Result<(&[Mess
 
 /// Appends the message to what the template wrote, and tells where the reply starts.
 pub(super) fn append(prompt: &mut String, begun: Option<&Message>, tokenizer: &Tokenizer) -> Opening {
-    let Tags { open, close } = tokenizer.format.reasoning;
+    let ReplyFormat { reasoning: Tags { open, close }, lead, padding, gap, answer_open, .. } = *tokenizer.format;
     let escaped = |text: &str| escape::reply(text, tokenizer.markers());
     let content = escaped(&begun.map(Message::text).unwrap_or_default());
     let reasoning = escaped(begun.and_then(|message| message.reasoning.as_deref()).unwrap_or_default());
@@ -42,18 +42,23 @@ pub(super) fn append(prompt: &mut String, begun: Option<&Message>, tokenizer: &T
     if is_open || reasoning.is_some() && !is_turned_off {
         let reasoning = reasoning.unwrap_or_default().trim_start();
         if !is_open {
-            prompt.extend([open, "\n"]);
+            prompt.extend([lead, open, padding]);
         }
         if !has_ended {
             *prompt += reasoning;
             return if reasoning.is_empty() { Opening::Reasoning } else { Opening::WithinReasoning };
         }
-        prompt.extend([reasoning.trim_end(), "\n", close, tokenizer.format.gap]);
+        prompt.extend([reasoning.trim_end(), padding, close, gap]);
+    } else if prompt.ends_with(close) {
+        if answer.is_empty() {
+            return Opening::AfterReasoning;
+        }
+        *prompt += gap;
     }
     let has_space = tokenizer.answers_with_space(prompt);
     if answer.is_empty() {
         return if has_space { Opening::SpacedAnswer } else { Opening::Answer };
     }
-    prompt.extend([if has_space { " " } else { "" }, answer]);
+    prompt.extend([if has_space { " " } else { answer_open }, answer]);
     Opening::WithinAnswer(escape::Unescaped::new(answer).text)
 }

@@ -53,6 +53,8 @@ pub(super) struct Probe {
     inputs: Inputs,
     /// What each label stands for, and in which message.
     labels: Vec<(Kind, usize)>,
+    /// The labels that have replaced the ids of calls.
+    ids: HashMap<String, Value>,
     /// Whether the user or the assistant has said anything yet.
     has_speech: bool,
 }
@@ -71,7 +73,9 @@ impl Probe {
 
     fn add(&mut self, message: &Message) {
         let index = message.index;
-        let mut fields = message.fields.clone();
+        let copy =
+            |(key, value): (&String, &Value)| (key.clone(), if key == "content" { Value::Null } else { value.clone() });
+        let mut fields: Value = message.fields.as_object().into_iter().flatten().map(copy).collect();
         fields["content"] = match message.role() {
             "tool" => self.label(Kind::Result, index),
             _ if message.content().is_empty() => json!(""),
@@ -83,6 +87,14 @@ impl Probe {
         };
         for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
             call["function"]["name"] = self.label(Kind::Call, index);
+            // Kimi's template shows the name only within the id.
+            if let Some(id) = call["id"].as_str().filter(|id| id.starts_with("functions.")) {
+                self.ids.insert(id.to_owned(), call["function"]["name"].clone());
+                call["id"] = call["function"]["name"].clone();
+            }
+        }
+        if let Some(id) = fields["tool_call_id"].as_str().and_then(|id| self.ids.get(id)) {
+            fields["tool_call_id"] = id.clone();
         }
         self.inputs.messages.push(Message { index, fields });
     }
@@ -93,13 +105,13 @@ impl Probe {
     }
 
     /// The fallbacks with which `render` shows every label, or `None` if the template refuses the chat all the same.
-    /// `refusals` are tried one more at a time while it does.
+    /// They start from `fallbacks`, and `refusals` are tried one more at a time while it does.
     pub fn fallbacks(
         &self,
+        mut fallbacks: BTreeSet<Fallback>,
         refusals: &[Fallback],
         render: impl Fn(Inputs, &BTreeSet<Fallback>) -> Result<Option<String>>,
     ) -> Result<Option<BTreeSet<Fallback>>> {
-        let mut fallbacks = BTreeSet::new();
         let mut roles = self.inputs.messages.iter().map(Message::role).zip(["user", "assistant"].into_iter().cycle());
         let alternates = !self.inputs.messages.is_empty() && roles.all(|(role, usual)| role == usual);
         if self.labels.is_empty() && alternates {

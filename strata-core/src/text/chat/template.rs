@@ -1,45 +1,58 @@
 //! The way from a chat to its prompt.
 
 use std::collections::BTreeSet;
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
 use super::escape::{self, Unescaped};
 use super::fallback::{Fallback, Inputs};
 use super::jinja::{Program, TOO_MUCH_WORK};
-use super::message::{Message, tool_json};
+use super::message::{Message, rename_calls, tool_json};
 use super::probe::Probe;
-use super::{Chat, Prompt, prefill};
+use super::{Chat, Prompt, prefill, trials};
 use crate::chat::{self, NextTurn, Role, ToolChoice, order_results};
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::text::format::{Opening, ReplyFormat};
 use crate::text::tokenizer::LeadingSpace;
-use crate::text::{Cancellation, Tokenizer};
+use crate::text::{Cancellation, ScopeId, TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Tokenizer};
 use crate::{Error, ErrorKind, Result};
 
+type Variables = Map<String, Value>;
+
 pub struct Template {
+    source: String,
     program: Program,
+    /// Takes its place for a chat with tools.
+    for_tools: Option<Box<Template>>,
+    /// What every chat needs, which the first one finds out.
+    always: OnceLock<BTreeSet<Fallback>>,
     /// What may help when the template refuses a chat.
     after_refusal: Vec<Fallback>,
     /// What its source seems to need, for a chat that cannot be probed.
     unprobed: BTreeSet<Fallback>,
-    /// Qwen's templates know the highest effort only as `xhigh`, and the lowest as `low`.
-    knows_xhigh: bool,
 }
 
 pub(in crate::text) struct Rendered {
     pub prompt: Prompt,
     pub opening: Opening,
+    /// Whether the model is meant to open its reasoning by itself.
+    pub may_reason: bool,
 }
 
 impl Template {
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let path = gguf.path().display();
-        let source: String = gguf.get("tokenizer.chat_template")?.ok_or_else(|| {
+        let source: String = gguf.get(TEMPLATE_KEY)?.ok_or_else(|| {
             error!(InvalidInput, "{path} has no chat template; send a raw prompt instead of messages")
         })?;
-        Self::new(&source).map_err(|error| error.about(format!("{path}: tokenizer.chat_template")))
+        let mut template = Self::new(&source).map_err(|error| error.about(format!("{path}: {TEMPLATE_KEY}")))?;
+        if let Some(other) = gguf.get::<String>(TOOLS_TEMPLATE_KEY)?.filter(|other| *other != source) {
+            // Without it, the tools are described to the model as for any template that lacks them.
+            template.for_tools = Self::new(&other).ok().map(Box::new);
+        }
+        Ok(template)
     }
 
     fn new(source: &str) -> Result<Self> {
@@ -47,13 +60,22 @@ impl Template {
         let tools = unless_named("tools", Fallback::DescribeTools);
         let calls = unless_named("tool_calls", Fallback::InlineCalls);
         let results = unless_named("tool_call", Fallback::ResultsFromUser);
-        let of_roles =
-            [Fallback::StrayResultsFromUser, Fallback::OpenWithUser, Fallback::JoinTurns, Fallback::SystemFromUser];
+        let of_roles = [
+            Fallback::StrayResultsFromUser,
+            Fallback::OpenWithUser,
+            Fallback::JoinTurns,
+            Fallback::AnswerResults,
+            Fallback::SystemFromUser,
+            Fallback::InlineCalls,
+            Fallback::ResultsFromUser,
+        ];
         Ok(Self {
+            source: source.into(),
             program: Program::compile(source)?,
+            for_tools: None,
+            always: OnceLock::new(),
             after_refusal: calls.into_iter().chain([Fallback::OneSystem]).chain(results).chain(of_roles).collect(),
             unprobed: tools.into_iter().chain(calls).collect(),
-            knows_xhigh: source.contains("xhigh"),
         })
     }
 
@@ -62,63 +84,127 @@ impl Template {
         &self,
         chat: &Chat,
         tokenizer: &Tokenizer,
+        scope: Option<&ScopeId>,
         cancellation: &Cancellation,
     ) -> Result<Rendered> {
+        if let Some(other) = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()) {
+            return other.render(chat, tokenizer, scope, cancellation);
+        }
+        let format = tokenizer.format;
         let context = chat.context.unwrap_or(usize::MAX);
         ensure!(!chat.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
         let (history, begun) = prefill::split(&chat.messages, chat.next_turn)?;
         let inputs = inputs(history, chat, tokenizer, cancellation)?;
-        let variables = self.variables(chat, tokenizer)?;
-        let run = |messages: &[Message], tools: &Value| {
-            let tools = (!tools.is_null()).then_some(("tools", tools));
-            let variables = variables.iter().map(|(name, value)| (name.as_str(), value)).chain(tools);
-            self.program.render(messages.iter().map(|message| &message.fields), variables, cancellation)
-        };
-        let fallbacks = Probe::new(&inputs).fallbacks(&self.after_refusal, |probe, fallbacks| {
-            let (messages, tools) = rewrite(probe, fallbacks, tokenizer.format);
-            run(&messages, &tools).map(Some).or_else(|error| if is_refusal(&error) { Ok(None) } else { Err(error) })
+        let variables = self.variables(chat, tokenizer);
+        let always = self.always(tokenizer);
+        let fallbacks = Probe::new(&inputs).fallbacks(always.clone(), &self.after_refusal, |probe, fallbacks| {
+            self.attempt(probe, fallbacks, &variables, format, cancellation)
         })?;
-        let (messages, tools) = rewrite(inputs, fallbacks.as_ref().unwrap_or(&self.unprobed), tokenizer.format);
-        let rendered =
-            run(&messages, &tools).map_err(|error| blame(error, &messages, |messages| run(messages, &tools)));
+        let (messages, variables) =
+            rewrite(inputs, &fallbacks.unwrap_or_else(|| always | &self.unprobed), variables, format);
+        let run = |messages: &[Message]| self.run(messages, &variables, cancellation);
+        let rendered = run(&messages).map_err(|error| blame(error, &messages, run));
         cancellation.check()?;
         let mut rendered = rendered?;
+        if let Some(turn) =
+            format.turn.filter(|turn| chat.next_turn != NextTurn::Unopened && rendered.ends_with(turn.close))
+        {
+            rendered += turn.open;
+        }
         let opening = prefill::append(&mut rendered, begun, tokenizer);
+        let is_open_to_it = opening == Opening::Answer && !rendered.trim_end().ends_with(format.reasoning.close);
+        let is_wanted = format.has_headers || !chat.is_thinking_off() && self.source.contains(format.reasoning.close);
 
         let unescaped = Unescaped::new(&rendered);
         tokenizer.check_length(&unescaped.text, context)?;
         let counts = |range, _| unescaped.is_marker(range);
-        let tokens = tokenizer.encode_where(&unescaped.text, LeadingSpace::UnlessPresent, cancellation, counts);
+        let tokens = tokenizer.encode_where(&unescaped.text, LeadingSpace::UnlessPresent, scope, cancellation, counts);
         cancellation.check()?;
-        Ok(Rendered { prompt: Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text }, opening })
+        let prompt = Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text };
+        Ok(Rendered { prompt, opening, may_reason: is_open_to_it && is_wanted })
     }
 
-    fn variables(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Map<String, Value>> {
+    fn run(&self, messages: &[Message], variables: &Variables, cancellation: &Cancellation) -> Result<String> {
+        let variables = variables.iter().map(|(name, value)| (name.as_str(), value));
+        self.program.render(messages.iter().map(|message| &message.fields), variables, cancellation)
+    }
+
+    /// The prompt, or `None` if the template refuses the chat in this form.
+    fn attempt(
+        &self,
+        inputs: Inputs,
+        fallbacks: &BTreeSet<Fallback>,
+        variables: &Variables,
+        format: &ReplyFormat,
+        cancellation: &Cancellation,
+    ) -> Result<Option<String>> {
+        let (messages, variables) = rewrite(inputs, fallbacks, variables.clone(), format);
+        let rendered = self.run(&messages, &variables, cancellation);
+        rendered.map(Some).or_else(|error| if is_refusal(&error) { Ok(None) } else { Err(error) })
+    }
+
+    fn always(&self, tokenizer: &Tokenizer) -> &BTreeSet<Fallback> {
+        self.always.get_or_init(|| {
+            let variables = self.variables(&Chat::default(), tokenizer);
+            let found = trials::find(|sample, fallbacks| {
+                self.attempt(sample, fallbacks, &variables, tokenizer.format, &Cancellation::default())
+            });
+            // Mistral's templates read reasoning only as a part of the content.
+            let is_inline = self.source.contains("[THINK]") && !self.source.contains("reasoning_content");
+            found.into_iter().flatten().chain(is_inline.then_some(Fallback::InlineReasoning)).collect()
+        })
+    }
+
+    fn variables(&self, chat: &Chat, tokenizer: &Tokenizer) -> Variables {
         let mut variables = chat.variables.clone();
-        let mut set = |name: &str, value: Value| variables.insert(name.into(), value);
-        match chat.effort.as_deref() {
-            None => None,
-            Some("none") => set("enable_thinking", false.into()),
-            Some("high" | "max") if self.knows_xhigh => set("reasoning_effort", "xhigh".into()),
-            Some("minimal") if self.knows_xhigh => set("reasoning_effort", "low".into()),
-            Some(effort) => set("reasoning_effort", effort.into()),
-        };
-        if let Some(thinking) = chat.thinking {
-            set("enable_thinking", thinking.into());
+        if let Some(effort) = self.effort(chat, tokenizer.format) {
+            variables.insert("reasoning_effort".into(), effort.into());
+        }
+        if let Some(thinking) = chat.thinking.or(chat.is_thinking_off().then_some(false)) {
+            variables.insert("enable_thinking".into(), thinking.into());
+            // DeepSeek's and Granite's name for it.
+            if !self.source.contains("enable_thinking") {
+                variables.entry("thinking").or_insert(thinking.into());
+            }
         }
         variables.values_mut().for_each(|value| *value = escape::value(value, tokenizer.markers()));
-        let spell = |token: Option<u32>| tokenizer.decode(token.as_slice(), true).map(Value::from);
         variables.insert("add_generation_prompt".into(), (chat.next_turn != NextTurn::Unopened).into());
-        variables.insert("bos_token".into(), spell(tokenizer.bos())?);
-        variables.insert("eos_token".into(), spell(tokenizer.end_tokens().first().copied())?);
-        Ok(variables)
+        variables.extend(["bos_token", "eos_token"].map(|name| (name.into(), "".into())));
+        for &(name, token) in &tokenizer.named {
+            variables.insert(format!("{name}_token"), String::from_utf8_lossy(tokenizer.bytes(token)).into());
+        }
+        variables
+    }
+
+    /// The nearest effort that the template knows. Qwen's has `xhigh` for the highest, and gpt-oss always reasons.
+    fn effort<'a>(&self, chat: &'a Chat, format: &ReplyFormat) -> Option<&'a str> {
+        let knows_xhigh = self.source.contains("xhigh");
+        match chat.effort.as_deref() {
+            None | Some("none") if format.has_headers && chat.is_thinking_off() => Some("low"),
+            None | Some("none") => None,
+            Some("high" | "max") if knows_xhigh => Some("xhigh"),
+            Some("xhigh" | "max") if format.has_headers && !knows_xhigh => Some("high"),
+            Some("minimal") if knows_xhigh || format.has_headers => Some("low"),
+            effort => effort,
+        }
     }
 }
 
-/// The template's `messages`, and its `tools` or else null.
-fn rewrite(mut inputs: Inputs, fallbacks: &BTreeSet<Fallback>, format: &ReplyFormat) -> (Vec<Message>, Value) {
+/// The template's `messages`, and its other variables with the tools among them.
+fn rewrite(
+    mut inputs: Inputs,
+    fallbacks: &BTreeSet<Fallback>,
+    mut variables: Variables,
+    format: &ReplyFormat,
+) -> (Vec<Message>, Variables) {
     fallbacks.iter().for_each(|fallback| fallback.apply(&mut inputs, format));
-    (inputs.messages, if inputs.tools.is_empty() { Value::Null } else { inputs.tools.into() })
+    if !inputs.tools.is_empty() {
+        variables.insert("tools".into(), inputs.tools.into());
+    }
+    if !fallbacks.contains(&Fallback::NoNulls) {
+        ["tools", "documents"].into_iter().for_each(|name| _ = variables.entry(name).or_insert(Value::Null));
+    }
+    (inputs.messages, variables)
 }
 
 /// The chat's messages and tools: checked, in order and escaped.
@@ -133,6 +219,7 @@ fn inputs(
         cancellation.check()?;
         messages.push(Message::new(index, &message)?);
     }
+    rename_calls(&mut messages, tokenizer.format.call_ids);
     // A model that is only kept from a call tries it all the same. At the end, the note leaves the prefix cached.
     if let Some(names) = chat.allowed_names() {
         let note = match names {

@@ -15,7 +15,7 @@ use llguidance::api::{GrammarInit, TopLevelGrammar};
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 pub(super) use relax::relax;
-pub(super) use rules::{Rules, literal, regex};
+pub(super) use rules::{Rules, in_sequence, literal, regex};
 pub(super) use schema::{Layout, rule as schema_rule, with_definitions};
 use serde_json::Value;
 
@@ -42,11 +42,11 @@ pub enum Constraint {
     Grammar(String),
 }
 
-/// An expression for `gap`, and then `calls` or an answer that fits the constraint, which may need a space before it.
+/// An expression for `gap`, and then `calls`, or `lead` and an answer that fits the constraint.
 pub(super) fn start(
     rules: &mut Rules,
     gap: &str,
-    has_space: bool,
+    lead: &str,
     constraint: Option<&Constraint>,
     calls: Option<String>,
 ) -> Result<String> {
@@ -59,10 +59,9 @@ pub(super) fn start(
         Some(Constraint::Grammar(source)) => Some(gbnf::rule(rules, source).map_err(|error| error.about("grammar"))?),
         None => None,
     };
-    let answer = answer.map(|answer| if has_space { format!(r#"" " {answer}"#) } else { answer });
+    let answer = answer.map(|answer| format!("{} {answer}", in_sequence(lead)));
     let answer = rules.define("answer", &Vec::from_iter(answer.into_iter().chain(calls)).join(" | "))?;
-    let gap = if gap.is_empty() { String::new() } else { literal(gap) };
-    Ok(format!("{gap} {answer}"))
+    Ok(format!("{} {answer}", in_sequence(gap)))
 }
 
 /// The tokens as they appear in a reply.
@@ -90,7 +89,11 @@ impl TokenizerEnv for Vocabulary {
     }
 }
 
-pub(super) struct GrammarCompiler(ParserFactory);
+pub(super) struct GrammarCompiler {
+    factory: ParserFactory,
+    /// The added tokens that mark the parts of a reply.
+    markers: Vec<u32>,
+}
 
 /// Both functions recurse deeply, so they need a large stack.
 impl GrammarCompiler {
@@ -102,12 +105,13 @@ impl GrammarCompiler {
         let word = |token| Some(tokenizer.reply_bytes(token)).filter(|bytes| bytes.len() <= MAX_TOKEN_BYTES);
         let words: Vec<Vec<u8>> = (0..count).map(|token| word(token).unwrap_or_default().to_vec()).collect();
         let trie = TokTrie::from(&TokRxInfo::new(count, *end), &words).with_eos_tokens(ends);
+        let markers = tokenizer.reply_markers().collect();
         let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer, trie });
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(|cause| error!(Internal, "{cause}"))?;
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
         limits.max_items_in_row = MAX_OPEN_RULES;
-        Ok(Self(factory))
+        Ok(Self { factory, markers })
     }
 
     pub fn compile(&self, mut rules: Rules, start: &str, cancellation: &Cancellation) -> Result<Grammar> {
@@ -120,7 +124,7 @@ impl GrammarCompiler {
         };
         cancellation.check()?;
         let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(format!("start: {start}\n{}", rules.text)));
-        let parsed = source.to_internal(Some(self.0.tok_env().clone()), self.0.limits().clone());
+        let parsed = source.to_internal(Some(self.factory.tok_env().clone()), self.factory.limits().clone());
         let (grammar, lexer) = parsed.map_err(|cause| refusal(&cause))?;
         let fits = grammar.num_symbols() <= MAX_SYMBOLS || grammar.optimize().num_symbols() <= MAX_SYMBOLS;
         ensure!(
@@ -129,23 +133,33 @@ impl GrammarCompiler {
             "the schemas or tools make a grammar of more than the limit of {MAX_SYMBOLS} symbols"
         );
         cancellation.check()?;
-        let mut matcher = Matcher::new(self.0.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer)));
+        let mut matcher =
+            Matcher::new(self.factory.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer)));
         matcher.get_error().map_or(Ok(()), |cause| Err(refusal(&cause)))?;
         matcher.grammar_warnings().into_iter().for_each(|warning| rules.warn(warning));
-        Ok(Grammar { matcher, warnings: rules.warnings })
+        Ok(Grammar { matcher, markers: self.markers.clone(), warnings: rules.warnings })
     }
 }
 
 /// A grammar, and how far a reply has come in it.
 pub(super) struct Grammar {
     matcher: Matcher,
+    markers: Vec<u32>,
     /// What the request's schemas demand and this does not.
     pub warnings: Vec<String>,
 }
 
 impl Grammar {
     pub fn restrict(&mut self, logits: &mut [f32]) -> Result<()> {
-        let allowed = self.matcher.compute_mask_or_eos().map_err(stuck)?;
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(stuck)?;
+        // Where one of two markers must follow, llguidance would force the start that they share as plain text.
+        if allowed.num_set() == 1 && !self.matcher.is_stopped() {
+            for &marker in &self.markers {
+                if self.matcher.validate_tokens(&[marker]).map_err(stuck)? == 1 {
+                    allowed.allow_token(marker);
+                }
+            }
+        }
         allowed.iter_unset_entries(|token| logits[token] = f32::NEG_INFINITY);
         Ok(())
     }
@@ -154,7 +168,15 @@ impl Grammar {
         if self.matcher.is_stopped() { Ok(()) } else { self.matcher.consume_token(token).map_err(stuck) }
     }
 
-    /// Moves past the start of the answer, which the prompt holds.
+    pub fn allows(&mut self, token: u32) -> Result<bool> {
+        Ok(!self.matcher.is_stopped() && self.matcher.validate_tokens(&[token]).map_err(stuck)? == 1)
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        self.matcher.reset().map_err(stuck)
+    }
+
+    /// Moves past text that the model does not write, such as the start of the answer in the prompt.
     pub fn skip(&mut self, begun: &str) -> Result<()> {
         let tokens = self.matcher.tok_env().map_err(stuck)?.tokenize(begun);
         let misfit =

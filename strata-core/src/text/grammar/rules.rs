@@ -74,6 +74,11 @@ pub fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
 
+/// A literal that has other items beside it, and so can be left out if it is empty.
+pub fn in_sequence(text: &str) -> String {
+    if text.is_empty() { String::new() } else { literal(text) }
+}
+
 pub fn regex(pattern: &str) -> String {
     if pattern.is_empty() { literal("") } else { format!("/{}/", regex_to_lark(pattern, "")) }
 }

@@ -1,8 +1,11 @@
 //! A model that picks at random among the allowed tokens must still write what the request demands.
 
+mod families;
+
 use serde_json::{Value, json};
 
 use crate::chat::{Message, Role, ToolChoice};
+use crate::text::families::HERMES;
 use crate::text::format::{CallLayout, CallSyntax, ReplyFormat, Tags};
 use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, keys, language, load, tools};
 use crate::text::{Chat, Constraint, Language, Reply, Rules};
@@ -20,9 +23,14 @@ fn babble(language: &Language, chat: &Chat, rules: &Rules, seed: u64) -> Sum {
     let mut sum = Sum::default();
     let mut reply = language.chat(chat, rules).unwrap().1;
     let mut wished = Vec::new();
+    let closer = match tokenizer.format.calls.syntax {
+        CallSyntax::Pairs(tags) => tags.value_close,
+        CallSyntax::Named(_) => "<|\"|>",
+        _ => "\n</parameter>\n",
+    };
     for _ in 0..20_000 {
         if wished.is_empty() && random.usize(..4) == 0 {
-            let wish = random.choice(["\"", "}", "\n</parameter>\n", "<|im_end|>"]).unwrap();
+            let wish = random.choice(["\"", "}", closer, "<|im_end|>"]).unwrap();
             wished = tokenizer.encode(wish, true).into_iter().rev().collect();
         }
         let allowed = allowed(language, &mut reply);
@@ -402,20 +410,20 @@ fn a_very_long_token_does_not_break_grammars() {
 #[test]
 fn a_family_with_other_markers_is_only_data() {
     static FORMAT: ReplyFormat = ReplyFormat {
-        sign: "<my:call>",
+        signs: &["<my:call>"],
         reasoning: Tags { open: "<my:think>", close: "</my:think>" },
         gap: "\n",
         calls: CallLayout {
             syntax: CallSyntax::Xml,
             open: "<my:call>",
-            separator: "</my:call><my:call>",
+            separator: Some("</my:call><my:call>"),
             close: "</my:call>",
         },
         call_openers: &["<my:call>"],
         call_syntaxes: &[CallSyntax::Xml],
-        call_closer: "</my:call>",
+        call_closers: &["</my:call>"],
         result: Tags { open: "<my:result>", close: "</my:result>" },
-        end_tokens: &[],
+        ..HERMES
     };
     let mut language = language(&format!("{PLAIN_TEMPLATE}<my:think>"));
     std::sync::Arc::get_mut(&mut language.tokenizer).unwrap().format = &FORMAT;

@@ -1,5 +1,6 @@
 //! Follows a reply token by token: what may come next, and what the tokens so far mean.
 
+mod header;
 mod parser;
 mod stop;
 #[cfg(test)]
@@ -43,6 +44,10 @@ pub struct Reply {
     tokens_owed: usize,
     /// Applies from the end of the reasoning.
     grammar: Option<Grammar>,
+    /// The tokens with which the model may yet open its reasoning, beside those that the grammar allows.
+    opener: VecDeque<u32>,
+    /// It has chosen to, and must write the rest of them.
+    is_opening: bool,
     reasoning_budget: Option<usize>,
     reasoning_tokens: usize,
     /// The tokens that close the reasoning once its budget is spent.
@@ -70,6 +75,8 @@ impl Reply {
             keeps_stop: rules.keeps_stop,
             tokens_owed: rules.min_tokens,
             grammar,
+            opener: VecDeque::new(),
+            is_opening: false,
             reasoning_budget: rules.reasoning_budget,
             reasoning_tokens: 0,
             forced: VecDeque::new(),
@@ -79,6 +86,13 @@ impl Reply {
         };
         reply.enforce_budget();
         Ok(reply)
+    }
+
+    /// Lets the model reason before an answer that the grammar shapes. That starts with the gap after the reasoning.
+    pub(super) fn allow_reasoning(&mut self) -> Result<()> {
+        let format = self.tokenizer.format;
+        self.opener = self.tokenizer.encode_reply(&[format.lead, format.reasoning.open].concat()).into();
+        self.grammar.as_mut().map_or(Ok(()), |grammar| grammar.skip(format.gap))
     }
 
     /// Whether [`Reply::restrict`] can ever change a logit.
@@ -93,14 +107,18 @@ impl Reply {
 
     /// Sets the logit of every token that may not come next to minus infinity.
     pub fn restrict(&mut self, logits: &mut [f32]) -> Result<()> {
-        if let Some(&forced) = self.forced.front() {
+        if let Some(&forced) = self.forced.front().or(self.opener.front().filter(|_| self.is_opening)) {
             logits.fill(f32::NEG_INFINITY);
             logits[forced as usize] = 0.0;
             return Ok(());
         }
         let is_reasoning = self.parser.is_reasoning();
         if let Some(grammar) = self.grammar.as_mut().filter(|_| !is_reasoning) {
+            let opener = self.opener.front().map(|&token| (token as usize, logits[token as usize]));
             grammar.restrict(logits)?;
+            if let Some((token, logit)) = opener {
+                logits[token] = logit;
+            }
         }
         if self.tokens_owed > 0 || is_reasoning && self.parser.constrained {
             let ends = [self.tokenizer.end_tokens(), &self.stop_tokens].concat();
@@ -118,8 +136,8 @@ impl Reply {
         self.forced.pop_front();
         if was_reasoning {
             self.reasoning_tokens += 1;
-        } else if let Some(grammar) = &mut self.grammar {
-            grammar.advance(token)?;
+        } else {
+            self.advance_grammar(token)?;
         }
         let is_stop = self.stop_tokens.contains(&token);
         let bytes = if is_stop && !self.keeps_stop { &[] } else { self.tokenizer.reply_bytes(token) };
@@ -132,6 +150,9 @@ impl Reply {
         }
         self.enforce_budget();
         let mut parts = self.take_parts();
+        if !parts.is_empty() {
+            self.opener.clear();
+        }
         self.tokens_owed = self.tokens_owed.saturating_sub(1);
         if is_stop {
             parts.extend(self.finish());
@@ -166,12 +187,25 @@ impl Reply {
         self.reasoning_tokens
     }
 
+    fn advance_grammar(&mut self, token: u32) -> Result<()> {
+        let Some(grammar) = &mut self.grammar else { return Ok(()) };
+        if self.opener.pop_front() != Some(token) {
+            self.opener.clear();
+        } else if self.is_opening || self.opener.is_empty() || !grammar.allows(token)? {
+            self.is_opening = true;
+            self.parser.may_reason = true;
+            return grammar.restart();
+        }
+        grammar.advance(token)
+    }
+
     fn enforce_budget(&mut self) {
         if !self.parser.is_reasoning() {
             self.forced.clear();
         } else if self.forced.is_empty() && self.reasoning_budget.is_some_and(|budget| self.reasoning_tokens >= budget)
         {
-            self.forced = self.tokenizer.encode_reply(&format!("\n{}", self.tokenizer.format.reasoning.close)).into();
+            let format = self.tokenizer.format;
+            self.forced = self.tokenizer.encode_reply(&[format.padding, format.reasoning.close].concat()).into();
         }
     }
 
@@ -206,7 +240,7 @@ fn text_part(text: String) -> Option<Part> {
 }
 
 /// Where the longest ending of `text` starts that could still grow into one of `patterns`.
-fn partial_start(text: &str, patterns: &[impl AsRef<str>]) -> usize {
+pub(super) fn partial_start(text: &str, patterns: &[impl AsRef<str>]) -> usize {
     let longest = patterns.iter().map(|pattern| pattern.as_ref().len()).max().unwrap_or(0);
     (text.len().saturating_sub(longest)..text.len())
         .filter(|&start| text.is_char_boundary(start))

@@ -6,10 +6,11 @@
 
 use std::mem;
 
+use super::header::Header;
 use super::{Part, partial_start};
 use crate::chat::ToolCall;
-use crate::text::calls::{Outcome, Reader};
-use crate::text::format::{Opening, ReplyFormat};
+use crate::text::calls::{ArgumentsReader, Outcome, Reader};
+use crate::text::format::{Notation, Opening, ReplyFormat};
 use crate::text::tools::{Signature, new_call};
 
 /// Offsets point into [`Parser::held`].
@@ -26,8 +27,10 @@ enum State {
     CallInReasoning,
     /// Between the reasoning and an answer that a grammar shapes, and that may start with white space of its own.
     Gap,
-    /// After reasoning or a call, dropping white space and a closing tag.
-    Between,
+    /// After reasoning or a call, dropping white space and these closing tags.
+    Between(&'static [&'static str]),
+    /// Within the header of a Harmony message.
+    Header,
     Text,
     /// After an opening marker, before the syntax of the call is known.
     Opened {
@@ -39,15 +42,29 @@ enum State {
     },
 }
 
+impl State {
+    fn after_reasoning(format: &ReplyFormat, constrained: bool) -> Self {
+        match constrained {
+            true if format.gap.is_empty() => Self::Start,
+            true => Self::Gap,
+            false => Self::Between(&[]),
+        }
+    }
+}
+
 pub(in crate::text) struct Parser {
     format: &'static ReplyFormat,
     /// What opens a call within text.
     openers: Vec<&'static str>,
+    /// The other markers that count there.
+    breaks: &'static [&'static str],
     state: State,
     /// With none, nothing is a call.
     tools: Vec<Signature>,
     /// A grammar shapes the answer, so its start tells whether it is a call.
     pub constrained: bool,
+    /// Whether the reasoning's opening tag counts at the start.
+    pub may_reason: bool,
     /// Whether a call of any other tool is text. Otherwise the client gets it, and can tell the model of its mistake.
     pub limits_calls: bool,
     /// Whether calls are released while they are written.
@@ -57,11 +74,13 @@ pub(in crate::text) struct Parser {
     /// What cannot be sorted yet.
     held: String,
     parts: Vec<Part>,
+    /// The kinds of part that have been released.
+    kinds: Vec<mem::Discriminant<Part>>,
 }
 
 impl Parser {
     pub fn for_text(format: &'static ReplyFormat) -> Self {
-        Self { state: State::Text, ..Self::for_chat(format, Vec::new(), &Opening::Answer, false) }
+        Self { state: State::Text, breaks: &[], ..Self::for_chat(format, Vec::new(), &Opening::Answer, false) }
     }
 
     pub fn for_chat(format: &'static ReplyFormat, tools: Vec<Signature>, opening: &Opening, constrained: bool) -> Self {
@@ -70,19 +89,23 @@ impl Parser {
             Opening::SpacedAnswer => State::LeadingSpace,
             Opening::Reasoning => State::Reasoning { started: false },
             Opening::WithinReasoning => State::Reasoning { started: true },
+            Opening::AfterReasoning => State::after_reasoning(format, constrained),
             Opening::WithinAnswer(_) => State::Text,
         };
         Self {
             format,
-            openers: format.openers(),
+            openers: if tools.is_empty() || format.has_headers { Vec::new() } else { format.openers() },
+            breaks: format.breaks,
             state,
             tools,
             constrained,
+            may_reason: !constrained,
             streams_calls: false,
             limits_calls: false,
             streamed: (0, 0),
             held: String::new(),
             parts: Vec::new(),
+            kinds: Vec::new(),
         }
     }
 
@@ -114,7 +137,8 @@ impl Parser {
                 self.state = State::Start;
             }
             State::Gap => {}
-            State::Between => self.between(),
+            &mut State::Between(closers) => self.between(closers),
+            State::Header => self.header(),
             State::Text => self.text(),
             &mut State::Opened { body } => self.opened(body),
             &mut State::Call { ref mut reader, body } => {
@@ -147,6 +171,8 @@ impl Parser {
                 self.settle(body, outcome);
                 self.finish();
             }
+            State::Header if self.held.contains("|>") => {}
+            State::Gap => {}
             _ => self.release(self.held.len(), Part::Text),
         }
         self.held.clear();
@@ -154,11 +180,40 @@ impl Parser {
 
     fn start(&mut self) {
         let content = self.held.trim_start();
-        if self.constrained || !self.format.reasoning.open.starts_with(content) {
+        if !self.may_reason || self.format.has_headers || !self.format.reasoning.open.starts_with(content) {
             self.begin_answer();
         } else if content == self.format.reasoning.open {
-            self.held.clear();
-            self.state = State::Reasoning { started: false };
+            self.begin_reasoning();
+        }
+    }
+
+    fn begin_reasoning(&mut self) {
+        self.state = State::Reasoning { started: self.separate(Part::Reasoning) };
+    }
+
+    /// Holds a blank line in place of a marker, if it parts two texts of this kind. Returns whether it does.
+    fn separate(&mut self, kind: fn(String) -> Part) -> bool {
+        let follows_another = self.kinds.contains(&mem::discriminant(&kind(String::new())));
+        self.held = if follows_another { "\n\n".into() } else { String::new() };
+        follows_another
+    }
+
+    fn header(&mut self) {
+        match Header::read(self.held.trim_start(), &self.tools) {
+            Header::Unfinished => {}
+            Header::Missing => {
+                self.state = State::Text;
+                self.text();
+            }
+            Header::Reasoning => self.begin_reasoning(),
+            Header::Text => {
+                self.separate(Part::Text);
+                self.state = State::Text;
+            }
+            Header::Call(name) => {
+                let reader = Box::new(ArgumentsReader::new(name, Notation::Json, &self.tools));
+                self.state = State::Call { reader, body: self.held.len() };
+            }
         }
     }
 
@@ -167,7 +222,7 @@ impl Parser {
             return self.held.clear();
         }
         self.state = State::Reasoning { started: true };
-        let may_call = !self.tools.is_empty() && !self.constrained;
+        let may_call = !self.openers.is_empty() && !self.constrained;
         let openers = if may_call { self.format.call_openers } else { &[] };
         if openers.iter().any(|opener| self.held.ends_with(opener)) {
             self.state = State::CallInReasoning;
@@ -181,14 +236,15 @@ impl Parser {
         let Some(reasoning) = self.held.strip_suffix(self.format.reasoning.close) else { return false };
         self.release(reasoning.trim_end().len(), Part::Reasoning);
         self.held.clear();
-        self.state = if self.constrained { State::Gap } else { State::Between };
+        self.state = State::after_reasoning(self.format, self.constrained);
+        self.may_reason &= !self.constrained;
         true
     }
 
-    fn between(&mut self) {
-        if self.held.trim().is_empty() || (self.held == self.format.call_closer && !self.tools.is_empty()) {
+    fn between(&mut self, closers: &[&str]) {
+        if self.held.trim().is_empty() || closers.contains(&self.held.as_str()) {
             self.held.clear();
-        } else if !self.format.call_closer.starts_with(&self.held) {
+        } else if !closers.iter().any(|closer| closer.starts_with(&self.held)) {
             self.begin_answer();
         }
     }
@@ -196,13 +252,17 @@ impl Parser {
     /// Decides how an answer, or what follows a call, goes on. Some models write a call as bare JSON there.
     fn begin_answer(&mut self) {
         let content = self.held.trim_start();
-        let may_call = !self.tools.is_empty();
-        if may_call
+        let may_be_opener = self.openers.iter().any(|opener| opener.starts_with(content));
+        if self.format.has_headers {
+            self.state = State::Header;
+            self.header();
+        } else if !self.tools.is_empty()
             && !self.constrained
+            && !may_be_opener
             && let Some(call) = self.call_from(content, false)
         {
             self.state = call;
-        } else if self.constrained && may_call && self.openers.iter().any(|opener| opener.starts_with(content)) {
+        } else if self.constrained && may_be_opener {
             self.open_call();
         } else {
             self.state = State::Text;
@@ -211,10 +271,15 @@ impl Parser {
     }
 
     fn text(&mut self) {
-        if self.tools.is_empty() || self.constrained {
+        if self.constrained || self.openers.is_empty() && self.breaks.is_empty() {
             self.release(self.held.len(), Part::Text);
+        } else if let Some(before) = self.breaks.iter().find_map(|marker| self.held.strip_suffix(marker)) {
+            self.release(before.len(), Part::Text);
+            self.state = State::Start;
+            if self.held == self.format.reasoning.close { self.held.clear() } else { self.start() }
         } else if !self.open_call() {
-            self.release_before(partial_start(&self.held, &self.openers), Part::Text);
+            let start = partial_start(&self.held, &self.openers).min(partial_start(&self.held, self.breaks));
+            self.release_before(start, Part::Text);
         }
     }
 
@@ -229,8 +294,13 @@ impl Parser {
         let mut starts = self.format.call_syntaxes.iter().flat_map(|syntax| syntax.starts());
         if let Some(call) = self.call_from(text, true) {
             self.state = call;
-        } else if !starts.any(|start| start.starts_with(text)) {
-            self.settle(body, Outcome { calls: None, length: 0 });
+        } else if !text.is_empty() && !starts.any(|start| start.starts_with(text)) {
+            let Some(syntax) = self.format.call_syntaxes.iter().find(|syntax| syntax.starts().is_empty()) else {
+                return self.settle(body, Outcome { calls: None, length: 0 });
+            };
+            // The call starts with its name, which the reader has yet to see.
+            self.state = State::Call { reader: syntax.reader(self.format, "", true), body };
+            self.held.split_off(body).chars().for_each(|character| self.push(character));
         }
     }
 
@@ -264,7 +334,7 @@ impl Parser {
         let is_known = |call: &ToolCall| self.tools.iter().any(|tool| tool.name == call.name);
         let calls = calls.filter(|calls| !self.limits_calls || calls.iter().all(is_known));
         let calls = calls.or((streamed > 0).then(Vec::new));
-        self.state = if calls.is_some() { State::Between } else { State::Text };
+        self.state = if calls.is_some() { State::Between(self.format.call_closers) } else { State::Text };
         match calls {
             Some(calls) => self.parts.extend(calls.into_iter().skip(streamed).map(Part::ToolCall)),
             None => self.release(length, Part::Text),
@@ -286,7 +356,10 @@ impl Parser {
             (Some(Part::Text(last)), Part::Text(more)) | (Some(Part::Reasoning(last)), Part::Reasoning(more)) => {
                 *last += &more;
             }
-            (_, part) => self.parts.push(part),
+            (_, part) => {
+                self.kinds.extend(Some(mem::discriminant(&part)).filter(|kind| !self.kinds.contains(kind)));
+                self.parts.push(part);
+            }
         }
     }
 }

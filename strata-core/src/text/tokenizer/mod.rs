@@ -1,6 +1,7 @@
 //! The tokenizer that a GGUF file describes.
 
 mod bpe;
+mod cache;
 mod markers;
 mod model;
 mod spelling;
@@ -8,10 +9,13 @@ mod split;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+pub use cache::ScopeId;
+use cache::TokenCache;
 pub(super) use markers::Markers;
 use model::Model;
 #[cfg(test)]
@@ -19,6 +23,7 @@ pub(super) use spelling::byte_name;
 
 use super::Cancellation;
 use super::format::ReplyFormat;
+use super::{TEMPLATE_KEY, TOOLS_TEMPLATE_KEY};
 use crate::Result;
 use crate::error::{Detail, ensure, error};
 use crate::gguf::Gguf;
@@ -112,7 +117,10 @@ pub struct Tokenizer {
     user_defined: AddedTokens,
     markers: Markers,
     model: Model,
+    cache: TokenCache,
     bos: Option<u32>,
+    /// The special tokens that a template knows by name, as in `bos_token`.
+    pub(super) named: Vec<(&'static str, u32)>,
     add_bos: bool,
     /// The file's own end token comes first.
     ends: Vec<u32>,
@@ -147,14 +155,21 @@ impl Tokenizer {
             ends.extend(end.filter(|end| !ends.contains(end)));
         }
 
+        let bos = special("bos", Some(1))?;
+        // A wrong id of a token that Strata never writes is no reason to refuse a file.
+        let [unknown, padding, mask] = [("unknown", Some(0)), ("padding", None), ("mask", None)]
+            .map(|(name, usual)| special(name, usual).unwrap_or(None));
+        let named = [("bos", bos), ("eos", ends.first().copied()), ("unk", unknown), ("pad", padding), ("mask", mask)];
+
         let mut ids = HashMap::with_capacity(count);
         for (id, name) in (0..).zip(&names).filter(|&(id, _)| kinds[id as usize] == Kind::Normal) {
             ids.entry(name.as_str()).or_insert(id);
         }
-        let model = Model::new(gguf, ids, special("unknown", Some(0)).unwrap_or(None))?;
+        let model = Model::new(gguf, ids, unknown)?;
 
         // A template that cannot be read fails only chats.
-        let template: String = gguf.get("tokenizer.chat_template").ok().flatten().unwrap_or_default();
+        let source = |key| gguf.get::<String>(key).ok().flatten();
+        let template: String = [TEMPLATE_KEY, TOOLS_TEMPLATE_KEY].into_iter().filter_map(source).collect();
         let format = ReplyFormat::find(&template, &names);
 
         let mut bytes = Vec::new();
@@ -166,7 +181,7 @@ impl Tokenizer {
                 Kind::Padding => {}
             }
             offsets.push(bytes.len());
-            if kind.marks_structure() && format.end_tokens.contains(&name.as_str()) && !ends.contains(&id) {
+            if kind.marks_structure() && format.is_end_token(name) && !ends.contains(&id) {
                 ends.push(id);
             }
         }
@@ -179,17 +194,22 @@ impl Tokenizer {
             _ => None,
         });
 
+        // Harmony's markers start and end whole messages, so no message's text holds one.
+        let markers = of_format.chain(added).map(|(name, in_replies)| (name, in_replies && !format.has_headers));
+
         Ok(Self {
             control: AddedTokens::new(&names, &kinds, &[Kind::Control]).map_err(in_file)?,
             user_defined: AddedTokens::new(&names, &kinds, &[Kind::Marker, Kind::UserDefined]).map_err(in_file)?,
-            markers: Markers::new(of_format.chain(added)).map_err(in_file)?,
-            bos: special("bos", Some(1))?,
+            markers: Markers::new(markers).map_err(in_file)?,
+            bos,
+            named: named.into_iter().filter_map(|(name, id)| Some((name, id?))).collect(),
             add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(model.adds_bos),
             longest_token: offsets.windows(2).map(|pair| pair[1] - pair[0]).fold(1, usize::max),
             bytes,
             offsets,
             kinds,
             model,
+            cache: TokenCache::default(),
             ends,
             format,
         })
@@ -203,23 +223,29 @@ impl Tokenizer {
     /// The tokens of `text`, with no BOS. Strings such as `<|im_end|>` become control tokens only with `special`.
     pub fn encode(&self, text: &str, special: bool) -> Vec<u32> {
         let counts = |_, token| special || !self.is_control(token);
-        self.encode_where(text, LeadingSpace::Always, &Cancellation::default(), counts)
+        self.encode_where(text, LeadingSpace::Always, None, &Cancellation::default(), counts)
     }
 
     /// The tokens of a part of a reply, in which only the markers that a reply can hold count.
     pub(super) fn encode_reply(&self, text: &str) -> Vec<u32> {
         let appears = |_, token| !self.reply_bytes(token).is_empty();
-        self.encode_where(text, LeadingSpace::Never, &Cancellation::default(), appears)
+        self.encode_where(text, LeadingSpace::Never, None, &Cancellation::default(), appears)
     }
 
     /// The tokens of a raw prompt: control strings count, and BOS leads once if the model wants it.
-    pub(crate) fn encode_prompt_until(&self, text: &str, cancellation: &Cancellation) -> Result<Vec<u32>> {
-        self.encode_until(text, true, cancellation).map(|tokens| self.with_bos(tokens))
+    pub(crate) fn encode_prompt_until(
+        &self,
+        text: &str,
+        scope: Option<&ScopeId>,
+        cancellation: &Cancellation,
+    ) -> Result<Vec<u32>> {
+        let tokens = self.encode_where(text, LeadingSpace::Always, scope, cancellation, |_, _| true);
+        cancellation.check().map(|()| self.with_bos(tokens))
     }
 
     pub(crate) fn encode_until(&self, text: &str, special: bool, cancellation: &Cancellation) -> Result<Vec<u32>> {
         let counts = |_, token| special || !self.is_control(token);
-        let tokens = self.encode_where(text, LeadingSpace::Always, cancellation, counts);
+        let tokens = self.encode_where(text, LeadingSpace::Always, None, cancellation, counts);
         cancellation.check().map(|()| tokens)
     }
 
@@ -284,6 +310,11 @@ impl Tokenizer {
         self.ends.contains(&token)
     }
 
+    /// Whether a turn of a prompt ends with `token`, so that later prompts may well share all up to it.
+    pub(crate) fn ends_turn(&self, token: u32) -> bool {
+        self.is_end(token) || self.format.has_headers && self.bytes(token) == self.format.reasoning.close.as_bytes()
+    }
+
     pub(crate) fn bos(&self) -> Option<u32> {
         self.bos
     }
@@ -299,6 +330,12 @@ impl Tokenizer {
         if hidden || self.is_end(token) { &[] } else { bytes }
     }
 
+    /// The added tokens that are markers of the reply's format.
+    pub(super) fn reply_markers(&self) -> impl Iterator<Item = u32> {
+        let is_marker = |&token: &u32| self.format.markers().any(|marker| marker.as_bytes() == self.bytes(token));
+        self.control.ids.iter().chain(&self.user_defined.ids).copied().filter(is_marker)
+    }
+
     pub(super) fn markers(&self) -> &Markers {
         &self.markers
     }
@@ -312,11 +349,12 @@ impl Tokenizer {
     }
 
     /// `counts(range, token)` decides whether the string of a control token or a marker stands for it or is text.
-    /// Cancellation leaves the tokens incomplete.
+    /// With a `scope`, what it has sent before is not encoded again. Cancellation leaves the tokens incomplete.
     pub(super) fn encode_where(
         &self,
         text: &str,
         space: LeadingSpace,
+        scope: Option<&ScopeId>,
         cancellation: &Cancellation,
         counts: impl Fn(Range<usize>, u32) -> bool,
     ) -> Vec<u32> {
@@ -327,21 +365,28 @@ impl Tokenizer {
         let whole = 0..text.len();
         around(whole.clone(), self.control.find(text, whole).filter(counts), &mut tokens, |stretch, tokens| {
             around(stretch.clone(), self.user_defined.find(text, stretch).filter(counts), tokens, |plain, tokens| {
-                self.encode_plain(&text[plain], space, cancellation, tokens);
+                let plain = self.with_space(&text[plain], space, tokens.last().copied());
+                let encode = |tokens: &mut Vec<u32>| {
+                    self.model.encode(&plain, cancellation, tokens);
+                    !cancellation.is_cancelled()
+                };
+                match scope {
+                    Some(scope) => self.cache.append(scope, &plain, tokens, encode),
+                    None => _ = encode(tokens),
+                }
             });
         });
         tokens
     }
 
-    fn encode_plain(&self, text: &str, space: LeadingSpace, cancellation: &Cancellation, tokens: &mut Vec<u32>) {
-        let follows_marker = tokens.last().is_none_or(|&last| self.kinds[last as usize].marks_structure());
+    fn with_space<'a>(&self, text: &'a str, space: LeadingSpace, previous: Option<u32>) -> Cow<'a, str> {
+        let follows_marker = previous.is_none_or(|last| self.kinds[last as usize].marks_structure());
         let is_due = match space {
             LeadingSpace::Always => true,
             LeadingSpace::UnlessPresent => follows_marker && !text.starts_with(' '),
             LeadingSpace::Never => false,
         };
-        let spaced = (self.model.adds_space && is_due && !text.is_empty()).then(|| format!(" {text}"));
-        self.model.encode(spaced.as_deref().unwrap_or(text), cancellation, tokens);
+        if self.model.adds_space && is_due && !text.is_empty() { format!(" {text}").into() } else { text.into() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Prompts. The expected ones are those of Python's Jinja and of transformers.
 
 mod fallbacks;
+mod history;
 mod markers;
 mod pairing;
 mod prefill;
@@ -132,11 +133,14 @@ fn a_cancelled_request_is_not_prepared() {
     let errors = [
         language.render_until(&chat_with_tools(), &cancellation).err(),
         language.completion_until(&rules, &cancellation).err(),
-        language.tokenizer().encode_prompt_until("text", &cancellation).err(),
+        language.tokenizer().encode_prompt_until("text", None, &cancellation).err(),
     ];
     assert_eq!(errors.map(|error| error.unwrap().kind()), [ErrorKind::Cancelled; 3]);
     assert!(
-        language.tokenizer().encode_where("some words", LeadingSpace::Never, &cancellation, |_, _| true).is_empty()
+        language
+            .tokenizer()
+            .encode_where("some words", LeadingSpace::Never, None, &cancellation, |_, _| true)
+            .is_empty()
     );
 }
 
