@@ -96,7 +96,7 @@ impl Arrays {
                 sources: cursor.take(outputs),
             },
             counts: cursor.take(experts),
-            order: cursor.take(experts),
+            order: cursor.take(experts.max(1)),
         }
     }
 }
