@@ -11,39 +11,56 @@ DEVICE void multiply(const GemmArgs& args) {
     constexpr int STRIDE = 2 * Columns + LINE_PADDING, LINES = Rows + Vectors, WARPS_ACROSS = Vectors / WarpVectors;
     constexpr int SHARES = Columns / 16, DOWN = WarpRows / 16, ACROSS = WarpVectors / 16;
     ExpandedJob<Rows, Vectors, Columns, 32 * Rows / WarpRows * WARPS_ACROSS> job(args);
-    u8* shared = dynamic_shared<u8>();
-    // The shares of a step's copies go between the products.
-    auto copy = [&](int step, int stage, int share) {
-        job.template copy<STRIDE, SHARES>(shared + (stage * LINES + job.line) * STRIDE + 16 * job.piece, step, share);
-    };
-#pragma unroll
-    for (int i = 0; i < (Stages - 1) * SHARES; i++) copy(i / SHARES, i / SHARES, i % SHARES);
-
     int own_row = warp_id() / WARPS_ACROSS * WarpRows, own_vector = warp_id() % WARPS_ACROSS * WarpVectors;
+    constexpr int STAGE_BYTES = LINES * STRIDE;
+    u8 *shared = dynamic_shared<u8>(), *own_piece = shared + job.line * STRIDE + 16 * job.piece;
+#pragma unroll
+    for (int stage = 0; stage < Stages - 1; stage++) job.template copy<STRIDE, 1>(own_piece + stage * STAGE_BYTES, 0);
+
+    struct Operands {
+        RowTile a[DOWN];
+        VectorTile b[ACROSS];
+    };
+    auto load = [&](int stage, int share) {
+        const u8* first = shared + stage + 32 * share;
+        Operands tiles;
+#pragma unroll
+        for (int i = 0; i < DOWN || i < ACROSS; i++) {
+            if (i < DOWN) tiles.a[i] = load_rows(first + (own_row + 16 * i) * STRIDE, STRIDE);
+            if (i < ACROSS) tiles.b[i] = load_vectors(first + (Rows + own_vector + 16 * i) * STRIDE, STRIDE);
+        }
+        return tiles;
+    };
+    auto await_step = [] { await_copies_but<Stages - 2>(), block_sync(); };
+
+    // Where copies bypass the registers, those have room to load each share's tiles during the products before.
+    constexpr bool LOADS_AHEAD = PTX_ARCH >= 800 && Stages > 2;
+    Operands next;
+    if (LOADS_AHEAD) await_step(), next = load(0, 0);
     TileSums<float> sums[DOWN][ACROSS] = {};
+    // These are offsets: of the stage that is read, and of the one that was read before it.
+    int stage = 0, vacant = (Stages - 1) * STAGE_BYTES;
 #pragma unroll 1
-    for (int step = 0, stage = 0; step < job.steps; step++, stage = stage + 1 < Stages ? stage + 1 : 0) {
-        await_copies_but<Stages - 2>();
-        block_sync();
-        const u8 *own_rows = shared + (stage * LINES + own_row) * STRIDE,
-                 *own_vectors = shared + (stage * LINES + Rows + own_vector) * STRIDE;
+    for (int steps = job.steps; steps > 0; steps--) {
+        int following = stage == (Stages - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+        if (!LOADS_AHEAD) await_step();
 #pragma unroll
         for (int share = 0; share < SHARES; share++) {
-            auto copy_ahead = [&] { copy(step + Stages - 1, stage ? stage - 1 : Stages - 1, share); };
-            // Copies that pass through registers go first: beside the tiles, they would spill on gfx11.
-            if (PTX_ARCH < 800) copy_ahead();
-            RowTile a[DOWN];
-            VectorTile b[ACROSS];
-#pragma unroll
-            for (int i = 0; i < DOWN || i < ACROSS; i++) {
-                if (i < DOWN) a[i] = load_rows(own_rows + 16 * i * STRIDE + 32 * share, STRIDE);
-                if (i < ACROSS) b[i] = load_vectors(own_vectors + 16 * i * STRIDE + 32 * share, STRIDE);
+            if (!LOADS_AHEAD) job.template copy<STRIDE, SHARES>(own_piece + vacant, share);
+            Operands tiles = LOADS_AHEAD ? next : load(stage, share);
+            if (LOADS_AHEAD && share + 1 < SHARES) {
+                next = load(stage, share + 1);
+                job.template copy<STRIDE, SHARES - 1>(own_piece + vacant, share);
+            } else if (LOADS_AHEAD) {
+                await_step();
+                next = load(following, 0);
             }
-            if (PTX_ARCH >= 800) copy_ahead();
 #pragma unroll
             for (int i = 0; i < DOWN * ACROSS; i++)
-                add_halves(sums[i / ACROSS][i % ACROSS], a[i / ACROSS], b[i % ACROSS]);
+                add_halves(sums[i / ACROSS][i % ACROSS], tiles.a[i / ACROSS], tiles.b[i % ACROSS]);
         }
+        vacant = stage;
+        stage = following;
     }
 
 #pragma unroll

@@ -14,34 +14,59 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
 
     const GemmArgs& args;
     const ProjectPart& part;
-    int rows, columns, steps, first_row, first_vector, line, piece;
+    int rows, steps, first_row, first_vector, line, piece;
+    // What is copied next: this thread's first pieces, the lines from those on, and the steps before the rows end.
+    const u8 *weights, *x;
+    int rows_left, vectors_left, steps_left;
+    u32 line_bytes;
+    bool has_rests;
 
     DEVICE ExpandedJob(const GemmArgs& args) : args(args), part(args.parts[part_index(args, block_y())]) {
-        rows = part.weights.rows, columns = part.weights.columns;
-        // With rests, the weights come round twice.
-        steps = columns / Columns << (args.rests != nullptr);
-        first_row = (block_y() - part.end_block + divide_up(rows, Rows)) * Rows, first_vector = block_x() * Vectors;
-        line = thread_id() / PIECES, piece = thread_id() % PIECES;
+        rows = part.weights.rows;
+        first_row = (block_y() - part.end_block + divide_up(rows, Rows)) * Rows;
+        first_vector = block_x() * Vectors;
+        line = (u32)thread_id() / PIECES;
+        piece = (u32)thread_id() % PIECES;
+        rows_left = rows - first_row - line;
+        vectors_left = args.vectors - first_vector - line;
+        line_bytes = 2 * part.weights.columns;
+        has_rests = args.rests;
+        start_rows(args.x.halves);
+        steps = steps_left << has_rests;
+    }
+
+    DEVICE void start_rows(const u16* halves) {
+        weights = part.weights.data + (u64)(first_row + line) * line_bytes + 16 * piece;
+        x = (const u8*)halves + (u64)(first_vector + line) * line_bytes + 16 * piece;
+        steps_left = line_bytes / (2 * Columns);
     }
 
     DEVICE float scale(int vector) const { return args.x.half_scales[lesser(vector, args.vectors - 1)]; }
 
-    // Starts one of a step's shares of copies. `to` is the place of this thread's first piece.
-    template <int Stride, int Shares> DEVICE void copy(u8* to, int step, int share) const {
-        bool again = step * Columns >= columns;
-        int column = step * Columns - (again ? columns : 0) + 8 * piece;
-        const u16* weights = (const u16*)part.weights.data + (i64)(first_row + line) * columns + column;
-        const u16* x = (again ? args.rests : args.x.halves) + (i64)(first_vector + line) * columns + column;
-        int rows_left = rows - first_row - line, vectors_left = args.vectors - first_vector - line;
+    // Starts one of the next step's shares of copies. `to` is the place of this thread's first piece.
+    template <int Stride, int Shares> DEVICE void copy(u8* to, int share) {
+        // Or each line's offset would get a register of its own.
+        pin_in_register(line_bytes);
 #pragma unroll
         for (int i = share; i < COPIES; i += Shares) {
             bool is_row = i * LINES_AT_ONCE < Rows;
             int below = i * LINES_AT_ONCE - (is_row ? 0 : Rows);
-            if (step < steps && below < (is_row ? rows_left : vectors_left))
-                copy_past_cache((Words4*)(to + i * LINES_AT_ONCE * Stride),
-                                (const Words4*)((is_row ? weights : x) + below * columns));
+            const u8* from = (is_row ? weights : x) + (u64)(u32)below * line_bytes;
+            if (below < (is_row ? rows_left : vectors_left))
+                copy_past_cache((Words4*)(to + i * LINES_AT_ONCE * Stride), (const Words4*)from);
         }
-        if (share == Shares - 1) group_copies();
+        if (share == Shares - 1) end_step();
+    }
+
+    // With rests, the weights come round twice.
+    DEVICE void end_step() {
+        group_copies();
+        weights += 2 * Columns;
+        x += 2 * Columns;
+        if (--steps_left) return;
+        if (has_rests) start_rows(args.rests);
+        else rows_left = vectors_left = 0;
+        has_rests = false;
     }
 };
 

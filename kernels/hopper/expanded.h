@@ -12,7 +12,7 @@ DEVICE void multiply(const GemmArgs& args) {
     ExpandedJob<Rows, Vectors, Columns, 2 * Vectors> job(args);
     // The launch has room for padding between lines, which is more than this alignment takes.
     u8 *shared = shared_patterns(), *own_piece = shared + swizzled(job.line, job.piece);
-    auto copy = [&](u32 step) { job.template copy<LINE_BYTES, 1>(own_piece + step % Stages * STAGE_BYTES, step, 0); };
+    auto copy = [&](u32 step) { job.template copy<LINE_BYTES, 1>(own_piece + step % Stages * STAGE_BYTES, 0); };
 #pragma unroll
     for (int step = 0; step < Stages - 1; step++) copy(step);
 

@@ -92,7 +92,7 @@ impl Tile {
         (Self::WARPGROUP_DEEP, 0.7),
         (Self::WARPGROUP_NARROW, 0.0),
         (Self::LARGE, 2.0),
-        (Self::DEEP, 1.0),
+        (Self::DEEP, 0.7),
         (Self::EXPANDED, 1.0),
         (Self::SMALL, 0.0),
     ];
