@@ -13,7 +13,7 @@
 #include "tiles/tiles.h"
 
 namespace {
-enum { ROWS = DELTA_STEP, KEY_TILES = DELTA_WIDTH / 16 };
+enum { ROWS = DELTA_STEP, KEY_TILES = DELTA_WIDTH / 16, STEPS_AHEAD = 4 };
 constexpr float SHRINK = 0x1p-8f;
 
 // A 16 by 16 matrix as two B operands: words 0 and 1 hold its first eight rows.
@@ -36,6 +36,16 @@ DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) {
 }
 DEVICE ValueStep& value_step(const DeltaArgs& args, int step, int head) {
     return ((ValueStep*)args.value_steps)[step * args.value_heads + head];
+}
+
+// A step takes less time than a load from VRAM, so the block brings a later one's inputs into the cache.
+DEVICE void prefetch_step(const DeltaArgs& args, int step, int key_head, int head) {
+    enum { LINE = 128 };
+    int own = thread_id(), column = 64 * block_x() + own % 2 * 32;
+    if (own * LINE < sizeof(KeyStep)) prefetch((const u8*)&key_step(args, step, key_head) + own * LINE);
+    if (own * LINE < sizeof(ValueStep)) prefetch((const u8*)&value_step(args, step, head) + own * LINE);
+    if (own < 2 * ROWS && column < args.head_width)
+        prefetch(args.values + ((i64)(step * ROWS + own / 2) * args.value_heads + head) * args.head_width + column);
 }
 
 // A lane's share of one of a key step's operands. NVIDIA has the registers to fetch it a step ahead, and AMD has not.
@@ -218,6 +228,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     for (int step = 0; step < steps; step++) {
         int following = lesser(step + 1, steps - 1);
         const KeyStep& next = key_step(args, following, key_head);
+        if (step + STEPS_AHEAD < steps) prefetch_step(args, step + STEPS_AHEAD, key_head, head.number);
         // A step is linear in the matrix and the values. If they overflow as halves, it is taken again with less of both.
         Square outputs, errors;
         float shrunk = 1;
