@@ -47,8 +47,7 @@ struct Job {
 
 // Copies this pass's matrices of PCIe's share of the missed experts into VRAM.
 DEVICE void fetch(const FfnArgs& args) {
-    // More loads in flight than fill the link would only hold up the mailbox's.
-    enum { IN_FLIGHT = 4 };
+    enum { IN_FLIGHT = 12 };
     await_earlier();
     bool is_first = args.pass == WHILE_FETCHING;
     int down = (u64)args.parts[1].down.weights.data >> 4;
@@ -59,24 +58,23 @@ DEVICE void fetch(const FfnArgs& args) {
         while (fetches.count > 0 && fetches.began - (u32)clock_ns() <= MOST_DELAY_NS) spin_pause();
     block_sync();
 
-    // The transfers count as one run of words, so that no thread is idle at the end of each.
-    int step = grid_x() * block_threads(), word = block_x() * block_threads() + thread_id();
-    u32 index = 0;
-    Words4 values[IN_FLIGHT];
-    Words4* places[IN_FLIGHT] = {};
-    do {
+    // The blocks take the pieces of all transfers in turns, so that they end together.
+    int piece_words = IN_FLIGHT * block_threads(), pieces = divide_up(words, piece_words);
+#pragma unroll 1
+    for (int i = 0, piece = block_x(); i < fetches.count; i++, piece -= pieces) {
+        Transfer transfer = args.routing.transfers[i];
+#pragma unroll 1
+        for (; piece < pieces; piece += grid_x()) {
+            int first = start + piece * piece_words + thread_id(), end = start + words;
+            Words4 values[IN_FLIGHT];
 #pragma unroll
-        for (int n = 0; n < IN_FLIGHT; n++) {
-            if (places[n]) *places[n] = values[n];
-            places[n] = nullptr;
-            while (word >= words && index < fetches.count) word -= words, index++;
-            if (index == fetches.count) continue;
-            Transfer transfer = args.routing.transfers[index];
-            values[n] = load_streaming((const Words4*)transfer.from + start + word);
-            places[n] = (Words4*)transfer.to + start + word;
-            word += step;
+            for (int n = 0; n < IN_FLIGHT; n++)
+                values[n] = load_streaming((const Words4*)transfer.from + lesser(first + n * block_threads(), end - 1));
+#pragma unroll
+            for (int n = 0; n < IN_FLIGHT; n++)
+                if (int at = first + n * block_threads(); at < end) ((Words4*)transfer.to)[at] = values[n];
         }
-    } while (places[0]);
+    }
     // The next kernel may start to read its weights as soon as this block has ended.
     device_fence();
     if (!is_first && block_x() + thread_id() == 0) args.routing.fetches->ended = clock_ns();
