@@ -5,15 +5,15 @@
 #include "common/fragments.h"
 #include "common/whole_rows.h"
 
-// Grid: each matrix's groups of tiles one after another, batches of vectors.
+// Grid: batches of vectors; each matrix's groups of tiles one after another. In that order the weights are read once.
 template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
     int index = 0, first_block = 0;
 #pragma unroll
     for (int i = 0; i < PROJECT_PARTS - 1; i++)
-        if (block_x() >= args.parts[i].end_block) index = i + 1, first_block = args.parts[i].end_block;
+        if (block_y() >= args.parts[i].end_block) index = i + 1, first_block = args.parts[i].end_block;
     const ProjectPart& part = args.parts[index];
-    int block = block_x() - first_block, columns = part.weights.columns;
-    int first_vector = block_y() * part.batch, vectors = lesser(part.batch, args.vectors - first_vector);
+    int block = block_y() - first_block, columns = part.weights.columns;
+    int first_vector = block_x() * part.batch, vectors = lesser(part.batch, args.vectors - first_vector);
     if (vectors <= 0) return await_inputs();
     TileRun run(part, part.weights.data, block);
     auto fill = [&](const Stage& stage) {

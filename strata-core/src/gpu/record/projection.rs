@@ -9,6 +9,8 @@ use crate::gpu::pointer::Ptr;
 
 /// The most rounds of a block of `project`. By then its start hardly counts, and short blocks share a GPU more evenly.
 const MOST_ROUNDS: usize = 10;
+/// What a block's start and end cost, in rounds.
+const FIXED_ROUNDS: usize = 3;
 
 /// Where a projection's outputs go, its matrix, and the slices that this has been [cut into](Weights::sliced).
 pub(super) type Projection = (Ptr<f32>, Weights, usize);
@@ -41,16 +43,15 @@ impl Recorder<'_> {
                 };
                 projections.iter().map(part).collect::<Vec<_>>()
             };
-            // The fewest rounds with which all blocks run at once, as long as a block can take as many vectors.
-            let mut parts = cut(1);
-            for longer in (2..=MOST_ROUNDS).map(cut) {
+            // The GPU takes two blocks to a multiprocessor at a time, and a last wave of few takes as long as a full one.
+            let time = |(rounds, parts): &(usize, Vec<ProjectPart>)| {
                 let blocks: usize = parts.iter().map(|part| part.blocks() * part.batches(vectors)).sum();
-                if blocks > 2 * device.multiprocessors as usize
-                    && longer.iter().zip(&parts).all(|(longer, part)| longer.batch == part.batch)
-                {
-                    parts = longer;
-                }
-            }
+                blocks.div_ceil(2 * device.multiprocessors as usize) * (rounds + FIXED_ROUNDS)
+            };
+            let shortest = cut(1);
+            let keeps_batches = |parts: &[ProjectPart]| parts.iter().zip(&shortest).all(|(a, b)| a.batch == b.batch);
+            let cuts = (1..=MOST_ROUNDS).map(|rounds| (rounds, cut(rounds))).filter(|(_, parts)| keeps_batches(parts));
+            let (_, parts) = cuts.min_by_key(time).expect("one round is among them");
 
             let mut args = ProjectArgs { x, vectors: vectors as i32, scale, ..ProjectArgs::default() };
             args.parts.iter_mut().for_each(|part| part.end_block = i32::MAX);
@@ -60,7 +61,7 @@ impl Recorder<'_> {
                 *place = ProjectPart { end_block: blocks as i32, ..part };
             }
             let most = |size: &dyn Fn(&ProjectPart) -> usize| parts.iter().map(size).max().unwrap_or(0);
-            let grid = Grid::new([blocks, most(&|part| part.batches(vectors)), 1], block.threads());
+            let grid = Grid::new([most(&|part| part.batches(vectors)), blocks, 1], block.threads());
             kernel.launch(self.stream, grid.sharing(most(&ProjectPart::shared_bytes)), &args)?;
         }
         Ok(())
