@@ -8,7 +8,7 @@ use std::{env, io};
 use walkdir::WalkDir;
 
 const CRATES: [&str; 4] = ["strata-core", "strata-capi", "strata-cli", "installer"];
-const CRATE_PARTS: [&str; 6] = ["Cargo.toml", "build.rs", "build", "src", "data", "templates"];
+const CRATE_PARTS: [&str; 7] = ["Cargo.toml", "build.rs", "build", "src", "data", "page", "templates"];
 const OTHER_PARTS: [&str; 5] = ["Cargo.toml", "Cargo.lock", "LICENSE", "include", "kernels"];
 
 fn main() -> io::Result<()> {

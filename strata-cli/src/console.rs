@@ -1,5 +1,6 @@
 //! The standard streams and input files. Nothing here panics when a pipe is closed.
 
+use std::env;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -11,6 +12,7 @@ use strata_core::{Error, ErrorKind, Level, Log, Result};
 use crate::invalid;
 
 const MOST_INPUT_MIB: u64 = 256;
+const BAR_WIDTH: usize = 16;
 const ERASE_LINE: &str = "\r\x1b[K";
 
 /// Writes part of a result, at once.
@@ -45,10 +47,35 @@ pub fn note(text: impl Display) {
     aside(format_args!("{}{text}\n", if io::stderr().is_terminal() { ERASE_LINE } else { "" }));
 }
 
+/// A note that should not stand out.
+pub fn remark(text: &str) {
+    note(dim(text));
+}
+
+/// Text for stderr, fainter if that shows colours.
+pub fn dim(text: &str) -> String {
+    let wants_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let has_colour =
+        wants_colour && io::stderr().is_terminal() && env::var_os("TERM").is_some_and(|name| name != "dumb");
+    if has_colour { format!("\x1b[2m{text}\x1b[22m") } else { text.into() }
+}
+
+/// A number of bytes, for people.
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        0x10_0000..0x4000_0000 => format!("{} MiB", bytes >> 20),
+        _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}
+
 /// On a terminal, shows how far some work has come, until it is done.
-pub fn progress(work: &str, done: u64, total: u64) {
+pub fn progress(work: &str, done: u64, total: u64, amount: fn(u64) -> String) {
     if io::stderr().is_terminal() {
-        let status = (done < total).then(|| format!("{work} {}%", 100 * done / total));
+        let status = (done < total).then(|| {
+            let bar = "#".repeat((BAR_WIDTH as u64 * done / total) as usize);
+            dim(&format!("{work} [{bar:.<BAR_WIDTH$}] {}%, {} of {}", 100 * done / total, amount(done), amount(total)))
+        });
         aside(format_args!("{ERASE_LINE}{}", status.unwrap_or_default()));
     }
 }

@@ -1,48 +1,69 @@
 //! The `strata` command. Results go to stdout, progress and logs to stderr.
 
+mod answer;
 mod bench;
 mod chat;
 mod console;
 mod facts;
+mod model_name;
 mod piped;
 mod run;
+mod sampling;
 mod score;
 mod serve;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
-use strata_core::{Config, Engine, Error, ErrorKind, Log, Result};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
+use clap_complete::Shell;
+use strata_core::{Config, Engine, Error, ErrorKind, Log, Result, Source};
 
 /// Runs large mixture-of-experts models on one GPU plus RAM.
 #[derive(Parser)]
 #[command(name = "strata", version)]
+#[command(after_help = "Examples:\n  strata chat\n  \
+        strata serve --model smollm2")]
 struct Arguments {
-    #[command(flatten)]
-    options: Options,
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    options: Options,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Answer one prompt or request
+    #[command(after_help = "Examples:\n  strata run \"Why is the sky blue?\"\n  \
+        git diff | strata run --temperature 0 \"Find the bug.\"")]
     Run(With<run::Arguments>),
     /// Talk with the model
+    #[command(after_help = "Example:\n  strata chat --model smollm2 --system \"Answer briefly.\"")]
     Chat(With<chat::Arguments>),
-    /// Serve the OpenAI and Anthropic APIs over HTTP
+    /// Serve a chat page, and the OpenAI and Anthropic APIs
+    #[command(after_help = "Example:\n  strata serve --port 8080 --set parallel=4")]
     Serve(With<serve::Arguments>),
     /// Print the log-probabilities and perplexity of some token ids
+    #[command(after_help = "Example:\n  strata tokenize < essay.txt | strata score --ids -")]
     Score(With<score::Arguments>),
     /// Print standard input as a JSON array of token ids
+    #[command(after_help = "Example:\n  echo Hello | strata tokenize")]
     Tokenize(Options),
     /// Show where the model would run, how much memory it would take and whether that fits, without loading it
+    #[command(after_help = "Example:\n  strata plan --set max_context=65536")]
     Plan(With<facts::Format>),
     /// List every setting with its value and where that came from
+    #[command(after_help = "Example:\n  strata settings | grep expert")]
     Settings(With<facts::Format>),
     /// Measure prompt and decode speed
+    #[command(after_help = "Example:\n  strata bench --prompt 256,4096 --compare spec=1,8")]
     Bench(With<bench::Arguments>),
+    /// Print a shell's completions for this command
+    #[command(
+        after_help = "Examples:\n  strata completions bash > ~/.local/share/bash-completion/completions/strata\n  \
+        strata completions fish > ~/.config/fish/completions/strata.fish"
+    )]
+    Completions { shell: Shell },
 }
 
 /// A command's own arguments, and the options that may also stand before its name.
@@ -60,8 +81,8 @@ struct Options {
     /// The run config [default: $STRATA_CONFIG, else the installed one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The model, in place of the config's
-    #[arg(long, value_name = "FILE.gguf")]
+    /// The model, in place of the config's: a GGUF file, or a name that `strata-setup models` lists
+    #[arg(long, value_name = "FILE|NAME", value_hint = ValueHint::FilePath)]
     model: Option<String>,
     /// Change a setting; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
@@ -69,6 +90,18 @@ struct Options {
     /// Also log details
     #[arg(long, short)]
     verbose: bool,
+}
+
+impl Options {
+    /// With those that stand after the command's name.
+    fn and(&self, after: Self) -> Self {
+        Self {
+            config: after.config.or(self.config.clone()),
+            model: after.model.or(self.model.clone()),
+            set: [self.set.clone(), after.set].concat(),
+            verbose: self.verbose || after.verbose,
+        }
+    }
 }
 
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
@@ -82,16 +115,27 @@ struct Context {
 }
 
 impl Context {
-    /// `before` and `after` are the options on either side of the command's name.
-    fn new(before: Options, after: Options) -> Result<Self> {
-        let mut config = Config::load(after.config.or(before.config).as_deref())?;
-        if let Some(model) = after.model.or(before.model) {
-            config.set("model", &model)?;
-        }
-        before.set.iter().chain(&after.set).try_for_each(|(key, value)| config.set(key, value))?;
+    fn new(options: &Options) -> Result<Self> {
+        Self::without_model(options)?.with_model(options)
+    }
+
+    fn without_model(options: &Options) -> Result<Self> {
+        let mut config = Config::load(options.config.as_deref())?;
+        options.set.iter().try_for_each(|(key, value)| config.set(key, value))?;
         // SAFETY: the process has no other thread yet.
         unsafe { config.apply_environment() };
-        Ok(Self { config, log: console::log(before.verbose || after.verbose) })
+        Ok(Self { config, log: console::log(options.verbose) })
+    }
+
+    /// Applies `--model`, which yields to `--set model`.
+    fn with_model(&self, options: &Options) -> Result<Self> {
+        let mut config = self.config.clone();
+        if let Some(model) = &options.model
+            && config.get("model")?.source != Source::Set
+        {
+            model_name::choose(&mut config, model)?;
+        }
+        Ok(Self { config, log: self.log.clone() })
     }
 
     fn open(&self) -> Result<Engine> {
@@ -100,23 +144,36 @@ impl Context {
 
     fn open_unless(&self, is_cancelled: impl Fn() -> bool) -> Result<Engine> {
         Engine::open_with(&self.config, self.log.clone(), |done, total| {
-            console::progress("Loading", done, total);
+            console::progress("Loading", done, total, console::size);
             !is_cancelled()
         })
     }
 }
 
-fn execute(Arguments { options: before, command }: Arguments) -> Result<()> {
-    let context = |after| Context::new(before, after);
+fn execute(matches: &ArgMatches) -> Result<()> {
+    let Arguments { command, options: before } =
+        Arguments::from_arg_matches(matches).unwrap_or_else(|error| error.exit());
+    let context = |after| Context::new(&before.and(after));
     match command {
         Command::Run(With { own, options }) => run::run(&context(options)?, &own),
         Command::Chat(With { own, options }) => chat::chat(&context(options)?, &own),
-        Command::Serve(With { own, options }) => serve::serve(context(options)?, own),
+        Command::Serve(With { options, .. }) => {
+            let options = before.and(options);
+            // Added models must not get the draft head that comes with a short name.
+            let shared = Context::without_model(&options)?;
+            let given = matches.subcommand_matches("serve").expect("it is the command");
+            serve::serve(shared.with_model(&options)?, shared.config, given)
+        }
         Command::Score(With { own, options }) => score::score(&context(options)?, &own),
         Command::Tokenize(options) => facts::tokenize(&context(options)?),
         Command::Plan(With { own, options }) => facts::plan(&context(options)?, &own),
         Command::Settings(With { own, options }) => facts::settings(&context(options)?, &own),
         Command::Bench(With { own, options }) => bench::bench(&context(options)?, &own),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "strata", &mut script);
+            console::print(String::from_utf8_lossy(&script))
+        }
     }
 }
 
@@ -124,8 +181,13 @@ fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+/// What is wrong with a flag's value, without the usage.
+fn complaint(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
+}
+
 fn main() -> ExitCode {
-    match execute(Arguments::parse()) {
+    match execute(&Arguments::command().get_matches()) {
         Err(error) if error.kind() != ErrorKind::Cancelled => {
             console::note(format_args!("error: {error}"));
             ExitCode::from(if error.kind().is_user_error() { 2 } else { 1 })

@@ -176,6 +176,79 @@ fn chat_remembers_until_it_is_cleared() {
 }
 
 #[test]
+fn a_full_context_drops_the_oldest_turns_and_says_so() {
+    let chat = strata(&format!("chat {TINY} --temperature 0 --max-tokens 4 --set max_context=128"));
+    assert_exit(with_input(chat, &"hello there\n".repeat(12)), 0, &["the context of 128 is full", "dropped"]);
+}
+
+#[test]
+fn every_sampling_option_has_a_flag_and_the_run_config_holds_defaults() {
+    let folder = tempfile::tempdir().unwrap();
+    let here = folder.path().display();
+    let flags = "--max-tokens 9 --min-tokens 1 --stop a --stop b --temperature 0.5 --top-k 3 --top-p 0.9 --min-p 0.1 \
+                 --repetition-penalty 1.5 --presence-penalty -1 --frequency-penalty 2 --repeat-last-n 8 \
+                 --logit-bias 5=-inf,6=2 --seed 7 --thinking --reasoning-effort low --reasoning-budget 4";
+    stdout(with_input(strata(&format!("chat {TINY} {flags}")), &format!("/save {here}/chat.json")));
+    let expected = json!({
+        "messages": [], "max_tokens": 9, "min_tokens": 1, "stop": ["a", "b"], "temperature": 0.5, "top_k": 3,
+        "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 2,
+        "repeat_last_n": 8, "logit_bias": [[5, false], [6, 2]], "seed": 7, "enable_thinking": true,
+        "reasoning_effort": "low", "reasoning_budget": 4
+    });
+    assert_eq!(serde_json::from_slice::<Value>(&fs::read(folder.path().join("chat.json")).unwrap()).unwrap(), expected);
+
+    fs::write(folder.path().join("run.toml"), "top_k = 1\nsystem_prompt = 'Rhyme'\n[serve]\nport = 1").unwrap();
+    let answer = |options: &str| stdout(strata(&format!("run hello {TINY} --max-tokens 9 --seed 1 {options}")));
+    assert_eq!(answer(&format!("--config {here}/run.toml")), answer("--top-k 1 --system Rhyme"));
+    assert_eq!(answer(&format!("--config {here}/run.toml --top-k 0 --system Own")), answer("--system Own"));
+    assert_ne!(answer("--top-k 1 --system Rhyme"), answer("--system Own"));
+}
+
+#[test]
+fn help_starts_with_a_commands_own_options_and_has_an_example() {
+    for name in ["run", "chat", "serve", "score", "tokenize", "plan", "settings", "bench"] {
+        let help = stdout(strata(&format!("{name} --help")));
+        let (own, shared) = help.split_once("\nEngine:\n").unwrap();
+        let (shared, example) = shared.split_once("\nExample").unwrap();
+        assert!(own.contains("\nOptions:\n") && example.contains(&format!("strata {name}")), "{help}");
+        assert_eq!(shared.lines().filter(|line| line.trim_start().starts_with('-')).count(), 4, "{help}");
+    }
+    let mut bash = command("/bin/bash", "-c");
+    bash.arg(format!(
+        "source <({STRATA} completions bash); COMP_WORDS=(strata run --top); COMP_CWORD=2; _strata strata --top run; \
+         echo ${{COMPREPLY[@]}}"
+    ));
+    assert_eq!(stdout(bash), "--top-k --top-p\n");
+}
+
+#[test]
+fn a_short_name_is_located_by_the_installer_beside_the_command() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let [own, setup] = ["strata", "strata-setup"].map(|name| folder.path().join(name));
+    fs::hard_link(STRATA, &own).unwrap();
+    let run = |words: &str| {
+        let mut command = command(own.to_str().unwrap(), &format!("{words} --set backend=cpu"));
+        command.env("PATH", folder.path());
+        command
+    };
+    assert_exit(run("plan --model tiny"), 2, &["tiny", "No such file"]);
+    let script = r#"#!/bin/sh
+        [ "$*" = "locate -- tiny" ] || { echo "error: $3 is not downloaded" >&2; exit 2; }
+        echo fixtures/qwen3-tiny/model.gguf; echo /head.gguf"#;
+    // A file that this process has had open for writing may be busy, if another test forks meanwhile.
+    let mut install = command("/usr/bin/install", "/dev/stdin");
+    install.arg(&setup);
+    stdout(with_input(install, script));
+    assert_eq!(json(run("plan --json --model tiny --set spec=1"))["architecture"], "qwen3");
+    assert_exit(run("plan --model other"), 2, &["error: other is not downloaded"]);
+    let heads = |words: &str| {
+        let settings = json(run(&format!("settings --json --model tiny {words}")));
+        settings.as_array().unwrap().iter().find(|setting| setting["key"] == "mtp").unwrap()["value"].clone()
+    };
+    assert_eq!(["", "--set mtp=/own.gguf"].map(heads), ["/head.gguf", "/own.gguf"]);
+}
+
+#[test]
 fn tokenize_keeps_control_strings_as_text() {
     let ids = |text| json(with_input(strata(&format!("tokenize {TINY}")), text)).as_array().unwrap().len();
     assert_eq!(["", "hello", "hello\n"].map(ids), [0, 1, 2]);

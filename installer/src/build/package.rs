@@ -76,7 +76,7 @@ struct Package {
     manifest_path: PathBuf,
 }
 
-/// The licence texts of Strata and of every crate that is linked into it, each text once.
+/// The licence texts of Strata, of every crate that is linked into it and of its page's libraries, each text once.
 fn licences(offline: bool) -> Result<String> {
     let root = super::workspace()?.root;
     let ask_cargo = |words: String| {
@@ -104,5 +104,6 @@ fn licences(offline: bool) -> Result<String> {
         let user = format!("{name} {version} ({})", license.unwrap_or_default());
         texts.into_iter().for_each(|text| users.entry(text).or_default().push(user.clone()));
     }
-    Ok(users.iter().map(|(text, crates)| format!("==== {}\n\n{}\n\n", crates.join("\n==== "), text.trim())).collect())
+    let texts = users.iter().map(|(text, crates)| format!("==== {}\n\n{}\n\n", crates.join("\n==== "), text.trim()));
+    Ok(texts.chain([files::read_text(&root.join("strata-cli/page/vendor/LICENSES.txt"))?]).collect())
 }

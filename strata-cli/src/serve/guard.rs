@@ -14,7 +14,7 @@ use strata_core::{Engine, Scope};
 use subtle::ConstantTimeEq;
 
 use super::failure::{Failure, api_of};
-use super::{Arguments, Server};
+use super::{Arguments, Server, page};
 use crate::invalid;
 
 /// Who sent a request: its key, if the server asks for one. Each has its own scope in every model.
@@ -36,7 +36,7 @@ pub struct Guard {
     keys: Vec<String>,
     /// Besides `localhost` and plain addresses. `None` admits every name.
     hosts: Option<Vec<String>>,
-    /// Besides this machine's own pages.
+    /// Besides this machine's pages and the server's own.
     origins: Vec<String>,
 }
 
@@ -58,6 +58,10 @@ impl Guard {
         })
     }
 
+    pub fn has_several_keys(&self) -> bool {
+        self.keys.iter().any(|key| *key != self.keys[0])
+    }
+
     fn check_site(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let forbidden = |message| Err(Failure::new(StatusCode::FORBIDDEN, message));
         if let (Some(hosts), Some(value)) = (&self.hosts, headers.get(header::HOST)) {
@@ -67,7 +71,10 @@ impl Guard {
             }
         }
         if let Some(value) = headers.get(header::ORIGIN) {
-            let is_own = Uri::try_from(value.as_bytes()).is_ok_and(|origin| origin.host().is_some_and(is_local));
+            // A name that a page has pointed at this server was refused above, or else the page lacks the key.
+            let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+            let origin = Uri::try_from(value.as_bytes()).ok().and_then(|origin| origin.authority().cloned());
+            let is_own = origin.is_some_and(|origin| is_local(origin.host()) || Some(origin) == host);
             if !is_own && !is_listed(&self.origins, value.to_str().unwrap_or_default()) {
                 return forbidden(format!("the origin {value:?} is not allowed; start the server with --allow-origin"));
             }
@@ -126,8 +133,8 @@ async fn admit_from_site(server: &Server, mut request: Request, next: Next) -> R
             request.extensions_mut().insert(client);
             next.run(request).await
         }
-        // Balancers and supervisors ask for the health without a key.
-        Err(_) if request.uri().path() == "/health" => next.run(request).await,
+        // Balancers and supervisors ask for the health without a key, and the page asks its user for one.
+        Err(_) if request.uri().path() == "/health" || page::has_file(request.uri().path()) => next.run(request).await,
         Err(failure) => failure.into_response(),
     };
     if let Some(origin) = origin {

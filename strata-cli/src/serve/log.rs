@@ -12,7 +12,7 @@ use strata_core::protocol::ApiError;
 use strata_core::{Event, Result, Usage};
 
 use super::failure::Failure;
-use super::internal;
+use super::{internal, page};
 use crate::console;
 
 /// Further lines are dropped while so many wait, as they do if nobody reads stderr.
@@ -108,10 +108,10 @@ impl Drop for Line {
     }
 }
 
-/// Stands before all else. Supervisors poll two routes, which are left out.
+/// Stands before all else. The routes that are polled, and the page's files, are left out.
 pub async fn record(State(log): State<RequestLog>, mut request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    if matches!(path, "/health" | "/metrics") {
+    if matches!(path, "/health" | "/metrics" | "/live") || path.starts_with("/live/") || page::has_file(path) {
         return next.run(request).await;
     }
     let route = format!("method={:.16} path={:.100}", request.method().as_str(), path.escape_debug().to_string());

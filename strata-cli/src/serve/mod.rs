@@ -1,16 +1,20 @@
-//! `strata serve`: the OpenAI and Anthropic APIs over HTTP. It only moves bytes; the engine does the rest.
+//! `strata serve`: a chat page, and the OpenAI and Anthropic APIs. It only moves bytes; the engine does the rest.
 
 mod answer;
+mod bottleneck;
 mod catalogue;
 mod connection;
 mod embeddings;
 mod failure;
 mod guard;
+mod live;
 mod log;
 mod models;
+mod page;
 mod prepare;
 mod status;
 mod stored;
+mod stored_options;
 mod tokens;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -21,10 +25,10 @@ use std::time::Duration;
 
 use axum::routing::{get, post};
 use axum::{Router, middleware};
-use clap::Args;
+use clap::{ArgMatches, Args};
 use serde_json::json;
 use strata_core::protocol::{Api, ResponseStore};
-use strata_core::{Error, ErrorKind, Result};
+use strata_core::{Config, Error, ErrorKind, Result};
 use tokio::net::{TcpListener, lookup_host};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, oneshot, watch};
@@ -72,7 +76,7 @@ pub struct Arguments {
     /// The RAM for responses that later requests go on from with previous_response_id, in MiB
     #[arg(long, value_name = "N", default_value_t = 64)]
     stored_responses_mib: u16,
-    /// A further model, as a GGUF file or a run config, which is loaded when a request names it; may be repeated
+    /// A further model, as a GGUF file, a short name or a run config, which is loaded when a request names it; may be repeated
     #[arg(long, value_name = "NAME=FILE", value_parser = catalogue::name_and_file)]
     add_model: Vec<(String, PathBuf)>,
     /// The most models that are loaded at once
@@ -123,18 +127,20 @@ impl Stopping {
     }
 }
 
-pub fn serve(context: Context, arguments: Arguments) -> Result<()> {
+/// Added models start from the `shared` config.
+pub fn serve(context: Context, shared: Config, given: &ArgMatches) -> Result<()> {
+    let arguments = stored_options::merge(given, &context.config)?;
     let (log, _log_writer) = RequestLog::start()?;
     // One thread moves all the bytes, which leaves the cores to the engine.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(PREPARING_THREADS).build().map_err(internal)?;
-    let served = runtime.block_on(listen(context, arguments, log));
+    let served = runtime.block_on(listen(context, shared, arguments, log));
     // Requests that are being prepared are cancelled, but a grammar that is being compiled cannot be.
     runtime.shutdown_timeout(GRACE);
     served
 }
 
-async fn listen(context: Context, arguments: Arguments, log: RequestLog) -> Result<()> {
+async fn listen(context: Context, shared: Config, arguments: Arguments, log: RequestLog) -> Result<()> {
     let stopping = Stopping::listen()?;
     let address = resolve(&arguments).await?;
     let guard = Guard::new(&arguments, address.ip())?;
@@ -146,7 +152,7 @@ async fn listen(context: Context, arguments: Arguments, log: RequestLog) -> Resu
     let listener = listener.map_err(|cause| invalid(format!("cannot listen on {address}: {cause}")))?;
     let engine_log = context.log.clone();
     let cancelled = stopping.clone();
-    let list = on_own_thread(move || catalogue::open(&context, &arguments.add_model, &cancelled)).await??;
+    let list = on_own_thread(move || catalogue::open(&context, &shared, &arguments.add_model, &cancelled)).await??;
     announce(listener.local_addr().map_err(internal)?, &list[0].name);
     let models = Models::new(list, arguments.max_loaded.get().into(), engine_log, stopping.clone());
     if let Some(seconds) = arguments.unload_after_s {
@@ -195,6 +201,7 @@ fn announce(bound: SocketAddr, model: &str) {
         host => host,
     };
     let url = format!("http://{}", SocketAddr::new(host, bound.port()));
+    console::note(format_args!("open {url} in a browser to chat"));
     let line = json!({"url": url, "host": host, "port": bound.port(), "pid": std::process::id(), "model": model});
     // The server is of use even if nobody reads this.
     console::print_line(line).ok();
@@ -208,6 +215,8 @@ async fn resolve(Arguments { host, port, .. }: &Arguments) -> Result<SocketAddr>
 
 fn routes(server: Arc<Server>, log: RequestLog) -> Router {
     Router::new()
+        .route("/", get(page::file))
+        .route("/page/{*name}", get(page::file))
         .route("/v1/chat/completions", post(|call| respond(call, Api::ChatCompletions)))
         .route("/v1/completions", post(|call| respond(call, Api::Completions)))
         .route("/v1/messages", post(|call| respond(call, Api::Messages)))
@@ -225,6 +234,8 @@ fn routes(server: Arc<Server>, log: RequestLog) -> Router {
         .route("/v1/models/{*name}", get(status::model))
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
+        .route("/live", get(live::live))
+        .route("/live/{*name}", get(live::live))
         .fallback(failure::unknown_route)
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(middleware::from_fn_with_state(server.clone(), guard::admit))

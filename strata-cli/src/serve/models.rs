@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use strata_core::{Config, Engine, ErrorKind, Log, Result};
+use serde_json::Value;
+use strata_core::{Config, Engine, ErrorKind, Log, ModelInfo, Result};
 use tokio::sync::Notify;
 
 use super::failure::Failure;
-use super::{Stopping, internal, on_own_thread};
+use super::{Stopping, internal, on_own_thread, status};
 use crate::{Context, console};
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
@@ -20,6 +21,9 @@ const IDLE_CHECK: Duration = Duration::from_millis(500);
 /// A model that clients can name.
 pub struct Model {
     pub name: String,
+    /// What it can do, and what a request gets where it is silent.
+    pub capabilities: Value,
+    pub defaults: Value,
     config: Config,
     state: Mutex<State>,
 }
@@ -35,9 +39,17 @@ struct State {
 }
 
 impl Model {
-    pub fn new(name: String, config: Config, context: usize, engine: Option<Engine>) -> Self {
+    pub fn new(info: &ModelInfo, config: Config, engine: Option<Engine>) -> Self {
+        let context = engine.as_ref().map_or(info.context, |engine| engine.plan().context);
         let state = State { engine, context, leases: 0, last_used: Instant::now(), is_draining: false };
-        Self { name, config, state: state.into() }
+        let name = info.name.clone();
+        Self {
+            name,
+            capabilities: status::capabilities(info),
+            defaults: status::defaults(info),
+            config,
+            state: state.into(),
+        }
     }
 
     /// Looks at the engine, if the model is loaded.

@@ -6,7 +6,7 @@ use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use strata_core::Engine;
+use strata_core::{Capabilities, Engine, ModelInfo};
 
 use super::Server;
 use super::failure::{Failure, reply};
@@ -24,6 +24,29 @@ fn describe(model: &Model) -> Value {
         "created_at": "1970-01-01T00:00:00Z",
         "context_length": model.context(),
         "loaded": model.is_loaded(),
+        "capabilities": model.capabilities,
+        "defaults": model.defaults,
+    })
+}
+
+pub fn capabilities(info: &ModelInfo) -> Value {
+    let Capabilities { chat, tools, thinking, thinking_switch, images, .. } = info.capabilities();
+    json!({"chat": chat, "tools": tools, "thinking": thinking, "thinking_switch": thinking_switch, "images": images})
+}
+
+pub fn defaults(info: &ModelInfo) -> Value {
+    // 0.7 would be 0.699999988 once it is widened.
+    let decimal = |number: f32| number.to_string().parse::<f64>().ok();
+    json!({
+        "system_prompt": info.system_prompt,
+        "thinking": info.thinking,
+        "temperature": decimal(info.temperature),
+        "top_k": info.top_k,
+        "top_p": decimal(info.top_p),
+        "min_p": decimal(info.min_p),
+        "repetition_penalty": decimal(info.repetition_penalty),
+        "presence_penalty": decimal(info.presence_penalty),
+        "frequency_penalty": decimal(info.frequency_penalty),
     })
 }
 

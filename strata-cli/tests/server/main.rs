@@ -1,4 +1,4 @@
-//! Runs the Python tests that call the server as its clients do, against a scripted model.
+//! Runs the Python tests that use the server and the terminal as their clients and users do, against a scripted model.
 
 use std::path::Path;
 use std::process::{Command, Output};
@@ -11,6 +11,16 @@ fn the_apis_do_what_their_clients_expect() {
 #[test]
 fn several_models_saved_conversations_and_embeddings() {
     run_python("test_hosting");
+}
+
+#[test]
+fn the_chat_page_in_chromium() {
+    run_python("test_page");
+}
+
+#[test]
+fn the_chat_in_a_terminal() {
+    run_python("test_terminal");
 }
 
 fn run_python(file: &str) {

@@ -3,6 +3,8 @@
 import concurrent.futures
 import importlib.util
 import math
+import os
+import subprocess
 import tempfile
 import unittest
 from pathlib import Path
@@ -138,3 +140,65 @@ class Hosting(unittest.TestCase):
                 response = server.call("/v1/embeddings", {"model": "embedding"} | body)
                 self.assertEqual(response.status, 400)
                 self.assertIn(words, response.text)
+
+
+class RunConfig(unittest.TestCase):
+    def write(self, text):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "dense.gguf").symlink_to(DENSE)
+        (folder / "strata.toml").write_text(text)
+        return str(folder / "strata.toml")
+
+    def test_it_holds_the_servers_options_and_flags_go_before_them(self):
+        config = self.write("""
+            temperature = 0.25
+            [serve]
+            port = 1
+            api_key = ["ann", "bob"]
+            allow-origin = "https://app.test"
+            add_model = ["dense=dense.gguf"]""")
+        with Server("--config", config, environment={"STRATA_API_KEY": ""}) as server:
+            self.assertNotEqual(server.port, 1)
+            self.assertEqual(server.call("/v1/models").status, 401)
+            models = server.call("/v1/models", None, {"x-api-key": "bob", "Origin": "https://app.test"}).json["data"]
+            self.assertEqual([model["defaults"]["temperature"] for model in models], [0.25, 0.25])
+        with Server("--config", config, environment={"STRATA_API_KEY": "eve"}) as server:
+            statuses = [server.call("/v1/models", None, {"x-api-key": key}).status for key in ["eve", "ann"]]
+            self.assertEqual(statuses, [200, 401])
+
+    def test_a_wrong_option_is_named(self):
+        for line, cause in [("parallel = 2", 'unknown key "parallel"'), ("max_loaded = 0", "'0' for '--max-loaded")]:
+            command = [os.environ["TEST_STRATA"], "serve", "--port", "0", "--config", self.write(f"[serve]\n{line}")]
+            done = subprocess.run(command, capture_output=True, text=True)
+            self.assertEqual(done.returncode, 2)
+            self.assertRegex(done.stderr, rf"strata.toml: \[serve\]: .*{cause}")
+
+
+class LiveView(unittest.TestCase):
+    def test_it_needs_the_key_and_shows_no_routing_that_others_caused(self):
+        with Server("--api-keys", "ann,bob") as server:
+            self.assertEqual([server.call(path).status for path in ["/", "/page/main.js", "/live"]], [200, 200, 401])
+            complete(server, "any", "ann")
+            for key in ["ann", "bob"]:
+                self.assertIsNone(server.call("/live", None, {"x-api-key": key}).json["experts"])
+        with Server() as server:
+            complete(server, "any")
+            self.assertTrue(server.call("/live").json["experts"])
+            server.call("/v1/completions", STORY | {"cache_salt": "another user"})
+            self.assertIsNone(server.call("/live").json["experts"])
+
+    def test_it_loads_no_model_and_is_not_logged(self):
+        with Server("--add-model", f"a/dense={DENSE}") as server:
+            self.assertEqual(server.call("/live/a%2Fdense").json, {"model": "a/dense", "loaded": False})
+            self.assertEqual(server.call("/live/none").status, 404)
+        self.assertEqual(server.requests(), [])
+
+    def test_the_servers_own_page_may_call_it_under_any_allowed_name(self):
+        with Server("--allow-host", "strata.test") as server:
+            for host, origin, status in [
+                ("strata.test:8080", "http://strata.test:8080", 200),
+                ("strata.test", "https://strata.test", 200),
+                ("strata.test:8080", "http://strata.test:9090", 403),
+                ("other.test", "http://other.test", 403),
+            ]:
+                self.assertEqual(server.call("/live", None, {"Host": host, "Origin": origin}).status, status, origin)

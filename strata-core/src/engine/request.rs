@@ -174,8 +174,8 @@ impl Request {
         self.echo && self.logprobs.is_some() && matches!(self.input, Input::Text(_) | Input::Tokens(_))
     }
 
-    /// Checks every number against its range.
-    pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
+    /// Checks every number against its range, as submitting it does. `vocabulary` is that of the [`Plan`](crate::Plan).
+    pub fn check(&self, vocabulary: usize) -> Result<()> {
         let numbers = [
             ("temperature", self.temperature, 0.0, 100.0),
             ("top_p", self.top_p, 0.0, 1.0),

@@ -1,0 +1,35 @@
+//! From what a user calls a model to its files. `strata-setup` knows the short names, and where their files are.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::{env, io};
+
+use strata_core::files::expand_home;
+use strata_core::{Config, Error, ErrorKind, Result, Source};
+
+const SETUP: &str = "strata-setup";
+
+/// Makes a GGUF file, or the model of a short name, the config's model.
+pub fn choose(config: &mut Config, model: &str) -> Result<()> {
+    let is_path = model.is_empty() || model.starts_with(['/', '.', '~']) || model.ends_with(".gguf");
+    let files = if is_path || expand_home(model.as_ref()).is_file() { None } else { locate(model)? };
+    let mut files = files.as_deref().unwrap_or_default().lines();
+    config.set("model", files.next().unwrap_or(model))?;
+    match files.next() {
+        Some(draft_head) if config.get("mtp")?.source == Source::Default => config.set("mtp", draft_head),
+        _ => Ok(()),
+    }
+}
+
+/// A line with the model's file and perhaps one with its draft head's, unless the installer is not there.
+fn locate(name: &str) -> Result<Option<String>> {
+    let beside = env::current_exe().ok().map(|own| own.with_file_name(SETUP)).filter(|path| path.is_file());
+    let mut command = Command::new(beside.as_deref().unwrap_or(Path::new(SETUP)));
+    let failure = |cause: &str| Error::new(ErrorKind::File, cause.trim().trim_start_matches("error: "));
+    match command.args(["locate", "--", name]).stdin(Stdio::null()).output() {
+        Ok(output) if output.status.success() => Ok(Some(String::from_utf8_lossy(&output.stdout).into())),
+        Ok(output) => Err(failure(&String::from_utf8_lossy(&output.stderr))),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(failure(&format!("cannot ask {SETUP} for the model {name}: {cause}"))),
+    }
+}
