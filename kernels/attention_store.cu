@@ -96,7 +96,7 @@ DEVICE void store_block_key(const AttentionArgs& args, const RopeTable& rope, fl
     int width = indexer.head_width, size = indexer.block, ring = size + TENTATIVE, end = run.position + run.rows;
     int start = place.position / size * size;
     auto remembered = [&](int position) {
-        return indexer.recent.first + place.slot * indexer.recent.slot_floats + position % ring * width;
+        return state_of(indexer.recent, place.slot) + position % ring * width;
     };
     auto fresh = [&](int position) { return indexer.key + (i64)(run.first_row + position - run.position) * width; };
 

@@ -37,7 +37,7 @@ KERNEL(ngram_convolve, 256, 1, NgramArgs) {
     if (channel >= args.width) return;
     PassRow place = args.pass.rows[row];
     int first_row = args.pass.header->runs[place.run].first_row;
-    const float* recent = args.recent.first + place.slot * args.recent.slot_floats;
+    const float* recent = state_of(args.recent, place.slot);
     float sum = 0;
 #pragma unroll 4
     for (int tap = 0; tap < args.taps; tap++) {
@@ -57,6 +57,6 @@ KERNEL(ngram_remember, 256, 1, NgramArgs) {
     PassRow place = args.pass.rows[row];
     PassRun run = args.pass.header->runs[place.run];
     if (channel >= args.width || row + args.ring < run.first_row + run.rows) return;
-    float* recent = args.recent.first + place.slot * args.recent.slot_floats;
+    float* recent = state_of(args.recent, place.slot);
     recent[place.position % args.ring * args.width + channel] = args.key[(i64)row * args.width + channel];
 }

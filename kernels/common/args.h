@@ -178,8 +178,9 @@ struct PassView {
 
 // One layer's recurrent state in every slot.
 struct SlotMemory {
-    Ptr<float> first;
-    i64 slot_floats;
+    // Where each slot's state begins, and the layer's bytes from there.
+    Ptr<Ptr<u8>> states;
+    i64 offset;
 };
 
 // `out[row][i] = from[row][i % from_width]`
@@ -279,12 +280,18 @@ struct DeltaArgs {
     int unused, head_floats, key_heads, value_heads, head_width, taps, silu_gate;
 };
 
+// Where a page of the KV cache lies, for all layers.
+struct alignas(16) KvPage {
+    Ptr<u8> entries, block_keys;
+};
+
 // One layer's KV cache and block keys. A position's entry has a key and a value for each KV head.
 struct KvLayer {
-    // The layer's part of the first slot's first page, of entries and of block keys.
-    Ptr<u8> entries, block_keys;
-    i64 slot_bytes;
-    u32 page_bytes, key_page_bytes;
+    // Each slot's page table, and where the layer's part of a page begins.
+    Ptr<KvPage> pages;
+    u32 entries_offset, block_keys_offset;
+    // For a sliding window, whose entries are part of the recurrent state.
+    SlotMemory state;
     int pages_per_slot;
     // A key or a value is halves, or else bytes less 128 followed by a half scale for each 64.
     int int8, key_bytes, value_bytes;
@@ -306,7 +313,7 @@ struct KvLines {
     // Null if the entries lie in VRAM.
     Ptr<LineTag> tags;
     Ptr<u8> entries;
-    // A slot's lines, and the step to the next slot's, which is 0 if they share them.
+    // All slots share the lines, and each begins `slot_step` after the one before it.
     u32 count, slot_step;
 };
 

@@ -135,3 +135,8 @@ DEVICE void store_activations(Activations out, Index index, Floats4 values, bool
 DEVICE float branch_factor(const Branch& branch, int row, int stream) {
     return branch.factors ? branch.factors[row * branch.streams + stream] : branch.constant;
 }
+
+// A layer's part of a slot's recurrent state.
+DEVICE float* state_of(const SlotMemory& memory, int slot) {
+    return (float*)(in_global_memory(memory.states[slot]) + memory.offset);
+}

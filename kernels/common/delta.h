@@ -13,7 +13,7 @@ struct DeltaHead {
 
     DEVICE DeltaHead(const DeltaArgs& args, int run_index, int number)
         : args(args), run(args.pass.header->runs[run_index]), number(number),
-          memory(args.memory.first + run.slot * args.memory.slot_floats + (i64)number * args.head_floats) {}
+          memory(state_of(args.memory, run.slot) + (i64)number * args.head_floats) {}
 
     // The matrix lies as a window's threads read it: four to a column, each with 32 keys in eight loads.
     DEVICE float* matrix(int column, int key) const {

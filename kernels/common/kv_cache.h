@@ -4,10 +4,13 @@
 
 DEVICE int kv_bytes(const KvLayer& cache) { return cache.kv_heads * (cache.key_bytes + cache.value_bytes); }
 
+DEVICE const KvPage& page_of(const KvLayer& cache, int slot, u32 position) {
+    return cache.pages[slot * cache.pages_per_slot + position / PAGE_POSITIONS];
+}
+
 DEVICE u8* kv_at(const KvLayer& cache, int slot, u32 position) {
-    if (cache.window) position %= cache.ring;
-    return cache.entries + slot * cache.slot_bytes + (i64)(position / PAGE_POSITIONS) * cache.page_bytes +
-           position % PAGE_POSITIONS * kv_bytes(cache);
+    if (cache.window) return (u8*)state_of(cache.state, slot) + position % cache.ring * kv_bytes(cache);
+    return page_of(cache, slot, position).entries + cache.entries_offset + position % PAGE_POSITIONS * kv_bytes(cache);
 }
 
 // The one place in VRAM where an entry from RAM may have a copy.
@@ -18,7 +21,7 @@ struct Line {
     u32 wanted;
 
     DEVICE Line(const AttentionArgs& args, int slot, u32 position) {
-        u32 index = slot * args.lines.slot_step + position % args.lines.count;
+        u32 index = (slot * args.lines.slot_step + position) % args.lines.count;
         tag = args.lines.tags + index;
         copy = args.lines.entries + (i64)index * kv_bytes(args.cache);
         wanted = slot * args.cache.pages_per_slot * PAGE_POSITIONS + position + 1;
@@ -41,8 +44,8 @@ struct BlockKey {
     DEVICE BlockKey(const AttentionArgs& args, int slot, int block) {
         const KvLayer& cache = args.cache;
         int size = args.indexer.block, last = block * size + size - 1;
-        i64 page = slot * cache.pages_per_slot + (u32)last / PAGE_POSITIONS;
-        first = (Floats4*)(cache.block_keys + page * cache.key_page_bytes) + last % PAGE_POSITIONS / size;
+        u8* keys = in_global_memory(page_of(cache, slot, last).block_keys) + cache.block_keys_offset;
+        first = (Floats4*)keys + last % PAGE_POSITIONS / size;
         stride = divide_up(PAGE_POSITIONS, size);
     }
 

@@ -6,11 +6,11 @@ mod support;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Value, json};
 use strata_core::protocol::{Api, Submission};
-use strata_core::{Engine, Error, ErrorKind, Request, Response};
+use strata_core::{Engine, Error, ErrorKind, Log, Request, Response};
 use support::{Machine, QWEN4};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -102,7 +102,10 @@ fn an_answer_allocates_in_proportion_to_its_length() {
 fn a_request_of_any_shape_is_refused_before_it_outgrows_the_budget() {
     let _alone = alone();
     // The engine stands still in the log line of one answer, so that the others are prepared and never read.
-    let (engine, gate) = Machine::cpu().open_gated("request_memory_mib=32 max_context=1000000");
+    let config = Machine::cpu().qwen4("prefill_timing=on request_memory_mib=32 max_context=1000000");
+    let gate = Arc::new(Mutex::new(()));
+    let passing = gate.clone();
+    let engine = Engine::open_with(&config, Log::new(move |_, _| drop(passing.lock())), |_, _| true).unwrap();
     let first = Request::from_value(json!({"prompt": [1], "max_tokens": 1})).unwrap();
     let _closed = gate.lock();
     let _first = engine.submit(&first).unwrap();

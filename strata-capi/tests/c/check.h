@@ -35,6 +35,7 @@ static inline strata_config *new_config(void) {
     OK(strata_config_set, config, "model", model);
     OK(strata_config_set, config, "threads", "2");
     OK(strata_config_set, config, "max_context", "4096");
+    OK(strata_config_set, config, "parallel", "1");
     OK(strata_config_set, config, "reproducible", "true");
     return config;
 }

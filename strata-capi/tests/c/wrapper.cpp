@@ -8,7 +8,7 @@ using namespace std::chrono_literals;
 
 int main(int argc, char **argv) {
     strata::Config config;
-    config.set("model", argv[argc - 1]).set("threads", "2").set("max_context", "4096");
+    config.set("model", argv[argc - 1]).set("threads", "2").set("max_context", "4096").set("parallel", "1");
     CHECK(config.plan()->context == 4096);
     try {
         config.set("treads", "2");

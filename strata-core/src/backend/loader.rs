@@ -2,7 +2,7 @@
 
 use super::experts::{ExpertLayer, ExpertRows};
 use super::layers::{AttentionShape, DeltaShape, Ffn, MemoryShape, Mixer};
-use super::{Backend, Buffer, Experts, Footprint, Matrix, Memory, Vector};
+use super::{Backend, Buffer, Experts, Footprint, Matrix, Memory, PAGE, Vector};
 use crate::Result;
 use crate::gguf::Rows;
 use crate::quant::arithmetic::Activation;
@@ -11,18 +11,28 @@ use crate::quant::decode;
 /// How much a backend must hold. It is fixed when the loader is made.
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
-    /// Conversations that can be in progress at once.
+    /// Conversations that can be held at once.
     pub slots: usize,
     /// Positions in each of them.
     pub context: usize,
+    /// The most pages in the KV caches of them all; at least those of one context.
+    pub pages: usize,
     /// The bytes of RAM that were available when the load began.
     pub ram: u64,
 }
 
 impl Capacity {
-    /// With no limit on RAM.
+    /// With no limit on pages or RAM.
     pub const fn new(slots: usize, context: usize) -> Self {
-        Self { slots, context, ram: u64::MAX }
+        Self { slots, context, pages: usize::MAX, ram: u64::MAX }
+    }
+
+    pub fn pages_per_slot(self) -> usize {
+        self.context.div_ceil(PAGE)
+    }
+
+    pub fn most_pages(self) -> usize {
+        self.pages.min(self.slots * self.pages_per_slot())
     }
 }
 

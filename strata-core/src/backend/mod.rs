@@ -10,6 +10,7 @@ mod layers;
 mod loader;
 mod occupancy;
 mod ops;
+mod pages;
 mod pass;
 
 pub use experts::*;
@@ -18,6 +19,7 @@ pub use layers::*;
 pub use loader::*;
 pub use occupancy::*;
 pub use ops::*;
+pub use pages::{PageTables, pool_is_full};
 pub use pass::*;
 
 use std::ops::Range;
@@ -69,12 +71,35 @@ pub struct Memory {
 /// The operations of a pass, in order. For equal [`Pass::shape`]s they are equal, so a backend may record and replay.
 pub type Program<'a> = &'a dyn Fn(&mut dyn Ops) -> Result<()>;
 
-/// The operations of a target pass, for any run of its layers. Such a run starts with [`Ops::embed`] into `residual`.
+/// The operations of a target pass, or of a part of one.
+///
+/// After a part that stops short of the last layer, the pass is paused. It goes on with the next part of the same rows,
+/// and only windows of other slots and their drafts may run meanwhile. [`Backend::truncate`] gives it up.
 pub struct Target<'a> {
-    pub layers: usize,
+    /// The backend's layers, and those of them to run now.
+    pub layers: Range<usize>,
+    pub part: Range<usize>,
     /// All that one layer passes to the next.
     pub residual: Buffer,
     pub program: LayerProgram<'a>,
+}
+
+impl Target<'_> {
+    pub fn begins(&self) -> bool {
+        self.part.start == self.layers.start
+    }
+
+    pub fn pauses(&self) -> bool {
+        self.part.end < self.layers.end
+    }
+
+    /// The part's operations.
+    pub fn run(&self, ops: &mut dyn Ops) -> Result<()> {
+        if self.begins() {
+            ops.embed(self.residual)?;
+        }
+        (self.program)(ops, self.part.clone())
+    }
 }
 
 pub type LayerProgram<'a> = &'a dyn Fn(&mut dyn Ops, Range<usize>) -> Result<()>;
@@ -125,10 +150,8 @@ pub trait Backend: Send {
     /// Computes one pass. When it returns, the logits of `pass.outputs` can be read.
     fn run(&mut self, pass: &Pass, program: Program) -> Result<()>;
 
-    /// [`Backend::run`] for [`Stage::Target`], which several cards divide among them.
-    fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()> {
-        self.run(pass, &|ops| (target.program)(ops, 0..target.layers))
-    }
+    /// [`Backend::run`] for [`Stage::Target`].
+    fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()>;
 
     /// Copies out a buffer's first rows as the last target pass left them.
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()>;
@@ -141,6 +164,22 @@ pub trait Backend: Send {
     fn summary(&self, output: usize) -> Summary<'_>;
     /// All logits of that output. For a draft pass they may be rough, and its summary may lack some of the best tokens.
     fn logits(&mut self, output: usize) -> Result<&[f32]>;
+
+    /// Takes memory from the pool for a slot's recurrent state, and for its KV cache up to the end of `positions`, which
+    /// it may then write. New memory is zeros. Tells whether there was enough; if not, the slot may have taken a part.
+    ///
+    /// Whatever writes to a slot does this too, but fails where there is too little.
+    fn reserve(&mut self, slot: usize, positions: Range<usize>) -> Result<bool>;
+    /// Gives back the slot's pages after its first positions, and with 0 its recurrent state too.
+    fn truncate(&mut self, slot: usize, positions: usize) -> Result<()>;
+    /// Gives an empty slot another's first positions, without copying them.
+    fn share_pages(&mut self, from: usize, to: usize, positions: usize) -> Result<()>;
+    /// [`Backend::restore`] from another slot, within the device.
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
+    /// Whether the pool has taken so much from the expert cache that idle conversations should leave it.
+    fn is_crowded(&self) -> bool {
+        false
+    }
 
     /// Copies out the state that cannot be rewound, as it is after the slot's committed rows: DeltaNet matrices and
     /// the recent inputs of convolutions and the indexer. It is empty for models with plain attention alone.

@@ -86,11 +86,32 @@ pub struct Pass<'a> {
 }
 
 /// All of a pass that its operations may depend on.
-pub type PassShape = (Stage, usize, Range<usize>);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct PassShape {
+    stage: Stage,
+    rows: usize,
+    outputs: Range<usize>,
+    has_one_slot: bool,
+}
 
 impl Pass<'_> {
     pub fn shape(&self) -> PassShape {
-        (self.stage, self.rows.len(), self.outputs.clone())
+        PassShape {
+            stage: self.stage,
+            rows: self.rows.len(),
+            outputs: self.outputs.clone(),
+            has_one_slot: self.has_one_slot(),
+        }
+    }
+
+    pub fn has_one_slot(&self) -> bool {
+        self.rows.first().map(|row| row.slot) == self.rows.last().map(|row| row.slot)
+    }
+
+    /// Each slot of the pass, and the positions that it writes.
+    pub fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let runs = self.rows.chunk_by(|a, b| a.slot == b.slot);
+        runs.map(|rows| (rows[0].slot, rows[0].position..rows[rows.len() - 1].position + 1))
     }
 
     /// For a backend to call wherever it can give a pass up. The slot then keeps only its KV before the pass.

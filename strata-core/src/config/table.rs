@@ -166,11 +166,14 @@ settings! {
     kv: KvChoice = "auto", KV, Lossy;
     /// Positions in a conversation, prompt and answer together. `auto` is the model's own limit, up to 32,768.
     max_context: Option<usize> = "auto", Auto(Whole(1..=16_777_216)), Same, for_model;
-    /// How many positions of each conversation's KV cache VRAM holds, while pinned RAM holds all of it. 0 keeps all of
-    /// it in VRAM alone.
+    /// How many positions of the KV cache VRAM holds, while pinned RAM holds all of it. 0 keeps all of it in VRAM alone.
+    /// Left alone, it is raised for a `max_context` that VRAM cannot hold.
     kv_resident: usize = "0", Whole(0..=16_777_216), Same;
-    /// Conversations that are answered at once. Each takes memory for its whole context.
-    parallel: usize = "1", Whole(1..=32), Same;
+    /// The most positions in the KV caches of all conversations together; at least `max_context`. `auto` grows as far as
+    /// VRAM allows. In RAM it is `max_context`, times `parallel` if that is set.
+    kv_pool: Option<usize> = "auto", Auto(Whole(1..=1_073_741_824)), Rounding;
+    /// Conversations that are answered at once. Each takes memory only for the positions that it has.
+    parallel: usize = "8", Whole(1..=32), Same;
     /// Requests that may wait for their turn. One more is refused at once.
     max_queue: usize = "64", Whole(0..=65_536), Same;
     /// RAM that all requests together may hold, in MiB: their bodies, their prompts and their unread answers.

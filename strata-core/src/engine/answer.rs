@@ -8,9 +8,10 @@ use super::budget::Reservation;
 use super::stream::Channel;
 use super::{Done, Event, FinishReason, Request, Timings, Token, Usage};
 use crate::Result;
-use crate::backend::MAX_WINDOW;
+use crate::backend::{Counters, MAX_WINDOW};
 use crate::decode::{Logits, Output, Sampler, Tally, Writer, likeliest, log_probability};
 use crate::model::Model;
+use crate::prefill::Suspension;
 use crate::text::{Language, Part, Reply};
 
 pub struct Answer {
@@ -20,6 +21,10 @@ pub struct Answer {
     pub echo: String,
     /// Whether each token of the prompt gets an event, and so needs the logits before it.
     pub scores_prompt: bool,
+    /// The backend's counters when its prompt had been read.
+    pub counters: Counters,
+    /// Set while it waits for memory in mid-answer.
+    pub suspended: Option<(Suspension, Tally)>,
     language: Arc<Language>,
     sampler: Sampler,
     reply: Reply,
@@ -55,6 +60,8 @@ impl Answer {
             pcie_share: request.pcie_frac,
             echo: String::new(),
             scores_prompt: request.scores_prompt(),
+            counters: Counters::default(),
+            suspended: None,
             mask: vec![0.0; if reply.is_constrained() { language.tokenizer().vocabulary_size() } else { 0 }],
             language,
             sampler,
@@ -80,9 +87,17 @@ impl Answer {
         self.report_progress(cached_tokens);
     }
 
+    /// Those that it has written.
+    pub fn tokens(&self) -> usize {
+        self.usage.completion_tokens
+    }
+
     /// Takes in a pass over these positions of the prompt. After the last, the model's first output is that of the
     /// prompt's last token.
     pub fn follow(&mut self, model: &mut Model, prompt: &[u32], pass: Range<usize>) -> Result<()> {
+        if self.suspended.is_some() {
+            return Ok(());
+        }
         if self.scores_prompt {
             self.score(model, prompt, pass.clone())?;
         }

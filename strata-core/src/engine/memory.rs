@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::thread;
 
-use crate::backend::{Footprint, PAGE};
+use crate::backend::{Capacity, Footprint, PAGE};
 use crate::config::{Settings, Source};
 use crate::prefill::Cache;
 
@@ -22,6 +22,9 @@ const VOCABULARY_COPIES: u64 = 4;
 const HEADROOM: u64 = 512 * MIB;
 /// The shortest that `max_context = auto` gets.
 const LEAST_CONTEXT: usize = 4096;
+/// What `kv_resident` is set to for a context that VRAM cannot hold.
+const MOST_RESIDENT: usize = 32_768;
+const LEAST_RESIDENT: usize = 2048;
 
 /// How far the caches and the requests' memory may shrink.
 struct Floor {
@@ -62,11 +65,10 @@ impl Need {
         let parts = [self.footprint.ram, self.cache_bytes(settings), self.request_bytes(settings), process];
         parts.into_iter().fold(0, u64::saturating_add)
     }
+}
 
-    fn kv_bytes_in_ram(&self, settings: &Settings) -> u64 {
-        let pages = (settings.parallel * self.context.div_ceil(PAGE)) as u64;
-        if self.on_gpu && settings.kv_resident == 0 { 0 } else { pages.saturating_mul(self.footprint.page as u64) }
-    }
+fn is_kv_in_vram(settings: &Settings, context: usize, on_gpu: bool) -> bool {
+    on_gpu && !(1..context).contains(&settings.kv_resident)
 }
 
 /// Fits an engine into the RAM that is available. It changes no setting that the user chose.
@@ -80,6 +82,43 @@ impl Fitter {
         self.available - HEADROOM.min(self.available / 16)
     }
 
+    /// What a backend must hold. A pool in RAM has room for a single context unless the user has asked for more, and
+    /// one in VRAM grows as far as it can.
+    pub fn capacity(&self, settings: &Settings, context: usize, on_gpu: bool) -> Capacity {
+        let one = context.div_ceil(PAGE);
+        let pages = match settings.kv_pool {
+            Some(positions) => positions.div_ceil(PAGE).max(one),
+            None if is_kv_in_vram(settings, context, on_gpu) => usize::MAX,
+            None if self.is_default("parallel") => one,
+            None => settings.parallel * one,
+        };
+        Capacity { slots: Cache::slots(settings, on_gpu), context, pages, ram: self.available }
+    }
+
+    fn kv_bytes_in_ram(&self, &Need { footprint, context, on_gpu, .. }: &Need, settings: &Settings) -> u64 {
+        let pages = self.capacity(settings, context, on_gpu).most_pages() as u64;
+        if is_kv_in_vram(settings, context, on_gpu) { 0 } else { pages.saturating_mul(footprint.page as u64) }
+    }
+
+    /// Settings for fewer conversations at once, if a lone one would otherwise have to do with less.
+    fn lower_parallel(&self, need: &Need, settings: &Settings) -> Option<Settings> {
+        let with = |parallel| Settings { parallel, ..settings.clone() };
+        let state_bytes = if need.on_gpu { 0 } else { need.footprint.checkpoint };
+        let fits = |&parallel: &usize| {
+            need.total(&with(parallel)) - ((settings.parallel - parallel) * state_bytes) as u64 <= self.budget()
+        };
+        let parallel = (1..=settings.parallel).rfind(fits).unwrap_or(1);
+        (parallel < settings.parallel && self.is_default("parallel")).then(|| with(parallel))
+    }
+
+    /// Settings that keep more of a long context's KV cache in RAM, for when VRAM is too small with these.
+    pub fn offload_kv(&self, settings: &Settings) -> Option<Settings> {
+        let kv_resident = if settings.kv_resident == 0 { MOST_RESIDENT } else { settings.kv_resident / 4 };
+        let is_long = self.wishes.max_context > Some(MOST_RESIDENT);
+        (is_long && self.is_default("kv_resident") && kv_resident >= LEAST_RESIDENT)
+            .then(|| Settings { kv_resident, ..settings.clone() })
+    }
+
     fn is_default(&self, key: &str) -> bool {
         self.wishes.list().iter().any(|setting| setting.key == key && setting.source == Source::Default)
     }
@@ -91,12 +130,15 @@ impl Fitter {
 
     /// Settings for a smaller model, if this one leaves the caches too little and can be made smaller.
     pub fn shrink_model(&self, need: &Need, settings: &Settings) -> Option<Settings> {
+        if let Some(fewer) = self.lower_parallel(need, settings) {
+            return Some(fewer);
+        }
         let excess = need.total(&self.shrink_caches(need, settings, &COMFORTABLE)).checked_sub(self.budget())?;
         let earlier_budget = settings.resident_budget_gib.map_or(u64::MAX, |gib| (f64::from(gib) * GIB) as u64);
         let experts = need.footprint.expert_ram.min(earlier_budget);
         let experts = if self.wishes.resident_budget_gib.is_none() { experts } else { 0 };
         let may_shorten = self.wishes.max_context.is_none() && need.context > LEAST_CONTEXT;
-        let kv = if may_shorten { need.kv_bytes_in_ram(settings) } else { 0 };
+        let kv = if may_shorten { self.kv_bytes_in_ram(need, settings) } else { 0 };
         // The larger of the two gives way.
         if kv > experts {
             return Some(Settings { max_context: Some((need.context / 2).max(LEAST_CONTEXT)), ..settings.clone() });
@@ -175,6 +217,17 @@ mod tests {
         let (large, missing) = fit("", 40_000, 113_000_000, 42_000);
         assert_eq!((large.max_context, large.prompt_cache, missing), (None, Some(4), 0));
         assert!(large.resident_budget_gib.is_some_and(|gib| (37.0..39.0).contains(&gib)));
+    }
+
+    #[test]
+    fn several_at_once_cost_a_lone_conversation_nothing() {
+        for available_mib in (3000..60_000).step_by(1500) {
+            let [several, one] = ["", "parallel=1"].map(|words| fit(words, 40_000, 113_000_000, available_mib).0);
+            let caches = |fitted: &Settings| (fitted.max_context, fitted.prompt_cache, fitted.parked_mib);
+            assert_eq!(caches(&several), caches(&one), "{available_mib} MiB");
+            assert_eq!(several.resident_budget_gib, one.resident_budget_gib, "{available_mib} MiB");
+            assert!(several.parallel == 8 || available_mib < 56_000);
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::cards;
 use super::lora::Adapters;
 use super::memory::{Fitter, Need};
-use crate::backend::{Capacity, Loader, Progress};
+use crate::backend::{Loader, Progress};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuLoader;
 use crate::error::{ensure, error};
@@ -181,7 +181,7 @@ impl<'a> Planner<'a> {
 
     fn open(&self, settings: &Settings, on_gpu: bool) -> Result<Box<dyn Loader>> {
         let context = context(settings, self.trained_context);
-        let capacity = Capacity { slots: settings.parallel, context, ram: self.fitter.available };
+        let capacity = self.fitter.capacity(settings, context, on_gpu);
         if on_gpu {
             cards::open(settings, self.layers, capacity, self.log)
         } else {
@@ -199,9 +199,17 @@ impl<'a> Planner<'a> {
             // What there is to say about the files is said only the first time.
             let model = Model::declare(gguf, draft.as_ref(), settings.spec > 1, loader, &std::mem::take(&mut log))?;
             let context = context(&settings, self.trained_context);
-            let need =
-                Need { footprint: model.footprint()?, context, vocabulary: model.vocabulary(), key_bytes, on_gpu };
-            let Some(smaller) = fitter.shrink_model(&need, &settings) else { break (model, need) };
+            let smaller = match model.footprint() {
+                Ok(footprint) => {
+                    let need = Need { footprint, context, vocabulary: model.vocabulary(), key_bytes, on_gpu };
+                    let Some(smaller) = fitter.shrink_model(&need, &settings) else { break (model, need) };
+                    smaller
+                }
+                Err(error) if on_gpu && error.kind() == ErrorKind::OutOfMemory => {
+                    fitter.offload_kv(&settings).ok_or(error)?
+                }
+                Err(error) => return Err(error),
+            };
             drop(model);
             settings = smaller;
             loader = self.open(&settings, on_gpu)?;
@@ -218,7 +226,8 @@ impl<'a> Planner<'a> {
         *fitted = fitter.fit_caches(&need, &settings);
         let changes = fitter.changes(fitted);
         if missing_ram_bytes == 0 && !changes.is_empty() {
-            self.log.info(format_args!("to fit the available RAM, {}", changes.join(", ")));
+            let memory = if on_gpu { "RAM and VRAM" } else { "RAM" };
+            self.log.info(format_args!("to fit the available {memory}, {}", changes.join(", ")));
         }
         let plan = Plan {
             model: name,

@@ -17,6 +17,8 @@ struct Model {
     slots: Vec<Range<usize>>,
     in_flight: Vec<Load>,
     workspace_from: usize,
+    /// What the KV cache has borrowed.
+    pool: Range<usize>,
     /// The experts that were fetched while a swap was bringing them, and while a slot was free.
     fetched_twice: usize,
 }
@@ -35,6 +37,7 @@ impl Model {
         let mut model = Self {
             vram: vec![None; tier.bytes()],
             workspace_from: tier.bytes(),
+            pool: 0..0,
             slots: Vec::new(),
             in_flight: Vec::new(),
             fetched_twice: 0,
@@ -55,6 +58,7 @@ impl Model {
     fn copy(&mut self, load: Load) {
         let bytes = self.bytes(load);
         assert!(bytes.end <= self.workspace_from, "{load:?} is written into the prefill workspace");
+        assert!(!self.pool.contains(&bytes.start), "{load:?} is written into the KV cache");
         self.vram[bytes].fill(Some((load.layer, load.expert)));
     }
 
@@ -107,7 +111,7 @@ impl Model {
         }
     }
 
-    /// Has prefill borrow anything but the staging slots, or give it all back.
+    /// Has prefill and the KV cache borrow anything but the staging slots, or give it all back.
     fn borrow(&mut self, random: &mut Rng) {
         while !self.in_flight.is_empty() {
             self.end_swap(random);
@@ -117,6 +121,9 @@ impl Model {
         self.workspace_from = if random.bool() { end } else { random.usize(staging_end..=end) };
         self.tier.borrow_from(self.workspace_from);
         self.vram[self.workspace_from..].fill(None);
+        self.pool = staging_end..if random.bool() { staging_end } else { random.usize(staging_end..=end) };
+        self.tier.borrow_until(self.pool.end);
+        self.vram[self.pool.clone()].fill(None);
     }
 
     fn count_prompt(&mut self, random: &mut Rng) {

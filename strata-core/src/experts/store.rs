@@ -104,6 +104,17 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
     pub fn borrow_from(&mut self, offset: usize) {
         self.land_swaps();
         self.vram.borrow_from(offset);
+        self.forget_borrowed();
+    }
+
+    /// The same for the slots before `offset`, and the KV cache.
+    pub fn borrow_until(&mut self, offset: usize) {
+        self.land_swaps();
+        self.vram.borrow_until(offset);
+        self.forget_borrowed();
+    }
+
+    fn forget_borrowed(&mut self) {
         if let Some(owners) = &mut self.slot_owners {
             owners.retain(|_, &mut (layer, expert)| self.vram.offset(layer, expert).is_some());
         }

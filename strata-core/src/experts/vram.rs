@@ -136,14 +136,14 @@ pub struct VramTier {
     candidates: Vec<Ranked>,
     misses: Vec<Ranked>,
     staging: Vec<usize>,
-    /// Slots that reach past this offset are borrowed by the prefill workspace.
-    usable: usize,
+    /// Slots that begin before this are borrowed by the KV cache, and those that end after it by the prefill workspace.
+    usable: Range<usize>,
     bytes: usize,
     window: u32,
     /// Whether a fetched expert may take a resident's slot.
     pub keeps_fetches: bool,
-    /// The prefill workspace never borrows the slots before this offset.
-    pub kept_bytes: usize,
+    /// The slots at these offsets are never borrowed for a lone conversation.
+    pub kept: Range<usize>,
 }
 
 impl VramTier {
@@ -190,12 +190,12 @@ impl VramTier {
             candidates: Vec::with_capacity(experts.len()),
             misses: Vec::with_capacity(layers.iter().map(|layer| layer.experts).max().unwrap_or(0)),
             staging: (0..staging_slots).map(|slot| slot * largest).collect(),
-            usable: bytes,
+            usable: 0..bytes,
             experts,
             bytes,
             window: 1,
             keeps_fetches: true,
-            kept_bytes: usize::MAX,
+            kept: 0..usize::MAX,
         }
     }
 
@@ -269,9 +269,9 @@ impl VramTier {
         if let Home::Resident { card, .. } = self.home(layer, expert) { Some(card as usize) } else { None }
     }
 
-    /// Whether an expert is in a slot that prefill will not borrow, and so needs no copy in RAM.
+    /// Whether an expert is in a slot that will not be borrowed, and so needs no copy in RAM.
     pub fn is_spare(&self, layer: usize, expert: usize) -> bool {
-        self.offset(layer, expert).is_some_and(|offset| offset < self.kept_bytes)
+        self.offset(layer, expert).is_some_and(|offset| self.kept.contains(&offset))
     }
 
     /// What each layer asks of the RAM.
@@ -344,7 +344,7 @@ impl VramTier {
     /// Takes a card's vacant slot of a size class, or that of its least valuable resident if that scores below `score`.
     fn evict_below(&mut self, card: usize, class: usize, score: f32) -> Option<usize> {
         let Slots { bytes, victims, vacant } = &mut self.slots[card][class];
-        if let Some(offset) = vacant.pop_if(|offset| card > 0 || *offset + *bytes <= self.usable) {
+        if let Some(offset) = vacant.pop_if(|offset| card > 0 || is_within(*offset, *bytes, &self.usable)) {
             return Some(offset);
         }
         while let Some(victim) = victims.pop_if(|victim| victim.score() < score) {
@@ -360,20 +360,32 @@ impl VramTier {
     /// Gives up the region from `offset` on, until the next call. No swap may be on its way there.
     /// Slots that come back are filled by later fetches and swaps.
     pub fn borrow_from(&mut self, offset: usize) {
-        if offset < std::mem::replace(&mut self.usable, offset) {
+        self.confine(self.usable.start..offset);
+    }
+
+    /// The same for the slots before `offset`. The staging slots, which come first, stay in use.
+    pub fn borrow_until(&mut self, offset: usize) {
+        self.confine(offset..self.usable.end);
+    }
+
+    fn confine(&mut self, usable: Range<usize>) {
+        if usable.start > self.usable.start || usable.end < self.usable.end {
             for span in &self.spans {
                 let Slots { bytes, vacant, .. } = &mut self.slots[0][span.class];
                 for expert in &mut self.experts[span.experts.clone()] {
-                    if let Home::Resident { card: 0, offset: slot } = expert.home
-                        && slot + *bytes > offset
+                    if let Home::Resident { card: 0, offset } = expert.home
+                        && !is_within(offset, *bytes, &usable)
                     {
                         expert.home = Home::Ram;
-                        vacant.push(slot);
+                        vacant.push(offset);
                     }
                 }
             }
-            self.slots[0].iter_mut().for_each(|class| class.vacant.sort_unstable_by(|a, b| b.cmp(a)));
         }
+        for Slots { bytes, vacant, .. } in &mut self.slots[0] {
+            vacant.sort_unstable_by_key(|&offset| (is_within(offset, *bytes, &usable), std::cmp::Reverse(offset)));
+        }
+        self.usable = usable;
     }
 
     /// Learns from a chunk of `tokens` prompt tokens, of which `rows[e]` went to expert `e` of this layer.
@@ -460,6 +472,10 @@ impl VramTier {
         let layers = self.spans.iter().map(|span| span.experts.len()).collect();
         Profile::new(layers, self.experts.iter().map(|expert| expert.usage.lifetime).collect())
     }
+}
+
+fn is_within(offset: usize, bytes: usize, range: &Range<usize>) -> bool {
+    range.start <= offset && offset + bytes <= range.end
 }
 
 /// Keeps the `count` entries with the largest keys, in ascending order.

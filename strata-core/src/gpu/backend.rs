@@ -12,7 +12,6 @@ use super::loaded::Loaded;
 use super::offload::RetainedState;
 use super::plan::Plan;
 use super::pointer::Cursor;
-use super::recurrent::Recurrent;
 use super::weights::{DenseWeights, Uploader};
 use crate::backend::*;
 use crate::config::Settings;
@@ -212,6 +211,22 @@ impl Backend for GpuBackend {
         outcome
     }
 
+    fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()> {
+        self.fault.check()?;
+        let slot = pass.rows[0].slot;
+        let replay = self.loaded().layout.recurrent.replay(slot);
+        self.run(pass, &|ops| target.run(ops))?;
+        let loaded = self.loaded_mut();
+        if target.pauses() {
+            // The later layers have yet to replay those rows.
+            loaded.layout.recurrent.set_replay(slot, replay);
+        }
+        if pass.is_chunk {
+            loaded.paused = target.pauses().then_some(slot);
+        }
+        Ok(())
+    }
+
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {
         self.on_gpu(|loaded, context, _| loaded.read_buffer(&context.stream, buffer, out))
     }
@@ -228,20 +243,40 @@ impl Backend for GpuBackend {
         self.on_gpu(|loaded, context, _| loaded.logits(&context.stream, output))
     }
 
+    fn reserve(&mut self, slot: usize, positions: Range<usize>) -> Result<bool> {
+        self.on_gpu(|loaded, context, _| loaded.reserve(context, slot, positions))
+    }
+
+    fn truncate(&mut self, slot: usize, positions: usize) -> Result<()> {
+        self.on_gpu(|loaded, context, _| loaded.truncate(context, slot, positions))
+    }
+
+    fn share_pages(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
+        self.on_gpu(|loaded, context, _| loaded.share_pages(context, from, to, positions))
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.on_gpu(|loaded, context, _| loaded.copy_state(context, from, to))
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| loaded.slots.is_crowded())
+    }
+
     fn checkpoint(&mut self, slot: usize) -> Result<Vec<u8>> {
-        self.on_gpu(|loaded, context, _| loaded.layout.recurrent.checkpoint(&context.stream, slot))
+        self.on_gpu(|loaded, context, _| loaded.checkpoint(context, slot))
     }
 
     fn restore(&mut self, slot: usize, checkpoint: &[u8]) -> Result<()> {
-        self.on_gpu(|loaded, context, _| loaded.layout.recurrent.restore(&context.stream, slot, checkpoint))
+        self.on_gpu(|loaded, context, _| loaded.restore(context, slot, checkpoint))
     }
 
     fn read_pages(&mut self, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
-        self.on_gpu(|loaded, context, _| loaded.layout.cells.read_pages(&context.stream, slot, pages))
+        self.on_gpu(|loaded, context, _| loaded.read_pages(context, slot, pages))
     }
 
     fn write_pages(&mut self, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
-        self.on_gpu(|loaded, context, _| loaded.layout.cells.write_pages(&context.stream, slot, first_page, bytes))
+        self.on_gpu(|loaded, context, _| loaded.write_pages(context, slot, first_page, bytes))
     }
 
     fn set_pcie_share(&mut self, share: Option<f32>) {
@@ -250,6 +285,7 @@ impl Backend for GpuBackend {
 
     fn rest(&mut self) {
         self.cpu.pool().rest();
+        self.loaded.iter_mut().for_each(|loaded| loaded.slots.free_unused());
         if let Some(Err(error)) = self.loaded.as_mut().map(|loaded| loaded.offload.save_profile(&self.context.settings))
         {
             self.context.log.warn(error);
@@ -277,7 +313,7 @@ impl Backend for GpuBackend {
 
     fn occupancy(&self) -> Occupancy {
         let Self { context, footprint, .. } = self;
-        let kv_in_ram = self.loaded.as_ref().map_or(0, |loaded| loaded.layout.cells.ram_bytes());
+        let kv_in_ram = self.loaded.as_ref().map_or(0, |loaded| loaded.layout.cells.ram_bytes() as u64);
         let ram = MemoryUse::of(footprint.ram, 0, footprint.expert_ram, kv_in_ram);
         let Some(loaded) = &self.loaded else { return Occupancy { ram, ..Occupancy::default() } };
         let store = &loaded.offload.store;
@@ -295,8 +331,9 @@ impl Backend for GpuBackend {
                 layer.layout().bytes * uses.iter().filter(|expert| expert.tier == Tier::Vram).count()
             });
         let dense = Cursor::measure(|cursor| DenseWeights::new(cursor, &context.declared));
-        let kv = Cursor::measure(|cursor| (KvCache::new(cursor, context), Recurrent::new(cursor, context)));
-        let vram = MemoryUse::of(footprint.vram, dense as u64, resident_bytes.sum::<usize>() as u64, kv as u64);
+        let kv = Cursor::measure(|cursor| KvCache::new(cursor, context)) + loaded.slots.bytes();
+        let total = footprint.vram + loaded.slots.allocated_bytes() as u64;
+        let vram = MemoryUse::of(total, dense as u64, resident_bytes.sum::<usize>() as u64, kv as u64);
         Occupancy { vram, ram, experts }
     }
 

@@ -1,13 +1,11 @@
-//! The KV cache: in VRAM, or with `kv_resident` in RAM, behind a cache of lines in VRAM.
+//! The layout of a KV page, and where its entries lie: in VRAM, or with `kv_resident` in RAM, behind a cache of lines in VRAM.
 //!
 //! A page holds [`PAGE_POSITIONS`] positions of every layer that sees all positions. The indexer reads all of its keys
 //! for each row, so those have pages of their own, which are always in VRAM. A sliding window has no pages: its ring
 //! cannot be rewound far, so it lies in the recurrent state.
 
-use std::ops::Range;
-
 use super::Context;
-use super::args::{KvLayer, KvLines, LineTag, PAGE_POSITIONS, SLIDING_ROWS, SlotMemory};
+use super::args::{KvLayer, KvLines, KvPage, LineTag, PAGE_POSITIONS, SLIDING_ROWS, SlotMemory};
 use super::driver::{Gpu, Stream};
 use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
@@ -15,7 +13,7 @@ use crate::Result;
 use crate::backend::{AttentionShape, Memory, MemoryShape};
 use crate::config::KvChoice;
 
-/// The positions of a conversation that VRAM has room for, if that is not all of them.
+/// The positions that VRAM has lines for, if the entries lie in RAM.
 pub fn resident_positions(Context { settings, capacity, gpu, .. }: &Context) -> Option<usize> {
     Some(settings.kv_resident).filter(|resident| (1..capacity.context).contains(resident) && !gpu.device().integrated)
 }
@@ -34,45 +32,38 @@ pub fn ring_positions(context: &Context, window: usize) -> usize {
     (window + SLIDING_ROWS).min(context.capacity.context)
 }
 
-/// Pages of one kind, slot after slot.
-#[derive(Clone, Copy)]
-struct Pages {
-    first: Ptr<u8>,
-    bytes: usize,
-}
-
-impl Pages {
-    fn at(self, page: usize) -> Ptr<u8> {
-        self.first.skip(page * self.bytes)
-    }
-}
-
 pub struct KvCache {
-    /// For each declared memory, with offsets into a page in place of addresses.
+    /// For each declared memory.
     layers: Vec<(KvLayer, KvLines)>,
-    entries: Pages,
-    keys: Pages,
+    /// In VRAM: each slot's page table.
+    tables: Ptr<KvPage>,
     pages_per_slot: usize,
+    /// Of a page's entries, and of its block keys.
+    entry_bytes: usize,
+    key_bytes: usize,
     /// The tags of all lines.
     tags: (Ptr<LineTag>, usize),
-    ram_bytes: usize,
-    ram: Option<Mapped>,
+    /// The pages whose entries RAM has room for, side by side by their numbers. There are none without lines.
+    ram_pages: usize,
+    ram: Option<(Mapped, Ptr<u8>)>,
 }
 
 impl KvCache {
-    /// Takes the VRAM. Any RAM comes with [`KvCache::allocate_ram`].
+    /// Takes the VRAM for tables and lines. Any RAM comes with [`KvCache::allocate_ram`].
     pub fn new(cursor: &mut Cursor, context: &Context) -> Self {
         let Context { declared, capacity, settings, .. } = context;
         let resident = resident_positions(context);
-        let (count, pages_per_slot) = (resident.unwrap_or(0), capacity.context.div_ceil(PAGE_POSITIONS));
-        let tag_count =
-            declared.attention_shapes().filter(|shape| shape.window.is_none()).count() * capacity.slots * count;
+        let count = resident.unwrap_or(0);
+        let pages_per_slot = capacity.pages_per_slot();
+        let tables = cursor.take(capacity.slots * pages_per_slot);
+        let tag_count = declared.attention_shapes().filter(|shape| shape.window.is_none()).count() * count;
         let tags = cursor.take(tag_count);
 
         let (mut entry_page, mut key_page, mut next_tags) = (Cursor::at(0), Cursor::at(0), tags);
         let place = |shape: &MemoryShape| {
             let MemoryShape::Attention(shape) = shape else { return Default::default() };
             let layer = KvLayer {
+                pages: tables,
                 pages_per_slot: pages_per_slot as i32,
                 int8: (settings.kv == KvChoice::Int8).into(),
                 key_bytes: record_bytes(context, shape.key_width) as i32,
@@ -80,54 +71,57 @@ impl KvCache {
                 kv_heads: shape.kv_heads as i32,
                 ..KvLayer::default()
             };
-            let page_bytes = PAGE_POSITIONS * kv_bytes(context, shape);
             if let Some(window) = shape.window {
                 let ring = ring_positions(context, window) as u32;
-                return (
-                    KvLayer { window: window as i32, ring, page_bytes: page_bytes as u32, ..layer },
-                    KvLines::default(),
-                );
+                return (KvLayer { window: window as i32, ring, ..layer }, KvLines::default());
             }
             let key_floats =
                 shape.indexer.map_or(0, |indexer| PAGE_POSITIONS.div_ceil(indexer.block) * indexer.head_width);
             let cache = KvLayer {
-                entries: entry_page.take(page_bytes),
-                block_keys: key_page.take::<f32>(key_floats).cast(),
+                entries_offset: entry_page.take::<u8>(PAGE_POSITIONS * kv_bytes(context, shape)).address() as u32,
+                block_keys_offset: key_page.take::<f32>(key_floats).address() as u32,
                 ..layer
             };
             let lines = resident.map(|_| KvLines {
                 tags: next_tags,
-                entries: cursor.take(capacity.slots * count * kv_bytes(context, shape)),
+                entries: cursor.take(count * kv_bytes(context, shape)),
                 count: count as u32,
-                slot_step: count as u32,
+                // The golden ratio keeps any number of slots apart.
+                slot_step: (count as f32 * 0.618) as u32,
             });
-            next_tags = next_tags.skip(capacity.slots * count);
+            next_tags = next_tags.skip(count);
             (cache, lines.unwrap_or_default())
         };
         let layers = declared.memories.iter().map(place).collect();
-
-        let pages = capacity.slots * pages_per_slot;
-        let (vram_pages, ram_pages) = if resident.is_some() { (0, pages) } else { (pages, 0) };
         Self {
             layers,
-            entries: Pages { first: cursor.take(vram_pages * entry_page.taken()), bytes: entry_page.taken() },
-            keys: Pages { first: cursor.take(pages * key_page.taken()), bytes: key_page.taken() },
+            tables,
             pages_per_slot,
+            entry_bytes: entry_page.taken(),
+            key_bytes: key_page.taken(),
             tags: (tags, tag_count),
-            ram_bytes: ram_pages * entry_page.taken(),
+            ram_pages: resident.map_or(0, |_| capacity.most_pages()),
             ram: None,
         }
     }
 
-    pub fn ram_bytes(&self) -> u64 {
-        self.ram_bytes as u64
+    pub fn page_bytes(&self) -> usize {
+        self.entry_bytes + self.key_bytes
+    }
+
+    /// The part of a page that lies in VRAM.
+    pub fn page_vram_bytes(&self) -> usize {
+        if self.ram_pages > 0 { self.key_bytes } else { self.page_bytes() }
+    }
+
+    pub fn ram_bytes(&self) -> usize {
+        self.ram_pages * self.entry_bytes
     }
 
     pub fn allocate_ram(&mut self, gpu: &Gpu) -> Result<()> {
-        if self.ram_bytes > 0 {
-            let (ram, first) = Mapped::new(gpu, |cursor| cursor.take(self.ram_bytes))
-                .map_err(|error| error.about("the KV cache that kv_resident puts in RAM"))?;
-            (self.ram, self.entries.first) = (Some(ram), first);
+        if self.ram_bytes() > 0 {
+            let ram = Mapped::new(gpu, |cursor| cursor.take(self.ram_bytes()));
+            self.ram = Some(ram.map_err(|error| error.about("the KV cache that kv_resident puts in RAM"))?);
         }
         Ok(())
     }
@@ -135,48 +129,39 @@ impl KvCache {
     /// `state` is the layer's recurrent state.
     pub fn layer(&self, memory: Memory, state: SlotMemory) -> (KvLayer, KvLines) {
         let (layer, lines) = self.layers[memory.id];
-        if layer.window > 0 {
-            return (KvLayer { entries: state.first.cast(), slot_bytes: 4 * state.slot_floats, ..layer }, lines);
-        }
-        let layer = KvLayer {
-            entries: self.entries.first.skip(layer.entries.address() as usize),
-            block_keys: self.keys.first.skip(layer.block_keys.address() as usize),
-            slot_bytes: (self.pages_per_slot * self.entries.bytes) as i64,
-            page_bytes: self.entries.bytes as u32,
-            key_page_bytes: self.keys.bytes as u32,
-            ..layer
-        };
-        (layer, lines)
+        (KvLayer { state, ..layer }, lines)
     }
 
-    /// Each page's entries, and then its keys.
-    pub fn read_pages(&self, stream: &Stream, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
-        let page_bytes = self.entries.bytes + self.keys.bytes;
-        let mut bytes = vec![0; pages.len() * page_bytes];
-        for (page, bytes) in (slot * self.pages_per_slot + pages.start..).zip(bytes.chunks_mut(page_bytes.max(1))) {
-            let (entries, keys) = bytes.split_at_mut(self.entries.bytes);
-            match &self.ram {
-                // SAFETY: no pass is running.
-                Some(ram) => entries.copy_from_slice(unsafe { ram.slice(self.entries.at(page), self.entries.bytes) }),
-                None => stream.download(entries, self.entries.at(page).address())?,
-            }
-            stream.download(keys, self.keys.at(page).address())?;
-        }
-        Ok(bytes)
+    pub fn table_of(&self, slot: usize) -> Ptr<KvPage> {
+        self.tables.skip(slot * self.pages_per_slot)
     }
 
-    pub fn write_pages(&mut self, stream: &Stream, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
-        let page_bytes = self.entries.bytes + self.keys.bytes;
+    /// What a page table says of a page.
+    pub fn addresses(&self, page: usize, in_vram: Ptr<u8>) -> KvPage {
+        match &self.ram {
+            Some((_, first)) => KvPage { entries: first.skip(page * self.entry_bytes), block_keys: in_vram },
+            None => KvPage { entries: in_vram, block_keys: in_vram.skip(self.entry_bytes) },
+        }
+    }
+
+    /// The part of a page that lies in RAM.
+    pub fn in_ram(&mut self, page: usize) -> &mut [u8] {
+        let Some((ram, first)) = &self.ram else { return &mut [] };
+        // SAFETY: a pass borrows `self`, so none is running.
+        unsafe { ram.slice_mut(first.skip(page * self.entry_bytes), self.entry_bytes) }
+    }
+
+    /// Makes that part a copy of another page's, or else zeros.
+    pub fn fill_in_ram(&mut self, page: usize, original: Option<usize>) {
+        match original.map(|original| self.in_ram(original).to_vec()) {
+            Some(bytes) => self.in_ram(page).copy_from_slice(&bytes),
+            None => self.in_ram(page).fill(0),
+        }
+    }
+
+    /// For when a slot gets entries that no pass has stored.
+    pub fn forget_lines(&self, stream: &Stream) -> Result<()> {
         stream.fill(self.tags.0.address(), 0, self.tags.1 * size_of::<LineTag>())?;
-        for (page, bytes) in (slot * self.pages_per_slot + first_page..).zip(bytes.chunks(page_bytes.max(1))) {
-            let (entries, keys) = bytes.split_at(self.entries.bytes);
-            match &self.ram {
-                // SAFETY: no pass is running.
-                Some(ram) => unsafe { ram.slice_mut(self.entries.at(page), entries.len()) }.copy_from_slice(entries),
-                None => stream.upload(self.entries.at(page).address(), entries)?,
-            }
-            stream.upload(self.keys.at(page).address(), keys)?;
-        }
-        Ok(())
+        stream.synchronize()
     }
 }

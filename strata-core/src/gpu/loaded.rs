@@ -3,9 +3,12 @@
 //! A window is recorded once for each shape and replayed as a graph, while the host serves its missed experts.
 //! A prefill chunk is queued afresh, in a workspace that it borrows from the expert cache.
 
+mod slots;
+
 use std::collections::HashMap;
 use std::time::Instant;
 
+use self::slots::Slots;
 use super::Context;
 use super::args::WINDOW;
 use super::driver::{DeviceMemory, Graph, Stream};
@@ -14,7 +17,7 @@ use super::inputs::InputBuffers;
 use super::micro_batch::{MICRO_BATCH_ROWS, Part, Splitter};
 use super::offload::{ExpertOffload, RetainedState};
 use super::plan::{Layout, Plan, PrefillWorkspace};
-use super::pointer::Cursor;
+use super::pointer::{Cursor, Ptr};
 use super::record::{PassContext, Recorded, Recorder};
 use super::summaries::Summaries;
 use super::weights::Uploader;
@@ -36,10 +39,13 @@ enum Launch {
 pub struct Loaded {
     graphs: HashMap<(PassShape, Part), (Graph, Recorded)>,
     pub layout: Layout,
+    pub slots: Slots,
     pub offload: ExpertOffload,
     pub footprint: Footprint,
     pub max_rows: usize,
     prefill: Option<PrefillWorkspace>,
+    /// The slot whose chunk waits in that workspace for its next layers.
+    pub paused: Option<usize>,
     /// Whether the last target pass, and the last draft pass, left their results in the prefill workspace.
     in_prefill: [bool; 2],
     splitter: Splitter,
@@ -59,7 +65,7 @@ impl Loaded {
         progress: Progress,
     ) -> Result<Self> {
         let Context { gpu, stream, declared, .. } = context;
-        let Plan { fixed_bytes, region_bytes, slots, max_rows, footprint } =
+        let Plan { fixed_bytes, region_bytes, slots, pool: pool_plan, max_rows, footprint } =
             Plan::new(context, vocabulary, retained.profile.as_ref())?.with_expert_cards(context)?;
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
@@ -80,14 +86,9 @@ impl Loaded {
         let mut uploader = Uploader::new(gpu, stream, pool, &mut advance, total as usize)?;
         layout.weights.load(declared, &mut uploader)?;
         layout.weights.make_coarse_head(context)?;
-        let offload = ExpertOffload::load(
-            context,
-            slots,
-            DeviceMemory::new(gpu, region_bytes)?,
-            max_rows,
-            retained,
-            &mut uploader,
-        )?;
+        let region = DeviceMemory::new(gpu, region_bytes)?;
+        let conversations = Slots::new(context, pool_plan, Ptr::at(region.address()))?;
+        let offload = ExpertOffload::load(context, slots, region, max_rows, retained, &mut uploader)?;
         Ok(Self {
             graphs: HashMap::new(),
             // RAM tiers that were retained are not those that the memory left now would get.
@@ -97,9 +98,11 @@ impl Loaded {
                 ..footprint
             },
             layout,
+            slots: conversations,
             offload,
             max_rows,
             prefill: None,
+            paused: None,
             in_prefill: [false; 2],
             splitter: Splitter::default(),
             headers,
@@ -111,6 +114,8 @@ impl Loaded {
     }
 
     pub fn run(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, pass: &Pass, program: Program) -> Result<()> {
+        pass.runs().try_for_each(|(slot, positions)| self.require(context, slot, positions))?;
+        pass.runs().try_for_each(|(slot, _)| self.upload_tables(context, slot))?;
         self.settle_workspace(context, pass)?;
         let prefers_log = !pass.is_chunk && self.offload.gives_up_soon(context);
         let can_repeat = self.headers.begin(context, pass, &mut self.layout.recurrent, prefers_log)?;
@@ -285,7 +290,11 @@ impl Loaded {
             let streams = !self.offload.holds_all();
             let start = self.offload.borrow_workspace(context, PrefillWorkspace::bytes(context, rows, streams))?;
             self.prefill = Some(PrefillWorkspace::new(&mut Cursor::at(start), context, rows, streams));
-        } else if !pass.is_chunk && pass.stage == Stage::Target && self.prefill.take().is_some() {
+        } else if !pass.is_chunk
+            && pass.stage == Stage::Target
+            && self.paused.is_none()
+            && self.prefill.take().is_some()
+        {
             self.offload.borrow_workspace(context, 0)?;
             self.in_prefill = [false; 2];
         }

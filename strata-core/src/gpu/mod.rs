@@ -2,6 +2,7 @@
 
 mod args;
 mod backend;
+mod blocks;
 mod declared;
 pub mod driver;
 mod expert_gpu;

@@ -2,6 +2,7 @@
 
 use super::Context;
 use super::args::{LOGIT_SLICE, Shortlist, SummaryArgs, WINDOW};
+use super::blocks::{BlockShape, PoolPlan};
 use super::expert_gpu::on_card;
 use super::kv_cache::KvCache;
 use super::micro_batch::MICRO_BATCH_ROWS;
@@ -11,7 +12,7 @@ use super::recurrent::Recurrent;
 use super::weights::DenseWeights;
 use super::workspace::Workspace;
 use crate::Result;
-use crate::backend::{Footprint, PAGE};
+use crate::backend::Footprint;
 use crate::error::ensure;
 use crate::experts::{Layer, Profile, VramBudget, VramTier};
 
@@ -86,6 +87,7 @@ pub struct Plan {
     /// The expert slots, and after them whatever a chunk needs beyond what it borrows from them.
     pub region_bytes: usize,
     pub slots: VramTier,
+    pub pool: PoolPlan,
     pub max_rows: usize,
     pub footprint: Footprint,
 }
@@ -96,6 +98,12 @@ impl Plan {
         let Context { declared, settings, capacity, gpu, .. } = context;
         declared.check(gpu.device())?;
         let fixed_bytes = Cursor::measure(|cursor| Layout::new(cursor, context, vocabulary));
+        let cells = KvCache::new(&mut Cursor::at(0), context);
+        let state = Recurrent::new(&mut Cursor::at(0), context).slot_bytes();
+        let shape = BlockShape { state, page: cells.page_vram_bytes() };
+        // Whatever else is decided, one conversation can fill its context.
+        let least_blocks = shape.blocks_for(1, capacity.pages_per_slot());
+        let least_pool = least_blocks * shape.bytes();
         let free = gpu.free_bytes()?;
         let reserve = settings.vram_reserve_mib << 20;
         // A prompt takes windows only if the settings ask for passes that short.
@@ -107,18 +115,18 @@ impl Plan {
         let staging = MOST_FETCHES * declared.most(|layer| layer.layout().bytes);
         let staging = staging.next_multiple_of(Cursor::ALIGNMENT);
         let least_bytes =
-            fixed_bytes + staging + PrefillWorkspace::bytes(context, least_rows, true) + Cursor::ALIGNMENT;
+            fixed_bytes + least_pool + staging + PrefillWorkspace::bytes(context, least_rows, true) + Cursor::ALIGNMENT;
         ensure!(
             least_bytes + reserve <= free,
             OutOfMemory,
             "the dense weights and a context of {} tokens need {} MiB of VRAM, and vram_reserve_mib another {}, but {} \
-             MiB are free; lower max_context or parallel, set kv to int8, or set kv_resident",
+             MiB are free; lower max_context, set kv to int8, or set kv_resident",
             capacity.context,
             least_bytes.div_ceil(1 << 20),
             settings.vram_reserve_mib,
             free >> 20
         );
-        let usable = (free - reserve - fixed_bytes) / Cursor::ALIGNMENT * Cursor::ALIGNMENT;
+        let usable = (free - reserve - fixed_bytes - least_pool) / Cursor::ALIGNMENT * Cursor::ALIGNMENT;
 
         let layer = |layer: &crate::backend::ExpertLayer| Layer {
             experts: layer.sources.len(),
@@ -138,9 +146,14 @@ impl Plan {
         let slots = settings.expert_cache.map_or(most_slots, |slots| slots.min(most_slots));
         // Unless all fit, every expert is in RAM, and an APU's slots would be a second copy in the same memory.
         let slots = if gpu.device().integrated && slots < experts { 0 } else { slots };
+        // The pool owns only what the experts have no use for. It borrows the rest from them as it grows.
+        let lends = slots > 0 && !all_fit && settings.expert_cache.is_none();
+        let unwanted_blocks = (usable + least_pool).saturating_sub(staging + expert_bytes) / shape.bytes();
+        let own_blocks = if lends { unwanted_blocks.min(least_blocks) } else { least_blocks };
+        let shared_bytes = (least_blocks - own_blocks) * shape.bytes();
         let mut slots = VramTier::new(
             &layers,
-            VramBudget { bytes: usable, slots, fetches: MOST_FETCHES },
+            VramBudget { bytes: usable + shared_bytes, slots, fetches: MOST_FETCHES },
             &profile,
             settings.adapt_decay,
         );
@@ -153,24 +166,28 @@ impl Plan {
         let max_rows =
             sizes.find(|&rows| kept + PrefillWorkspace::bytes(context, rows, streams) <= usable).unwrap_or(least_rows);
         let workspace_bytes = PrefillWorkspace::bytes(context, max_rows, streams);
-        let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + workspace_bytes).min(usable);
-        slots.kept_bytes = region_bytes - workspace_bytes;
+        let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + shared_bytes + workspace_bytes)
+            .min(usable + shared_bytes);
+        let kept_end = region_bytes - workspace_bytes;
+        slots.kept = if lends { staging + shared_bytes..kept_end } else { 0..kept_end };
+        let lent_blocks = if lends { (kept_end - staging) / shape.bytes() } else { 0 };
+        let pool = PoolPlan { shape, own_blocks, lent_blocks, lent_from: staging, region_bytes };
 
-        let kv_in_ram = KvCache::new(&mut Cursor::at(0), context).ram_bytes();
-        let kv_bytes = Cursor::measure(|cursor| KvCache::new(cursor, context)) + kv_in_ram as usize;
-        let state = Cursor::measure(|cursor| Recurrent::new(cursor, context)) / capacity.slots;
         let expert_ram = if streams { context.ram_budget(&slots).bytes } else { 0 };
+        let vram = (fixed_bytes + own_blocks * shape.bytes() + region_bytes) as u64;
+        // An APU takes its VRAM out of the RAM.
+        let shared_ram = if gpu.device().integrated { vram } else { 0 };
         let footprint = Footprint {
-            ram: kv_in_ram + expert_ram + working_ram(context, max_rows, streams) as u64,
+            ram: shared_ram + expert_ram + (cells.ram_bytes() + working_ram(context, max_rows, streams)) as u64,
             expert_ram,
             // After the state come the rows to replay.
             checkpoint: state + usize::from(state > 0),
-            page: kv_bytes.div_ceil(capacity.slots * capacity.context.div_ceil(PAGE)),
-            vram: (fixed_bytes + region_bytes) as u64,
+            page: cells.page_bytes(),
+            vram,
             experts_in_vram: slots.residents().count(),
             experts,
         };
-        Ok(Self { fixed_bytes, region_bytes, slots, max_rows, footprint })
+        Ok(Self { fixed_bytes, region_bytes, slots, pool, max_rows, footprint })
     }
 }
 

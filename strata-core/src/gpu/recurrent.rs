@@ -3,12 +3,9 @@
 
 use super::Context;
 use super::args::{DELTA_WIDTH, PassRun, SlotMemory, TENTATIVE};
-use super::driver::Stream;
 use super::kv_cache::{kv_bytes, ring_positions};
 use super::pointer::{Cursor, Ptr};
-use crate::Result;
 use crate::backend::{AttentionShape, DeltaShape, Memory, MemoryShape};
-use crate::error::ensure;
 
 /// The matrix (32 values for each of 4 threads to a column), the log and the ring of `kernels/delta_net.cu`.
 pub fn delta_head_floats(shape: &DeltaShape) -> usize {
@@ -32,7 +29,8 @@ fn recurrent_floats(context: &Context, shape: &MemoryShape) -> usize {
 pub struct Recurrent {
     /// For each declared memory, its offset in a slot's state.
     offsets: Vec<usize>,
-    first: Ptr<u8>,
+    /// In VRAM: where each slot's state lies.
+    pub table: Ptr<Ptr<u8>>,
     slot_bytes: usize,
     /// For each slot, the committed rows that its DeltaNet matrices still lack.
     replay: Vec<u8>,
@@ -47,7 +45,7 @@ impl Recurrent {
         let place = |shape| slot.take::<f32>(recurrent_floats(context, shape)).address() as usize;
         Self {
             offsets: context.declared.memories.iter().map(place).collect(),
-            first: cursor.take(slots * slot.taken()),
+            table: cursor.take(slots),
             slot_bytes: slot.taken(),
             replay: vec![0; slots],
             logged: vec![false; slots],
@@ -55,8 +53,11 @@ impl Recurrent {
     }
 
     pub fn layer(&self, memory: Memory) -> SlotMemory {
-        let first = self.first.skip(self.offsets[memory.id]).cast();
-        SlotMemory { first, slot_floats: (self.slot_bytes / size_of::<f32>()) as i64 }
+        SlotMemory { states: self.table, offset: self.offsets[memory.id] as i64 }
+    }
+
+    pub fn slot_bytes(&self) -> usize {
+        self.slot_bytes
     }
 
     /// Notes that a target pass takes `run`, and tells it what to replay first. With `prefers_log`, rows that are to be
@@ -83,21 +84,13 @@ impl Recurrent {
         }
     }
 
-    /// The slot's state as it lies in VRAM, and then its number of rows to replay.
-    pub fn checkpoint(&self, stream: &Stream, slot: usize) -> Result<Vec<u8>> {
-        if self.slot_bytes == 0 {
-            return Ok(Vec::new());
-        }
-        let mut bytes = vec![0; self.slot_bytes + 1];
-        stream.download(&mut bytes[..self.slot_bytes], self.first.skip(slot * self.slot_bytes).address())?;
-        bytes[self.slot_bytes] = self.replay[slot];
-        Ok(bytes)
+    pub fn replay(&self, slot: usize) -> u8 {
+        self.replay[slot]
     }
 
-    pub fn restore(&mut self, stream: &Stream, slot: usize, checkpoint: &[u8]) -> Result<()> {
-        let (&replay, state) = checkpoint.split_last().unwrap_or((&0, &[]));
-        ensure!(state.len() == self.slot_bytes, Internal, "the checkpoint belongs to another model");
-        (self.replay[slot], self.logged[slot]) = (replay, false);
-        stream.upload(self.first.skip(slot * self.slot_bytes).address(), state)
+    /// For a slot whose state has been replaced.
+    pub fn set_replay(&mut self, slot: usize, rows: u8) {
+        self.replay[slot] = rows;
+        self.logged[slot] = false;
     }
 }

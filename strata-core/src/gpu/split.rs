@@ -11,8 +11,6 @@ use crate::backend::*;
 use crate::error::error;
 use crate::experts::divide_ram;
 
-const LENGTH_BYTES: usize = size_of::<usize>();
-
 pub struct SplitLoader {
     cards: Vec<(GpuLoader, Range<usize>)>,
     /// The card that takes declarations now.
@@ -81,7 +79,8 @@ impl Loader for SplitLoader {
     fn load(self: Box<Self>, vocabulary: usize, progress: Progress) -> Result<Box<dyn Backend>> {
         self.share_ram(vocabulary)?;
         let weight_bytes = self.loaders().map(|loader| loader.context.declared.file_bytes()).sum();
-        let mut split = Split { cards: Vec::new(), weight_bytes, carried: Vec::new(), fault: FaultLatch::default() };
+        let mut split =
+            Split { cards: Vec::new(), weight_bytes, carried: Default::default(), fault: FaultLatch::default() };
         let mut before = 0;
         for (loader, layers) in self.cards {
             let bytes = loader.context.declared.file_bytes();
@@ -114,8 +113,8 @@ struct Card {
 struct Split {
     cards: Vec<Card>,
     weight_bytes: u64,
-    /// The residual on its way between two cards.
-    carried: Vec<f32>,
+    /// The residual on its way between two cards: a window's, and a chunk's, which may be paused there.
+    carried: [Vec<f32>; 2],
     /// One dead card ends them all, even for a call that needs only the others.
     fault: FaultLatch,
 }
@@ -141,25 +140,22 @@ impl Split {
         self.each(|backend| backend.pin_experts(weight_bytes))
     }
 
-    /// Each card's bytes after their length, or nothing if none has any.
-    fn join(&mut self, mut read: impl FnMut(&mut dyn Backend) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        let mut joined = Vec::new();
-        self.each(|backend| {
-            let part = read(backend)?;
-            joined.reserve_exact(LENGTH_BYTES + part.len());
-            joined.extend(part.len().to_ne_bytes());
-            joined.extend_from_slice(&part);
-            Ok(())
-        })?;
-        Ok(if joined.len() > self.cards.len() * LENGTH_BYTES { joined } else { Vec::new() })
+    /// Each card's bytes in turn, of which there are `total`.
+    fn join(&mut self, total: usize, mut read: impl FnMut(&mut dyn Backend) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let mut joined = Vec::with_capacity(total);
+        self.each(|backend| read(backend).map(|part| joined.extend(part))).map(|()| joined)
     }
 
     /// Gives each card its part of what [`Split::join`] made.
-    fn deal(&mut self, mut bytes: &[u8], mut write: impl FnMut(&mut dyn Backend, &[u8]) -> Result<()>) -> Result<()> {
+    fn deal(
+        &mut self,
+        mut bytes: &[u8],
+        length: impl Fn(Footprint) -> usize,
+        mut write: impl FnMut(&mut dyn Backend, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         self.each(|backend| {
-            let length = bytes.split_off(..LENGTH_BYTES).map_or(0, bytemuck::pod_read_unaligned);
-            let part = bytes.split_off(..length).ok_or_else(|| error!(Internal, "saved state is cut short"))?;
-            write(backend, part)
+            let part = bytes.split_off(..length(backend.footprint()));
+            write(backend, part.ok_or_else(|| error!(Internal, "saved state is cut short"))?)
         })
     }
 }
@@ -179,15 +175,23 @@ impl Backend for Split {
 
     fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()> {
         self.backends().last().into_iter().for_each(|backend| backend.pause());
+        let carried = &mut self.carried[usize::from(pass.is_chunk)];
         let run_card = |Card { backend, layers }: &mut Card| {
-            let is_last = layers.end == target.layers;
-            let embeddings = if layers.start == 0 { pass.embeddings } else { &self.carried };
+            let part = layers.start.max(target.part.start)..layers.end.min(target.part.end);
+            if part.is_empty() {
+                return Ok(());
+            }
+            let own = Target { layers: layers.clone(), part, ..*target };
+            let is_last = layers.end == target.layers.end;
+            let embeddings = if layers.start == 0 { pass.embeddings } else { &*carried };
             let outputs = if is_last { pass.outputs.clone() } else { 0..0 };
-            backend.run(&Pass { embeddings, outputs, ..*pass }, &|ops| (target.program)(ops, layers.clone()))?;
+            backend.run_target(&Pass { embeddings, outputs, ..*pass }, &own)?;
             if !is_last {
                 backend.pause();
-                self.carried.resize(pass.rows.len() * target.residual.width, 0.0);
-                backend.read_buffer(target.residual, &mut self.carried)?;
+            }
+            if !is_last && !own.pauses() {
+                carried.resize(pass.rows.len() * target.residual.width, 0.0);
+                backend.read_buffer(target.residual, carried)?;
             }
             Ok(())
         };
@@ -210,20 +214,42 @@ impl Backend for Split {
         self.last(|backend| backend.logits(output))
     }
 
+    fn reserve(&mut self, slot: usize, positions: Range<usize>) -> Result<bool> {
+        let mut all = true;
+        self.each(|backend| backend.reserve(slot, positions.clone()).map(|has_room| all &= has_room)).map(|()| all)
+    }
+
+    fn truncate(&mut self, slot: usize, positions: usize) -> Result<()> {
+        self.each(|backend| backend.truncate(slot, positions))
+    }
+
+    fn share_pages(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
+        self.each(|backend| backend.share_pages(from, to, positions))
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.each(|backend| backend.copy_state(from, to))
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.cards.iter().any(|card| card.backend.is_crowded())
+    }
+
     fn checkpoint(&mut self, slot: usize) -> Result<Vec<u8>> {
-        self.join(|backend| backend.checkpoint(slot))
+        self.join(self.footprint().checkpoint, |backend| backend.checkpoint(slot))
     }
 
     fn restore(&mut self, slot: usize, checkpoint: &[u8]) -> Result<()> {
-        self.deal(checkpoint, |backend, part| backend.restore(slot, part))
+        self.deal(checkpoint, |own| own.checkpoint, |backend, part| backend.restore(slot, part))
     }
 
     fn read_pages(&mut self, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
-        self.join(|backend| backend.read_pages(slot, pages.clone()))
+        self.join(pages.len() * self.footprint().page, |backend| backend.read_pages(slot, pages.clone()))
     }
 
     fn write_pages(&mut self, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
-        self.deal(bytes, |backend, part| backend.write_pages(slot, first_page, part))
+        let pages = bytes.len() / self.footprint().page.max(1);
+        self.deal(bytes, |own| pages * own.page, |backend, part| backend.write_pages(slot, first_page, part))
     }
 
     fn set_pcie_share(&mut self, share: Option<f32>) {

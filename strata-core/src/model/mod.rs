@@ -153,6 +153,10 @@ impl<Device> Model<Device> {
         self.bound.embeddings.len()
     }
 
+    pub fn layers(&self) -> usize {
+        self.bound.target.layers.len()
+    }
+
     /// Whether [`Model::draft`] can be called.
     pub fn has_draft(&self) -> bool {
         self.bound.mtp.is_some()
@@ -169,13 +173,15 @@ impl Model {
         self.select(runs)?;
         self.is_chunk = self.rows.len() > MAX_WINDOW;
         self.is_short_prompt = false;
-        self.run(Stage::Target, outputs, None)
+        self.run(Stage::Target, 0..self.layers(), outputs, None)
     }
 
-    /// [`Model::forward`] as a chunk, however few the rows. It may end early with an error once the flag is set.
+    /// [`Model::forward`] as a chunk, however few the rows, and through only some `layers` as [`Target`] allows. It may
+    /// end early with an error once the flag is set.
     pub fn prefill(
         &mut self,
         run: Run,
+        layers: Range<usize>,
         is_short_prompt: bool,
         outputs: Range<usize>,
         cancelled: Option<&AtomicBool>,
@@ -183,7 +189,7 @@ impl Model {
         self.select(&[run])?;
         self.is_chunk = true;
         self.is_short_prompt = is_short_prompt;
-        self.run(Stage::Target, outputs, cancelled)
+        self.run(Stage::Target, layers, outputs, cancelled)
     }
 
     /// Sets the rows of the next target pass, and their inputs.
@@ -213,7 +219,7 @@ impl Model {
 
     /// Gives logits to other rows of the last [`Model::forward`], before any [`Model::draft`].
     pub fn more_logits(&mut self, outputs: Range<usize>) -> Result<()> {
-        self.run(Stage::Head, outputs, None)
+        self.run(Stage::Head, 0..0, outputs, None)
     }
 
     /// What the output matrix would read for the first rows of the last target pass, one after another.
@@ -231,10 +237,17 @@ impl Model {
         self.is_chunk = rows.len() > MAX_WINDOW;
         let embeddings = self.draft_embeddings.as_mut().unwrap_or(&mut self.bound.embeddings);
         embeddings.select(rows.iter().map(|&(_, token)| token as usize))?;
-        self.run(stage, outputs, None)
+        self.run(stage, 0..0, outputs, None)
     }
 
-    fn run(&mut self, stage: Stage, outputs: Range<usize>, cancelled: Option<&AtomicBool>) -> Result<()> {
+    /// `part` is the layers of a target pass.
+    fn run(
+        &mut self,
+        stage: Stage,
+        part: Range<usize>,
+        outputs: Range<usize>,
+        cancelled: Option<&AtomicBool>,
+    ) -> Result<()> {
         let count = self.rows.len();
         ensure!(
             (1..=self.backend.max_rows()).contains(&count) && outputs.len() <= MAX_WINDOW && outputs.end <= count,
@@ -264,7 +277,6 @@ impl Model {
         let layers = target.layers.len();
         let residual = target.residual;
         let program = &|ops: &mut dyn Ops, part: Range<usize>| {
-            ops.embed(residual)?;
             target.run(ops, part.clone())?;
             if part.end < layers {
                 return Ok(());
@@ -272,7 +284,7 @@ impl Model {
             target.finish(ops).and_then(|()| if predict { target.logits(ops) } else { Ok(()) })
         };
         let outcome = match stage {
-            Stage::Target => self.backend.run_target(&pass, &Target { layers, residual, program }),
+            Stage::Target => self.backend.run_target(&pass, &Target { layers: 0..layers, part, residual, program }),
             Stage::Head => self.backend.run(&pass, &|ops| target.logits(ops)),
             Stage::Draft | Stage::Chain => {
                 let mtp = mtp.as_ref().ok_or_else(|| error!(Internal, "the model has no MTP head"))?;

@@ -39,11 +39,6 @@ impl Chunking {
         self.most_rows
     }
 
-    /// Shorter passes, for when other conversations wait for each to end.
-    pub fn sharing(self) -> Self {
-        Self { most_rows: (self.most_rows / 4).max(4 * MAX_WINDOW).min(self.most_rows), ..self }
-    }
-
     /// The kernels for a text of this many tokens.
     pub(super) fn kernels(self, tokens: usize) -> Kernels {
         if self.only_windows || (tokens <= self.short_read && !self.reproducible) {
@@ -97,9 +92,8 @@ mod tests {
         assert_eq!(passes(chunking, 4099), [2064, 2035]);
         assert_eq!(passes(chunking, 65), [65]);
         assert_eq!(passes(chunking, 50), [25, 25]);
-        assert_eq!(passes(chunking.sharing(), 2048), [1024, 1024]);
         let single = Settings { prefill: Prefill::Fixed(1), ..Settings::default() };
-        assert_eq!(passes(Chunking::new(&single, 4096).sharing(), 3), [1, 1, 1]);
+        assert_eq!(passes(Chunking::new(&single, 4096), 3), [1, 1, 1]);
     }
 
     #[test]

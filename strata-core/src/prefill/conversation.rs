@@ -1,17 +1,11 @@
 //! What a slot holds, and the earlier points that it can return to.
 
-use std::sync::Arc;
+use std::rc::Rc;
+use std::time::Instant;
 
 use super::Scope;
-use crate::Result;
-use crate::backend::{Backend, Row};
-
-/// The recurrent state after `position` tokens. Branches of a conversation share it.
-#[derive(Clone)]
-pub(super) struct Checkpoint {
-    pub position: usize,
-    pub state: Arc<Vec<u8>>,
-}
+use super::checkpoint::Checkpoint;
+use crate::backend::Row;
 
 #[derive(Clone, Default)]
 pub struct Conversation {
@@ -28,15 +22,17 @@ pub struct Conversation {
     /// Whether it is likely to be continued, and so worth the time that checkpoints and parking take.
     pub(super) promising: bool,
     /// In rising order of position.
-    pub(super) checkpoints: Vec<Checkpoint>,
-    /// The tokens that it had when it was cleared.
-    pub(super) forgotten: usize,
+    pub(super) checkpoints: Vec<Rc<Checkpoint>>,
+    /// When its request left it.
+    pub(super) idle_since: Option<Instant>,
+    /// Whether its answer waits for memory, and will go on from its very end.
+    pub(super) is_suspended: bool,
 }
 
 impl Conversation {
     /// Forgets everything, for when the slot's state cannot be trusted.
     pub fn clear(&mut self) {
-        *self = Self { slot: self.slot, forgotten: self.tokens.len().max(self.forgotten), ..Self::default() };
+        *self = Self { slot: self.slot, ..Self::default() };
     }
 
     /// The draft layer's inputs for the held positions from `start`, which was row `first_row` of the last target pass.
@@ -46,23 +42,28 @@ impl Conversation {
         rows.zip(self.tokens.iter().copied().skip(start + 1))
     }
 
-    /// How many of the held tokens the prompt begins with. Nothing else compares prompts, so this keeps scopes apart.
+    /// How many of its tokens the prompt begins with. Nothing else compares prompts, so this keeps scopes apart.
+    pub(super) fn common_with(&self, scope: Scope, prompt: &[u32]) -> usize {
+        let own = if scope == self.scope { &self.tokens[..] } else { &[] };
+        own.iter().zip(prompt).take_while(|(own, new)| own == new).count()
+    }
+
+    /// The same for the tokens that it holds.
     pub(super) fn shared_with(&self, scope: Scope, prompt: &[u32]) -> usize {
-        let held = if scope == self.scope { &self.tokens[..self.held] } else { &[] };
-        held.iter().zip(prompt).take_while(|(held, new)| held == new).count()
+        self.common_with(scope, prompt).min(self.held)
     }
 
     pub(super) fn last_checkpoint(&self) -> usize {
         self.checkpoints.last().map_or(0, |checkpoint| checkpoint.position)
     }
 
-    /// Saves the present state, and keeps at most `most` checkpoints.
-    pub(super) fn take_checkpoint(&mut self, backend: &mut dyn Backend, most: usize) -> Result<()> {
-        self.checkpoints.push(Checkpoint { position: self.held, state: Arc::new(backend.checkpoint(self.slot)?) });
+    /// Adds a checkpoint of the present state, and keeps at most `most`.
+    pub(super) fn add_checkpoint(&mut self, checkpoint: Rc<Checkpoint>, most: usize) {
+        self.checkpoints.iter().for_each(|earlier| earlier.is_superseded.set(true));
+        self.checkpoints.push(checkpoint);
         if self.checkpoints.len() > most {
             self.thin_checkpoints();
         }
-        Ok(())
     }
 
     /// Drops the checkpoint that leaves the smallest gap for its age, so that they lie closest near the end.

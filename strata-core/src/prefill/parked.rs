@@ -1,6 +1,7 @@
 //! Conversations that gave up their slots and wait in RAM, within a budget.
 
 use super::Conversation;
+use crate::backend::Footprint;
 
 pub const MOST_PARKED: usize = 16;
 
@@ -11,30 +12,24 @@ pub struct Parked {
 }
 
 pub struct ParkedList {
-    /// The least recent is first. One is added only after [`ParkedList::make_room`] was told of it.
+    /// The least recent is first. One is added only after the [`ParkedList::excess`] has gone.
     pub list: Vec<Parked>,
     budget: usize,
+    checkpoint_bytes: usize,
     page_bytes: usize,
 }
 
 impl ParkedList {
-    pub fn new(budget: usize, page_bytes: usize) -> Self {
-        Self { list: Vec::new(), budget, page_bytes }
+    pub fn new(budget: usize, footprint: Footprint) -> Self {
+        Self { list: Vec::new(), budget, checkpoint_bytes: footprint.checkpoint, page_bytes: footprint.page }
     }
 
     /// Whether these fit in the budget together, once their pages are filled.
     pub fn fits<'a>(&self, conversations: impl IntoIterator<Item = &'a Parked>) -> bool {
         let bytes = |parked: &Parked| {
-            let states = parked.conversation.checkpoints.iter().map(|checkpoint| checkpoint.state.len());
-            states.sum::<usize>() + parked.pages.len() * self.page_bytes
+            parked.conversation.checkpoints.len() * self.checkpoint_bytes + parked.pages.len() * self.page_bytes
         };
         conversations.into_iter().map(bytes).sum::<usize>() <= self.budget
-    }
-
-    /// Drops the oldest until those that are coming fit too. It goes before their pages are filled, so that the
-    /// budget also holds meanwhile.
-    pub fn make_room(&mut self, coming: &[&Parked]) {
-        self.list.drain(..self.excess(coming));
     }
 
     /// How many of the oldest must go for those that are coming.

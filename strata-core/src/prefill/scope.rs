@@ -19,6 +19,12 @@ impl Scope {
         self.child(b's', salt)
     }
 
+    /// What other caches tell the scope by.
+    #[allow(dead_code)]
+    pub(crate) fn id(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     fn child(self, kind: u8, text: &str) -> Self {
         Self(Sha256::new().chain_update(self.0).chain_update([kind]).chain_update(text).finalize().into())
     }

@@ -1,36 +1,145 @@
-//! Several requests at once: shared windows, the queue, and cancelling.
+//! Several requests at once: shared windows, the pool of KV pages, the queue, and cancelling.
 
 use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use strata_core::{Constraint, ErrorKind, Event, FinishReason};
+use strata_core::{Config, Constraint, Engine, ErrorKind, Event, FinishReason, Log, Plan, Request};
+use strata_sim::{Knob, Simulator};
 
 use crate::support::*;
 
 on_every_backend!(
     requests_share_windows_and_keep_their_bits,
+    a_text_is_the_same_alone_and_among_31_others,
+    a_full_pool_suspends_an_answer_and_changes_no_bit,
+    conversations_share_the_pages_of_their_system_prompt,
     cancelling_one_answer_leaves_another_unchanged,
     a_cancelled_prompt_leaves_the_next_request_right
 );
 
-fn requests_share_windows_and_keep_their_bits(machine: &Machine) {
-    let requests = [dictated(&tokens(1, 4), "012012012012"), greedy(&tokens(2, 9), 10), greedy(&tokens(3, 2), 8)];
-    let (engine, gate) = machine.open_gated("parallel=3");
-    // It is held in the first answer until all the requests wait.
-    let closed = gate.lock();
+/// What an engine did with requests that all waited before it began any.
+struct Together {
+    answers: Vec<Answer>,
+    shared_a_window: bool,
+    log: String,
+}
+
+fn ask_together(config: &mut Config, requests: &[Request]) -> Together {
+    let lines = Arc::new(Mutex::new(String::new()));
+    let written = lines.clone();
+    config.set("prefill_timing", "on").unwrap();
+    let log = Log::new(move |_, line| *written.lock().unwrap() += line);
+    let engine = Engine::open_with(config, log, |_, _| true).unwrap();
+    // It stands still in the log line of the first answer.
+    let closed = lines.lock();
     let _first = engine.submit(&greedy(&[9], 1)).unwrap();
-    let streams = requests.each_ref().map(|request| engine.submit(request).unwrap());
+    let streams = Vec::from_iter(requests.iter().map(|request| engine.submit(request).unwrap()));
     drop(closed);
 
     // The last is read first: the others' readers are slow, and hold up nothing.
-    let answers: Vec<_> = streams.iter().rev().map(|stream| Answer::read(stream).unwrap()).collect();
-    let alone = machine.open(QWEN4, "");
-    for (answer, request) in answers.iter().rev().zip(&requests) {
-        assert_eq!(*answer, ask(&alone, request));
-    }
+    let mut answers = Vec::from_iter(streams.iter().rev().map(|stream| Answer::read(stream).unwrap()));
+    answers.reverse();
     let timings = answers.iter().map(|answer| answer.done.timings);
     let in_windows: Duration = timings.map(|part| part.verifying + part.sampling + part.drafting).sum();
-    assert!(in_windows > engine.statistics().decode_time, "no window was shared");
+    let log = lines.lock().unwrap().clone();
+    Together { answers, shared_a_window: in_windows > engine.statistics().decode_time, log }
+}
+
+fn ask_each_alone(machine: &Machine, settings: &str, requests: &[Request]) -> Vec<Answer> {
+    let engine = machine.open(QWEN4, &format!("{settings} prompt_cache=0"));
+    requests.iter().map(|request| ask(&engine, request)).collect()
+}
+
+fn requests_share_windows_and_keep_their_bits(machine: &Machine) {
+    let requests = [dictated(&tokens(1, 4), "012012012012"), greedy(&tokens(2, 9), 10), greedy(&tokens(3, 2), 8)];
+    let together = ask_together(&mut machine.qwen4("parallel=3"), &requests);
+    assert_eq!(together.answers, ask_each_alone(machine, "", &requests));
+    assert!(together.shared_a_window);
+}
+
+fn a_text_is_the_same_alone_and_among_31_others(machine: &Machine) {
+    // Two are read in chunks while others are decoded, and one is sampled.
+    let length = |seed| if seed % 16 == 15 { 70 } else { 1 + seed as usize % 2 };
+    let prompt = |seed| [vec![100 + seed as u32], tokens(seed, length(seed))].concat();
+    let mut requests = Vec::from_iter((0..32).map(|seed| greedy(&prompt(seed), 4)));
+    requests[0] = dictated(&prompt(0), "012012012012");
+    requests[1].temperature = Some(1.0);
+    requests[1].seed = Some(1);
+    let together = ask_together(&mut machine.qwen4("parallel=32"), &requests);
+    assert_eq!(together.answers, ask_each_alone(machine, "", &requests));
+    assert!(together.shared_a_window);
+}
+
+fn a_full_pool_suspends_an_answer_and_changes_no_bit(machine: &Machine) {
+    // Each begins in one page and needs a second, but the pool has only two.
+    let requests = [dictated(&tokens(1, 200), &"012".repeat(18)), greedy(&tokens(2, 236), 9)];
+    let alone = ask_each_alone(machine, "", &requests);
+    // The suspended conversation is parked, or else computed again.
+    for settings in ["", "parked_mib=0"] {
+        let together = ask_together(&mut machine.qwen4(&format!("parallel=2 kv_pool=512 {settings}")), &requests);
+        assert_eq!(together.answers, alone, "{settings}");
+        assert!(together.log.contains("the KV pool is full"), "{settings}");
+    }
+}
+
+#[test]
+fn any_crowd_gets_through_the_least_pool_with_the_text_that_each_has_alone() {
+    strata_sim::fuzz(6, |random| {
+        let systems = [0, 260, 530].map(|length| tokens(random.u64(..), length));
+        let request = |_| {
+            let prompt = [&systems[random.usize(..3)][..], &tokens(random.u64(..), random.usize(1..240)), &[297, 60]];
+            greedy(&prompt.concat(), random.usize(1..60))
+        };
+        let requests = Vec::from_iter((0..6).map(request));
+        let caching = random.choice(["", "parked_mib=0", "parked_mib=3", "prompt_cache=0", "reproducible=on"]).unwrap();
+        // On the CPU no kind of pass rounds differently.
+        let settings = format!("max_context=850 kv_pool=850 parallel={} {caching}", random.usize(1..7));
+        let together = ask_together(&mut Machine::cpu().qwen4(&settings), &requests);
+        assert_eq!(together.answers, ask_each_alone(&Machine::cpu(), &settings, &requests), "{settings}");
+    });
+}
+
+fn conversations_share_the_pages_of_their_system_prompt(machine: &Machine) {
+    // Each has three pages, so without sharing the pool would hold only one at a time.
+    let settings = "reproducible=on max_context=768 kv_pool=1280";
+    let requests = [2, 3, 4].map(|seed| greedy(&[tokens(1, 530), tokens(seed, 3)].concat(), 6));
+    let together = ask_together(&mut machine.qwen4(&format!("{settings} parallel=3")), &requests);
+    assert_eq!(Vec::from_iter(together.answers.iter().map(Answer::cached)), [0, 528, 528]);
+    assert!(together.shared_a_window && !together.log.contains("the KV pool is full"));
+    assert_eq!(together.answers[2..], ask_each_alone(machine, settings, &requests[2..]));
+}
+
+#[test]
+fn the_pool_grows_into_the_expert_cache_and_costs_a_lone_request_no_expert() {
+    strata_sim::needs_simulator!();
+    let simulator = Simulator::default();
+    let machine = Machine::of(&simulator);
+    let config = |more| machine.qwen4(&format!("expert_cache=auto vram_reserve_mib=0 prefill=32 adapt_swaps=8 {more}"));
+    let plan = |more| Plan::new(&config(more), &Log::default());
+    let requests = [1, 2, 3, 4].map(|seed| greedy(&tokens(seed, 3), 5));
+    let alone = ask_each_alone(&machine, "", &requests);
+
+    let roomy = plan("parallel=1").unwrap();
+    simulator.set(Knob::VramBytes, roomy.vram_bytes as i64 * 15 / 16);
+    let [one, several] = ["parallel=1", "parallel=8"].map(|more| plan(more).unwrap().experts_in_vram);
+    assert!(one == several && (1..roomy.experts).contains(&one), "{one} and {several} experts");
+    assert_eq!(ask_together(&mut config("parallel=8"), &requests).answers, alone);
+}
+
+#[test]
+fn a_context_that_vram_cannot_hold_lies_in_ram() {
+    strata_sim::needs_simulator!();
+    let simulator = Simulator::default();
+    let machine = Machine::of(&simulator);
+    let settings = |more| format!("max_context=262144 vram_reserve_mib=0 prefill=32 {more}");
+    let request = greedy(&tokens(1, 5), 3);
+    let expected = ask(&machine.open(QWEN4, &settings("")), &request);
+    let whole = Plan::new(&machine.qwen4(&settings("")), &Log::default()).unwrap();
+    simulator.set(Knob::VramBytes, whole.vram_bytes as i64 * 3 / 4);
+    assert_eq!(ask(&machine.open(QWEN4, &settings("")), &request), expected);
+    let refused = Plan::new(&machine.qwen4(&settings("kv_resident=0")), &Log::default()).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::OutOfMemory);
 }
 
 #[test]

@@ -1,9 +1,8 @@
 //! Engines on the small fixtures, and answers in a form that can be compared bit for bit.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 
-use strata_core::{Config, Constraint, Done, Engine, Error, Event, Input, Log, Request, Stream, Token};
+use strata_core::{Config, Constraint, Done, Engine, Error, Event, Input, Request, Stream, Token};
 use strata_sim::{Knob, Simulator};
 
 pub const FIXTURES: [&str; 2] = ["qwen4exp-tiny", "qwen35moe-tiny"];
@@ -60,7 +59,7 @@ impl Machine {
         let mut config = Config::new();
         config.set("model", model.to_str().unwrap()).unwrap();
         self.0.iter().for_each(|(key, value)| config.set(key, value).unwrap());
-        for setting in format!("threads=1 max_context=512 expert_cache=12 {settings}").split_whitespace() {
+        for setting in format!("threads=1 max_context=512 parallel=1 expert_cache=12 {settings}").split_whitespace() {
             let (key, value) = setting.split_once('=').unwrap();
             config.set(key, value).unwrap();
         }
@@ -70,14 +69,6 @@ impl Machine {
     /// The same for [`QWEN4`].
     pub fn qwen4(&self, settings: &str) -> Config {
         self.config(&fixture(QWEN4, "model.gguf"), settings)
-    }
-
-    /// An engine that stands still in the log line of a prompt for as long as the gate is locked.
-    pub fn open_gated(&self, settings: &str) -> (Engine, Arc<Mutex<()>>) {
-        let gate = Arc::new(Mutex::new(()));
-        let passing = gate.clone();
-        let log = Log::new(move |_, _| drop(passing.lock()));
-        (Engine::open_with(&self.qwen4(&format!("prefill_timing=on {settings}")), log, |_, _| true).unwrap(), gate)
     }
 
     pub fn open_file(&self, model: &Path, settings: &str) -> Engine {

@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 
 use super::convolution::ring_offset;
 use super::kv_cache::{KvFormat, Tiles};
-use super::memories::kv_page_len;
+use super::memories::{Memories, kv_page_len};
 use super::ops::Runner;
 use super::rope::{place_head, rotation};
 use super::rows::row_of;
@@ -63,8 +63,10 @@ impl Runner<'_> {
                 turns.iter_mut().zip(rotation(&layer.rope, first)).for_each(|(place, turn)| *place = turn);
                 place_head(key, mean, Some(norm), &layer.rope, turns);
                 let index = row.position % PAGE / block;
-                let start =
-                    place.page(row.slot, row.position / PAGE) + offset + index / TILE * TILE * width + index % TILE;
+                let start = place.page(&self.memories.tables, row.slot, row.position / PAGE)
+                    + offset
+                    + index / TILE * TILE * width
+                    + index % TILE;
                 let places = self.memories.pages[start..].iter_mut().step_by(TILE);
                 places.zip(&*key).for_each(|(place, value)| *place = *value);
             }
@@ -87,7 +89,7 @@ impl Runner<'_> {
         let stride = blocks_per_page(shape);
         let rotations = &self.workspace.rotations;
         let place = self.memories.place(layer.memory);
-        let pages = &self.memories.pages;
+        let Memories { pages, tables, .. } = &*self.memories;
         let chosen = Disjoint::new(self.workspace.chosen_blocks.scratch(rows.len() * chosen_blocks)?);
 
         let scratch = [heads * width, heads * stride, 2 * (end / block).next_power_of_two()];
@@ -103,7 +105,7 @@ impl Runner<'_> {
             let ranking = &mut cast_slice_mut::<f32, u64>(ranking)[..(row.position + 1) / block];
             for page in 0..=row.position / PAGE {
                 let blocks = page * PAGE / block..ranking.len().min((page + 1) * PAGE / block);
-                let words = &pages[place.page(row.slot, page) + offset..];
+                let words = &pages[place.page(tables, row.slot, page) + offset..];
                 let keys = Tiles { format: KvFormat::F32, words, count: blocks.len().div_ceil(TILE), lines: width };
                 scores.fill(0.0);
                 keys.accumulate(simd, (scores, stride), queries, width);

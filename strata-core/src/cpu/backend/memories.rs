@@ -1,8 +1,10 @@
-//! What the layers remember of each conversation. Memory is reserved for full contexts and taken as it is written.
+//! What the layers remember of each conversation. Memory is reserved for a full pool and taken as it is written.
+
+use std::ops::Range;
 
 use super::kv_cache::{KvCache, KvFormat};
 use crate::Result;
-use crate::backend::{Attention, AttentionShape, Capacity, Memory, MemoryShape, PAGE};
+use crate::backend::{Attention, AttentionShape, Capacity, Memory, MemoryShape, PAGE, PageTables, pool_is_full};
 use crate::os::Pages;
 use crate::pool::CACHE_LINE;
 
@@ -20,10 +22,11 @@ pub struct Memories {
     /// Each with the sizes of those before it.
     pub layers: Vec<(MemoryShape, Sizes)>,
     total: Sizes,
-    pages_per_slot: usize,
+    pub tables: PageTables,
     /// What a checkpoint copies.
     pub states: Pages<f32>,
     pub logs: Pages<f32>,
+    /// Those that no slot has are zeros.
     pub pages: Pages<f32>,
     /// For each slot, whether its log waits for a commit.
     pub logged: Vec<bool>,
@@ -34,7 +37,6 @@ pub struct Memories {
 pub struct Place {
     before: Sizes,
     total: Sizes,
-    pages_per_slot: usize,
 }
 
 impl Place {
@@ -46,8 +48,8 @@ impl Place {
         slot * self.total.log + self.before.log
     }
 
-    pub fn page(self, slot: usize, page: usize) -> usize {
-        (slot * self.pages_per_slot + page) * self.total.page + self.before.page
+    pub fn page(self, tables: &PageTables, slot: usize, index: usize) -> usize {
+        tables.of(slot)[index] * self.total.page + self.before.page
     }
 }
 
@@ -76,14 +78,14 @@ impl Memories {
             (shape, before)
         };
         let layers = layers.map(place).collect();
-        let pages_per_slot = capacity.context.div_ceil(PAGE);
-        Self { format, layers, total, pages_per_slot, logged: vec![false; capacity.slots], ..Self::default() }
+        let tables = PageTables::new(capacity);
+        Self { format, layers, total, tables, logged: vec![false; capacity.slots], ..Self::default() }
     }
 
     /// Of the states, the logs and the pages.
     fn lengths(&self) -> [usize; 3] {
         let Sizes { state, log, page } = self.total;
-        [state, log, page.saturating_mul(self.pages_per_slot)].map(|len| len.saturating_mul(self.logged.len()))
+        [state * self.logged.len(), log * self.logged.len(), page.saturating_mul(self.tables.most_pages())]
     }
 
     pub fn bytes(&self) -> usize {
@@ -97,18 +99,19 @@ impl Memories {
     }
 
     pub fn place(&self, memory: Memory) -> Place {
-        Place { before: self.layers[memory.id].1, total: self.total, pages_per_slot: self.pages_per_slot }
+        Place { before: self.layers[memory.id].1, total: self.total }
     }
 
     /// The memory with a layer's KV cache, and where a head's page starts in it, given the slot, page and head.
     /// A sliding window's pages form a ring in the slot's state.
-    pub fn kv_pages(&mut self, layer: &Attention) -> (&mut [f32], impl Fn(usize, usize, usize) -> usize + use<>) {
+    pub fn kv_pages(&mut self, layer: &Attention) -> (&mut [f32], impl Fn(usize, usize, usize) -> usize) {
         let Attention { shape, memory, .. } = *layer;
         let place = self.place(memory);
         let head_len = KvCache::new(self.format, &shape).page_len();
+        let tables = &self.tables;
         let start = move |slot, page, head| match shape.window {
             Some(window) => place.state(slot) + (page % ring_pages(window) * shape.kv_heads + head) * head_len,
-            None => place.page(slot, page) + head * head_len,
+            None => place.page(tables, slot, page) + head * head_len,
         };
         (if shape.window.is_some() { &mut self.states } else { &mut self.pages }, start)
     }
@@ -126,9 +129,39 @@ impl Memories {
         self.total.page * size_of::<f32>()
     }
 
-    /// A slot's pages from `first` to the end of its context.
-    pub fn pages_from(&mut self, slot: usize, first: usize) -> &mut [u8] {
-        let [start, end] = [slot, slot + 1].map(|slot| slot * self.pages_per_slot * self.total.page);
-        bytemuck::cast_slice_mut(&mut self.pages[start + first * self.total.page..end])
+    pub fn page(&mut self, slot: usize, index: usize) -> &mut [u8] {
+        let len = self.total.page;
+        bytemuck::cast_slice_mut(&mut self.pages[self.tables.of(slot)[index] * len..][..len])
+    }
+
+    pub fn reserve(&mut self, slot: usize, positions: Range<usize>) -> Result<bool> {
+        if self.tables.needed(slot, &positions).is_none() {
+            return Ok(false);
+        }
+        let len = self.total.page;
+        let fill = |page, original: Option<usize>| {
+            original.into_iter().for_each(|from| self.pages.copy_within(from * len..(from + 1) * len, page * len));
+            Ok(())
+        };
+        self.tables.reserve(slot, &positions, fill).map(|()| true)
+    }
+
+    /// [`Memories::reserve`] for what cannot do without.
+    pub fn require(&mut self, slot: usize, positions: Range<usize>) -> Result<()> {
+        if self.reserve(slot, positions)? { Ok(()) } else { Err(pool_is_full()) }
+    }
+
+    pub fn truncate(&mut self, slot: usize, positions: usize) {
+        if positions == 0 && !self.tables.of(slot).is_empty() {
+            self.state(slot).fill(0);
+        }
+        let len = self.total.page;
+        self.tables.truncate(slot, positions).iter().for_each(|page| self.pages[page * len..][..len].fill(0.0));
+    }
+
+    pub fn copy_state(&mut self, from: usize, to: usize) {
+        let len = self.total.state;
+        self.logged[to] = false;
+        self.states.copy_within(from * len..(from + 1) * len, to * len);
     }
 }

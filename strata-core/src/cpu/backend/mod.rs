@@ -29,7 +29,9 @@ use self::watch::Watch;
 use self::weights::Weights;
 use super::Compute;
 use crate::Result;
-use crate::backend::{Backend, Buffer, Capacity, Counters, Footprint, MemoryUse, Occupancy, Pass, Program, Summary};
+use crate::backend::{
+    Backend, Buffer, Capacity, Counters, Footprint, MemoryUse, Occupancy, PAGE, Pass, Program, Summary, Target,
+};
 use crate::error::ensure;
 
 struct CpuBackend {
@@ -40,10 +42,21 @@ struct CpuBackend {
     weights: Weights,
     offload: Offload,
     buffers: Buffers,
+    /// While this slot's chunk is paused, its buffers have traded places with the spare ones, which serve windows.
+    paused: Option<usize>,
+    spare_buffers: Buffers,
     memories: Memories,
     workspace: Workspace,
     logits: Logits,
     watch: Watch,
+}
+
+impl CpuBackend {
+    fn set_paused(&mut self, slot: Option<usize>) {
+        if std::mem::replace(&mut self.paused, slot).is_some() != slot.is_some() {
+            std::mem::swap(&mut self.buffers, &mut self.spare_buffers);
+        }
+    }
 }
 
 impl Backend for CpuBackend {
@@ -59,11 +72,23 @@ impl Backend for CpuBackend {
         let Capacity { slots, context, .. } = self.capacity;
         let fits = pass.rows.iter().all(|row| row.slot < slots && row.position < context);
         ensure!(fits, Internal, "a row lies outside the {slots} conversations of {context} positions");
+        pass.runs().try_for_each(|(slot, positions)| self.memories.require(slot, positions))?;
         self.workspace.begin(pass);
         self.watch.begin(pass);
         let Self { compute, weights, offload, buffers, memories, workspace, logits, watch, .. } = self;
         let simd = compute.simd;
         program(&mut Runner { pass, simd, compute, weights, offload, buffers, memories, workspace, logits, watch })
+    }
+
+    fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()> {
+        if !target.begins() {
+            self.set_paused(None);
+        }
+        self.run(pass, &|ops| target.run(ops))?;
+        if target.pauses() {
+            self.set_paused(Some(pass.rows[0].slot));
+        }
+        Ok(())
     }
 
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {
@@ -83,6 +108,26 @@ impl Backend for CpuBackend {
         Ok(self.logits.row(output))
     }
 
+    fn reserve(&mut self, slot: usize, positions: Range<usize>) -> Result<bool> {
+        self.memories.reserve(slot, positions)
+    }
+
+    fn truncate(&mut self, slot: usize, positions: usize) -> Result<()> {
+        self.set_paused(self.paused.filter(|&paused| paused != slot));
+        self.memories.truncate(slot, positions);
+        Ok(())
+    }
+
+    fn share_pages(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
+        self.memories.tables.share(from, to, positions);
+        Ok(())
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.memories.copy_state(from, to);
+        Ok(())
+    }
+
     fn checkpoint(&mut self, slot: usize) -> Result<Vec<u8>> {
         Ok(self.memories.state(slot).to_vec())
     }
@@ -96,14 +141,16 @@ impl Backend for CpuBackend {
     }
 
     fn read_pages(&mut self, slot: usize, pages: Range<usize>) -> Result<Vec<u8>> {
-        let len = pages.len() * self.memories.page_bytes();
-        Ok(self.memories.pages_from(slot, pages.start)[..len].to_vec())
+        self.memories.require(slot, pages.end * PAGE..pages.end * PAGE)?;
+        let mut bytes = Vec::with_capacity(pages.len() * self.memories.page_bytes());
+        pages.for_each(|page| bytes.extend_from_slice(self.memories.page(slot, page)));
+        Ok(bytes)
     }
 
     fn write_pages(&mut self, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
-        let pages = self.memories.pages_from(slot, first_page);
-        ensure!(bytes.len() <= pages.len(), Internal, "the pages reach past the context");
-        pages[..bytes.len()].copy_from_slice(bytes);
+        let pages = bytes.chunks(self.memories.page_bytes().max(1));
+        self.memories.require(slot, first_page * PAGE..(first_page + pages.len()) * PAGE)?;
+        (first_page..).zip(pages).for_each(|(page, bytes)| self.memories.page(slot, page).copy_from_slice(bytes));
         Ok(())
     }
 

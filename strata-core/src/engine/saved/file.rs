@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
 
-use super::identity::Identity;
+use super::identity::{Bounds, Identity};
 use crate::backend::{Backend, PAGE};
 use crate::error::{ensure, error};
 use crate::files::NewFile;
-use crate::prefill::{Cache, Export, Prefix};
+use crate::prefill::{Archive, Cache, Export, Prefix};
 use crate::{Error, Result};
 
 const MAGIC: [u8; 8] = *b"STRATAKV";
@@ -92,11 +92,11 @@ pub struct SavedFile {
 }
 
 impl SavedFile {
-    pub fn open(path: &Path, identity: &Identity) -> Result<Self> {
-        Self::read(path, identity).map_err(|error| error.about(path.display()))
+    pub fn open(path: &Path, identity: &Identity, bounds: Bounds) -> Result<Self> {
+        Self::read(path, identity, bounds).map_err(|error| error.about(path.display()))
     }
 
-    fn read(path: &Path, identity: &Identity) -> Result<Self> {
+    fn read(path: &Path, identity: &Identity, Bounds { context, vocabulary }: Bounds) -> Result<Self> {
         ensure!(path.metadata().map_err(unreadable)?.is_file(), File, "this is not a regular file");
         let file = File::open(path).map_err(unreadable)?;
         let mut preamble = [0; PREAMBLE_BYTES];
@@ -114,14 +114,13 @@ impl SavedFile {
         let (header, seed) = read_block(&file, 0, place((header_bytes as usize).min(MOST_HEADER_BYTES)))?;
         let Header { identity: saved, mut prefix, tokens } = serde_json::from_slice(&header).map_err(|_| damaged())?;
         ensure!(saved.model == identity.model, File, "it was saved with another model file, MTP head or adapter");
-        let context = identity.context;
         ensure!(tokens <= context, File, "it has {tokens} tokens, more than the context of {context}");
         let (ids, seed) = read_block(&file, seed, place(tokens * size_of::<u32>()))?;
         prefix.tokens = bytemuck::pod_collect_to_vec(&ids);
-        if tokens == 0 || prefix.tokens.iter().any(|&token| token as usize >= identity.vocabulary) {
+        if tokens == 0 || prefix.tokens.iter().any(|&token| token as usize >= vocabulary) {
             return Err(damaged());
         }
-        if !identity.can_use_state_of(&saved) {
+        if saved != *identity {
             return Ok(Self { prefix, path: path.into(), file, seed, blocks: None });
         }
         let blocks = Some(state_blocks(identity, &prefix).map(&mut place).collect());
@@ -139,10 +138,16 @@ impl SavedFile {
         self.blocks.is_some()
     }
 
-    /// Fills a free slot of the cache with the conversation up to `position`. Only checked blocks reach the backend.
-    pub fn restore(&self, cache: &mut Cache, backend: &mut dyn Backend, position: usize) -> Result<()> {
+    /// [`Cache::import`] for the conversation up to `position`. Only checked blocks reach the backend.
+    pub fn restore(
+        &self,
+        cache: &mut Cache,
+        backend: &mut dyn Backend,
+        archive: &mut dyn Archive,
+        position: usize,
+    ) -> Result<bool> {
         let blocks = self.blocks.as_ref().ok_or_else(|| error!(File, "{} has been replaced", self.path.display()))?;
-        cache.import(backend, &self.prefix, position, |block| {
+        cache.import(backend, archive, &self.prefix, position, |block| {
             let read = read_block(&self.file, self.seed, blocks[block]);
             read.map(|(bytes, _)| bytes).map_err(|error| error.about(self.path.display()))
         })

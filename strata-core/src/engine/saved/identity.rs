@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::Backend;
+use crate::Effect;
+use crate::backend::Footprint;
 use crate::config::Settings;
 use crate::engine::plan::Plan;
-use crate::{Effect, Result};
 
 /// These only choose the tokens or which prefixes are kept, or count as a part of the model.
 const IRRELEVANT: &[&str] = &[
@@ -21,11 +21,19 @@ const IRRELEVANT: &[&str] = &[
     "chat_template",
     "prompt_cache",
     "parked_mib",
+    "kv_pool",
     "conversation_dir",
     "conversation_dir_mib",
     "lora",
     "lora_scale",
 ];
+
+/// What any conversation must fit to be restored.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub context: usize,
+    pub vocabulary: usize,
+}
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
@@ -38,15 +46,10 @@ pub struct Identity {
     settings: Vec<String>,
     pub checkpoint_bytes: usize,
     pub page_bytes: usize,
-    /// These are not saved: any conversation that fits can be restored.
-    #[serde(skip)]
-    pub context: usize,
-    #[serde(skip)]
-    pub vocabulary: usize,
 }
 
 impl Identity {
-    pub fn new(model: u64, plan: &Plan, settings: &Settings, backend: &mut dyn Backend) -> Result<Self> {
+    pub fn new(model: u64, plan: &Plan, settings: &Settings, footprint: Footprint) -> Self {
         let matters = |key: &str, effect| match effect {
             _ if IRRELEVANT.contains(&key) => false,
             Effect::Lossy => true,
@@ -54,7 +57,7 @@ impl Identity {
             Effect::Same => false,
         };
         let relevant = settings.list().into_iter().filter(|setting| matters(setting.key, setting.output));
-        Ok(Self {
+        Self {
             model,
             build: concat!(env!("STATE_SOURCE_HASH"), env!("KERNEL_SOURCE_HASH")).into(),
             backend: match plan.on_gpu {
@@ -64,14 +67,8 @@ impl Identity {
                 false => "the CPU".into(),
             },
             settings: relevant.map(|setting| format!("{} = {}", setting.key, setting.value)).collect(),
-            checkpoint_bytes: backend.checkpoint(0)?.len(),
-            page_bytes: backend.read_pages(0, 0..1)?.len(),
-            context: plan.context,
-            vocabulary: plan.vocabulary,
-        })
-    }
-
-    pub fn can_use_state_of(&self, saved: &Self) -> bool {
-        *saved == Self { context: 0, vocabulary: 0, ..self.clone() }
+            checkpoint_bytes: footprint.checkpoint,
+            page_bytes: footprint.page,
+        }
     }
 }

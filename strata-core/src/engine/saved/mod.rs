@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::mpsc::sync_channel;
 
 pub use self::file::{SavedFile, write};
-pub use self::identity::Identity;
+pub use self::identity::{Bounds, Identity};
 pub use self::store::{Occasion, Store};
 use super::Engine;
 use super::queue::{Task, Transfer};

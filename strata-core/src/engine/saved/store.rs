@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::file::{self, SavedFile};
-use super::identity::Identity;
+use super::identity::{Bounds, Identity};
 use crate::backend::Backend;
 use crate::error::error;
 use crate::files::scratch_path;
-use crate::prefill::{Cache, Export, Prefix, Scope};
+use crate::prefill::{Archive, Cache, Export, Prefix, Prompt};
 use crate::{ErrorKind, Log, Result};
 
 const EXTENSION: &str = "strata-kv";
@@ -42,19 +42,20 @@ pub struct Store {
     folder: PathBuf,
     limit: u64,
     identity: Identity,
+    bounds: Bounds,
     /// The files that this engine can restore.
     entries: Vec<(PathBuf, Prefix)>,
     log: Log,
 }
 
 impl Store {
-    pub fn open(folder: &Path, limit: u64, identity: Identity, log: Log) -> Result<Self> {
+    pub fn open(folder: &Path, limit: u64, identity: Identity, bounds: Bounds, log: Log) -> Result<Self> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
         made.map_err(|cause| error!(Config, "conversation_dir: {}: {cause}", folder.display()))?;
-        let mut store = Self { folder: folder.into(), limit, identity, entries: Vec::new(), log };
+        let mut store = Self { folder: folder.into(), limit, identity, bounds, entries: Vec::new(), log };
         store.make_room(0);
         for (path, _) in store.files().into_iter().filter(|(path, _)| is_whole(path)) {
-            match SavedFile::open(&path, &store.identity) {
+            match SavedFile::open(&path, &store.identity, bounds) {
                 Ok(file) => store.entries.extend(file.has_usable_state().then_some((path, file.prefix))),
                 Err(cause) => store.log.debug(format_args!("skipping {cause}")),
             }
@@ -68,18 +69,19 @@ impl Store {
         &mut self,
         cache: &mut Cache,
         backend: &mut dyn Backend,
-        (scope, prompt): (Scope, &[u32]),
+        Prompt { scope, tokens, reusable, .. }: Prompt,
         cached: usize,
     ) -> Result<()> {
+        let prompt = &tokens[..reusable];
         loop {
             let positions = self.entries.iter().map(|(_, prefix)| cache.resumable_from(prefix, scope, prompt));
             let best = positions.zip(0..).max().filter(|&(position, _)| position >= cached + FEWEST_TOKENS);
             let Some((_, index)) = best else { return Ok(()) };
-            let path = &self.entries[index].0;
-            let restored = SavedFile::open(path, &self.identity)
-                .and_then(|file| file.restore(cache, backend, cache.resumable_from(&file.prefix, scope, prompt)));
+            let path = &self.entries[index].0.clone();
+            let restored = SavedFile::open(path, &self.identity, self.bounds)
+                .and_then(|file| file.restore(cache, backend, self, cache.resumable_from(&file.prefix, scope, prompt)));
             match restored {
-                Ok(()) => {
+                Ok(_) => {
                     // The time only orders the files for eviction.
                     File::open(path).and_then(|file| file.set_modified(SystemTime::now())).ok();
                     return Ok(());
@@ -88,7 +90,7 @@ impl Store {
                     if fs::remove_file(path).is_ok() {
                         self.log.warn(format_args!("{cause}; it is removed, and the prompt is read again"));
                     }
-                    self.entries.swap_remove(index);
+                    self.entries.retain(|(entry, _)| entry != path);
                 }
                 Err(cause) => return Err(cause),
             }
@@ -165,6 +167,12 @@ impl Store {
         files
             .filter(|(path, file)| file.is_file() && file.uid() == user && (is_whole(path) || is_scratch(path)))
             .collect()
+    }
+}
+
+impl Archive for Store {
+    fn offer(&mut self, export: Export, backend: &mut dyn Backend) -> Result<()> {
+        self.save_all([export], backend, Occasion::Routine, || Ok(()))
     }
 }
 

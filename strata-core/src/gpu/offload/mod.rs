@@ -178,6 +178,11 @@ impl ExpertOffload {
         Ok(self.slot(offset).address())
     }
 
+    /// Gives the slots before `offset` to the conversations' pool, in place of what that had before.
+    pub fn lend_until(&mut self, context: &Context, offset: usize) -> Result<()> {
+        self.finish_copies(context).map(|()| self.store.borrow_until(offset))
+    }
+
     /// `sequence` is the one in the pass's header.
     pub fn begin_pass(&mut self, sequence: u32, micro_batches: usize, pool: &Pool) -> Result<()> {
         self.mailboxes.sequence = sequence;

@@ -11,7 +11,7 @@ const _: () = assert!(DELTA_STEP == crate::backend::CHUNK_STEP);
 
 impl Recorder<'_> {
     pub(super) fn is_chunk_of_one_conversation(&self) -> bool {
-        self.is_chunk() && self.pass.rows.iter().all(|row| row.slot == self.pass.rows[0].slot)
+        self.is_chunk() && self.pass.has_one_slot()
     }
 
     pub(super) fn recur(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
@@ -47,7 +47,8 @@ impl Recorder<'_> {
         let stream = self.stream;
         let heads = |runs| Grid::new([shape.value_heads, runs, 1], 4 * shape.head_width);
         if !in_steps {
-            return kernels.delta_net.launch(stream, heads(self.rows.min(self.context.capacity.slots)), &args);
+            let most_runs = if self.pass.has_one_slot() { 1 } else { self.context.capacity.slots };
+            return kernels.delta_net.launch(stream, heads(self.rows.min(most_runs)), &args);
         }
         kernels.delta_net.launch(stream, heads(1), &DeltaArgs { only_replays: 1, ..args })?;
         let steps = Grid::new([self.rows.div_ceil(DELTA_STEP), shape.key_heads, 1], DELTA_STEP * DELTA_STEP);

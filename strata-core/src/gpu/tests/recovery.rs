@@ -128,12 +128,16 @@ fn a_swap_that_cannot_be_read_leaves_no_wrong_expert_in_its_slot() {
 /// Checks that every call which can fail gives this error.
 #[track_caller]
 fn assert_is_dead(backend: &mut dyn Backend, residual: Buffer, cause: &crate::Error) {
-    let target = Target { layers: 2, residual, program: &|_, _| Ok(()) };
+    let target = Target { layers: 0..2, part: 0..2, residual, program: &|_, _| Ok(()) };
     let outcomes = with_pass(&[0.0; OneExpert::COLUMNS], |pass| {
         [
             backend.run(pass, &|_| Ok(())),
             backend.run_target(pass, &target),
             backend.logits(0).map(drop),
+            backend.reserve(0, 0..1).map(drop),
+            backend.truncate(0, 0),
+            backend.share_pages(0, 1, 0),
+            backend.copy_state(0, 1),
             backend.checkpoint(0).map(drop),
             backend.restore(0, &[]),
             backend.read_pages(0, 0..1).map(drop),
@@ -171,7 +175,7 @@ fn a_fault_in_any_call_of_any_card_is_the_answer_to_all_later_calls() {
 
     let cards = [0..1, 1..2].map(|layers| (open(&settings, &Log::default()), layers));
     let mut split = Setup::on(SplitLoader::new(cards.into()), OneExpert::COLUMNS, 32).load().backend;
-    let target = Target { layers: 2, residual: x, program: &|_, _| Ok(()) };
+    let target = Target { layers: 0..2, part: 0..2, residual: x, program: &|_, _| Ok(()) };
     simulator.set(Knob::FailIn, 1);
     let cause = with_pass(&[0.0; OneExpert::COLUMNS], |pass| split.run_target(pass, &target)).unwrap_err();
     assert_is_dead(split.as_mut(), x, &cause);

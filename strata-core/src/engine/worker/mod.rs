@@ -1,5 +1,7 @@
 //! The thread that owns the model. It gives each request a slot and shares the passes among them.
 
+mod admission;
+
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -8,22 +10,21 @@ use std::time::{Duration, Instant};
 use super::answer::Answer;
 use super::pooling::Embedding;
 use super::queue::{Job, Order, Queue, Task, Transfer};
-use super::saved::{self, Identity, Occasion, SavedFile, Store};
+use super::saved::{self, Bounds, Identity, Occasion, Store};
 use super::stream::Channel;
 use super::{Done, Plan, report};
-use crate::backend::Counters;
 use crate::config::Settings;
 use crate::decode::{Decoder, Sequence, Writer};
 use crate::error::ensure;
 use crate::model::Model;
-use crate::prefill::{Cache, Chunking, Conversation, Prefill, Prefix};
+use crate::prefill::{Cache, Chunking, Conversation, Prefill};
 use crate::{Error, ErrorKind, Log, Result};
 
-/// Prompts go first, so that requests that arrive together are decoded together. Once answers have stood still for
-/// this long, they get a turn of `DECODE_SHARE` times as long.
-const LONGEST_STALL: Duration = Duration::from_millis(500);
+/// Prompts go first, so that requests that arrive together are decoded together. Before answers have stood still for
+/// this long, they get a turn of `DECODE_SHARE` times as long. With that turn's first window, it is under 250 ms.
+const LONGEST_STALL: Duration = Duration::from_millis(180);
 const DECODE_SHARE: f32 = 0.33;
-/// Conversations are saved after so long without a request, which lets an agent's quick turns pass.
+/// Conversations are saved and parked after so long without a request, which lets an agent's quick turns pass.
 const IDLE_BEFORE_SAVING: Duration = Duration::from_secs(2);
 
 pub struct Worker {
@@ -33,18 +34,20 @@ pub struct Worker {
     log: Log,
     cache: Cache,
     identity: Identity,
+    bounds: Bounds,
     store: Option<Store>,
-    /// Whether a request has ended since the store last saved.
+    /// Whether a request has ended since the engine was last idle for long, and may have left something to save or park.
     has_unsaved: bool,
     chunking: Chunking,
     decoder: Decoder,
+    /// Requests that have left the queue and wait for memory or for a prefix, and whether either may have come.
+    waiting: VecDeque<Job>,
+    may_admit: bool,
     /// Prompts take turns, a pass at a time.
     prefills: VecDeque<(Prefill, Task)>,
     sequences: Vec<Sequence<Answer>>,
-    /// The streams of the answers that were admitted. A panic may drop an answer that is in neither list just then.
+    /// The streams of the answers that were admitted. A panic may drop an answer that is in no list just then.
     channels: Vec<Weak<Channel>>,
-    /// For each slot, the backend's counters when its answer began.
-    counters: Vec<Counters>,
     /// How long prompts have held up the answers, and what is left of the answers' turn.
     stalled: Duration,
     turn: Duration,
@@ -62,16 +65,19 @@ impl Worker {
         queue: Arc<Queue>,
         log: Log,
     ) -> Result<Self> {
-        let identity = Identity::new(fingerprint, plan, &settings, model.backend())?;
+        let footprint = model.backend().footprint();
+        let identity = Identity::new(fingerprint, plan, &settings, footprint);
+        let bounds = Bounds { context: plan.context, vocabulary: plan.vocabulary };
         let limit = (settings.conversation_dir_mib as u64) << 20;
         let folder = settings.conversation_dir.as_deref().filter(|_| settings.prompt_cache != Some(0));
-        let store = folder.map(|folder| Store::open(folder, limit, identity.clone(), log.clone())).transpose()?;
+        let store =
+            folder.map(|folder| Store::open(folder, limit, identity.clone(), bounds, log.clone())).transpose()?;
         let chunking = Chunking::new(&settings, model.backend().max_rows());
         Ok(Self {
-            cache: Cache::new(&settings, chunking, model.backend(), plan.context, plan.on_gpu)?,
+            cache: Cache::new(&settings, chunking, footprint, plan.context, plan.on_gpu),
             decoder: Decoder::new(&settings),
-            counters: vec![Counters::default(); settings.parallel],
             identity,
+            bounds,
             store,
             has_unsaved: false,
             model,
@@ -79,6 +85,8 @@ impl Worker {
             settings,
             log,
             chunking,
+            waiting: VecDeque::new(),
+            may_admit: false,
             prefills: VecDeque::new(),
             sequences: Vec::new(),
             channels: Vec::new(),
@@ -93,11 +101,8 @@ impl Worker {
     pub fn serve(&mut self) -> Result<()> {
         loop {
             self.retire();
-            while self.cache.has_free_slot()
-                && let Some(job) = self.queue.pop()
-            {
-                self.admit(job);
-            }
+            let has_tidied = self.prefills.is_empty() && self.tidy();
+            self.admit_all();
             if let Err(reason) = self.queue.check_open() {
                 if reason.kind() == ErrorKind::Cancelled {
                     self.retire();
@@ -105,24 +110,36 @@ impl Worker {
                 }
                 return Err(reason);
             }
-            let is_idle = self.prefills.is_empty() && self.sequences.is_empty();
+            let is_idle = self.is_empty() && self.waiting.is_empty() && !has_tidied;
             if is_idle || self.queue.monitor.is_due() {
                 let answers = self.sequences.iter().map(|sequence| sequence.tally);
                 self.queue.monitor.publish(self.queue.statistics(), answers, self.model.backend().occupancy());
             }
             if is_idle {
                 self.idle();
-            } else if self.sequences.is_empty() || self.turn.is_zero() && !self.prefills.is_empty() {
+            } else if !self.prefills.is_empty() && (self.sequences.is_empty() || self.turn.is_zero()) {
                 self.prefill();
-            } else {
+            } else if self.make_room() {
                 self.decode();
             }
         }
     }
 
+    /// Whether no request has a slot.
+    fn is_empty(&self) -> bool {
+        self.prefills.is_empty() && self.sequences.is_empty()
+    }
+
+    /// Makes one download that was put off, and tells whether there was one.
+    fn tidy(&mut self) -> bool {
+        let tidied = self.cache.tidy(self.model.backend(), &mut self.store);
+        tidied.inspect_err(|error| self.contain(error)).unwrap_or(false)
+    }
+
     /// Ends every request in progress with the error that has stopped the engine.
     pub fn abandon(&mut self, error: &Error) {
         self.queue.count(|totals| totals.failures += std::mem::take(&mut totals.active) as u64);
+        self.waiting.drain(..).for_each(|job| job.task.fail(error.clone()));
         self.prefills.drain(..).for_each(|(_, task)| task.fail(error.clone()));
         self.channels.iter().filter_map(Weak::upgrade).for_each(|channel| channel.end(Err(error.clone())));
         if error.kind() != ErrorKind::Cancelled {
@@ -155,7 +172,10 @@ impl Worker {
 
     /// Saves conversations in `conversation_dir`. An idle engine stops at once for a request.
     fn save_all(&mut self, occasion: Occasion) {
-        let Some(store) = &mut self.store else { return };
+        let Some(store) = &mut self.store else {
+            self.has_unsaved = false;
+            return;
+        };
         let go_on = || {
             let may_go_on = matches!(occasion, Occasion::Last) || !self.queue.wait(Duration::ZERO);
             ensure!(may_go_on, Cancelled, "a request has come");
@@ -178,7 +198,7 @@ impl Worker {
         }
         let backend = self.model.backend();
         let outcome = if release {
-            self.cache.vacate(backend).and_then(|()| backend.release_vram())
+            self.cache.vacate(backend, &mut self.store).and_then(|()| backend.release_vram())
         } else {
             backend.reclaim_vram()
         };
@@ -193,62 +213,13 @@ impl Worker {
         Ok(())
     }
 
-    fn admit(&mut self, Job { scope, prompt, turn_ends, mut task }: Job) {
-        if let Task::Answer(answer) = &task {
+    /// Notes a request that has left the queue.
+    fn track(&mut self, Job { scope, task, .. }: &Job) {
+        if let Task::Answer(answer) = task {
             self.channels.retain(|channel| channel.upgrade().is_some_and(|channel| !channel.has_ended()));
             self.channels.push(Arc::downgrade(&answer.channel));
         }
-        self.queue.monitor.admit(scope);
-        let started = Instant::now();
-        let tokens = prompt.len();
-        if let Err(error) = self.model.check_files().and_then(|()| self.set_vram_released(false)) {
-            return self.fail(None, task, error);
-        }
-        let reusable = match task {
-            Task::Restore(transfer) if prompt.is_empty() => return self.restore(transfer),
-            // A pooled state needs every position, and must not depend on earlier requests.
-            Task::Embed(_) => 0,
-            _ => first_output(&task, tokens).min(tokens - 1),
-        };
-        let prefill = self.prefills.iter().map(|(prefill, _)| &prefill.conversation);
-        let busy: Vec<_> = prefill.chain(self.sequences.iter().map(|sequence| &sequence.conversation)).collect();
-        let backend = self.model.backend();
-        let restored = self.store.as_mut().map_or(Ok(()), |store| {
-            store.save_all(self.cache.displaced_by(scope, &prompt), backend, Occasion::Routine, || Ok(()))?;
-            let cached = self.cache.cached(scope, &prompt[..reusable], &busy);
-            store.restore_best(&mut self.cache, backend, (scope, &prompt[..reusable]), cached)
-        });
-        match restored.and_then(|()| self.cache.begin(backend, scope, (prompt, reusable), &turn_ends, &busy)) {
-            Ok(mut prefill) => {
-                match &mut task {
-                    Task::Answer(answer) => answer.start(started, tokens, prefill.cached),
-                    Task::Save(_) | Task::Restore(_) => self.cache.expect_return(&mut prefill, &turn_ends),
-                    _ => {}
-                }
-                self.prefills.push_back((prefill, task));
-            }
-            Err(error) => self.fail(None, task, error),
-        }
-    }
-
-    fn restore(&mut self, transfer: Transfer) {
-        let file = match SavedFile::open(&transfer.path, &self.identity) {
-            Ok(file) => file,
-            Err(error) => return self.fail(None, Task::Restore(transfer), error),
-        };
-        if !file.has_usable_state() {
-            let Prefix { scope, tokens: prompt, anchor, .. } = file.prefix;
-            let turn_ends = Vec::from_iter((1..=prompt.len()).contains(&anchor).then_some(anchor));
-            return self.queue.push_again(Job { scope, prompt, turn_ends, task: Task::Restore(transfer) });
-        }
-        let tokens = file.prefix.tokens.len();
-        match file.restore(&mut self.cache, self.model.backend(), tokens) {
-            Ok(()) => {
-                self.queue.count(|totals| totals.active -= 1);
-                transfer.reply.send(Ok(tokens)).ok();
-            }
-            Err(error) => self.fail(None, Task::Restore(transfer), error),
-        }
+        self.queue.monitor.admit(*scope);
     }
 
     fn save(&mut self, conversation: Conversation, Transfer { path, reply }: Transfer) {
@@ -265,7 +236,8 @@ impl Worker {
         self.queue.count(|totals| totals.prompt_tokens += conversation.held as u64);
         conversation.clear();
         if let Some(prompt) = embedding.next_input() {
-            self.cache.end(conversation);
+            self.end(conversation);
+            self.may_admit = true;
             self.queue.push_again(Job { scope, prompt, turn_ends: Vec::new(), task: Task::Embed(embedding) });
         } else {
             self.release(conversation);
@@ -273,14 +245,19 @@ impl Worker {
         }
     }
 
-    /// One pass of the prompt whose turn it is.
+    /// One pass of the prompt whose turn it is, or as much of one as the answers can wait for.
     fn prefill(&mut self) {
         let began = Instant::now();
         let others = !self.sequences.is_empty();
-        let chunking = if others { self.chunking.sharing() } else { self.chunking };
+        let time = others.then(|| LONGEST_STALL.saturating_sub(self.stalled));
         let Some((prefill, task)) = self.prefills.front_mut() else { return };
         let first_output = first_output(task, prefill.conversation.tokens.len());
-        let rows = prefill.pass(&mut self.model, chunking, first_output, task.cancelled()).and_then(|pass| {
+        let ready = self.cache.take_due_checkpoint(self.model.backend(), prefill);
+        let pass =
+            ready.and_then(|()| prefill.pass(&mut self.model, self.chunking, first_output, task.cancelled(), time));
+        let least_time = prefill.least_time();
+        let rows = pass.and_then(|pass| {
+            let Some(pass) = pass else { return Ok(0) };
             match task {
                 Task::Score(scoring) => scoring.follow(&mut self.model, prefill, pass.clone())?,
                 Task::Embed(embedding) => {
@@ -297,15 +274,12 @@ impl Worker {
             Ok(pass.len())
         });
 
-        let Some((mut prefill, task)) = self.prefills.pop_front() else { return };
+        let Some((prefill, task)) = self.prefills.pop_front() else { return };
+        self.may_admit = true;
         match (rows, task) {
-            (Err(error), task) if error.kind() == ErrorKind::Cancelled => {
-                match self.cache.rewind(self.model.backend(), &mut prefill.conversation) {
-                    Ok(()) => self.release(prefill.conversation),
-                    Err(error) => self.fail(Some(prefill.conversation), task, error),
-                }
-            }
+            (Err(error), task) if error.kind() == ErrorKind::Cancelled => self.give_up(prefill.conversation, task),
             (Err(error), task) => self.fail(Some(prefill.conversation), task, error),
+            (Ok(_), task) if prefill.is_paused() => self.prefills.push_front((prefill, task)),
             (Ok(_), task) if !prefill.is_done() => self.prefills.push_back((prefill, task)),
             (Ok(_), Task::Score(scoring)) => {
                 self.release(prefill.conversation);
@@ -318,9 +292,13 @@ impl Worker {
                 self.release(prefill.conversation);
                 transfer.reply.send(Ok(tokens)).ok();
             }
-            (Ok(rows), Task::Answer(answer)) => {
-                self.counters[prefill.conversation.slot] = self.model.backend().counters();
+            (Ok(rows), Task::Answer(mut answer)) => {
+                let earlier = answer.suspended.take();
+                if earlier.is_none() {
+                    answer.counters = self.model.backend().counters();
+                }
                 let sequence = self.sequences.push_mut(Sequence::new(prefill.conversation, *answer));
+                sequence.tally = earlier.map(|(_, tally)| tally).unwrap_or_default();
                 if !sequence.has_ended()
                     && let Err(error) = self.decoder.begin(&mut self.model, sequence, rows)
                 {
@@ -332,7 +310,7 @@ impl Worker {
         let spent = began.elapsed();
         self.queue.count(|totals| totals.prompt_time += spent);
         self.stalled = if others { self.stalled + spent } else { Duration::ZERO };
-        if self.stalled >= LONGEST_STALL {
+        if others && self.stalled + least_time >= LONGEST_STALL {
             self.turn = std::mem::take(&mut self.stalled).mul_f32(DECODE_SHARE);
         }
     }
@@ -366,7 +344,14 @@ impl Worker {
     /// Frees the slots of the requests that have ended or were cancelled.
     fn retire(&mut self) {
         while let Some(index) = self.prefills.iter().position(|(_, task)| task.is_cancelled()) {
-            self.prefills.remove(index).into_iter().for_each(|(prefill, _)| self.release(prefill.conversation));
+            match self.prefills.remove(index) {
+                Some((prefill, task)) if prefill.is_paused() => self.give_up(prefill.conversation, task),
+                Some((prefill, task)) => self.cancel(Some(prefill.conversation), task),
+                None => {}
+            }
+        }
+        while let Some(index) = self.waiting.iter().position(|job| job.task.is_cancelled()) {
+            self.waiting.remove(index).into_iter().for_each(|job| self.cancel(None, job.task));
         }
         let is_over = |sequence: &Sequence<Answer>| {
             sequence.has_ended() || sequence.writer.channel.cancelled().load(Ordering::Relaxed)
@@ -377,7 +362,7 @@ impl Worker {
             let Sequence { conversation, writer, .. } = self.sequences.remove(index);
             match end {
                 Ok(done) => {
-                    self.account(&done, conversation.slot);
+                    self.account(&done, &writer);
                     self.release(conversation);
                     writer.channel.end(Ok(done));
                 }
@@ -386,18 +371,51 @@ impl Worker {
         }
     }
 
-    fn release(&mut self, conversation: Conversation) {
-        self.has_unsaved = self.store.is_some();
-        self.cache.end(conversation);
+    /// Ends a cancelled request in the middle of a chunk.
+    fn give_up(&mut self, mut conversation: Conversation, task: Task) {
+        match self.cache.rewind(self.model.backend(), &mut conversation) {
+            Ok(()) => self.cancel(Some(conversation), task),
+            Err(error) => self.fail(Some(conversation), task, error),
+        }
+    }
+
+    /// Ends a cancelled request that is not being decoded.
+    fn cancel(&mut self, conversation: Option<Conversation>, task: Task) {
+        conversation.into_iter().for_each(|conversation| self.end(conversation));
+        self.leave();
+        if let Task::Answer(mut answer) = task
+            && let Some((_, tally)) = answer.suspended
+        {
+            let done = answer.finish(tally);
+            self.account(&done, &answer);
+            answer.channel.end(Ok(done));
+        }
+    }
+
+    fn end(&mut self, conversation: Conversation) {
+        if let Err(error) = self.cache.end(self.model.backend(), conversation) {
+            self.contain(&error);
+        }
+        self.has_unsaved |= self.store.is_some() || self.model.backend().is_crowded();
+    }
+
+    fn leave(&mut self) {
+        self.may_admit = true;
         self.queue.count(|totals| totals.active -= 1);
     }
 
+    fn release(&mut self, conversation: Conversation) {
+        self.end(conversation);
+        self.leave();
+    }
+
     fn fail(&mut self, conversation: Option<Conversation>, task: Task, error: Error) {
+        self.contain(&error);
         if let Some(mut conversation) = conversation {
             conversation.clear();
-            self.cache.end(conversation);
+            self.end(conversation);
         }
-        self.contain(&error);
+        self.may_admit = true;
         self.queue.count(|totals| {
             totals.active -= 1;
             totals.failures += u64::from(error.kind() != ErrorKind::Cancelled);
@@ -412,13 +430,17 @@ impl Worker {
         }
         match error.kind() {
             // Nobody knows how far back it goes.
-            ErrorKind::Numeric => self.cache.clear(),
+            ErrorKind::Numeric => {
+                if let Err(error) = self.cache.clear(self.model.backend()) {
+                    self.contain(&error);
+                }
+            }
             ErrorKind::Device => self.queue.close(error),
             _ => {}
         }
     }
 
-    fn account(&mut self, done: &Done, slot: usize) {
+    fn account(&mut self, done: &Done, answer: &Answer) {
         self.queue.count(|totals| {
             totals.answers += 1;
             totals.prompt_tokens += done.usage.prompt_tokens as u64;
@@ -431,7 +453,7 @@ impl Worker {
             self.log.info(report::prompt(done));
         }
         if self.settings.decode_timing {
-            self.log.info(report::decode(done, &self.counters[slot], &self.model.backend().counters()));
+            self.log.info(report::decode(done, &answer.counters, &self.model.backend().counters()));
         }
     }
 }

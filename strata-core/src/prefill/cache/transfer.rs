@@ -1,14 +1,15 @@
 //! Takes conversations out of the prefix cache, and puts them back, for whoever keeps them elsewhere.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use super::conversation::Checkpoint;
-use super::parked::Parked;
-use super::{Cache, Conversation, Scope};
+use super::Cache;
 use crate::Result;
 use crate::backend::{Backend, PAGE};
+use crate::prefill::checkpoint::Checkpoint;
+use crate::prefill::parked::Parked;
+use crate::prefill::{Conversation, Scope};
 
 /// Besides the state at the conversation's end. Each may take a hundred megabytes.
 const MOST_CHECKPOINTS: usize = 3;
@@ -42,10 +43,22 @@ impl Prefix {
     }
 }
 
+/// Whoever keeps conversations beyond RAM.
+pub trait Archive {
+    /// Is offered a conversation that RAM is about to lose.
+    fn offer(&mut self, export: Export, backend: &mut dyn Backend) -> Result<()>;
+}
+
+impl<Kind: Archive> Archive for Option<Kind> {
+    fn offer(&mut self, export: Export, backend: &mut dyn Backend) -> Result<()> {
+        self.as_mut().map_or(Ok(()), |archive| archive.offer(export, backend))
+    }
+}
+
 /// A conversation that is ready to be copied out.
 pub struct Export<'a> {
     pub prefix: Prefix,
-    checkpoints: Vec<Checkpoint>,
+    checkpoints: Vec<Rc<Checkpoint>>,
     slot: usize,
     /// Unless it is in its slot.
     parked_pages: Option<&'a [Vec<u8>]>,
@@ -54,7 +67,7 @@ pub struct Export<'a> {
 impl Export<'_> {
     /// Hands over each block of the state in turn.
     pub fn copy(&self, backend: &mut dyn Backend, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.checkpoints.iter().try_for_each(|checkpoint| take(&checkpoint.state))?;
+        self.checkpoints.iter().try_for_each(|checkpoint| checkpoint.copy(backend, &mut take))?;
         if self.prefix.checkpoints.len() > self.checkpoints.len() {
             take(&backend.checkpoint(self.slot)?)?;
         }
@@ -71,22 +84,7 @@ impl Cache {
         self.export_parked(&self.parked.list).chain(self.idle.iter().map(|conversation| self.export(conversation)))
     }
 
-    /// Those that RAM would lose to a prompt: the one whose slot it takes, or the parked ones that make room for that.
-    pub fn displaced_by(&self, scope: Scope, prompt: &[u32]) -> Vec<Export<'_>> {
-        let is_continued = |old: &Conversation| old.shared_with(scope, prompt) >= old.anchor;
-        if self.idle.iter().any(is_continued) || !self.idle[0].promising {
-            return Vec::new();
-        }
-        let conversation = self.idle[0].clone();
-        let evicted = Parked { pages: vec![Vec::new(); conversation.held.div_ceil(PAGE)], conversation };
-        if self.parked.fits([&evicted]) {
-            self.export_parked(&self.parked.list[..self.parked.excess(&[&evicted])]).collect()
-        } else {
-            vec![self.export(&evicted.conversation)]
-        }
-    }
-
-    fn export_parked<'a>(&'a self, parked: &'a [Parked]) -> impl Iterator<Item = Export<'a>> {
+    pub(super) fn export_parked<'a>(&'a self, parked: &'a [Parked]) -> impl Iterator<Item = Export<'a>> {
         let whole = parked.iter().filter(|parked| !parked.pages.is_empty());
         whole.map(|parked| self.export_from(&parked.conversation, Some(&parked.pages)))
     }
@@ -119,30 +117,25 @@ impl Cache {
         if self.recurrent { checkpoint.unwrap_or(0) } else { limit }
     }
 
-    /// Fills a free slot with a prefix up to `position`, which is its end or one that [`Cache::resumable_from`] gave.
-    /// `read` gives a block of its state. What the slot held is parked.
+    /// Fills a slot with a prefix up to `position`, which is its end or one that [`Cache::resumable_from`] gave, unless
+    /// the requests in progress leave no memory for it. `read` gives a block of its state.
     pub fn import(
         &mut self,
         backend: &mut dyn Backend,
+        archive: &mut dyn Archive,
         prefix: &Prefix,
         position: usize,
         mut read: impl FnMut(usize) -> Result<Vec<u8>>,
-    ) -> Result<()> {
-        self.vacate_slot(backend, 0)?;
-        let slot = self.idle[0].slot;
-        self.residues.begin_filling(slot, prefix.scope, position);
-        let mut checkpoints = Vec::new();
-        let needed = prefix.checkpoints.partition_point(|&checkpoint| checkpoint <= position);
-        for block in needed.saturating_sub(self.most_checkpoints)..needed {
-            checkpoints.push(Checkpoint { position: prefix.checkpoints[block], state: Arc::new(read(block)?) });
-        }
-        for page in 0..position.div_ceil(PAGE) {
-            backend.write_pages(slot, page, &read(prefix.checkpoints.len() + page)?)?;
-        }
-        checkpoints.last().map_or(Ok(()), |checkpoint| backend.restore(slot, &checkpoint.state))?;
-        self.residues.end_filling(backend, slot, prefix.scope, position)?;
-        self.idle.remove(0);
-        self.end(Conversation {
+    ) -> Result<bool> {
+        let slot = loop {
+            if let Some(slot) = self.take_slot(backend, None, 0..position)? {
+                break slot;
+            }
+            if !self.free_memory(backend, archive, None)? {
+                return Ok(false);
+            }
+        };
+        let mut conversation = Conversation {
             slot,
             tokens: prefix.tokens[..position].into(),
             held: position,
@@ -150,9 +143,21 @@ impl Cache {
             aligned: prefix.aligned.min(position),
             anchor: prefix.anchor.min(position),
             promising: true,
-            checkpoints,
-            forgotten: 0,
-        });
-        Ok(())
+            ..Conversation::default()
+        };
+        let needed = prefix.checkpoints.partition_point(|&checkpoint| checkpoint <= position);
+        let mut fill = || {
+            for block in needed.saturating_sub(self.most_checkpoints)..needed {
+                conversation.checkpoints.push(Checkpoint::in_ram(prefix.checkpoints[block], read(block)?));
+            }
+            for page in 0..position.div_ceil(PAGE) {
+                backend.write_pages(slot, page, &read(prefix.checkpoints.len() + page)?)?;
+            }
+            conversation.checkpoints.last().map_or(Ok(()), |checkpoint| checkpoint.restore(backend, slot))
+        };
+        match fill() {
+            Ok(()) => self.keep(backend, conversation).map(|()| true),
+            Err(error) => self.free_slot(backend, slot).and(Err(error)),
+        }
     }
 }

@@ -1,0 +1,117 @@
+//! The cache and the prefill on a model, without an engine.
+
+use std::time::Duration;
+
+use super::*;
+use crate::backend::Backend;
+use crate::config::Settings;
+use crate::gpu::driver::testing::gpus;
+use crate::model::tests::{FIXTURES, cpu, declare_within, fixture};
+
+const CONTEXT: usize = 512;
+
+pub struct Nowhere;
+
+impl Archive for Nowhere {
+    fn offer(&mut self, _: Export, _: &mut dyn Backend) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A model with two slots.
+struct Rig {
+    model: Model,
+    chunking: Chunking,
+    cache: Cache,
+}
+
+impl Rig {
+    fn new(settings: &Settings) -> Self {
+        let settings = Settings { parallel: 1, short_read: 0, expert_cache: Some(12), ..settings.clone() };
+        let model = declare_within(&settings, CONTEXT, &fixture(FIXTURES[0], "model.gguf"), None).unwrap();
+        let mut model = model.load(&|_, _| Ok(())).unwrap();
+        let chunking = Chunking::new(&settings, model.backend().max_rows());
+        let mut cache = Cache::new(&settings, chunking, model.backend().footprint(), CONTEXT, true);
+        cache.free_slots = vec![1, 0];
+        Self { model, chunking, cache }
+    }
+
+    /// The prompt's last turn ends before its last token.
+    fn begin(&mut self, tokens: &[u32]) -> Prefill {
+        let last = tokens.len() - 1;
+        let prompt = Prompt { scope: Scope::default(), tokens, reusable: last, turn_ends: &[last] };
+        self.cache.begin(self.model.backend(), &mut Nowhere, prompt, &[]).unwrap().unwrap()
+    }
+
+    /// The logits after the prompt. With `between`, chunks pause after each layer for a call of it.
+    fn read(&mut self, prefill: &mut Prefill, mut between: Option<&mut dyn FnMut(&mut Model)>) -> Vec<f32> {
+        let last = prefill.conversation.tokens.len() - 1;
+        while !prefill.is_done() {
+            self.cache.take_due_checkpoint(self.model.backend(), prefill).unwrap();
+            let time = between.as_ref().map(|_| Duration::ZERO);
+            if prefill.pass(&mut self.model, self.chunking, last, None, time).unwrap().is_none() {
+                between.as_mut().unwrap()(&mut self.model);
+            }
+        }
+        self.model.backend().logits(0).unwrap().to_vec()
+    }
+
+    fn end(&mut self, prefill: Prefill) {
+        self.cache.end(self.model.backend(), prefill.conversation).unwrap();
+    }
+}
+
+#[test]
+fn windows_between_the_layers_of_a_chunk_change_no_bit_of_either() {
+    for settings in gpus().into_iter().chain([cpu()]) {
+        let outcome = |pauses: bool| {
+            let mut rig = Rig::new(&settings);
+            rig.cache.most_checkpoints = 1;
+            rig.cache.gap = CONTEXT;
+            // The chunk begins with rows that its recurrent layers must replay.
+            let tokens = Vec::from_iter(100..145);
+            let mut opening = rig.begin(&tokens[..5]);
+            rig.read(&mut opening, None);
+            rig.end(opening);
+            let mut prefill = rig.begin(&tokens);
+            assert_eq!(prefill.cached, 5);
+
+            let mut other = Vec::new();
+            let mut windows = Vec::new();
+            let mut window = |model: &mut Model| {
+                other.push(200 + other.len() as u32);
+                model
+                    .forward(&[Run { slot: 1, tokens: &other, start: other.len() - 1, tentative: false }], 0..1)
+                    .unwrap();
+                windows.extend_from_slice(model.backend().logits(0).unwrap());
+            };
+            let logits = rig.read(&mut prefill, if pauses { Some(&mut window) } else { None });
+            (1..rig.model.layers()).filter(|_| !pauses).for_each(|_| window(&mut rig.model));
+            (logits, windows)
+        };
+        assert!(outcome(true) == outcome(false), "{:?}", settings.backend);
+    }
+}
+
+#[test]
+fn no_download_comes_before_a_first_token() {
+    for settings in gpus() {
+        let mut rig = Rig::new(&settings);
+        let tokens = Vec::from_iter(100..120);
+        let mut first = rig.begin(&tokens);
+        let expected = rig.read(&mut first, None);
+        rig.end(first);
+        let mut again = rig.begin(&tokens);
+        assert_eq!((again.cached, rig.read(&mut again, None)), (19, expected));
+        assert!(rig.cache.in_slots.len() == 1 && rig.cache.in_slots[0].1.needs_slot(), "the checkpoint left VRAM");
+        rig.end(again);
+
+        // With a slot to spare, a stranger's first token does not wait for the conversation that it displaces.
+        rig.cache.in_slots[0].1.download(rig.model.backend()).unwrap();
+        let mut stranger = rig.begin(&[7]);
+        rig.read(&mut stranger, None);
+        assert!(rig.cache.parked.list.is_empty());
+        while rig.cache.tidy(rig.model.backend(), &mut Nowhere).unwrap() {}
+        assert_eq!((rig.cache.parked.list.len(), rig.cache.free_slots.len()), (1, 1));
+    }
+}
