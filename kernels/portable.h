@@ -42,7 +42,7 @@ struct alignas(16) Floats4 { float f[4]; CHECKED_COPY };
 //   dot4(a, b, sum)                    sum plus the products of four pairs of signed bytes
 //   byte_permute(a, b, selector)       byte i is byte (nibble i of selector) of b:a, for nibbles 0 to 7
 //   half_to_float, float_to_half, round_even     ties go to even
-//   fused(a, b, c), square_root, fast_exp, fast_log, popcount, bit_cast<To>(from)
+//   fused(a, b, c), square_root, fast_exp, fast_exp2, fast_log, popcount, bit_cast<To>(from)
 //   atomic_add, atomic_exchange        return the old value; shared or global memory
 //   device_fence(), system_fence()     order this thread's accesses for other blocks, or for the host too
 //   settle(value)                      computes it before later loads start, where the compiler would else spill
@@ -98,3 +98,6 @@ template <class T> DEVICE T load_system(const T* address) {
 template <class T> DEVICE void store_system(T* address, typename platform::Same<T>::Type value) {
     platform::store_system((platform::Bits<T>*)address, bit_cast<platform::Bits<T>>(value));
 }
+
+constexpr float LOG2_E = 1.44269504f;
+DEVICE float fast_exp(float value) { return fast_exp2(value * LOG2_E); }

@@ -355,6 +355,24 @@ struct AttentionArgs {
     int unused;
 };
 
+constexpr int FLASH_THREADS = 128;
+// Positions are expanded in multiples of this.
+constexpr int FLASH_STEP = 64;
+
+struct FlashArgs {
+    AttentionArgs attention;
+    // Halves of `width`, for each KV head: `lines` queries, and `capacity` keys and values.
+    Ptr<u16> queries, keys, values;
+    // For each row, `mark_words` with a bit for each position that the indexer lets it see. Null if it sees all.
+    Ptr<u32> marks;
+    int width, lines, capacity, mark_words;
+    // Of the first row.
+    int slot, position;
+    // The segment's positions, and whether it follows another.
+    int first, end, resumes;
+    int unused;
+};
+
 struct RopeTable {
     int pairs;
     // Whether a pair is (2i, 2i + 1), and not (i, i + pairs).

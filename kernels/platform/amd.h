@@ -64,7 +64,7 @@ DEVICE u16 float_to_half(float value) { return bit_cast<u16>((_Float16)value); }
 DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float round_even(float value) { return __builtin_rintf(value); }
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
-DEVICE float fast_exp(float value) { return __builtin_amdgcn_exp2f(value * 1.44269504f); }
+DEVICE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 DEVICE float fast_log(float value) { return __builtin_amdgcn_logf(value) * 0.693147181f; }
 
 DEVICE int atomic_add(int* address, int value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }

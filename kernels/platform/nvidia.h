@@ -50,9 +50,8 @@ DEVICE float round_even(float value) { return rintf(value); }
 DEVICE float square_root(float value) { return __fsqrt_rn(value); }
 DEVICE float fast_log(float value) { return __logf(value); }
 
-// __expf spends three more instructions on subnormal results.
-DEVICE float fast_exp(float value) {
-    value *= 1.44269504f;
+// exp2f spends three more instructions on subnormal results.
+DEVICE float fast_exp2(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }

@@ -25,6 +25,17 @@ DEVICE RowTile load_rows(const u8* first, int stride) {
     return rows;
 }
 
+DEVICE RowTile as_rows(const TileSums<float>& sums) {
+    RowTile rows;
+#pragma unroll
+    for (int i = 0; i < 8 * LANE_ROWS; i++) {
+        int r = i / 8, half = i / 4 % 2;
+        u32 own = pack_halves(sums[r][2 * half], sums[r][2 * half + 1]);
+        rows.halves[r][half].w[i % 4] = shuffle(own, (tiles::lane() & ~3) + i % 4);
+    }
+    return rows;
+}
+
 DEVICE VectorTile load_vectors(const u8* first, int stride) { return {first + tile_vector(0) * stride, stride}; }
 
 namespace tiles {

@@ -12,6 +12,22 @@ DEVICE VectorTile load_vectors(const u8* first, int stride) {
     return ptx::ldmatrix_x4(first + (tiles::lane() % 8 + tiles::lane() / 16 * 8) * stride + tiles::lane() / 8 % 2 * 16);
 }
 
+DEVICE RowTile as_rows(const TileSums<float>& sums) {
+    auto word = [&](int r, int v) { return pack_halves(sums[r][v], sums[r][v + 1]); };
+    return {{word(0, 0), word(1, 0), word(0, 2), word(1, 2)}};
+}
+
+struct GlobalRows {
+    RowTile tile;
+
+    static DEVICE GlobalRows at(const u8* first, int stride) {
+        auto word = [&](int r, int v) { return *(const u32*)(first + tile_row(r) * stride + 2 * tile_vector(v)); };
+        return {{{word(0, 0), word(1, 0), word(0, 2), word(1, 2)}}};
+    }
+
+    DEVICE RowTile get() const { return tile; }
+};
+
 DEVICE void mma_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
 #if PTX_ARCH >= 800
     ptx::mma_m16n8k16_f16(sum, a, b0, b1);

@@ -63,6 +63,20 @@ DEVICE VectorTile load_vectors(const u8* first, int stride) {
     return tiles::load(first + tiles::place_of_line() * stride);
 }
 
+// A lane has one half of its row, and lane l + 16 the other.
+DEVICE RowTile as_rows(const TileSums<float>& sums) {
+    bool is_upper = tiles::lane() >= 16;
+    auto word = [&](int i) { return pack_halves(sums[0][2 * i], sums[0][2 * i + 1]); };
+    RowTile rows;
+#pragma unroll
+    for (int i = 0; i < tiles::SHARE; i++) {
+        u32 low = word(i), high = word(i + 4 - tiles::SHARE), traded = shuffle_xor(is_upper ? low : high, 16);
+        rows.halves[0][i] = is_upper ? traded : low;
+        rows.halves[1][i] = is_upper ? high : traded;
+    }
+    return rows;
+}
+
 DEVICE void add_halves(TileSums<float>& sums, RowTile a, VectorTile b) {
     tiles::add(sums, [&](tiles::Vector<float, 8> earlier) { return tiles::multiply_halves(b, a, earlier); });
 }

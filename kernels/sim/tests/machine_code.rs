@@ -62,7 +62,7 @@ fn expected_instructions(arch: &str, module: &str) -> Vec<&'static str> {
     match module.split('.').next() {
         Some("project" | "ffn" | "mix") => vec![dot4],
         Some("gemm_bytes") => vec![bytes],
-        Some("gemm_halves" | "gemm_expanded" | "attention") => vec![halves],
+        Some("gemm_halves" | "gemm_expanded" | "attention" | "flash") => vec![halves],
         Some("tile_probes") => vec![bytes, halves],
         _ => vec![],
     }

@@ -7,6 +7,7 @@ mod declared;
 pub mod driver;
 mod expert_gpu;
 mod feed_forward;
+mod flash;
 mod gemm;
 mod header;
 mod inputs;

@@ -3,6 +3,7 @@
 mod amd;
 mod expert_cards;
 mod faults;
+mod flash;
 mod head;
 mod limits;
 mod mixer;

@@ -43,6 +43,8 @@ pub struct AttentionScratch {
     pub chosen: Ptr<i32>,
     /// A chunk sees nearly all positions. If they lie in RAM, it has a line for every position of one layer.
     pub lines: Option<KvLines>,
+    /// Only a chunk has these arrays.
+    pub flash: FlashArgs,
 }
 
 #[derive(Clone, Copy)]
@@ -184,6 +186,7 @@ impl AttentionScratch {
         });
         // A chunk has rows enough to fill the GPU without splitting their positions.
         let splits = if rows <= WINDOW { ATTEND_SPLITS } else { 1 };
+        let is_chunk = rows > WINDOW;
         let rows = rows.min(ATTENDING_ROWS);
         let (mut partials, mut max_blocks, mut chosen) = (0, 0, 0);
         for shape in declared.attention_shapes() {
@@ -200,6 +203,7 @@ impl AttentionScratch {
             max_blocks,
             chosen: cursor.take(rows * chosen),
             lines,
+            flash: if is_chunk { FlashArgs::scratch(cursor, context, rows) } else { FlashArgs::default() },
         }
     }
 }

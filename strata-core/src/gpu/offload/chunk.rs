@@ -194,8 +194,8 @@ impl ExpertOffload {
         // SAFETY: the counts have come, and the next are requested only after this layer.
         let counts = unsafe { streamer.memory.slice(streamer.tables.counts, experts) }.to_vec();
         store.vram.count_prompt(layer, &counts, chunk.route.moe.rows as usize);
-        if let Some(last) = streamer.batches.back() {
-            store.prefill.measure_ahead(streamer.filled[last.part].is_done()?);
+        if !streamer.batches.is_empty() {
+            store.prefill.measure_ahead(context.copies.is_idle()? && context.side.is_idle()?);
         }
         streamer.batches.retain(|batch| batch.layer == layer);
         streamer.started = streamer.batches.len();
@@ -268,15 +268,17 @@ impl ExpertOffload {
     fn start_batches(&mut self, context: &Context, pool: &mut Pool) -> Result<()> {
         let Self { store, streamer, staging, .. } = self;
         for Batch { layer, part, copies } in streamer.batches.iter().take(PARTS).skip(streamer.started) {
-            context.copies.wait(&streamer.emptied[*part])?;
+            // One stream leaves PCIe idle between its copies.
+            let stream = [&context.copies, &context.side][part % 2];
+            stream.wait(&streamer.emptied[*part])?;
             let ram = &store.ram[*layer];
             // SAFETY: a chunk gives no place in RAM away, and waits for its copies.
-            let unheld = unsafe { ram.send(context, copies) }?;
-            context.copies.flush()?;
+            let unheld = unsafe { ram.send(stream, copies) }?;
+            stream.flush()?;
             if let Some(staging) = staging {
-                staging.upload(&context.copies, &mut store.files, pool, ram, &unheld)?;
+                staging.upload(stream, &mut store.files, pool, ram, &unheld)?;
             }
-            context.copies.record(&streamer.filled[*part])?;
+            stream.record(&streamer.filled[*part])?;
             streamer.started += 1;
         }
         Ok(())
@@ -328,6 +330,7 @@ impl ExpertOffload {
         self.streamer.batches.clear();
         self.streamer.read_ahead = 0;
         context.stream.synchronize()?;
+        context.side.synchronize()?;
         self.finish_copies(context)
     }
 

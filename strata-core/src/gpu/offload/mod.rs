@@ -300,7 +300,8 @@ fn fill_slots(
     let sent = vram.residents().filter(is_held).try_fold(1, |bytes, load| {
         let ram = &ram[load.layer];
         // SAFETY: no expert moves in RAM before the first pass, and the copies end before that.
-        unsafe { ram.send(context, &[(load.expert, region.skip(load.offset))]) }.map(|_| bytes + ram.layout.bytes)
+        unsafe { ram.send(&context.copies, &[(load.expert, region.skip(load.offset))]) }
+            .map(|_| bytes + ram.layout.bytes)
     });
     context.copies.synchronize()?;
     Ok((sent? as f32 / start.elapsed().as_secs_f32()).max(1e9))

@@ -128,7 +128,7 @@ impl PinnedRam {
     ///
     /// # Safety
     /// The places are in VRAM, and none of the experts loses its place in RAM until the copies have ended.
-    pub unsafe fn send(&self, context: &Context, experts: &[(usize, Ptr<u8>)]) -> Result<Vec<(usize, Ptr<u8>)>> {
+    pub unsafe fn send(&self, stream: &Stream, experts: &[(usize, Ptr<u8>)]) -> Result<Vec<(usize, Ptr<u8>)>> {
         let size = self.layout.bytes;
         let mut unheld = Vec::new();
         let mut runs = Vec::<(usize, usize, Ptr<u8>)>::new();
@@ -145,7 +145,7 @@ impl PinnedRam {
         }
         for (offset, bytes, to) in runs {
             // SAFETY: the tier is a `HostMemory`, and the rest is the caller's promise.
-            unsafe { context.copies.copy_to_device(to.address(), self.blobs()[offset..].as_ptr(), bytes) }?;
+            unsafe { stream.copy_to_device(to.address(), self.blobs()[offset..].as_ptr(), bytes) }?;
         }
         Ok(unheld)
     }

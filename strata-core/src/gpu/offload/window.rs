@@ -234,11 +234,10 @@ impl ExpertOffload {
     /// Returns to a known state after a pass that has failed or was abandoned.
     pub fn recover(&mut self, context: &Context) -> Result<()> {
         self.abandon();
-        context.side.synchronize()?;
         self.drain(context)?;
         for Load { layer, expert, offset, .. } in self.store.take_unfinished_fetches() {
             // SAFETY: RAM holds every expert, so none moves.
-            unsafe { self.store.ram[layer].send(context, &[(expert, self.slot(offset))]) }?;
+            unsafe { self.store.ram[layer].send(&context.copies, &[(expert, self.slot(offset))]) }?;
         }
         context.copies.synchronize()?;
         self.mailboxes.set_abandoned(false);

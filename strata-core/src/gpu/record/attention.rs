@@ -6,6 +6,7 @@ use super::Recorder;
 use crate::Result;
 use crate::backend::{Attention, AttentionInputs, AttentionShape, Buffer, IndexerShape, Norm, Pairing, Rope};
 use crate::gpu::args::*;
+use crate::gpu::flash::FlashShape;
 use crate::gpu::launcher::Grid;
 use crate::gpu::workspace::ATTENDING_ROWS;
 
@@ -65,9 +66,15 @@ impl Recorder<'_> {
             self.stream.fill(lines.tags.address(), 0, positions * size_of::<LineTag>())?;
         }
         let end = (args.first_row + args.rows) as usize;
-        for first_row in (args.first_row as usize..end).step_by(ATTENDING_ROWS) {
-            let rows = ATTENDING_ROWS.min(end - first_row);
+        let mut first_row = args.first_row as usize;
+        while first_row < end {
+            let position = self.pass.rows[first_row].position;
+            let flash = FlashShape::of(self.context, shape)
+                .filter(|flash| self.is_chunk_of_one_conversation() && position < flash.end);
+            let rows = ATTENDING_ROWS.min(end - first_row).min(flash.map_or(usize::MAX, |flash| flash.end - position));
             let args = &AttentionArgs { first_row: first_row as i32, rows: rows as i32, ..args };
+            let sparse =
+                sparse.filter(|indexer| flash.is_none() || (position + rows) / indexer.block > indexer.chosen_blocks);
             if let Some(indexer) = sparse {
                 self.choose_blocks(args, indexer, positions / indexer.block)?;
             }
@@ -76,13 +83,17 @@ impl Recorder<'_> {
                 kernels.page_in.launch(self.stream, Grid::new([blocks, rows, 1], 256), args)?;
             }
             let attend = if args.cache.int8 != 0 { &kernels.attend_int8 } else { &kernels.attend_fp16 };
-            attend.launch(self.stream, Grid::new([splits, head_tiles, rows], 128), args)?;
+            match flash {
+                Some(flash) => self.flash(args, flash, sparse.is_some())?,
+                None => attend.launch(self.stream, Grid::new([splits, head_tiles, rows], 128), args)?,
+            }
             if args.splits == 1 {
                 kernels.finish_heads.launch(self.stream, Grid::new([rows, 1, 1], 256), args)?;
             } else {
                 let grid = Grid::new([shape.heads, rows, 1], shape.value_width.next_multiple_of(32));
                 kernels.merge_splits.launch(self.stream, grid, args)?;
             }
+            first_row += rows;
         }
         Ok(())
     }

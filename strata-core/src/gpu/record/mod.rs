@@ -8,6 +8,7 @@ mod chunk;
 mod diagnosis;
 mod experts;
 mod feed_forward;
+mod flash;
 mod head;
 mod mixer;
 mod projection;
