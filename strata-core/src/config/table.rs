@@ -227,7 +227,7 @@ settings! {
     adapt_decay: f32 = "0.96", Real(0.0..=1.0), Same;
     /// The share of missed experts that the GPU reads over PCIe while the CPU computes the rest. `auto` measures.
     pcie_frac: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Same;
-    /// Cuts a decode step into two micro-batches, so that one computes while the other waits for its missed experts.
+    /// Cuts a decode step into up to three micro-batches, so that some compute while others wait for their missed experts.
     /// `auto` does while that measures faster.
     micro_batches: Option<bool> = "auto", Auto(Flag), Same;
 

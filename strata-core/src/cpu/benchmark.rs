@@ -112,7 +112,7 @@ fn expert_bandwidth() {
                         *route = Route { expert: experts_used + output / rows, input: output % rows, output };
                     }
                     experts_used += experts;
-                    compute.experts(&mut out, &x, &routes, Activation::Silu, &weights).unwrap();
+                    compute.experts(&mut out, &x, &routes, Activation::Silu, &weights, &mut || ()).unwrap();
                 });
                 let rate = (experts * blob.len()) as f64 / seconds;
                 print!("{:6.1}{:4.0}%", rate / 1e9, 100.0 * rate / read);

@@ -29,16 +29,18 @@ impl ExpertCompute for Compute {
         routes: &[Route],
         ExpertLayout { columns, width, formats, offsets, .. }: ExpertLayout,
         blob: &(dyn Fn(usize) -> &'a [u8] + Sync),
+        poll: &mut dyn FnMut(),
     ) -> Result<()> {
         let summation = job.summation;
-        self.experts(job.out, job.x, routes, job.activation, &|expert| {
+        let weights = |expert| {
             let blob = blob(expert);
             let matrix = |n: usize, rows, columns| Packed {
                 summation,
                 ..Packed::new(formats[n], rows, columns, &blob[offsets[n]..])
             };
             [matrix(0, width, columns), matrix(1, width, columns), matrix(2, columns, width)]
-        })
+        };
+        self.experts(job.out, job.x, routes, job.activation, &weights, poll)
     }
 }
 
@@ -54,6 +56,7 @@ impl Compute {
         routes: &[Route],
         activation: Activation,
         weights: &(dyn Fn(usize) -> [Packed<'a>; 3] + Sync),
+        poll: &mut dyn FnMut(),
     ) -> Result<()> {
         let Some(first) = routes.first() else { return Ok(()) };
         let [gate, up, down] = weights(first.expert);
@@ -143,12 +146,13 @@ impl Compute {
                 matrices[matrix].slice(rows.start..usize::MAX).bytes
             }
         };
-        self.pool.run(&[
+        let stages = [
             Stage { tasks: inputs.len() * input_tasks, work: &quantise_input, reads: None },
             Stage { tasks: runs.len() * first_half.1, work: &gate_and_up, reads: Some(&reads(0, first_half)) },
             Stage { tasks: routes.len(), work: &quantise_hidden, reads: None },
             Stage { tasks: runs.len() * second_half.1, work: &down, reads: Some(&reads(2, second_half)) },
-        ]);
+        ];
+        self.pool.run_polling(&stages, poll);
         Ok(())
     }
 }
@@ -197,7 +201,7 @@ mod tests {
                 for (simd, threads) in Simd::available().flat_map(|simd| [(simd, 1), (simd, 3)]) {
                     let mut found = vec![7.0; expected.len()];
                     Compute::with(simd, Pool::new(Some(threads)).unwrap())
-                        .experts(&mut found, &x, routes, Activation::Silu, &weights)
+                        .experts(&mut found, &x, routes, Activation::Silu, &weights, &mut || ())
                         .unwrap();
                     assert!(found == expected, "{formats:?} on {simd} with {threads} threads");
                 }
@@ -227,7 +231,7 @@ mod tests {
             for simd in Simd::available() {
                 let mut found = vec![0.0; size];
                 let mut compute = Compute::with(simd, Pool::new(Some(1)).unwrap());
-                compute.experts(&mut found, &x, &[Route::default()], activation, &weights).unwrap();
+                compute.experts(&mut found, &x, &[Route::default()], activation, &weights, &mut || ()).unwrap();
                 assert!(found == expected, "{activation:?} on {simd}");
             }
         }

@@ -30,12 +30,14 @@ pub trait ExpertCompute: Display + Send {
     fn pool(&mut self) -> &mut Pool;
 
     /// Sets each route's row of `out` to its expert's unweighted output for its row of `x`. Other rows are not touched.
-    /// The routes of one expert stand together, and `blob` gives its bytes.
+    /// The routes of one expert stand together, and `blob` gives its bytes. The calling thread calls `poll` between its
+    /// tasks.
     fn compute<'a>(
         &mut self,
         job: &mut Job,
         routes: &[Route],
         layout: ExpertLayout,
         blob: &(dyn Fn(usize) -> &'a [u8] + Sync),
+        poll: &mut dyn FnMut(),
     ) -> Result<()>;
 }

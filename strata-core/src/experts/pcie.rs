@@ -56,8 +56,9 @@ pub struct PcieShare {
     /// For a layer: the first part if it has no fetches, and the second.
     first_part: Pace,
     second_part: Pace,
-    /// When PCIe is expected to have done what it has been given.
+    /// When each side is expected to have done what it has been given.
     free_at: Instant,
+    cpu_free_at: Instant,
     /// The fraction of a fetch that earlier layers owe PCIe under a fixed share.
     owed: f32,
     /// Of this pass.
@@ -74,6 +75,7 @@ impl PcieShare {
             first_part: Pace::guess(HANDOVER.as_secs_f32()),
             second_part: Pace::guess(HANDOVER.as_secs_f32()),
             free_at: Instant::now(),
+            cpu_free_at: Instant::now(),
             owed: 0.0,
             misses: 0,
         }
@@ -101,11 +103,14 @@ impl PcieShare {
             self.owed = wanted.fract();
             return misses.min(wanted as usize);
         }
-        let backlog = self.free_at.saturating_duration_since(now).as_secs_f32();
+        let busy_for = |experts: usize, pace: &Pace, free_at: Instant| match experts {
+            0 => 0.0,
+            _ => free_at.saturating_duration_since(now).as_secs_f32() + experts as f32 * pace.seconds,
+        };
         let end = |fetches: usize| {
-            let fetching = if fetches > 0 { backlog + fetches as f32 * self.pcie.seconds } else { 0.0 };
-            let gpu = fetching.max(self.first_part.seconds) + self.second_part.seconds;
-            gpu.max((misses - fetches) as f32 * self.cpu.seconds)
+            let gpu =
+                busy_for(fetches, &self.pcie, self.free_at).max(self.first_part.seconds) + self.second_part.seconds;
+            gpu.max(busy_for(misses - fetches, &self.cpu, self.cpu_free_at))
         };
         let fetches = (0..=misses).min_by(|&a, &b| end(a).total_cmp(&end(b))).unwrap_or(0);
         for (pace, experts) in [(&mut self.pcie, fetches), (&mut self.cpu, misses - fetches)] {
@@ -127,6 +132,11 @@ impl PcieShare {
         delay
     }
 
+    /// Notes that the CPU has been given some experts.
+    pub fn enqueue_on_cpu(&mut self, experts: usize, now: Instant) {
+        self.cpu_free_at = self.cpu_free_at.max(now) + Duration::from_secs_f32(experts as f32 * self.cpu.seconds);
+    }
+
     /// Notes that the GPU has got past all that it was given.
     pub fn drain(&mut self, now: Instant) {
         self.free_at = now;
@@ -140,7 +150,10 @@ impl PcieShare {
         self.second_part.measure(1, times.second_part);
     }
 
-    pub fn measure_cpu(&mut self, experts: usize, time: Duration) {
+    /// The CPU has just ended some experts, and `waiting` more are queued.
+    pub fn measure_cpu(&mut self, experts: usize, time: Duration, waiting: usize) {
         self.cpu.measure(experts, time);
+        self.cpu_free_at = Instant::now();
+        self.enqueue_on_cpu(waiting, self.cpu_free_at);
     }
 }

@@ -1,6 +1,7 @@
 //! The RAM tier of one layer: all its experts, or the most used with the others read from the files as needed.
 
 use std::mem::take;
+use std::ptr;
 
 use super::compute::{ExpertCompute, Job, Route};
 use super::files::FileTier;
@@ -235,8 +236,25 @@ impl RamTier {
         Ok(())
     }
 
+    /// Gives each expert's bytes without borrowing the tier.
+    ///
+    /// # Safety
+    /// The tier holds every expert, and outlives the result.
+    pub unsafe fn detach<'a>(&self) -> impl Fn(usize) -> &'a [u8] + Sync + use<'a> {
+        // SAFETY: such a tier never writes either again, and both lie outside the struct.
+        let (places, blobs) = unsafe { (&*ptr::from_ref(&self.places[..]), &*ptr::from_ref(&self.blobs[..])) };
+        let bytes = self.layout.bytes;
+        move |expert| &blobs[places[expert].expect("the expert is held") * bytes..]
+    }
+
     fn compute_held(&self, cpu: &mut dyn ExpertCompute, job: &mut Job, routes: &[Route]) -> Result<()> {
-        cpu.compute(job, routes, self.layout, &|expert| &self.blobs[self.offset(expert).expect("the expert is held")..])
+        cpu.compute(
+            job,
+            routes,
+            self.layout,
+            &|expert| &self.blobs[self.offset(expert).expect("the expert is held")..],
+            &mut || (),
+        )
     }
 
     fn compute_from_files(
@@ -256,7 +274,7 @@ impl RamTier {
             let mut numbers = [0; STAGED_EXPERTS];
             numbers.iter_mut().zip(experts(staged)).for_each(|(number, expert)| *number = expert);
             let place = |expert| numbers.iter().position(|&number| number == expert).expect("it is staged");
-            cpu.compute(job, staged, self.layout, &|expert| &blobs[place(expert) * size..])?;
+            cpu.compute(job, staged, self.layout, &|expert| &blobs[place(expert) * size..], &mut || ())?;
             routes = later;
         }
         files.staging = staging;

@@ -169,6 +169,7 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
             }
         }
         let fetches = places.iter().filter(|place| matches!(place, Place::Fetch(_)) && !in_place).count();
+        self.pcie.enqueue_on_cpu(places.iter().filter(|&&place| place == Place::Cpu).count(), now);
         self.pcie.enqueue(fetches, now)
     }
 

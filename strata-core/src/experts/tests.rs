@@ -199,9 +199,9 @@ fn misses_are_shared_in_whole_experts_so_that_the_layer_ends_soonest() {
         for _ in 0..10_000 {
             controller.measure_gpu(GpuTimes { fetches: 2, first_part: micros(70), second_part: micros(20) });
             controller.measure_gpu(GpuTimes { fetches: 0, first_part: micros(15), second_part: micros(20) });
-            controller.measure_cpu(1, micros(cpu));
+            controller.measure_cpu(1, micros(cpu), 0);
         }
-        controller.measure_cpu(5, Duration::from_secs(1));
+        controller.measure_cpu(5, Duration::from_secs(1), 0);
         assert_eq!([0, 1, 2, 3, 4, 5, 6].map(|misses| controller.fetches(misses, None, now)), best, "{cpu}");
     }
     // While PCIe is busy with the other micro-batch, fetches wait, and the CPU takes more.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Context;
 use super::args::{PassHeader, PassRow, PassRun, WINDOW};
 use super::mapped::Mapped;
+use super::micro_batch::MICRO_BATCHES;
 use super::pointer::Ptr;
 use super::recurrent::Recurrent;
 use super::workspace::header_bytes;
@@ -15,7 +16,7 @@ use crate::error::ensure;
 pub struct Headers {
     memory: Mapped,
     /// One for each micro-batch. A whole pass has the first.
-    pub places: [Ptr<PassHeader>; 2],
+    pub places: [Ptr<PassHeader>; MICRO_BATCHES],
     /// The last header's. A pass takes a number for itself and one for each expert layer.
     pub sequence: u32,
     /// Those of the whole pass.
@@ -25,7 +26,9 @@ pub struct Headers {
 impl Headers {
     pub fn new(context: &Context, max_rows: usize) -> Result<Self> {
         let (memory, places) = Mapped::new(&context.gpu, |cursor| {
-            [max_rows, WINDOW].map(|rows| cursor.take::<u8>(header_bytes(rows)).cast())
+            std::array::from_fn(|index| {
+                cursor.take::<u8>(header_bytes(if index == 0 { max_rows } else { WINDOW })).cast()
+            })
         })?;
         Ok(Self { memory, places, sequence: 0, runs: Vec::with_capacity(WINDOW) })
     }

@@ -4,6 +4,7 @@ use super::Context;
 use super::args::{PassHeader, WINDOW};
 use super::driver::Gpu;
 use super::mapped::Mapped;
+use super::micro_batch::MICRO_BATCHES;
 use super::pointer::Ptr;
 use crate::Result;
 use crate::backend::{Embeddings, Pass};
@@ -37,7 +38,7 @@ impl InputBuffers {
         Ok(Self { window: InputBuffer::new(gpu, 2 * WINDOW * widest)?, chunk, max_rows })
     }
 
-    pub fn inputs(&mut self, gpu: &Gpu, headers: [Ptr<PassHeader>; 2], pass: &Pass) -> Result<Inputs<'_>> {
+    pub fn inputs(&mut self, gpu: &Gpu, headers: [Ptr<PassHeader>; MICRO_BATCHES], pass: &Pass) -> Result<Inputs<'_>> {
         let rows = pass.rows.len();
         let floats = pass.embeddings.floats();
         let buffer = if rows <= WINDOW {
@@ -55,7 +56,7 @@ impl InputBuffers {
 pub struct Inputs<'a> {
     memory: &'a Mapped,
     /// One for each micro-batch.
-    pub headers: [Ptr<PassHeader>; 2],
+    pub headers: [Ptr<PassHeader>; MICRO_BATCHES],
     pub embeddings: Ptr<f32>,
     pub ngrams: Ptr<f32>,
 }

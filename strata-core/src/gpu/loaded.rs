@@ -15,7 +15,7 @@ use super::driver::{DeviceMemory, Graph, Stream};
 use super::header::Headers;
 use super::inputs::InputBuffers;
 use super::micro_batch::{MICRO_BATCH_ROWS, Part, Splitter};
-use super::offload::{ExpertOffload, RetainedState};
+use super::offload::{ExpertOffload, RetainedState, RunningWindow};
 use super::plan::{Layout, Plan, PrefillWorkspace};
 use super::pointer::{Cursor, Ptr};
 use super::record::{PassContext, Recorded, Recorder};
@@ -32,8 +32,8 @@ use crate::{ErrorKind, Result};
 enum Launch {
     /// Kernel by kernel. None of them waits for the host.
     Stepped,
-    Graph,
-    MicroBatches,
+    /// As a graph for each of so many micro-batches.
+    Graphs(usize),
 }
 
 pub struct Loaded {
@@ -124,7 +124,7 @@ impl Loaded {
         let how = self.choose_launch(context, pass, is_draft || can_repeat);
         self.launch(context, cpu, pass, program, how)?;
         if self.offload.is_abandoned() {
-            if how == Launch::MicroBatches {
+            if matches!(how, Launch::Graphs(2..)) {
                 self.splitter.pause();
             }
             self.offload.recover(context)?;
@@ -153,14 +153,14 @@ impl Loaded {
         if !(wants_graph && has_graph && self.offload.may_wait(context, can_abandon)) {
             return Launch::Stepped;
         }
-        let splits = can_abandon && self.can_split(pass) && self.splitter.splits(settings.micro_batches);
-        if splits { Launch::MicroBatches } else { Launch::Graph }
+        let may_split = can_abandon && self.can_split(pass);
+        Launch::Graphs(if may_split { self.splitter.limit(settings.micro_batches).min(pass.rows.len()) } else { 1 })
     }
 
     fn can_split(&self, pass: &Pass) -> bool {
         pass.stage == Stage::Target
             && (2..=2 * MICRO_BATCH_ROWS).contains(&pass.rows.len())
-            && self.offload.serves_two()
+            && self.offload.serves_several()
     }
 
     fn launch(
@@ -173,54 +173,49 @@ impl Loaded {
     ) -> Result<()> {
         let began = Instant::now();
         let rows = pass.rows.len();
-        let parts: &[Part] = if how == Launch::MicroBatches { &[Part::First, Part::Second] } else { &[Part::Whole] };
+        let count = if let Launch::Graphs(count) = how { count } else { 1 };
         // SAFETY: no pass is running.
-        unsafe { self.headers.write(context, pass, parts.iter().map(|part| part.rows(rows))) };
-        self.offload.begin_pass(self.headers.sequence, parts.len(), cpu.pool())?;
+        unsafe { self.headers.write(context, pass, Part::each(count).map(|part| part.rows(rows))) };
+        self.offload.begin_pass(self.headers.sequence, count, cpu.pool())?;
         let graphs = self.graphs.len();
         let has_graphs = how != Launch::Stepped
-            && match self.record_graphs(context, cpu, pass, program, parts) {
+            && match Part::each(count).try_for_each(|part| self.record_graph(context, cpu, pass, program, part)) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                     return self.launch(context, cpu, pass, program, Launch::Stepped);
                 }
                 recorded => recorded.map(|()| true)?,
             };
         if has_graphs {
-            self.replay(context, cpu, pass, parts)?;
+            self.replay(context, cpu, pass, count)?;
         } else {
             let recorded = self.record(context, cpu, pass, program, Part::Whole, false)?;
             self.offload.end_pass(context, cpu.pool(), pass, &recorded.layers)?;
         }
         self.in_prefill[usize::from(pass.stage.is_draft())] = pass.is_chunk;
         context.stream.synchronize()?;
-        if has_graphs && self.can_split(pass) && self.graphs.len() == graphs {
-            self.splitter.measure(how == Launch::MicroBatches, began.elapsed(), self.offload.least_miss_time());
-        }
+        let is_typical = has_graphs && self.graphs.len() == graphs;
+        self.splitter.measure(is_typical.then(|| began.elapsed()), self.offload.least_miss_time());
         Ok(())
     }
 
-    /// Records the graphs of these parts, and that of a head which they leave out, unless they are there.
-    fn record_graphs(
+    /// Records a part's graph, and that of a head which it leaves out, unless they are there.
+    fn record_graph(
         &mut self,
         context: &Context,
         cpu: &mut dyn ExpertCompute,
         pass: &Pass,
         program: Program,
-        parts: &[Part],
+        part: Part,
     ) -> Result<()> {
-        for &part in parts {
-            let key = (pass.shape(), part);
-            if !self.graphs.contains_key(&key) {
-                let mut recorded = Recorded::default();
-                let record = || self.record(context, cpu, pass, program, part, true).map(|found| recorded = found);
-                let graph = part.stream(context).capture(record)?;
-                self.graphs.insert(key.clone(), (graph, recorded));
-            }
-            if let Some((x, head)) = self.graphs[&key].1.head {
-                self.record_graphs(context, cpu, pass, &|ops| ops.head(x, &head), &[Part::Head])?;
-            }
+        let key = (pass.shape(), part);
+        if !self.graphs.contains_key(&key) {
+            let mut recorded = Recorded::default();
+            let record = || self.record(context, cpu, pass, program, part, true).map(|found| recorded = found);
+            let graph = part.stream(context).capture(record)?;
+            self.graphs.insert(key.clone(), (graph, recorded));
         }
-        Ok(())
+        let head = self.graphs[&key].1.head;
+        head.map_or(Ok(()), |(x, head)| self.record_graph(context, cpu, pass, &|ops| ops.head(x, &head), Part::Head))
     }
 
     /// Queues a part's kernels.
@@ -238,12 +233,13 @@ impl Loaded {
         let workspace = |in_prefill| {
             self.prefill.as_ref().filter(|_| in_prefill).map_or(&layout.window, |prefill| &prefill.workspace)
         };
-        let second = (part == Part::Second)
-            .then(|| layout.second.with_rows_of(&layout.window, part.rows(pass.rows.len()).start, &context.declared));
+        let first_row = part.rows(pass.rows.len()).start;
+        let later = part.micro_batch().checked_sub(1).map(|index| &layout.later[index]);
+        let later = later.map(|own| own.with_rows_of(&layout.window, first_row, &context.declared));
         let pass_context = PassContext {
             context,
             layout,
-            workspace: second.as_ref().unwrap_or(workspace(pass.is_chunk)),
+            workspace: later.as_ref().unwrap_or(workspace(pass.is_chunk)),
             earlier: workspace(gathers_from_prefill),
             ring: self.prefill.as_ref().map(|prefill| prefill.ring).unwrap_or_default(),
             inputs: self.input_buffers.inputs(&context.gpu, self.headers.places, pass)?,
@@ -255,7 +251,13 @@ impl Loaded {
     }
 
     /// Launches the parts' graphs, and serves their misses.
-    fn replay(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, pass: &Pass, parts: &[Part]) -> Result<()> {
+    fn replay(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        pass: &Pass,
+        micro_batches: usize,
+    ) -> Result<()> {
         let inputs = self.input_buffers.inputs(&context.gpu, self.headers.places, pass)?;
         for (place, embeddings) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
             // SAFETY: no pass is running.
@@ -263,16 +265,18 @@ impl Loaded {
         }
         let graph = |part| self.graphs.get(&(pass.shape(), part));
         let launch = |part: Part| graph(part).map_or(Ok(()), |(graph, _)| part.stream(context).launch_graph(graph));
-        let layers = graph(parts[0]).map_or(&[][..], |(_, recorded)| &recorded.layers);
-        let rows = |part: Part| part.rows(pass.rows.len()).len();
-        launch(parts[0])?;
-        if let &[first, second] = parts {
-            self.offload.serve_two(context, cpu, layers, [rows(first), rows(second)], || launch(second))?;
-            context.side.record(&context.joined)?;
+        let first = Part::each(micro_batches).next().expect("a pass has a part");
+        let layers = graph(first).map_or(&[][..], |(_, recorded)| &recorded.layers);
+        launch(first)?;
+        self.offload.serve(
+            context,
+            cpu,
+            &RunningWindow { rows: pass.rows.len(), micro_batches, layers, launch: &launch },
+        )?;
+        if micro_batches > 1 {
+            context.stream_of(micro_batches - 1).record(&context.joined)?;
             context.stream.wait(&context.joined)?;
             launch(Part::Head)?;
-        } else {
-            self.offload.serve(context, cpu, layers, pass.rows.len())?;
         }
         self.offload.end_pass(context, cpu.pool(), pass, layers)
     }

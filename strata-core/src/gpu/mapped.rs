@@ -18,11 +18,11 @@ impl Mapped {
         Ok((Self(memory), pointers))
     }
 
-    /// The host's address of `count` items.
-    pub fn host<T>(&self, first: Ptr<T>, count: usize) -> *mut T {
+    /// The host's view of `count` items.
+    pub fn host<T>(&self, first: Ptr<T>, count: usize) -> *mut [T] {
         let offset = (first.address() - self.0.address()) as usize;
         assert!(offset + count * size_of::<T>() <= self.0.len());
-        self.0.as_ptr().wrapping_add(offset).cast()
+        std::ptr::slice_from_raw_parts_mut(self.0.as_ptr().wrapping_add(offset).cast(), count)
     }
 
     pub fn atomic(&self, word: Ptr<u32>) -> &AtomicU32 {
@@ -33,7 +33,7 @@ impl Mapped {
     /// No kernel writes these items while the slice lives.
     pub unsafe fn slice<T: Pod>(&self, first: Ptr<T>, count: usize) -> &[T] {
         // SAFETY: `host` checks the bounds, a cursor aligns its arrays, and any bytes are a `T`.
-        unsafe { std::slice::from_raw_parts(self.host(first, count), count) }
+        unsafe { &*self.host(first, count) }
     }
 
     /// # Safety
@@ -41,6 +41,6 @@ impl Mapped {
     #[expect(clippy::mut_from_ref, reason = "the caller and the GPU agree on who owns which array")]
     pub unsafe fn slice_mut<T: Pod>(&self, first: Ptr<T>, count: usize) -> &mut [T] {
         // SAFETY: as in `slice`.
-        unsafe { std::slice::from_raw_parts_mut(self.host(first, count), count) }
+        unsafe { &mut *self.host(first, count) }
     }
 }

@@ -37,6 +37,7 @@ use self::expert_gpu::ExpertGpu;
 use self::gemm::Multipliers;
 pub use self::gemm::{GemmCase, GemmTable, GemmTuning, TileCheck};
 use self::launcher::Catalogue;
+use self::micro_batch::MICRO_BATCHES;
 pub use self::split::SplitLoader;
 use crate::backend::{Capacity, Declared};
 use crate::config::{KvChoice, Settings};
@@ -48,8 +49,8 @@ use crate::{Log, Result};
 struct Context {
     /// For every pass, drafts included.
     stream: Stream,
-    /// For a window's second micro-batch, and the event by which the first stream waits for it.
-    side: Stream,
+    /// For a window's later micro-batches, and the event by which the first stream waits for the last.
+    sides: [Stream; MICRO_BATCHES - 1],
     joined: Event,
     /// For experts on their way to VRAM.
     copies: Stream,
@@ -72,15 +73,15 @@ impl Context {
         let gpu = driver::open(settings)?;
         let settings = &settings.for_architecture(&gpu.device().arch, log);
         ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores the KV cache as fp16 or int8");
-        // Always these three streams in this order, because HIP maps streams to hardware queues by their order.
+        // Always these four streams in this order, because HIP maps streams to hardware queues by their order.
         let stream = Stream::new(&gpu)?;
-        let side = Stream::new(&gpu)?;
+        let sides = [Stream::new(&gpu)?, Stream::new(&gpu)?];
         let copies = Stream::new(&gpu)?;
         let kernels = Catalogue::load(&gpu, settings)?;
         log.debug(format_args!("the kernels were built by {}", kernels.modules.compiler()));
         Ok(Self {
             stream,
-            side,
+            sides,
             joined: Event::new(&gpu)?,
             copies,
             milestone: Event::new(&gpu)?,

@@ -5,7 +5,7 @@ use super::args::{LOGIT_SLICE, Shortlist, SummaryArgs, WINDOW};
 use super::blocks::{BlockShape, PoolPlan};
 use super::expert_gpu::on_card;
 use super::kv_cache::KvCache;
-use super::micro_batch::MICRO_BATCH_ROWS;
+use super::micro_batch::{MICRO_BATCH_ROWS, MICRO_BATCHES};
 use super::offload::{MOST_CPU_ROUTES, Ring, StagingBuffers, card};
 use super::pointer::{Cursor, Ptr};
 use super::recurrent::Recurrent;
@@ -16,7 +16,7 @@ use crate::backend::Footprint;
 use crate::error::ensure;
 use crate::experts::{Layer, Profile, VramBudget, VramTier};
 
-/// The experts of one layer that a window can read over PCIe. Each micro-batch may take half.
+/// The experts of one layer that a window can read over PCIe. Micro-batches divide them.
 const MOST_FETCHES: usize = 32;
 /// There is always VRAM for a chunk of this many rows, so that free VRAM never decides which kernels prefill takes.
 const LEAST_CHUNK: usize = 2 * WINDOW;
@@ -35,8 +35,8 @@ pub struct Layout {
     pub recurrent: Recurrent,
     pub cells: KvCache,
     pub window: Workspace,
-    /// For a window's second micro-batch.
-    pub second: Workspace,
+    /// For a window's later micro-batches.
+    pub later: [Workspace; MICRO_BATCHES - 1],
     pub logits: SummaryArgs,
     /// In host memory, as the summaries are.
     pub shortlists: Ptr<Shortlist>,
@@ -50,7 +50,7 @@ impl Layout {
             recurrent: Recurrent::new(cursor, context),
             cells: KvCache::new(cursor, context),
             window: Workspace::new(cursor, context, WINDOW),
-            second: Workspace::new(cursor, context, MICRO_BATCH_ROWS),
+            later: std::array::from_fn(|_| Workspace::new(cursor, context, MICRO_BATCH_ROWS)),
             shortlists: Ptr::NULL,
             logits: SummaryArgs {
                 summaries: Ptr::NULL,
@@ -196,7 +196,7 @@ fn working_ram(Context { declared, .. }: &Context, max_rows: usize, streams_expe
     let vectors: usize = declared.vectors.iter().map(Vec::len).sum();
     let embeddings = (2 * WINDOW + max_rows) * declared.buffer_widths.iter().max().unwrap_or(&0);
     let used = declared.most(|layer| layer.used);
-    let cpu_routes = MOST_CPU_ROUTES.min(max_rows * used) + (WINDOW + MICRO_BATCH_ROWS) * used;
+    let cpu_routes = MOST_CPU_ROUTES.min(max_rows * used) + (WINDOW + (MICRO_BATCHES - 1) * MICRO_BATCH_ROWS) * used;
     let route_floats = declared.most(|layer| 3 * layer.layout().columns + 2 * layer.layout().width);
     let for_misses =
         size_of::<f32>() * cpu_routes * route_floats + STAGED_EXPERTS * declared.most(|layer| layer.layout().bytes);

@@ -133,9 +133,18 @@ impl Pool {
 
     /// Runs the stages in order, as one job.
     pub fn run(&mut self, stages: &[Stage]) {
+        self.run_polling(stages, &mut || ());
+    }
+
+    /// The same for a caller that has more to attend to. It calls `poll` before each of its tasks and while it waits.
+    pub fn run_polling(&mut self, stages: &[Stage], poll: &mut dyn FnMut()) {
         assert!(stages.len() <= MAX_STAGES);
         if self.workers.is_empty() || stages.iter().all(|stage| stage.tasks <= 1) {
-            return stages.iter().for_each(|stage| (0..stage.tasks).for_each(|task| (stage.work)(task, 0)));
+            for (stage, task) in stages.iter().flat_map(|stage| (0..stage.tasks).map(move |task| (stage, task))) {
+                poll();
+                (stage.work)(task, 0);
+            }
+            return;
         }
         let shared = &*self.shared;
         for counters in shared.claimed.iter().chain([&shared.finished]) {
@@ -144,7 +153,7 @@ impl Pool {
         shared.job.store((&raw const stages).cast_mut().cast(), Relaxed);
         shared.gate.fetch_add(JOB + OPEN, SeqCst);
         self.wake();
-        shared.take_part(stages, 0);
+        shared.take_part(stages, 0, poll);
         shared.gate.fetch_sub(OPEN, Release);
         let since = Instant::now();
         while shared.gate.load(Acquire) & INSIDE != 0 {
@@ -212,13 +221,13 @@ impl Shared {
     fn join(&self, thread: usize) {
         if self.gate.fetch_add(1, Acquire) & OPEN != 0 {
             // SAFETY: the gate was open as this thread entered, so `run` keeps the stages alive until it leaves.
-            self.take_part(unsafe { *self.job.load(Relaxed).cast::<&[Stage]>() }, thread);
+            self.take_part(unsafe { *self.job.load(Relaxed).cast::<&[Stage]>() }, thread, &mut || ());
         }
         self.gate.fetch_sub(1, Release);
     }
 
     /// Works until no task is left to claim, or one has panicked.
-    fn take_part(&self, stages: &[Stage], thread: usize) {
+    fn take_part(&self, stages: &[Stage], thread: usize, poll: &mut dyn FnMut()) {
         let threads = self.claimed.len();
         let result = panic::catch_unwind(AssertUnwindSafe(|| {
             let share = |stage: &Stage, owner: usize| (stage.tasks * owner).div_ceil(threads);
@@ -230,7 +239,7 @@ impl Shared {
                     unread = reader.map_or(&[], |(stage, reads)| reads(share(stage, thread)));
                     unread = &unread[..unread.len().min(WARM_BYTES)];
                 }
-                if index > 0 && !self.wait(index - 1, stages[index - 1].tasks, &mut unread) {
+                if index > 0 && !self.wait(index - 1, stages[index - 1].tasks, &mut unread, poll) {
                     return;
                 }
                 let mut done = 0;
@@ -238,7 +247,9 @@ impl Shared {
                     let claimed = &self.claimed[owner][index];
                     let first = share(stage, owner);
                     let end = share(stage, owner + 1);
+                    // A poll may take long, so no task is claimed meanwhile.
                     while first + claimed.load(Relaxed) < end
+                        && let () = poll()
                         && let task = first + claimed.fetch_add(1, Relaxed)
                         && task < end
                     {
@@ -259,12 +270,13 @@ impl Shared {
     }
 
     /// Waits for a stage's tasks, prefetching from `unread` meanwhile. Returns false if they will never finish.
-    fn wait(&self, stage: usize, tasks: usize, unread: &mut &[u8]) -> bool {
+    fn wait(&self, stage: usize, tasks: usize, unread: &mut &[u8], poll: &mut dyn FnMut()) -> bool {
         let since = Instant::now();
         while self.finished[stage].load(Acquire) < tasks {
             if self.flags.failed.load(Relaxed) {
                 return false;
             }
+            poll();
             match unread.split_off(..16 * CACHE_LINE) {
                 Some(bytes) => bytes.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr())),
                 None => drop(self.pause(since)),
@@ -342,6 +354,19 @@ mod tests {
         let mut values = [0; 5];
         pool.for_each_chunk(&mut values, 2, |index, chunk| chunk.fill(index));
         assert_eq!(values, [0, 0, 1, 1, 2]);
+    }
+
+    #[test]
+    fn workers_finish_a_job_while_the_caller_polls() {
+        let done = AtomicUsize::new(0);
+        let work = |_, _| _ = done.fetch_add(1, Relaxed);
+        let mut await_all = || {
+            while done.load(Relaxed) < 20 {
+                thread::yield_now();
+            }
+        };
+        Pool::new(Some(2)).unwrap().run_polling(&[Stage { tasks: 20, work: &work, reads: None }], &mut await_all);
+        assert_eq!(done.into_inner(), 20);
     }
 
     #[test]

@@ -14,9 +14,8 @@ impl Runner<'_> {
         let weights = self.weights;
         routes.clear();
         routes.extend((0..self.pass.rows.len()).map(|row| Route { expert: 0, input: row, output: row }));
-        self.compute.experts(&mut y, &x, routes, ffn.activation, &|_| {
-            [ffn.gate, ffn.up, ffn.down].map(|matrix| weights.matrix(matrix))
-        })
+        let matrices = |_| [ffn.gate, ffn.up, ffn.down].map(|matrix| weights.matrix(matrix));
+        self.compute.experts(&mut y, &x, routes, ffn.activation, &matrices, &mut || ())
     }
 
     pub(super) fn mixture(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {

@@ -8,12 +8,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::ExpertOffload;
+use super::cpu::CpuWork;
 use crate::Result;
 use crate::backend::{Declared, Pass, SHORT_PROMPT, Stage};
 use crate::experts::{CpuShare, ExpertCompute, Job, Route, SharedMisses};
 use crate::gpu::Context;
 use crate::gpu::args::{ChunkRouteArgs, PlacedExpert, SendRowsArgs};
-use crate::gpu::driver::Event;
+use crate::gpu::driver::{Event, Stream};
 use crate::gpu::launcher::Grid;
 use crate::gpu::mapped::Mapped;
 use crate::gpu::pointer::{Cursor, Ptr};
@@ -135,6 +136,7 @@ struct LayerPlan {
     batches: Vec<Range<usize>>,
     /// The first of the CPU's outputs, which come last.
     first_cpu_output: usize,
+    cpu_routes: Vec<Route>,
 }
 
 impl ExpertOffload {
@@ -166,24 +168,44 @@ impl ExpertOffload {
         self.streamer.sent.synchronize()?;
         let plan = self.plan_layer(context, chunk)?;
         sort()?;
-        self.send_cpu_inputs(context, chunk, plan.first_cpu_output)?;
+        self.send_cpu_inputs(context, chunk, &plan)?;
         self.send_ahead(context, chunk);
-        for experts in plan.batches {
-            self.start_batches(context, cpu.pool())?;
+        // Reading the disk takes the CPU's threads.
+        if plan.cpu_routes.is_empty() || self.staging.is_some() {
+            self.queue_batches(context, Some(cpu.pool()), chunk.layer, &plan.batches, queue)?;
+            return self.compute_share(context, cpu, chunk, &plan, |_| Ok(()));
+        }
+        self.start_batches(context, None)?;
+        let mut queue = Some(queue);
+        self.compute_share(context, cpu, chunk, &plan, |this| {
+            queue.take().map_or(Ok(()), |queue| this.queue_batches(context, None, chunk.layer, &plan.batches, queue))
+        })
+    }
+
+    /// Queues each batch's kernels after its copies, and the copies that take its place in the ring.
+    fn queue_batches(
+        &mut self,
+        context: &Context,
+        mut pool: Option<&mut Pool>,
+        layer: usize,
+        batches: &[Range<usize>],
+        queue: impl Fn(Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        for experts in batches {
+            self.start_batches(context, pool.as_deref_mut())?;
             let streamer = &mut self.streamer;
-            let Some(Batch { part, .. }) = streamer.batches.pop_front_if(|batch| batch.layer == chunk.layer) else {
-                queue(experts)?;
+            let Some(Batch { part, .. }) = streamer.batches.pop_front_if(|batch| batch.layer == layer) else {
+                queue(experts.clone())?;
                 break;
             };
             streamer.started -= 1;
             context.stream.wait(&streamer.filled[part])?;
-            queue(experts)?;
+            queue(experts.clone())?;
             context.stream.record(&streamer.emptied[part])?;
         }
         // What follows may wait for the disk, so the GPU has all its work first.
         context.stream.flush()?;
-        self.start_batches(context, cpu.pool())?;
-        self.compute_on_cpu(context, cpu, chunk, plan.first_cpu_output)
+        self.start_batches(context, pool)
     }
 
     /// Decides who computes each expert, lines up the copies, and writes the order.
@@ -195,7 +217,7 @@ impl ExpertOffload {
         let counts = unsafe { streamer.memory.slice(streamer.tables.counts, experts) }.to_vec();
         store.vram.count_prompt(layer, &counts, chunk.route.moe.rows as usize);
         if !streamer.batches.is_empty() {
-            store.prefill.measure_ahead(context.copies.is_idle()? && context.side.is_idle()?);
+            store.prefill.measure_ahead(context.copies.is_idle()? && context.sides[0].is_idle()?);
         }
         streamer.batches.retain(|batch| batch.layer == layer);
         streamer.started = streamer.batches.len();
@@ -229,15 +251,14 @@ impl ExpertOffload {
         let first_cpu_output = rows(&order) as usize;
 
         let routes = on_cpu.iter().flat_map(|&expert| std::iter::repeat_n(expert, counts[expert] as usize));
-        self.routes.clear();
-        self.routes.extend(routes.enumerate().map(|(row, expert)| Route { expert, input: row, output: row }));
+        let cpu_routes = routes.enumerate().map(|(row, expert)| Route { expert, input: row, output: row }).collect();
         order.extend(on_cpu.into_iter().chain(unused).map(|expert| (expert, Ptr::NULL)));
         // SAFETY: the last layer's order was read before this one's counts were sent.
         let table = unsafe { self.streamer.memory.slice_mut(self.streamer.tables.order, experts) };
         for (entry, (expert, place)) in table.iter_mut().zip(order) {
             *entry = PlacedExpert { place, expert: expert as i64 };
         }
-        Ok(LayerPlan { batches, first_cpu_output })
+        Ok(LayerPlan { batches, first_cpu_output, cpu_routes })
     }
 
     /// Lines up the next layer's likeliest misses. A long chunk uses nearly every expert, so it also keeps the disk two
@@ -264,18 +285,19 @@ impl ExpertOffload {
         }
     }
 
-    /// Queues the copies of as many batches as the ring takes, each to start when its part has been read.
-    fn start_batches(&mut self, context: &Context, pool: &mut Pool) -> Result<()> {
+    /// Queues the copies of as many batches as the ring takes, each to start when its part has been read. `pool`
+    /// reads those that RAM lacks.
+    fn start_batches(&mut self, context: &Context, mut pool: Option<&mut Pool>) -> Result<()> {
         let Self { store, streamer, staging, .. } = self;
         for Batch { layer, part, copies } in streamer.batches.iter().take(PARTS).skip(streamer.started) {
             // One stream leaves PCIe idle between its copies.
-            let stream = [&context.copies, &context.side][part % 2];
+            let stream = [&context.copies, &context.sides[0]][part % 2];
             stream.wait(&streamer.emptied[*part])?;
             let ram = &store.ram[*layer];
             // SAFETY: a chunk gives no place in RAM away, and waits for its copies.
             let unheld = unsafe { ram.send(stream, copies) }?;
             stream.flush()?;
-            if let Some(staging) = staging {
+            if let Some((staging, pool)) = staging.as_mut().zip(pool.as_deref_mut()) {
                 staging.upload(stream, &mut store.files, pool, ram, &unheld)?;
             }
             stream.record(&streamer.filled[*part])?;
@@ -284,44 +306,49 @@ impl ExpertOffload {
         Ok(())
     }
 
-    fn send_cpu_inputs(&self, context: &Context, chunk: &ChunkLayer, first_output: usize) -> Result<()> {
-        if self.routes.is_empty() {
+    fn send_cpu_inputs(&self, context: &Context, chunk: &ChunkLayer, plan: &LayerPlan) -> Result<()> {
+        if plan.cpu_routes.is_empty() {
             return Ok(());
         }
         let ChunkRouteArgs { moe, routing, .. } = chunk.route;
-        let sources = routing.sources.skip(first_output);
+        let sources = routing.sources.skip(plan.first_cpu_output);
         let args = SendRowsArgs { out: self.streamer.tables.inputs, from: moe.x, sources, width: moe.width.into() };
-        let grid = Grid::over(moe.width as usize / 4, self.routes.len());
+        let grid = Grid::over(moe.width as usize / 4, plan.cpu_routes.len());
         context.kernels.send_rows.launch(&context.stream, grid, &args)?;
         context.stream.record(&self.streamer.sent)
     }
 
     /// Computes the CPU's share, and queues its copy to the place where the GPU would have put it.
-    fn compute_on_cpu(
+    fn compute_share(
         &mut self,
         context: &Context,
         cpu: &mut dyn ExpertCompute,
         chunk: &ChunkLayer,
-        first_output: usize,
+        plan: &LayerPlan,
+        attend: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        if self.routes.is_empty() {
+        if plan.cpu_routes.is_empty() {
             return Ok(());
         }
-        let PrefillStreamer { memory, tables, sent, .. } = &self.streamer;
+        let PrefillStreamer { ref memory, tables, ref sent, .. } = self.streamer;
         let width = chunk.route.moe.width as usize;
-        let floats = self.routes.len() * width;
+        let floats = plan.cpu_routes.len() * width;
         sent.synchronize()?;
-        let mut job = Job {
-            // SAFETY: the last layer's outputs were read before this one's counts were sent.
-            out: unsafe { memory.slice_mut(tables.outputs, floats) },
+        let job = Job {
+            // SAFETY: the memory outlives the job. The last layer's outputs were read before this one's counts were sent.
+            out: unsafe { &mut *memory.host(tables.outputs, floats) },
             // SAFETY: the inputs have come, and the next are sent only after this layer.
-            x: unsafe { memory.slice(tables.inputs, floats) },
+            x: unsafe { &*memory.host(tables.inputs, floats) },
             activation: context.declared.expert_layers[chunk.layer].activation,
             summation: Summation::Running,
         };
-        self.store.compute_misses(cpu, chunk.layer, &mut job, &self.routes, true)?;
+        self.compute_on_cpu(
+            cpu,
+            CpuWork { layer: chunk.layer, job, routes: &plan.cpu_routes, is_chunk: true },
+            attend,
+        )?;
         self.store.prefill.measure_cpu(context.stream.is_idle()?);
-        let to = chunk.route.moe.outputs.skip(first_output * width);
+        let to = chunk.route.moe.outputs.skip(plan.first_cpu_output * width);
         context.copy_by_kernel(&context.stream, to, tables.outputs, floats)
     }
 
@@ -330,7 +357,7 @@ impl ExpertOffload {
         self.streamer.batches.clear();
         self.streamer.read_ahead = 0;
         context.stream.synchronize()?;
-        context.side.synchronize()?;
+        context.sides.iter().try_for_each(Stream::synchronize)?;
         self.finish_copies(context)
     }
 

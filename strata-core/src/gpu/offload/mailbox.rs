@@ -2,6 +2,7 @@
 //!
 //! Either side may abandon a window that the host is late for. Its results are then worthless, but the GPU is free.
 
+use std::array::from_fn;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use crate::error::ensure;
 use crate::gpu::Context;
 use crate::gpu::args::{ExpertGroup, Fetches, Flag, Mailbox, Placement, WINDOW};
 use crate::gpu::mapped::Mapped;
-use crate::gpu::micro_batch::MICRO_BATCH_ROWS;
+use crate::gpu::micro_batch::{MICRO_BATCH_ROWS, MICRO_BATCHES};
 use crate::gpu::pointer::{Cursor, Ptr};
 
 /// A wait spins for about as long as a layer takes, then yields, and in the end asks whether the GPU has failed.
@@ -36,7 +37,7 @@ pub struct Turn {
 pub struct Mailboxes {
     pub memory: Mapped,
     /// One for each micro-batch. A whole pass has the first.
-    pub each: [Mailbox; 2],
+    pub each: [Mailbox; MICRO_BATCHES],
     /// The one in the pass's header.
     pub sequence: u32,
 }
@@ -59,8 +60,9 @@ impl Mailboxes {
             report: cursor.take(1),
             timeout_ns: timeout.as_nanos() as u64,
         };
-        let (memory, each) =
-            Mapped::new(&context.gpu, |cursor| [rows, rows.min(MICRO_BATCH_ROWS)].map(|rows| take(cursor, rows)))?;
+        let (memory, each) = Mapped::new(&context.gpu, |cursor| {
+            from_fn(|index| take(cursor, if index == 0 { rows } else { rows.min(MICRO_BATCH_ROWS) }))
+        })?;
         Ok(Self { memory, each, sequence: 0 })
     }
 
@@ -130,7 +132,10 @@ impl Mailboxes {
                 waited if waited < SUSPICIOUS => std::thread::yield_now(),
                 _ => {
                     let is_settled = || Ok(is_ready()? || self.is_abandoned());
-                    let is_idle = || Ok::<_, crate::Error>(context.stream.is_idle()? && context.side.is_idle()?);
+                    let is_idle = || {
+                        (0..MICRO_BATCHES)
+                            .try_fold(true, |all, index| context.stream_of(index).is_idle().map(|idle| all && idle))
+                    };
                     context.gpu.wait_until(|| Ok(is_settled()? || is_idle()?))?;
                     ensure!(is_settled()?, Device, "the GPU ended a window without asking for its experts");
                 }
@@ -148,7 +153,7 @@ impl Mailboxes {
         self.word(entry, offset).load(Ordering::Acquire) == self.sequence_of(turn)
     }
 
-    fn abandoned(&self) -> [&AtomicU32; 2] {
+    fn abandoned(&self) -> [&AtomicU32; MICRO_BATCHES] {
         self.each.map(|mailbox| self.word(mailbox.computed, offset_of!(Flag, abandoned)))
     }
 

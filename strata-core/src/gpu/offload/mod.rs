@@ -5,6 +5,7 @@
 
 pub mod card;
 mod chunk;
+mod cpu;
 mod mailbox;
 mod pinned;
 mod staging;
@@ -19,6 +20,7 @@ pub use self::mailbox::Turn;
 use self::mailbox::{Mailboxes, WATCHDOG_LIMIT};
 use self::pinned::{PinnedRam, Pinner};
 pub use self::staging::StagingBuffers;
+pub use self::window::RunningWindow;
 use self::window::WindowScratch;
 use super::Context;
 use super::args::WINDOW;
@@ -29,7 +31,7 @@ use super::weights::Uploader;
 use crate::Result;
 use crate::backend::{Counters, Pass, Stage};
 use crate::config::Settings;
-use crate::experts::{ExpertStore, Load, PcieShare, Profile, RamMode, Route, SwapCopy, VramTier};
+use crate::experts::{ExpertStore, Load, PcieShare, Profile, RamMode, SwapCopy, VramTier};
 use crate::pool::Pool;
 
 /// What is kept while VRAM is released.
@@ -55,8 +57,6 @@ pub struct ExpertOffload {
     cached: Vec<Ptr<u8>>,
     scratch: WindowScratch,
     streamer: PrefillStreamer,
-    /// The CPU's share of the current layer.
-    routes: Vec<Route>,
     pass_start: Instant,
     /// Whether the last window took longer than a graph may under a watchdog, as it does when the disk is slow.
     is_slow: bool,
@@ -116,7 +116,6 @@ impl ExpertOffload {
             cached,
             scratch: WindowScratch::default(),
             streamer,
-            routes: Vec::new(),
             pass_start: Instant::now(),
             is_slow: false,
             has_learned: false,

@@ -1,15 +1,17 @@
 //! Serves a running decode window: places each layer's experts, and has the CPU and any further cards compute theirs.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::card::ExpertCard;
-use super::mailbox::{Mailboxes, WATCHDOG_LIMIT};
+use super::cpu::CpuWork;
+use super::mailbox::WATCHDOG_LIMIT;
 use super::{ExpertOffload, Turn};
 use crate::Result;
 use crate::experts::{ExpertCompute, GpuTimes, Job, Load, Place, Route, Routed};
 use crate::gpu::Context;
 use crate::gpu::args::{ExpertGroup, MOST_DELAY_NS, Mailbox, SLOT_UNIT};
-use crate::gpu::micro_batch::Part;
+use crate::gpu::micro_batch::{MICRO_BATCHES, Part};
 use crate::gpu::pointer::Ptr;
 use crate::quant::arithmetic::Summation;
 
@@ -21,7 +23,23 @@ pub struct WindowScratch {
     places: Vec<Place>,
     /// When the latest fetches that have been reported ended, by the GPU's clock.
     fetches_ended: u32,
+    /// The turns that wait for the CPU or a further card, each with the CPU's number of experts.
+    waiting: VecDeque<(Turn, usize)>,
+    /// The CPU's share of each micro-batch's latest turn.
+    routes: [Vec<Route>; MICRO_BATCHES],
 }
+
+/// A window whose first part has been launched.
+pub struct RunningWindow<'a> {
+    pub rows: usize,
+    pub micro_batches: usize,
+    /// Its expert layers in order.
+    pub layers: &'a [usize],
+    pub launch: &'a dyn Fn(Part) -> Result<()>,
+}
+
+/// The turns that each micro-batch has had its plan for.
+type Planned = [usize; MICRO_BATCHES];
 
 impl ExpertOffload {
     /// All null if nothing can miss.
@@ -51,67 +69,63 @@ impl ExpertOffload {
         !self.gives_up_soon(context) || can_abandon && !self.is_slow
     }
 
-    /// Whether two micro-batches can be served at once. While the host reads the disk for one, the other would wait.
-    pub fn serves_two(&self) -> bool {
+    /// Whether micro-batches can be served side by side. While the host reads the disk for one, the others would wait.
+    pub fn serves_several(&self) -> bool {
         !self.holds_all() && self.staging.is_none()
     }
 
-    /// Answers a window that has been launched whole, until it ends or is abandoned.
-    pub fn serve(
-        &mut self,
-        context: &Context,
-        cpu: &mut dyn ExpertCompute,
-        layers: &[usize],
-        rows: usize,
-    ) -> Result<()> {
-        for (number, &layer) in (1..).zip(layers) {
-            if self.holds_all() || self.gives_up(context) {
-                break;
-            }
-            let turn = Turn { micro_batch: 0, number, layer, rows };
-            self.plan(context, turn)?;
-            self.compute(context, cpu, turn)?;
+    /// Answers a window, and launches its later micro-batches, until it ends or is abandoned.
+    pub fn serve(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, window: &RunningWindow) -> Result<()> {
+        if self.holds_all() {
+            return Ok(());
+        }
+        let mut planned = Planned::default();
+        while planned[window.micro_batches - 1] < window.layers.len() && !self.gives_up(context) {
+            self.mailboxes.wait(context, || Ok(self.next_turn(context, window, planned)?.is_some()))?;
+            let mut plan_next = |this: &mut Self| this.plan_next(context, window, &mut planned);
+            plan_next(self)?;
+            // A further card takes one turn at a time.
+            self.compute(context, cpu, |this| if this.cards.is_empty() { plan_next(this) } else { Ok(()) })?;
+        }
+        // A pass without expert layers has no turns by which to keep its parts apart.
+        for part in Part::each(window.micro_batches).skip(1).filter(|_| window.layers.is_empty()) {
+            context.stream_of(part.micro_batch() - 1).synchronize()?;
+            (window.launch)(part)?;
         }
         Ok(())
     }
 
-    /// The same for two micro-batches, of which the first has been launched.
+    /// A turn that has been posted and may go on.
     ///
-    /// The second may go on towards a layer's experts only once the first has got there, and so has stored what the
-    /// second reads on the way. Where both are ready the first goes ahead, which keeps their waits apart.
-    pub fn serve_two(
-        &mut self,
-        context: &Context,
-        cpu: &mut dyn ExpertCompute,
-        layers: &[usize],
-        rows: [usize; 2],
-        launch_second: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let mut launch_second = Some(launch_second);
-        let mut served = [0; 2];
-        while served[1] < layers.len() && !self.gives_up(context) {
-            let next = |micro_batch: usize| {
-                let layer = *layers.get(served[micro_batch])?;
-                let turn = Turn { micro_batch, number: served[micro_batch] as u32 + 1, layer, rows: rows[micro_batch] };
-                self.mailboxes.is_posted(turn).then_some(turn)
+    /// A micro-batch may go on towards a layer's experts only once the one before has got there, and so has stored what
+    /// it reads on the way. Of several that are ready the earliest goes ahead, which keeps their waits apart.
+    fn next_turn(&self, context: &Context, window: &RunningWindow, planned: Planned) -> Result<Option<Turn>> {
+        for part in Part::each(window.micro_batches) {
+            let micro_batch = part.micro_batch();
+            let done = planned[micro_batch];
+            let Some(&layer) = window.layers.get(done) else { continue };
+            let turn = Turn { micro_batch, number: done as u32 + 1, layer, rows: part.rows(window.rows).len() };
+            let may_follow = |earlier: usize| match done + 1 == window.layers.len() {
+                true => Ok(planned[earlier] > done && context.stream_of(earlier).is_idle()?),
+                false => Ok::<_, crate::Error>(planned[earlier] > done + 1),
             };
-            let ready = || -> Result<_> {
-                let second = next(1).filter(|_| served[0] >= layers.len().min(served[1] + 2));
-                let is_last = served[1] + 1 == layers.len();
-                Ok(next(0).or(if second.is_some() && is_last && !context.stream.is_idle()? { None } else { second }))
-            };
-            self.mailboxes.wait(context, || Ok(ready()?.is_some()))?;
-            let Some(turn) = ready()? else { continue };
-            self.plan(context, turn)?;
-            launch_second.take().map_or(Ok(()), |launch| launch())?;
-            self.compute(context, cpu, turn)?;
-            served[turn.micro_batch] += 1;
+            if self.mailboxes.is_posted(turn) && micro_batch.checked_sub(1).map_or(Ok(true), may_follow)? {
+                return Ok(Some(turn));
+            }
         }
-        // A pass without expert layers has no turns by which to keep the two apart.
-        match launch_second.filter(|_| layers.is_empty()) {
-            Some(launch) => context.stream.synchronize().and_then(|()| launch()),
-            None => Ok(()),
-        }
+        Ok(None)
+    }
+
+    /// Plans a turn if one is ready. A micro-batch's first turn starts the next micro-batch.
+    fn plan_next(&mut self, context: &Context, window: &RunningWindow, planned: &mut Planned) -> Result<()> {
+        // An abandoned micro-batch posts without waiting for the CPU.
+        let Some(turn) = self.next_turn(context, window, *planned)?.filter(|_| !self.is_abandoned()) else {
+            return Ok(());
+        };
+        self.plan(context, turn)?;
+        planned[turn.micro_batch] += 1;
+        let next = Part::each(window.micro_batches).nth(turn.micro_batch + 1);
+        next.filter(|_| turn.number == 1).map_or(Ok(()), window.launch)
     }
 
     /// A watchdog times the whole graph, so many short waits are as bad as a long one.
@@ -126,11 +140,12 @@ impl ExpertOffload {
 
     /// Waits for a layer's routing, and tells the GPU where its experts are.
     pub fn plan(&mut self, context: &Context, turn: Turn) -> Result<()> {
-        self.routes.clear();
         if !self.mailboxes.receive_groups(context, turn, &mut self.scratch.groups)? {
             return Ok(());
         }
-        let WindowScratch { groups, routed, places, .. } = &mut self.scratch;
+        let WindowScratch { groups, routed, places, waiting, routes, .. } = &mut self.scratch;
+        let routes = &mut routes[turn.micro_batch];
+        routes.clear();
         routed.clear();
         routed.extend(groups.iter().map(|group| Routed { expert: group.expert, rows: group.rows.count_ones() }));
         places.resize(routed.len(), Place::Cpu);
@@ -151,8 +166,8 @@ impl ExpertOffload {
                 }
                 Place::Cpu => {
                     let inputs = (0..turn.rows).filter(|row| group.rows >> row & 1 == 1);
-                    let routes = inputs.zip(group.first_output as usize..);
-                    self.routes.extend(routes.map(|(input, output)| Route { expert, input, output }));
+                    let pairs = inputs.zip(group.first_output as usize..);
+                    routes.extend(pairs.map(|(input, output)| Route { expert, input, output }));
                     (Ptr::NULL, 0)
                 }
             };
@@ -164,6 +179,9 @@ impl ExpertOffload {
             Ptr::NULL,
             delay.as_nanos().min(MOST_DELAY_NS as u128) as u32,
         );
+        if !routes.is_empty() || self.cards.iter().any(ExpertCard::has_work) {
+            waiting.push_back((turn, places.iter().filter(|&&place| place == Place::Cpu).count()));
+        }
         if turn.number > 1 {
             self.take_report(turn.micro_batch);
         }
@@ -176,7 +194,7 @@ impl ExpertOffload {
         let between = |start: u32, end: u32| Duration::from_nanos((end.wrapping_sub(start) as i32).max(0) as u64);
         let mut first_part = between(report.began, report.ended);
         if report.count > 0 {
-            // Until the other micro-batch's fetches had ended, PCIe was not these ones' alone.
+            // Until another micro-batch's fetches had ended, PCIe was not these ones' alone.
             let earlier = std::mem::replace(&mut self.scratch.fetches_ended, report.ended);
             first_part = first_part.min(Duration::from_nanos(report.ended.wrapping_sub(earlier).into()));
         }
@@ -184,42 +202,59 @@ impl ExpertOffload {
         self.store.pcie.measure_gpu(GpuTimes { fetches: report.count as usize, first_part, second_part });
     }
 
-    /// Computes the experts that the plan gave the CPU and the further cards, all at once.
-    pub fn compute(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, turn: Turn) -> Result<()> {
-        let start = Instant::now();
-        let has_work = !self.routes.is_empty() || self.cards.iter().any(ExpertCard::has_work);
-        if !has_work || !self.mailboxes.await_inputs(context, turn)? {
-            return self.cards.iter_mut().try_for_each(ExpertCard::await_outputs);
+    /// Computes the experts that plans have given the CPU and the further cards. `attend` may make more plans meanwhile.
+    pub fn compute(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        mut attend: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        while let Some((turn, experts)) = self.scratch.waiting.pop_front() {
+            let start = Instant::now();
+            if !self.mailboxes.await_inputs(context, turn)? {
+                self.cards.iter_mut().try_for_each(ExpertCard::await_outputs)?;
+                continue;
+            }
+            let mailbox = &self.mailboxes.each[turn.micro_batch];
+            for card in &self.cards {
+                card.start(&context.declared.expert_layers[turn.layer], mailbox, turn.rows)?;
+            }
+            if experts > 0 {
+                self.compute_routes(context, cpu, turn, &mut attend)?;
+            }
+            let cpu_time = start.elapsed();
+            self.cards.iter_mut().try_for_each(ExpertCard::await_outputs)?;
+            self.mailboxes.announce_outputs(turn);
+            let waiting = self.scratch.waiting.iter().map(|&(_, experts)| experts).sum();
+            self.store.pcie.measure_cpu(experts, cpu_time, waiting);
         }
-        for card in &self.cards {
-            card.start(&context.declared.expert_layers[turn.layer], &self.mailboxes.each[turn.micro_batch], turn.rows)?;
-        }
-        if !self.routes.is_empty() {
-            self.compute_routes(context, cpu, turn)?;
-        }
-        let cpu_time = start.elapsed();
-        self.cards.iter_mut().try_for_each(ExpertCard::await_outputs)?;
-        self.mailboxes.announce_outputs(turn);
-        let experts = self.scratch.places.iter().filter(|&&place| place == Place::Cpu).count();
-        self.store.pcie.measure_cpu(experts, cpu_time);
         Ok(())
     }
 
-    /// Has `cpu` compute `routes`, from a mailbox's inputs to its outputs.
-    fn compute_routes(&mut self, context: &Context, cpu: &mut dyn ExpertCompute, turn: Turn) -> Result<()> {
-        let outputs = self.routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
-        let width = self.store.ram[turn.layer].layout.columns;
-        let Mailboxes { memory, each, .. } = &self.mailboxes;
-        let mailbox = each[turn.micro_batch];
-        let mut job = Job {
-            // SAFETY: the GPU does not touch the outputs until it is told that they are computed.
-            out: unsafe { memory.slice_mut(mailbox.outputs, outputs * width) },
+    /// Has `cpu` compute a turn's routes, from its mailbox's inputs to its outputs.
+    fn compute_routes(
+        &mut self,
+        context: &Context,
+        cpu: &mut dyn ExpertCompute,
+        Turn { micro_batch, layer, rows, .. }: Turn,
+        attend: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let routes = std::mem::take(&mut self.scratch.routes[micro_batch]);
+        let outputs = routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
+        let width = self.store.ram[layer].layout.columns;
+        let memory = &self.mailboxes.memory;
+        let mailbox = self.mailboxes.each[micro_batch];
+        let job = Job {
+            // SAFETY: the memory outlives the job. The GPU does not touch the outputs until it is told that they are computed.
+            out: unsafe { &mut *memory.host(mailbox.outputs, outputs * width) },
             // SAFETY: it has sent the inputs, and leaves them alone for as long.
-            x: unsafe { memory.slice(mailbox.inputs, turn.rows * width) },
-            activation: context.declared.expert_layers[turn.layer].activation,
+            x: unsafe { &*memory.host(mailbox.inputs, rows * width) },
+            activation: context.declared.expert_layers[layer].activation,
             summation: Summation::BySpan,
         };
-        self.store.compute_misses(cpu, turn.layer, &mut job, &self.routes, false)
+        let computed = self.compute_on_cpu(cpu, CpuWork { layer, job, routes: &routes, is_chunk: false }, attend);
+        self.scratch.routes[micro_batch] = routes;
+        computed
     }
 
     /// Ends every wait of the GPU's, until [`Self::recover`].
@@ -234,6 +269,7 @@ impl ExpertOffload {
     /// Returns to a known state after a pass that has failed or was abandoned.
     pub fn recover(&mut self, context: &Context) -> Result<()> {
         self.abandon();
+        self.scratch.waiting.clear();
         self.drain(context)?;
         for Load { layer, expert, offset, .. } in self.store.take_unfinished_fetches() {
             // SAFETY: RAM holds every expert, so none moves.

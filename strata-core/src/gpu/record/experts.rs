@@ -122,7 +122,7 @@ impl Recorder<'_> {
         self.ffn_launcher().expert_ffns(Jobs { dense: shared, routed: Some((part, most_groups)) }, fetched_bytes, x)?;
         if is_stepped {
             self.stream.flush()?;
-            self.offload.compute(context, self.cpu, turn)?;
+            self.offload.compute(context, self.cpu, |_| Ok(()))?;
         }
         self.combine(&args)
     }

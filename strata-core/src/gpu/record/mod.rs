@@ -347,7 +347,7 @@ impl Ops for Recorder<'_> {
 
     fn head(&mut self, x: Buffer, head: &Head) -> Result<()> {
         self.enter("the head", None)?;
-        if matches!(self.pass_context.part, Part::First | Part::Second) {
+        if matches!(self.pass_context.part, Part::MicroBatch { .. }) {
             self.recorded.head = Some((x, *head));
             return Ok(());
         }
