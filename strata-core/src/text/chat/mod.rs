@@ -11,6 +11,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod trials;
+mod variables;
 
 use std::collections::HashSet;
 

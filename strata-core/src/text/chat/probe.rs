@@ -1,6 +1,6 @@
 //! Finds what a template would leave out of a chat, by rendering a copy in which every text is a numbered label.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Value, json};
 
@@ -67,7 +67,7 @@ impl Probe {
             tool["function"]["name"] = probe.label(Kind::Tools, 0);
             probe.inputs.tools.push(tool);
         }
-        chat.messages.iter().for_each(|message| probe.add(message));
+        without_repeats(&chat.messages).flatten().for_each(|message| probe.add(message));
         probe
     }
 
@@ -144,5 +144,40 @@ impl Probe {
             _ => !places.contains_key(number),
         };
         (0..self.labels.len()).find(is_missing).map(|number| self.labels[number])
+    }
+}
+
+/// Each of the assistant's messages with those up to its next, but for the turns that would show nothing new: those
+/// before the last two that have an earlier one's form, and that end in the role that they follow.
+fn without_repeats(messages: &[Message]) -> impl Iterator<Item = &[Message]> {
+    let turns = Vec::from_iter(messages.chunk_by(|_, next| next.role() != "assistant"));
+    let recent = turns.len().saturating_sub(2);
+    let mut seen = HashSet::new();
+    let mut last_role = "";
+    turns.into_iter().enumerate().filter_map(move |(index, turn)| {
+        let before = std::mem::replace(&mut last_role, turn.last()?.role());
+        let is_new = seen.insert((before, Vec::from_iter(turn.iter().map(form))));
+        (is_new || index >= recent || before != last_role).then_some(turn)
+    })
+}
+
+/// A message's role, its number of calls, and its fields that are not empty.
+fn form(message: &Message) -> (&str, usize, Vec<&String>) {
+    let filled = message.fields.as_object().into_iter().flatten().filter(|(_, value)| *value != "");
+    (message.role(), message.calls().len(), filled.map(|(key, _)| key).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_chat_is_probed_by_one_turn_of_each_form() {
+        let mut roles = [&["user"][..], &["assistant", "tool"].repeat(500)].concat();
+        roles.insert(501, "system");
+        let message = |(index, role)| Message { index, fields: json!({"role": role, "content": "a"}) };
+        let chat = Inputs { messages: roles.into_iter().enumerate().map(message).collect(), tools: Vec::new() };
+        let probed = Vec::from_iter(Probe::new(&chat).inputs.messages.iter().map(|message| message.index));
+        assert_eq!(probed, [0, 1, 2, 3, 4, 499, 500, 501, 502, 503, 998, 999, 1000, 1001]);
     }
 }

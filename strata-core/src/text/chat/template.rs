@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::escape::{self, Unescaped};
 use super::fallback::{Fallback, Inputs};
 use super::jinja::{Program, TOO_MUCH_WORK};
 use super::message::{Message, rename_calls, tool_json};
 use super::probe::Probe;
+use super::variables::{self, Variables};
 use super::{Chat, Prompt, prefill, trials};
 use crate::chat::{self, NextTurn, Role, ToolChoice, order_results};
 use crate::error::{ensure, error};
@@ -18,8 +19,6 @@ use crate::text::format::{Opening, ReplyFormat};
 use crate::text::tokenizer::LeadingSpace;
 use crate::text::{Cancellation, ScopeId, TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Tokenizer};
 use crate::{Error, ErrorKind, Result};
-
-type Variables = Map<String, Value>;
 
 pub struct Template {
     source: String,
@@ -95,7 +94,7 @@ impl Template {
         ensure!(!chat.messages.is_empty(), InvalidInput, "messages is empty; a chat needs at least one");
         let (history, begun) = prefill::split(&chat.messages, chat.next_turn)?;
         let inputs = inputs(history, chat, tokenizer, cancellation)?;
-        let variables = self.variables(chat, tokenizer);
+        let variables = variables::of(chat, &self.source, tokenizer);
         let always = self.always(tokenizer);
         let fallbacks = Probe::new(&inputs).fallbacks(always.clone(), &self.after_refusal, |probe, fallbacks| {
             self.attempt(probe, fallbacks, &variables, format, cancellation)
@@ -145,7 +144,7 @@ impl Template {
 
     fn always(&self, tokenizer: &Tokenizer) -> &BTreeSet<Fallback> {
         self.always.get_or_init(|| {
-            let variables = self.variables(&Chat::default(), tokenizer);
+            let variables = variables::of(&Chat::default(), &self.source, tokenizer);
             let found = trials::find(|sample, fallbacks| {
                 self.attempt(sample, fallbacks, &variables, tokenizer.format, &Cancellation::default())
             });
@@ -153,40 +152,6 @@ impl Template {
             let is_inline = self.source.contains("[THINK]") && !self.source.contains("reasoning_content");
             found.into_iter().flatten().chain(is_inline.then_some(Fallback::InlineReasoning)).collect()
         })
-    }
-
-    fn variables(&self, chat: &Chat, tokenizer: &Tokenizer) -> Variables {
-        let mut variables = chat.variables.clone();
-        if let Some(effort) = self.effort(chat, tokenizer.format) {
-            variables.insert("reasoning_effort".into(), effort.into());
-        }
-        if let Some(thinking) = chat.thinking.or(chat.is_thinking_off().then_some(false)) {
-            variables.insert("enable_thinking".into(), thinking.into());
-            // DeepSeek's and Granite's name for it.
-            if !self.source.contains("enable_thinking") {
-                variables.entry("thinking").or_insert(thinking.into());
-            }
-        }
-        variables.values_mut().for_each(|value| *value = escape::value(value, tokenizer.markers()));
-        variables.insert("add_generation_prompt".into(), (chat.next_turn != NextTurn::Unopened).into());
-        variables.extend(["bos_token", "eos_token"].map(|name| (name.into(), "".into())));
-        for &(name, token) in &tokenizer.named {
-            variables.insert(format!("{name}_token"), String::from_utf8_lossy(tokenizer.bytes(token)).into());
-        }
-        variables
-    }
-
-    /// The nearest effort that the template knows. Qwen's has `xhigh` for the highest, and gpt-oss always reasons.
-    fn effort<'a>(&self, chat: &'a Chat, format: &ReplyFormat) -> Option<&'a str> {
-        let knows_xhigh = self.source.contains("xhigh");
-        match chat.effort.as_deref() {
-            None | Some("none") if format.has_headers && chat.is_thinking_off() => Some("low"),
-            None | Some("none") => None,
-            Some("high" | "max") if knows_xhigh => Some("xhigh"),
-            Some("xhigh" | "max") if format.has_headers && !knows_xhigh => Some("high"),
-            Some("minimal") if knows_xhigh || format.has_headers => Some("low"),
-            effort => effort,
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::chat::{Message, Role, ToolChoice};
 use crate::text::families::HERMES;
 use crate::text::format::{CallLayout, CallSyntax, ReplyFormat, Tags};
-use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, keys, language, load, tools};
+use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, keys, language, load, sentence_piece_keys, tools};
 use crate::text::{Chat, Constraint, Language, Reply, Rules};
 
 fn allowed(language: &Language, reply: &mut Reply) -> Vec<u32> {
@@ -86,6 +86,17 @@ fn an_answer_fits_its_schema_also_after_reasoning() {
         let answer: Value =
             serde_json::from_str(&babble(&language, &question(seed % 2 == 0), &rules, seed).text).unwrap();
         assert!(answer["name"].as_str().unwrap().chars().count() <= 5 && answer["age"].as_u64().unwrap() <= 9);
+    }
+}
+
+#[test]
+fn sentence_piece_s_bytes_and_spaces_are_held_to_a_regex() {
+    let language = load(&sentence_piece_keys("<s>{{ messages[0].content }}")).unwrap();
+    let pattern = "[ ü][ab éü]{2,6}";
+    let regex = regex_automata::meta::Regex::new(&format!("^{pattern}$")).unwrap();
+    for seed in 0..20 {
+        let text = babble(&language, &question(false), &constrained(Constraint::Regex(pattern.into())), seed).text;
+        assert!(regex.is_match(&text), "{text:?}");
     }
 }
 

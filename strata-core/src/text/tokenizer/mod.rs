@@ -133,7 +133,7 @@ impl Tokenizer {
         let path = gguf.path().display();
         let in_file = |error: crate::Error| error.about(&path);
         // Named first, as a file without a tokenizer lacks the other keys too.
-        let is_llama = gguf.require::<String>("tokenizer.ggml.model")? == "llama";
+        let scheme: String = gguf.require("tokenizer.ggml.model")?;
         let names: Vec<String> = gguf.require("tokenizer.ggml.tokens")?;
         let count = names.len();
         if let Some(id) = names.iter().position(|name| name.len() > MAX_NAME_BYTES) {
@@ -146,7 +146,7 @@ impl Tokenizer {
         // The oldest SentencePiece files leave out the usual ids.
         let special = |name: &str, usual: Option<u32>| {
             let key = format!("tokenizer.ggml.{name}_token_id");
-            let id: Option<u32> = gguf.get(&key)?.or(usual.filter(|_| is_llama));
+            let id: Option<u32> = gguf.get(&key)?.or(usual.filter(|_| scheme == "llama"));
             ensure!(id.is_none_or(|id| (id as usize) < count), File, "{path}: {key} is not one of the {count} tokens");
             Ok(id)
         };
@@ -187,7 +187,8 @@ impl Tokenizer {
         }
 
         // Templates search for the format's markers even where they are no tokens.
-        let of_format = format.markers().chain([format.result.open, format.result.close]).map(|name| (name, true));
+        let of_format = format.markers().chain([format.result.open, format.result.close]);
+        let of_format = of_format.filter(|name| markers::is_marker(name)).map(|name| (name, true));
         let added = (0..).zip(&names).zip(&kinds).filter_map(|((id, name), kind)| match kind {
             Kind::Control => Some((name.as_str(), format.markers().any(|marker| marker == name))),
             Kind::Marker => Some((name.as_str(), !ends.contains(&id))),
@@ -203,7 +204,8 @@ impl Tokenizer {
             markers: Markers::new(markers).map_err(in_file)?,
             bos,
             named: named.into_iter().filter_map(|(name, id)| Some((name, id?))).collect(),
-            add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(model.adds_bos),
+            // As in llama.cpp, Gemma 4 gets it whatever its file says.
+            add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(model.adds_bos) || scheme == "gemma4",
             longest_token: offsets.windows(2).map(|pair| pair[1] - pair[0]).fold(1, usize::max),
             bytes,
             offsets,

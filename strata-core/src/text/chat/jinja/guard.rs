@@ -2,7 +2,10 @@
 //!
 //! MiniJinja has no hook for its operators, so each check is a call of a test or a filter that is registered here.
 
+use std::collections::HashSet;
+
 use minijinja::machinery::{Instruction, Instructions};
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::cost::{self, CHEAP_FILTERS, CHEAP_TESTS};
@@ -13,14 +16,18 @@ use crate::text::Cancellation;
 const CHARGE_VALUE: &str = "strata_charge_value";
 const CHARGE_OBJECT: &str = "strata_charge_object";
 const CHARGE_TEXT: &str = "strata_charge_text";
+const CHARGE_SEARCH: &str = "strata_charge_search";
 const CHARGE_CALL: &str = "strata_charge_call";
 const CHECK_STORABLE: &str = "strata_check_storable";
 const IS_OBJECT: &str = "strata_is_object";
 const NEEDS_TEXT: &str = "strata_needs_text";
 const PERCENT_FORMAT: &str = "strata_percent_format";
 const BOUNDED: &str = "strata_bounded";
-/// Has a test or a filter looked up by its name, as the template's own take the numbered places.
+/// Has a test or a filter looked up by its name each time. MiniJinja remembers those that have a number below the limit.
 const BY_NAME: u8 = u8::MAX;
+const NUMBERED_TESTS: usize = 50;
+/// A constant of up to so many bytes costs no more to read than its instruction has paid.
+const SHORT_BYTES: usize = 64;
 
 pub fn register(environment: &mut Environment, cancellation: &Cancellation) {
     let mut add_charge = |name: &'static str, applies: fn(&Value) -> bool| {
@@ -37,6 +44,7 @@ pub fn register(environment: &mut Environment, cancellation: &Cancellation) {
     };
     add_charge(CHARGE_VALUE, |_| true);
     add_charge(CHARGE_OBJECT, is_object);
+    add_charge(CHARGE_SEARCH, |value| value.kind() != ValueKind::Map);
     add_charge(CHARGE_TEXT, |value| value.as_str().is_some());
     environment.add_test(CHARGE_CALL, |state: &State, operands: &Value, name: &str| {
         let mut operands = operands.try_iter()?;
@@ -74,9 +82,13 @@ pub fn insert<'source>(original: &Instructions<'source>) -> Instructions<'source
     // For each original instruction, where its checks start, and where it is itself.
     let mut starts = Vec::new();
     let mut places = Vec::new();
-    for instruction in (0..).map_while(|index| original.get(index)) {
+    let originals = || (0..).map_while(|index| original.get(index));
+    let targets: HashSet<u32> = originals().filter_map(|instruction| jump_target(&mut instruction.clone()).copied()).collect();
+    let mut previous = None;
+    for (index, instruction) in (0..).zip(originals()) {
         starts.push(guarded.0.len() as u32);
-        guarded.check_operands(instruction);
+        let on_top = previous.replace(instruction).filter(|_| !targets.contains(&index));
+        guarded.check_operands(instruction, on_top.is_some_and(loads_short_text));
         places.push(guarded.0.len());
         guarded.0.push(instruction.clone());
         guarded.bound_result(instruction);
@@ -88,10 +100,19 @@ pub fn insert<'source>(original: &Instructions<'source>) -> Instructions<'source
         }
     }
     let mut instructions = Instructions::new(original.name(), original.source());
-    for instruction in guarded.0 {
+    let mut tests = Vec::new();
+    for mut instruction in guarded.0 {
+        if let Instruction::PerformTest(name, _, number) = &mut instruction {
+            tests.extend(Some(*name).filter(|name| tests.len() < NUMBERED_TESTS && !tests.contains(name)));
+            *number = tests.iter().position(|test| test == name).map_or(BY_NAME, |place| place as u8);
+        }
         instructions.add(instruction);
     }
     instructions
+}
+
+fn loads_short_text(instruction: &Instruction) -> bool {
+    matches!(instruction, Instruction::LoadConst(value) if value.as_str().is_some_and(|text| text.len() <= SHORT_BYTES))
 }
 
 fn jump_target<'a>(instruction: &'a mut Instruction) -> Option<&'a mut u32> {
@@ -107,12 +128,14 @@ fn jump_target<'a>(instruction: &'a mut Instruction) -> Option<&'a mut u32> {
 struct Guarded<'source>(Vec<Instruction<'source>>);
 
 impl Guarded<'_> {
-    fn check_operands(&mut self, instruction: &Instruction) {
+    fn check_operands(&mut self, instruction: &Instruction, has_short_text_on_top: bool) {
         use Instruction::*;
         match *instruction {
+            Eq | Ne | GetItem if has_short_text_on_top => {}
             // A comparison reads no more than its smaller side.
             Eq | Ne | Gt | Gte | Lt | Lte => self.test_top(CHARGE_VALUE),
-            In | CompareAndPreserve(_) => self.test_top_two(CHARGE_VALUE, CHARGE_VALUE),
+            In => self.test_top_two(CHARGE_SEARCH, CHARGE_VALUE),
+            CompareAndPreserve(_) => self.test_top_two(CHARGE_VALUE, CHARGE_VALUE),
             GetItem => self.test_top_two(CHARGE_VALUE, CHARGE_TEXT),
             StringConcat => (0..2).for_each(|_| self.swap_in_text()),
             Rem => {

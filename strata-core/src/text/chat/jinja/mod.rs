@@ -32,7 +32,10 @@ const NAME: &str = "chat";
 /// Real templates have up to 40 KB.
 const MAX_SOURCE_BYTES: usize = 128 << 10;
 /// A unit pays for one instruction or 64 bytes of data, so this also bounds memory. A message takes a few hundred.
-const MAX_FUEL: u64 = 8 << 20;
+const FUEL: u64 = 8 << 20;
+/// At each message, the templates of gpt-oss and Gemma 4 go through the others. A long chat gets fuel for that.
+const FUEL_PER_PAIR: u64 = 8;
+const MAX_FUEL: u64 = 32 << 20;
 pub(super) const TOO_MUCH_WORK: &str = "rendering this chat takes more work than the limit";
 
 pub(super) struct Program(Environment<'static>);
@@ -45,7 +48,7 @@ impl Program {
         let source = source::rewrite(source, syntax.clone())?;
         let mut environment = Environment::new();
         environment.set_syntax(syntax);
-        environment.set_fuel(Some(MAX_FUEL));
+        environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(methods::call);
         environment.set_formatter(write);
         filters::register(&mut environment);
@@ -57,12 +60,14 @@ impl Program {
 
     pub fn render<'a>(
         &self,
-        messages: impl Iterator<Item = &'a serde_json::Value> + Send,
+        messages: impl ExactSizeIterator<Item = &'a serde_json::Value> + Send,
         variables: impl Iterator<Item = (&'a str, &'a serde_json::Value)> + Send,
         cancellation: &Cancellation,
     ) -> Result<String> {
         cancellation.check()?;
         let mut environment = self.0.clone();
+        let pairs = (messages.len() as u64).pow(2);
+        environment.set_fuel(Some(MAX_FUEL.min(FUEL + FUEL_PER_PAIR * pairs)));
         guard::register(&mut environment, cancellation);
         let rendered = with_large_stack(|| {
             let variables = variables.map(|(name, value)| (name, size::from_json(value)));

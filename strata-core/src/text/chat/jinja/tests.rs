@@ -208,3 +208,13 @@ fn a_list_can_grow_by_one_for_each_of_a_thousand_long_messages() {
     let rendered = Program::compile(source).unwrap().render(messages.iter(), [].into_iter(), &Cancellation::default());
     assert_eq!(rendered.unwrap(), "1000");
 }
+
+#[test]
+fn a_long_chat_has_fuel_to_go_through_its_messages_for_each_one() {
+    let source = "{% for m in messages %}{% set line = 'a' * 400 * messages | length %}{% endfor %}done";
+    let render = |source: &str, count| {
+        Program::compile(source)?.render(vec![json!({}); count].iter(), [].into_iter(), &Cancellation::default())
+    };
+    assert_eq!(render(source, 1200).unwrap(), "done");
+    assert_eq!(render(source, 9000).unwrap_err().to_string(), TOO_MUCH_WORK);
+}
