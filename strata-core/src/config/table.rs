@@ -189,7 +189,7 @@ settings! {
     /// A table of the fastest tiles for the matmuls of prefill, or a folder of tables, as `strata-setup tune gemm`
     /// writes them.
     gemm_tuning: Option<PathBuf> = "", Location, Same;
-    /// The share of the experts outside VRAM that the CPU computes in a short prefill. `auto` has it finish when the
+    /// The share of the experts outside VRAM that the CPU computes during prefill. `auto` has it finish when the
     /// PCIe transfers do.
     prefill_cpu_share: Option<f32> = "auto", Auto(Real(0.0..=1.0)), Same;
     /// A prompt of up to this many new tokens is prefilled with the decode kernels.

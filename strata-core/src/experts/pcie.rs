@@ -151,9 +151,9 @@ impl PcieShare {
     }
 
     /// The CPU has just ended some experts, and `waiting` more are queued.
-    pub fn measure_cpu(&mut self, experts: usize, time: Duration, waiting: usize) {
+    pub fn measure_cpu(&mut self, experts: usize, time: Duration, waiting: usize, now: Instant) {
         self.cpu.measure(experts, time);
-        self.cpu_free_at = Instant::now();
-        self.enqueue_on_cpu(waiting, self.cpu_free_at);
+        self.cpu_free_at = now;
+        self.enqueue_on_cpu(waiting, now);
     }
 }

@@ -1,5 +1,6 @@
 //! Who computes the missed experts of a prefill chunk, so that PCIe and the CPU are both busy throughout.
 
+use super::pcie::PcieShare;
 use super::store::{ExpertStore, HeldRam};
 
 /// What each row after the first adds to the CPU's time for an expert.
@@ -32,6 +33,27 @@ impl PrefillBalance {
     pub fn measure_ahead(&mut self, pcie_was_idle: bool) {
         self.ahead = (self.ahead * if pcie_was_idle { AHEAD_STEP } else { AHEAD_STEP.recip() }).clamp(0.05, 1.0);
     }
+
+    /// Shares the misses of a layer in which `rows[e]` rows use expert `e`. The CPU takes those with the fewest.
+    pub fn share(&self, mut misses: Vec<usize>, rows: &[u32], pcie: &PcieShare, cpu: CpuShare) -> SharedMisses {
+        misses.sort_by_key(|&expert| rows[expert]);
+        let share = pcie.share();
+        let mut cpu_time = 0.0;
+        let mut routes = 0;
+        let takes = |&(taken, &expert): &(usize, &usize)| {
+            cpu_time += share * self.cpu_cost * (1.0 + COST_OF_A_ROW * (rows[expert] - 1) as f32);
+            routes += rows[expert] as usize;
+            let is_due = match cpu.fixed {
+                Some(fixed) => taken < (fixed * misses.len() as f32) as usize,
+                None => cpu_time <= (1.0 - share) * (misses.len() - taken) as f32,
+            };
+            is_due && routes <= cpu.most_routes
+        };
+        let on_cpu = misses.iter().enumerate().take_while(takes).count();
+        let mut over_pcie = misses.split_off(on_cpu);
+        over_pcie.sort_unstable();
+        SharedMisses { on_cpu: misses, over_pcie }
+    }
 }
 
 /// How much the CPU may take.
@@ -61,25 +83,36 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
         misses.sort_unstable();
         misses
     }
+}
 
-    /// Shares the misses of a layer in which `rows[e]` rows use expert `e`. The CPU takes those with the fewest.
-    pub fn share_chunk(&self, mut misses: Vec<usize>, rows: &[u32], cpu: CpuShare) -> SharedMisses {
-        misses.sort_by_key(|&expert| rows[expert]);
-        let share = self.pcie.share();
-        let mut cpu_time = 0.0;
-        let mut routes = 0;
-        let takes = |&(taken, &expert): &(usize, &usize)| {
-            cpu_time += share * self.prefill.cpu_cost * (1.0 + COST_OF_A_ROW * (rows[expert] - 1) as f32);
-            routes += rows[expert] as usize;
-            let is_due = match cpu.fixed {
-                Some(fixed) => taken < (fixed * misses.len() as f32) as usize,
-                None => cpu_time <= (1.0 - share) * (misses.len() - taken) as f32,
-            };
-            is_due && routes <= cpu.most_routes
-        };
-        let on_cpu = misses.iter().enumerate().take_while(takes).count();
-        let mut over_pcie = misses.split_off(on_cpu);
-        over_pcie.sort_unstable();
-        SharedMisses { on_cpu: misses, over_pcie }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROWS: [u32; 8] = [9, 1, 40, 1, 5, 1, 2, 17];
+    const FREE: CpuShare = CpuShare { fixed: None, most_routes: usize::MAX };
+
+    /// With a CPU that takes as long for an expert's first row as PCIe takes for the expert.
+    fn on_cpu(balance: &PrefillBalance, cpu: CpuShare) -> Vec<usize> {
+        let shared = balance.share(Vec::from_iter(0..ROWS.len()), &ROWS, &PcieShare::new(5e9, 1, 1 << 20), cpu);
+        assert!(shared.over_pcie.iter().copied().eq((0..ROWS.len()).filter(|expert| !shared.on_cpu.contains(expert))));
+        shared.on_cpu
+    }
+
+    #[test]
+    fn the_cpu_takes_the_experts_with_the_fewest_rows() {
+        let balance = PrefillBalance::default();
+        assert_eq!(on_cpu(&balance, FREE), [1, 3, 5, 6]);
+        assert_eq!(on_cpu(&balance, CpuShare { most_routes: 2, ..FREE }), [1, 3]);
+        assert_eq!(on_cpu(&balance, CpuShare { fixed: Some(0.75), ..FREE }), [1, 3, 5, 6, 4, 0]);
+    }
+
+    #[test]
+    fn a_late_cpu_gets_less_and_an_early_one_more() {
+        for (was_late, experts) in [(true, 1), (false, 6)] {
+            let mut balance = PrefillBalance::default();
+            (0..100).for_each(|_| balance.measure_cpu(was_late));
+            assert_eq!(on_cpu(&balance, FREE).len(), experts);
+        }
     }
 }

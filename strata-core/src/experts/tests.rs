@@ -199,15 +199,28 @@ fn misses_are_shared_in_whole_experts_so_that_the_layer_ends_soonest() {
         for _ in 0..10_000 {
             controller.measure_gpu(GpuTimes { fetches: 2, first_part: micros(70), second_part: micros(20) });
             controller.measure_gpu(GpuTimes { fetches: 0, first_part: micros(15), second_part: micros(20) });
-            controller.measure_cpu(1, micros(cpu), 0);
+            controller.measure_cpu(1, micros(cpu), 0, now);
         }
-        controller.measure_cpu(5, Duration::from_secs(1), 0);
+        controller.measure_cpu(5, Duration::from_secs(1), 0, now);
         assert_eq!([0, 1, 2, 3, 4, 5, 6].map(|misses| controller.fetches(misses, None, now)), best, "{cpu}");
     }
     // While PCIe is busy with the other micro-batch, fetches wait, and the CPU takes more.
     assert_eq!(controller.enqueue(3, now), Duration::ZERO);
     assert_eq!(controller.fetches(6, None, now), 0);
     assert!((micros(80)..micros(105)).contains(&controller.enqueue(1, now)));
+}
+
+#[test]
+fn pcie_takes_the_misses_while_the_cpu_has_a_backlog() {
+    let mut controller = PcieShare::new(25e9, 5, 1 << 20);
+    let now = Instant::now();
+    let usual = controller.fetches(6, None, now);
+    assert!(usual < 6);
+    controller.enqueue_on_cpu(20, now);
+    assert_eq!(controller.fetches(6, None, now), 6);
+    assert_eq!(controller.fetches(6, None, now + Duration::from_millis(1)), usual);
+    controller.measure_cpu(0, Duration::ZERO, 0, now);
+    assert_eq!(controller.fetches(6, None, now), usual);
 }
 
 #[test]

@@ -230,7 +230,7 @@ impl ExpertOffload {
         let (misses, unused): (Vec<_>, Vec<_>) = missing.into_iter().partition(|&expert| counts[expert] > 0);
         let most_routes = if chunk.cpu_may_help { streamer.tables.most_routes } else { 0 };
         let cpu_share = CpuShare { fixed: context.settings.prefill_cpu_share, most_routes };
-        let SharedMisses { on_cpu, over_pcie } = store.share_chunk(misses, &counts, cpu_share);
+        let SharedMisses { on_cpu, over_pcie } = store.prefill.share(misses, &counts, &store.pcie, cpu_share);
         streamer.push(ring, layer, &over_pcie, store.ram[layer].layout.bytes);
         if self.staging.is_some() {
             store.ram[layer].read_ahead(&mut store.files, over_pcie.iter().chain(&on_cpu).copied());

@@ -226,7 +226,7 @@ impl ExpertOffload {
             self.cards.iter_mut().try_for_each(ExpertCard::await_outputs)?;
             self.mailboxes.announce_outputs(turn);
             let waiting = self.scratch.waiting.iter().map(|&(_, experts)| experts).sum();
-            self.store.pcie.measure_cpu(experts, cpu_time, waiting);
+            self.store.pcie.measure_cpu(experts, cpu_time, waiting, Instant::now());
         }
         Ok(())
     }

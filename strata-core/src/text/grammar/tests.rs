@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use crate::chat::{Message, Role, ToolChoice};
 use crate::text::families::HERMES;
 use crate::text::format::{CallLayout, CallSyntax, ReplyFormat, Tags};
-use crate::text::testing::{PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, keys, language, load, sentence_piece_keys, tools};
+use crate::text::testing::{
+    PLAIN_TEMPLATE, Sum, XML_TEMPLATE, chat_with_tools, keys, language, load, sentence_piece_keys, tools,
+};
 use crate::text::{Chat, Constraint, Language, Reply, Rules};
 
 fn allowed(language: &Language, reply: &mut Reply) -> Vec<u32> {

@@ -317,6 +317,7 @@ impl Tokenizer {
         self.is_end(token) || self.format.has_headers && self.bytes(token) == self.format.reasoning.close.as_bytes()
     }
 
+    #[cfg(test)]
     pub(crate) fn bos(&self) -> Option<u32> {
         self.bos
     }

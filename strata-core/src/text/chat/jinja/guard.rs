@@ -83,7 +83,8 @@ pub fn insert<'source>(original: &Instructions<'source>) -> Instructions<'source
     let mut starts = Vec::new();
     let mut places = Vec::new();
     let originals = || (0..).map_while(|index| original.get(index));
-    let targets: HashSet<u32> = originals().filter_map(|instruction| jump_target(&mut instruction.clone()).copied()).collect();
+    let targets: HashSet<u32> =
+        originals().filter_map(|instruction| jump_target(&mut instruction.clone()).copied()).collect();
     let mut previous = None;
     for (index, instruction) in (0..).zip(originals()) {
         starts.push(guarded.0.len() as u32);
