@@ -252,8 +252,15 @@ impl Simulator {
         ]
     }
 
-    /// Makes the stand-in for rocBLAS, which is part of the runtime, appear in `library_dirs`.
+    /// Makes the stand-in for rocBLAS, which is part of the runtime, appear in `library_dirs`, with the names of
+    /// its kernels' files.
     pub fn install_rocblas(&self) {
+        let kernels = self.folder.join("rocblas/library");
+        fs::create_dir_all(&kernels).expect("the build folder is writable");
+        for ending in ["dat", "co"] {
+            let name = format!("TensileLibrary_gfx{:x}.{ending}", self.get(Knob::Arch));
+            fs::write(kernels.join(name), "simulated").expect("the build folder is writable");
+        }
         symlink(RUNTIME, self.folder.join("librocblas.so.5")).expect("the build folder is writable");
     }
 

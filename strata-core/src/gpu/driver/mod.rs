@@ -10,6 +10,7 @@ mod rocblas;
 mod staging;
 mod stamp;
 mod stream;
+mod tensile;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]

@@ -11,7 +11,7 @@ use super::calls::Runtime;
 use super::hip::api::Object;
 use super::hip::library::Library;
 use super::hip::{Hip, on_device};
-use super::{Address, Gpu, Handle, Stream, text};
+use super::{Address, Gpu, Handle, Stream, tensile, text};
 use crate::Result;
 use crate::error::{ensure, error};
 
@@ -80,6 +80,7 @@ impl Rocblas {
         // The rocBLAS of another ROCm would bring its own runtime along, which knows nothing of our memory.
         let library =
             Library::open(&[if hip.major_version()? < 7 { "librocblas.so.4" } else { "librocblas.so.5" }], folders)?;
+        tensile::check(&library.path("rocblas_create_handle")?, &gpu.device().arch)?;
         let _current = hip.enter()?;
         let mut version = [0; 256];
         let mut handle = Handle(0);

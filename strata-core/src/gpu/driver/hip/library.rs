@@ -1,8 +1,11 @@
 //! Finds ROCm's libraries at run time.
 
 use std::error::Error;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::ptr::null;
 
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
@@ -11,6 +14,11 @@ use crate::error::error;
 
 /// Finds a library only if the process has it already.
 const RTLD_NOLOAD: i32 = 4;
+
+unsafe extern "C" {
+    /// Fills a `Dl_info`, which is four pointers. The first is to the name of the file.
+    fn dladdr(address: *const c_void, info: &mut [*const c_char; 4]) -> c_int;
+}
 
 /// A GPU's libraries leave threads behind, so they are never unloaded.
 pub struct Library(ManuallyDrop<unix::Library>);
@@ -34,11 +42,19 @@ impl Library {
             .map(|library| Self(ManuallyDrop::new(library)))
     }
 
+    /// The path by which it was first opened, with no link followed. `export` is one of its functions.
+    pub fn path(&self, export: &str) -> Result<PathBuf> {
+        let mut info = [null(); 4];
+        // SAFETY: the address is only looked up, and the name lives as long as the library, which is never closed.
+        let name = unsafe { (dladdr(self.function(export)?, &mut info) != 0).then(|| CStr::from_ptr(info[0])) };
+        Ok(OsStr::from_bytes(name.ok_or_else(|| error!(Internal, "no file holds {export}"))?.to_bytes()).into())
+    }
+
     /// # Safety
     /// `F` is the function's type.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller's promise, and the library is never closed.
         let symbol = unsafe { self.0.get::<F>(name) };
-        symbol.map(|symbol| *symbol).map_err(|_| error!(Config, "this ROCm lacks {name}; it must be ROCm 6 or 7"))
+        symbol.map(|symbol| *symbol).map_err(|_| error!(Config, "this ROCm lacks {name}; it must be ROCm 6 or later"))
     }
 }
