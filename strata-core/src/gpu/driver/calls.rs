@@ -137,8 +137,7 @@ impl Driver {
 
     pub fn elapsed_milliseconds(&self, start: Handle, end: Handle) -> Result<f32> {
         let mut elapsed = 0.0;
-        call!(self, cuEventElapsedTime_v2 | hipEventElapsedTime(&mut elapsed, start.pointer(), end.pointer()))
-            .check()?;
+        call!(self, cuEventElapsedTime | hipEventElapsedTime(&mut elapsed, start.pointer(), end.pointer())).check()?;
         Ok(elapsed)
     }
 

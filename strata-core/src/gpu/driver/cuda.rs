@@ -9,8 +9,10 @@ use super::{Device, Handle, Launch, Outcome, choose, is_wddm, text};
 use crate::Result;
 use crate::error::{ensure, error};
 
-/// cudarc panics on a missing function, and the bindings are those of CUDA 13.0.
-const OLDEST_VERSION: i32 = 13_000;
+/// cudarc panics on a missing function, and the bindings are those of CUDA 12.0.
+const OLDEST_VERSION: i32 = 12_000;
+/// The first whose graphs have the edges that let a kernel start early.
+const EARLY_START_VERSION: i32 = 12_030;
 
 /// Calls the driver. With a [`Cuda`] first, that GPU's context is current during the call.
 macro_rules! call {
@@ -41,22 +43,27 @@ pub(super) fn open(index: usize) -> Result<(Cuda, Device)> {
     let mut context = Handle(0);
     call!(cuDeviceGet(&mut ordinal, index as i32)).check()?;
     call!(cuDevicePrimaryCtxRetain(context.place(), ordinal)).check()?;
-    Ok((Cuda { ordinal, context }, device))
+    Ok((Cuda { ordinal, context, version: driver_version()? }, device))
 }
 
 /// Starts the driver and lists its GPUs.
 pub fn start() -> Result<Vec<Device>> {
     // SAFETY: this opens NVIDIA's library, whose initialisers ask nothing of us.
     ensure!(unsafe { sys::is_culib_present() }, Config, "the driver (libcuda.so.1) is not installed");
-    let mut version = 0;
     let mut count = 0;
-    call!(cuDriverGetVersion(&mut version)).check()?;
+    let version = driver_version()?;
     let major = version / 1000;
     let minor = version % 1000 / 10;
-    ensure!(version >= OLDEST_VERSION, Config, "the driver runs CUDA {major}.{minor}; update it to 580 or later");
+    ensure!(version >= OLDEST_VERSION, Config, "the driver runs CUDA {major}.{minor}; update it to 525 or later");
     call!(cuInit(0)).check()?;
     call!(cuDeviceGetCount(&mut count)).check()?;
     (0..count).map(describe).collect()
+}
+
+/// The newest CUDA that the driver runs: 12,040 for 12.4.
+fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    call!(cuDriverGetVersion(&mut version)).check().map(|()| version)
 }
 
 fn describe(index: i32) -> Result<Device> {
@@ -88,6 +95,7 @@ fn describe(index: i32) -> Result<Device> {
 pub(super) struct Cuda {
     ordinal: sys::CUdevice,
     context: Handle,
+    version: i32,
 }
 
 /// Gives the thread its earlier context back on drop.
@@ -96,6 +104,14 @@ pub(super) struct Current;
 impl Cuda {
     pub fn enter(&self) -> Result<Current> {
         call!(cuCtxPushCurrent_v2(self.context.pointer())).check().map(|()| Current)
+    }
+
+    /// Refuses kernels from a later major version of CUDA than the driver's, which it would fail to load.
+    pub fn check_compiler(&self, version: &str) -> Result<()> {
+        let own = self.version / 1000;
+        let is_later = version.split('.').next().and_then(|major| major.parse().ok()).is_some_and(|it: i32| it > own);
+        ensure!(!is_later, Config, "these kernels were built with CUDA {version}, and the driver runs only CUDA {own}");
+        Ok(())
     }
 
     /// Lets a function have what its fixed shared memory leaves of `bytes`.
@@ -126,7 +142,7 @@ impl Cuda {
             sharedMemBytes: shared_bytes,
             hStream: stream.pointer(),
             attrs: &mut early,
-            numAttrs: starts_early.into(),
+            numAttrs: (starts_early && self.version >= EARLY_START_VERSION).into(),
         };
         let parameters = &mut arguments.as_ptr().cast_mut().cast();
         call!(self, cuLaunchKernelEx(&config, function.pointer(), parameters, null_mut())).check()

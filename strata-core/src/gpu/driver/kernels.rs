@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::path::Path;
 
+use super::calls::Runtime;
 use super::device::Owned;
 use super::{Device, Gpu, Handle, Kind, Stamp};
 use crate::Result;
@@ -29,6 +30,9 @@ impl Kernels {
         let with_remedy =
             |error| error!(Config, "{}: {error}; run strata-setup to build the kernels", folder.display());
         let stamp = read_stamp(&folder, arch.as_deref(), gpu.device()).map_err(with_remedy)?;
+        if let Runtime::Cuda(cuda) = &gpu.driver().runtime {
+            cuda.check_compiler(stamp.compiler_version()).map_err(with_remedy)?;
+        }
         let load = |(name, &bytes): (&String, &u64)| {
             let image = read_module(&folder, name, bytes).map_err(with_remedy)?;
             let module = gpu.driver().load_module(&image).map_err(|error| error.about(folder.join(name).display()))?;

@@ -51,6 +51,11 @@ impl Stamp {
         Ok(stamp)
     }
 
+    /// The compiler's version alone, such as `13.0.88`. nvcc ends its own line with `V13.0.88`.
+    pub fn compiler_version(&self) -> &str {
+        self.compiler.rsplit([' ', 'V']).next().unwrap_or_default()
+    }
+
     /// The folder of `root` that a GPU takes: that of its own architecture, or failing that of the latest PTX that its
     /// driver can compile.
     pub fn choose_arch(root: &Path, own: &str) -> Option<String> {
