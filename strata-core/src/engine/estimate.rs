@@ -81,22 +81,32 @@ impl Estimate {
         let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, on_gpu };
         let least = Fitter { wishes: settings.clone(), available: 0 }.fit_caches(&need, &settings);
         let free_ram = hardware.ram_bytes.checked_sub(need.total(&least));
-        let fixed_vram = model.dense_bytes + WORKING_VRAM + ((settings.vram_reserve_mib as u64) << 20);
-        let free_vram = hardware.vram_bytes.and_then(|bytes| bytes.checked_sub(fixed_vram));
+        let whole_vram = model.dense_bytes + WORKING_VRAM + ((settings.vram_reserve_mib as u64) << 20);
+        // A dense model that does not fit offloads its feed-forward networks, as if they were experts.
+        let is_short = hardware.vram_bytes.is_some_and(|bytes| bytes < whole_vram.saturating_add(kv_bytes));
+        let offloaded_dense = if is_short && model.expert_bytes == 0 { model.feed_forward_bytes } else { 0 };
+        let fixed_vram = whole_vram.saturating_sub(offloaded_dense);
+        // What an integrated GPU takes is RAM too.
+        let most_vram = if hardware.integrated { free_ram.unwrap_or(0) } else { u64::MAX };
+        let free_vram = hardware.vram_bytes.and_then(|bytes| bytes.min(most_vram).checked_sub(fixed_vram));
 
         let expert_vram_bytes = free_vram.and_then(|bytes| bytes.checked_sub(kv_bytes));
-        let all = model.expert_bytes;
+        let all = model.expert_bytes + offloaded_dense;
         let lacking = all.saturating_sub(expert_vram_bytes.unwrap_or(0));
         let demand = Demand { experts: all as usize, lacking: lacking as usize, expert_bytes: 1 };
         let allowed = RamBudget::new(&settings, &[demand], u64::MAX).bytes;
-        let fits_ram = |bytes: u64| bytes <= allowed && Some(bytes.saturating_add(kv_ram)) <= free_ram;
+        let beside_experts =
+            kv_ram.saturating_add(if hardware.integrated { fixed_vram.saturating_add(kv_bytes) } else { 0 });
+        let fits_ram = |bytes: u64| bytes <= allowed && Some(bytes.saturating_add(beside_experts)) <= free_ram;
         let offload = match expert_vram_bytes {
             Some(_) if lacking == 0 => Offload::InVram,
-            Some(_) if hardware.integrated => Offload::OnDisk,
             _ if fits_ram(all) => Offload::InRam,
-            Some(_) if fits_ram(lacking) => Offload::Divided,
+            Some(_) if !hardware.integrated && fits_ram(lacking) => Offload::Divided,
             _ => Offload::OnDisk,
         };
+        // It keeps experts only if it can keep them all.
+        let expert_vram_bytes =
+            expert_vram_bytes.map(|bytes| if hardware.integrated && lacking > 0 { 0 } else { bytes });
         let kv_capacity_bytes = if on_gpu { free_vram } else { free_ram };
         Ok(Self { context: context as u64, position_bytes, kv_bytes, kv_capacity_bytes, expert_vram_bytes, offload })
     }

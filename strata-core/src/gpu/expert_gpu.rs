@@ -29,7 +29,7 @@ impl ExpertGpu {
         on_card(index, || {
             let gpu = driver::open(&Settings { backend, gpu: vec![index], ..settings.clone() })?;
             let device = gpu.device();
-            ensure!(!device.integrated, Config, "the {} has no VRAM of its own", device.name);
+            ensure!(!device.is_apu, Config, "the {} has no VRAM of its own", device.name);
             let kernels = Catalogue::load(&gpu, &settings.for_architecture(&device.arch, log))?;
             Ok(Self { stream: Stream::new(&gpu)?, copies: Stream::new(&gpu)?, kernels, gpu, index })
         })

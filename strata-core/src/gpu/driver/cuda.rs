@@ -79,6 +79,7 @@ fn describe(index: i32) -> Result<Device> {
     };
     let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
     Ok(Device {
         name: text(&name),
         arch: format!("sm_{major}{minor}"),
@@ -86,7 +87,8 @@ fn describe(index: i32) -> Result<Device> {
         shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         wave_size: attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
         total_bytes,
-        integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+        is_apu: integrated,
+        integrated,
         has_watchdog: attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0 || is_wddm(),
     })
 }

@@ -8,8 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Address, Device, Driver, Handle, Kind};
-use crate::Result;
 use crate::error::{ensure, error};
+use crate::{Result, os};
 
 /// A wait polls for this long, which covers a decode window, and then sleeps between polls.
 const EAGER: Duration = Duration::from_millis(20);
@@ -18,6 +18,8 @@ const NAP: Duration = Duration::from_micros(100);
 const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// Between two polls of a GPU that has hung.
 const HUNG_NAP: Duration = Duration::from_millis(50);
+/// The RAM that an APU leaves to the rest of the engine.
+const HOST_SHARE: u64 = 6 << 30;
 
 /// An open GPU. It closes when the last clone, and the last object made on it, is gone.
 #[derive(Clone)]
@@ -56,7 +58,10 @@ impl Gpu {
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
-        self.0.driver.free_bytes()
+        // An APU's driver counts what it may map, whether or not other programs have that RAM.
+        let ram = self.device().integrated.then(os::available_memory).flatten();
+        let share = ram.map_or(usize::MAX, |ram| (ram - HOST_SHARE.min(ram / 4)) as usize);
+        Ok(self.0.driver.free_bytes()?.min(share))
     }
 
     /// Whether a wait has timed out.

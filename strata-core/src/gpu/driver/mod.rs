@@ -46,7 +46,9 @@ pub struct Device {
     /// Lanes in a warp or wave.
     pub wave_size: u32,
     pub total_bytes: usize,
-    /// Whether its memory is the host's RAM.
+    /// Whether it is part of the processor.
+    pub is_apu: bool,
+    /// Whether its memory is the host's RAM. An APU's is not, if the BIOS has set that memory aside for it.
     pub integrated: bool,
     /// Whether a display's watchdog resets it when work runs for long: after 2 seconds under Windows and WSL.
     pub has_watchdog: bool,

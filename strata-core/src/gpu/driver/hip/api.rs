@@ -35,7 +35,12 @@ pub struct Properties {
     pub multiprocessors: c_int,
     pub kernel_timeout: c_int,
     pub integrated: c_int,
-    _features: [[u32; 19]; 10],
+    _textures: [[u32; 23]; 2],
+    pub pci_bus: c_int,
+    pub pci_device: c_int,
+    pub pci_domain: c_int,
+    _features: [[u32; 20]; 7],
+    _last_feature: u32,
     pub arch: [u8; 256],
     _more: [u32; 14],
 }
@@ -45,6 +50,7 @@ const _: () = {
     assert!(size_of::<Properties>() == 1472 && offset_of!(Properties, total_bytes) == 288);
     assert!(offset_of!(Properties, wave_size) == 308 && offset_of!(Properties, multiprocessors) == 388);
     assert!(offset_of!(Properties, integrated) == 396 && offset_of!(Properties, arch) == 1160);
+    assert!(offset_of!(Properties, pci_bus) == 584);
 };
 
 macro_rules! api {
