@@ -1,23 +1,21 @@
 //! The command line.
 
 use std::io::{self, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand, value_parser};
 use serde_json::json;
-use strata_core::{Architecture, Precision};
+use strata_core::Precision;
 
-use crate::build::{compiler, engine, package, rtc};
-use crate::detect::{Machine, System};
+use crate::build::{compiler, package, rtc};
+use crate::detect::System;
 use crate::error::{self, require};
-use crate::install::{self, Request, Setup, doctor, import, uninstall};
-use crate::models::{self, Model, catalogue};
+use crate::install::{self, Request, Setup, doctor, import, ship, uninstall};
+use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
 use crate::progress::{Audience, size};
-use crate::toolchain::Toolchains;
-use crate::tree::{KERNELS, Tree};
 use crate::tune::{calibrate, check, gemm};
 use crate::{environment, files};
 
@@ -99,7 +97,7 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
-    /// Make a release archive with kernels for each --arch
+    /// Make a release archive with kernels for each --arch, or else with those that are installed
     Package {
         /// A .tar.gz file, or else a folder
         #[arg(long, value_name = "PATH", default_value = package::ARCHIVE)]
@@ -147,7 +145,8 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
     network.trusts_cache = matches!(command, Some(Command::Plan { .. }));
     let system = System { root: sysroot.map(fs_err::canonicalize).transpose()? };
     let prefix = || prefix.as_deref().map_or_else(install::default_prefix, files::typed_path);
-    let install = |request: &Request| Setup::new(request, &prefix()?, &system, &network)?.install();
+    let install =
+        |request: &Request| Setup::new(request, &prefix()?, &system, &network)?.with_radeon_found(&system)?.install();
     let Some(command) = command else { return install(&request) };
     match command {
         Command::Plan { json } => {
@@ -173,9 +172,11 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         Command::Tune(Tune::Gemm(options)) => print(&gemm::command(&prefix()?, options)?),
         Command::Doctor => doctor::run(&prefix()?, &system),
         Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),
-        Command::Kernels { out } => kernels(&request, &files::typed_path(&out)?, &system, &network),
+        Command::Kernels { out } => print_paths(ship::kernels(&request, &files::typed_path(&out)?, &system, &network)?),
         Command::Package { out, binaries } => {
-            package(request, &files::typed_path(&out)?, binaries.as_deref(), &system, &network)
+            let out = files::typed_path(&out)?;
+            let binaries = binaries.as_deref().map(files::typed_path).transpose()?;
+            ship::package(request, &out, binaries.as_deref(), &system, &network).and_then(|()| print_paths([out]))
         }
         Command::Step(Step::Cmake { generator, source, scratch, definitions }) => {
             compiler::run_cmake(&generator, &source, &scratch, &definitions);
@@ -193,6 +194,14 @@ fn print(text: &str) -> Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
+fn print_paths(paths: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+    paths.into_iter().try_for_each(|path| print(&format!("{}\n", path.display())))
+}
+
+fn print_model(ModelFiles { model, draft }: ModelFiles) -> Result<()> {
+    print_paths([model].into_iter().chain(draft))
+}
+
 fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
     let event = |event: serde_json::Value| {
         if network.audience == Audience::Program { print(&format!("{event}\n")) } else { Ok(()) }
@@ -206,47 +215,5 @@ fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
     if network.audience == Audience::Program {
         return event(json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft}));
     }
-    [files.model].iter().chain(&files.draft).try_for_each(|file| print(&format!("{}\n", file.display())))
-}
-
-/// Builds for the request's architectures, and returns the folder of each.
-fn build_kernels(request: &Request, system: &System, network: &Network) -> Result<Vec<PathBuf>> {
-    let machine = Machine::detect(system, &[]);
-    let mut toolchains = Toolchains::new(&machine, &request.toolchain);
-    let built = Vec::from_iter(engine::prebuilt().map(|root| root.join(KERNELS)));
-    request.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built, false))?;
-    toolchains.report.notes.iter().for_each(|note| eprintln!("note: {note}"));
-    toolchains.report.lines.iter().for_each(|line| eprintln!("{}", line.text));
-    toolchains.locate_wheels(network)?;
-    toolchains.build(network)
-}
-
-fn kernels(request: &Request, out: &Path, system: &System, network: &Network) -> Result<()> {
-    require!(!request.archs.is_empty(), "--arch is missing\nhint: name an architecture such as sm_89 or gfx1201");
-    let folders = build_kernels(request, system, network)?;
-    let _lock = files::lock(out)?;
-    for folder in folders {
-        let mut tree = Tree::default();
-        let destination = out.join(files::file_name(&folder));
-        tree.add_folder("", &folder);
-        tree.copy_to(&destination)?;
-        print(&format!("{}\n", destination.display()))?;
-    }
-    Ok(())
-}
-
-fn package(mut request: Request, out: &Path, built: Option<&Path>, system: &System, network: &Network) -> Result<()> {
-    // A card newer than all of these compiles the PTX itself.
-    let newest = request.archs.iter().filter_map(|arch| Architecture(arch).capability()).max();
-    let ptx = newest.map(|capability| format!("compute_{capability}"));
-    request.archs.extend(ptx.filter(|ptx| !request.archs.contains(ptx)));
-
-    let kernels = build_kernels(&request, system, network)?;
-    let mut tree = match built {
-        Some(folder) => engine::tree_of(&files::typed_path(folder)?)?,
-        None => engine::tree(network.is_offline())?,
-    };
-    tree.add_kernels(&kernels);
-    package::write(tree, &request.archs, network.is_offline(), out)?;
-    print(&format!("{}\n", out.display()))
+    print_model(files)
 }

@@ -40,13 +40,18 @@ pub fn no_home() -> anyhow::Error {
 }
 
 /// The folder under which programs keep what they can fetch or build again.
-fn user_cache() -> Result<PathBuf> {
+pub fn user_cache() -> Result<PathBuf> {
     Ok(etcetera::choose_base_strategy().map_err(|_| no_home())?.cache_dir())
 }
 
 /// Where setup keeps builds, compilers and converted models, which all installs share.
 pub fn cache() -> Result<PathBuf> {
     Ok(typed_path(&user_cache()?)?.join("strata"))
+}
+
+/// Where it unpacks its own copies of NVRTC and ROCm.
+pub fn toolchains() -> Result<PathBuf> {
+    Ok(cache()?.join("toolchains"))
 }
 
 /// Where the Hugging Face hub's own clients keep their token and their cache.
@@ -236,7 +241,7 @@ pub struct Growth {
 pub fn require_room(files: &[Growth]) -> Result<()> {
     let disk = |file: &Growth| file.path.ancestors().find_map(|folder| Some(folder.metadata().ok()?.dev()));
     for file @ Growth { path, .. } in files.iter().filter(|file| file.missing > 0) {
-        require_writable(path.parent().unwrap_or(path))?;
+        require_writable_beside(path)?;
         let kind = path.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok()).map(|disk| disk.f_type);
         let fits = kind != Some(FAT) || file.size <= LARGEST_ON_FAT;
         require!(
@@ -249,6 +254,12 @@ pub fn require_room(files: &[Growth]) -> Result<()> {
         require_space(path, together.fold(0, u64::saturating_add))?;
     }
     Ok(())
+}
+
+/// [`require_writable`] for the folder of a file that is to be written.
+pub fn require_writable_beside(file: &Path) -> Result<()> {
+    require!(!file.is_dir(), "{} is not a regular file; give the path of a file to write", file.display());
+    require_writable(file.parent().unwrap_or(file))
 }
 
 /// Refuses a folder in which no file could be made, and makes nothing itself.

@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
@@ -9,6 +11,7 @@ use fs_err as fs;
 use crate::files;
 
 const SHOWN_LINES: usize = 12;
+const STUCK_AFTER: Duration = Duration::from_secs(15);
 
 fn name(command: &Command) -> String {
     files::file_name(command.get_program().as_ref())
@@ -22,6 +25,20 @@ pub fn output(command: &mut Command) -> Result<String> {
         bail!("{} failed ({}):\n{}", name(command), output.status, relevant_lines(&format!("{results}{complaints}")));
     }
     Ok(results.into_owned())
+}
+
+/// The same for one that is known to hang once it has printed, whatever its exit status.
+pub fn output_even_if_stuck(command: &mut Command) -> Result<String> {
+    let scratch = files::plain_scratch()?;
+    let printed = scratch.path().join("output");
+    let mut child =
+        command.stdin(Stdio::null()).stderr(Stdio::null()).stdout(std::fs::File::create(&printed)?).spawn()?;
+    let start = Instant::now();
+    while child.try_wait()?.is_none() && start.elapsed() < STUCK_AFTER {
+        thread::sleep(Duration::from_millis(10));
+    }
+    child.kill()?;
+    Ok(String::from_utf8_lossy(&fs::read(printed)?).into_owned())
 }
 
 /// From the first line that reports an error, or else the end.

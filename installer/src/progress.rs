@@ -1,6 +1,7 @@
 //! Progress on stderr: a bar on a terminal, an occasional line in a log, or JSON lines for a frontend.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use derive_more::Display;
@@ -46,6 +47,13 @@ pub enum Audience {
     Program,
 }
 
+/// Whether several steps are writing to the terminal, which lines survive and a bar does not.
+static IS_TERMINAL_SHARED: AtomicBool = AtomicBool::new(false);
+
+pub fn share_terminal(is_shared: bool) {
+    IS_TERMINAL_SHARED.store(is_shared, Ordering::Relaxed);
+}
+
 /// One step of known length.
 pub struct Progress {
     verb: &'static str,
@@ -72,7 +80,8 @@ impl Progress {
 
     fn report(&mut self, done: u64, total: u64, figures: &str, amount: fn(u64) -> String) {
         let Self { verb, subject, .. } = self;
-        if self.audience == Audience::Person && io::stderr().is_terminal() {
+        let has_terminal = io::stderr().is_terminal() && !IS_TERMINAL_SHARED.load(Ordering::Relaxed);
+        if self.audience == Audience::Person && has_terminal {
             let bar = self.bar.get_or_insert_with(|| {
                 let style = ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {figures}"));
                 let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");

@@ -10,6 +10,7 @@ use derive_more::Display;
 use strata_core::Config;
 use toml_edit::{DocumentMut, Item, TableLike, Value};
 
+use crate::detect::{Machine, System, Variables};
 use crate::error::{refusal, require};
 use crate::files;
 use crate::tree::KERNELS;
@@ -136,6 +137,14 @@ impl RunConfig {
 
     fn variables(&self) -> impl Iterator<Item = (&str, &Item)> {
         self.document.get("env").and_then(Item::as_table_like).into_iter().flat_map(TableLike::iter)
+    }
+
+    /// The machine as an engine with this config finds it, or as it would if setup had not written to `[env]` yet.
+    pub fn machine(&self, system: &System, with_planned: bool) -> Machine {
+        let is_kept = |name: &str| with_planned || !self.is_written_by(Writer::Plan, &format!("{ENV}{name}"));
+        let variables = self.variables().filter(|(name, _)| is_kept(name));
+        let variables = variables.filter_map(|(name, item)| Some((name.into(), text_of(item.as_value()?))));
+        Machine::detect(system, &self.paths("library_dirs"), &Variables(variables.collect()))
     }
 
     fn table(&mut self, name: &str) -> &mut dyn TableLike {

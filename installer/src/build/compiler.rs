@@ -54,8 +54,7 @@ impl Compiler {
     pub fn candidates(arch: &str, tools: &[Tool]) -> Vec<Self> {
         let is_nvidia = Architecture(arch).capability().is_some();
         let [program, library] = if is_nvidia { [Kind::Nvcc, Kind::Nvrtc] } else { [Kind::Clang, Kind::Hiprtc] };
-        let is_bad = |tool: &Tool| Architecture(arch).bad_compiler().is_some_and(|bad| tool.version.starts_with(bad));
-        let of_kind = |kind| tools.iter().filter(move |tool| tool.kind == kind && !is_bad(tool));
+        let of_kind = |kind| tools.iter().filter(move |tool| tool.kind == kind);
         let generators: Vec<_> = generator().map(Some).into_iter().chain([None]).collect();
         let older = HOST_COMPILERS.iter().filter(|_| is_nvidia).filter_map(|name| which::which(name).ok());
         let hosts: Vec<_> = [None].into_iter().chain(older.map(Some)).collect();

@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 
 use super::library::{self, lay_out_library};
-use super::{Workspace, workspace};
-use crate::error::refusal;
+use super::{Workspace, package, workspace};
+use crate::error::{refusal, require};
 use crate::files;
 use crate::progress::Line;
 use crate::tree::Tree;
 
 const RAW_ARCHIVE: &str = "libstrata_capi.a";
-/// What a release archive has beyond an install from source.
+/// The licences, and in a release archive its own README.
 pub const DOCUMENTS: &str = "share/doc/strata";
 
 /// The unpacked release archive or the prefix whose `bin` holds this program, if it is whole.
@@ -29,15 +29,25 @@ pub fn describe() -> Result<Line> {
     if let Some(root) = prebuilt() {
         return Ok(Line::new("Engine", format!("from {}", root.display()), "it lies built beside this program"));
     }
-    cargo().map(|_| Line::new("Engine", "built by cargo", "no built library lies beside this program"))
+    cargo()?;
+    library::require_tools()?;
+    files::require_writable(&files::cache()?)?;
+    Ok(Line::new("Engine", "built by cargo, which takes some minutes", "no built library lies beside this program"))
+}
+
+/// Refuses a folder that [`tree_of`] could not use.
+pub fn require_built(binaries: &Path) -> Result<()> {
+    for file in [RAW_ARCHIVE, "strata"].map(|name| binaries.join(name)) {
+        require!(file.is_file(), "{} is missing\nhint: run `cargo build --release --workspace`", file.display());
+    }
+    library::require_tools()
 }
 
 pub fn cargo() -> Result<Command> {
     let in_home = || Some(std::env::home_dir()?.join(".cargo/bin/cargo")).filter(|path| path.exists());
     let found = files::variable("CARGO").map(PathBuf::from).or_else(|| which::which("cargo").ok()).or_else(in_home);
     let hint = "install Rust, or run the strata-setup in an unpacked release archive";
-    let mut command =
-        Command::new(found.ok_or_else(|| refusal!("the engine must be built, and cargo was not found\nhint: {hint}"))?);
+    let mut command = Command::new(found.ok_or_else(|| refusal!("cargo was not found\nhint: {hint}"))?);
     // `cargo run` sets these for us. Build scripts watch them, and would take them for a change.
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
@@ -49,7 +59,15 @@ pub fn cargo() -> Result<Command> {
 
 /// Every file of an install but the kernels and the run config.
 pub fn tree(offline: bool) -> Result<Tree> {
-    let Some(root) = prebuilt() else { return tree_of(&compile(offline)?) };
+    let Some(root) = prebuilt() else {
+        let mut tree = tree_of(&compile(offline)?)?;
+        // Only cargo can list them, and `package` may be run from the install where there is none.
+        match cached_licences(offline) {
+            Ok(folder) => tree.add_folder(DOCUMENTS, &folder),
+            Err(error) => eprintln!("warning: the install will lack the licences of its crates: {error:#}"),
+        }
+        return Ok(tree);
+    };
     let mut tree = Tree::default();
     for file in library::files().chain(["bin/strata".into()]) {
         tree.insert(file.clone(), root.join(file));
@@ -57,6 +75,14 @@ pub fn tree(offline: bool) -> Result<Tree> {
     tree.insert("bin/strata-setup".into(), std::env::current_exe()?);
     tree.add_folder(DOCUMENTS, &root.join(DOCUMENTS));
     Ok(tree)
+}
+
+fn cached_licences(offline: bool) -> Result<PathBuf> {
+    let folder =
+        files::cache()?.join("licences").join(files::cache_key([fs::read(workspace()?.root.join("Cargo.lock"))?]));
+    let name = files::file_name(package::LICENCES.as_ref());
+    files::make_once(&folder, |folder| Ok(fs::write(folder.join(name), package::licences(offline)?)?))?;
+    Ok(folder)
 }
 
 /// The same from `binaries`, the folder where cargo has left `strata` and the raw archive.

@@ -10,6 +10,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use fs_err as fs;
 
+use crate::error::require;
 use crate::{TARGET, files, process};
 
 pub const SONAME: &str = concat!("libstrata.so.", env!("CARGO_PKG_VERSION_MAJOR"));
@@ -59,6 +60,18 @@ fn exports(header: &str) -> BTreeSet<&str> {
     let code = header.lines().map(str::trim_start).filter(|line| !line.starts_with(['/', '*', '#']));
     let names = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
     names.filter(|name| name.starts_with("strata_")).collect()
+}
+
+/// Refuses a machine that lacks what [`lay_out_library`] runs.
+pub(crate) fn require_tools() -> Result<()> {
+    for (variable, tool) in [(Some("CC"), "cc"), (Some("AR"), "ar"), (None, "objcopy")] {
+        let is_there = variable.and_then(files::variable).is_some() || which::which(tool).is_ok();
+        require!(
+            is_there,
+            "the library must be linked, and {tool} was not found\nhint: install a C compiler and binutils"
+        );
+    }
+    Ok(())
 }
 
 fn tools() -> cc::Build {

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use fs_err as fs;
 use serde::Deserialize;
 use serde_json::from_str;
 use strata_core::files::check_output;
+use strata_core::{Architecture, Stamp};
 
 use super::engine::{DOCUMENTS, cargo};
 use crate::detect::version_numbers;
@@ -17,21 +18,32 @@ use crate::tree::Tree;
 use crate::{TARGET, files, process};
 
 pub const ARCHIVE: &str = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz");
+pub const LICENCES: &str = "share/doc/strata/LICENSES.txt";
 
-/// Writes `tree` and its documents to a `.tar.gz` file, or else into a folder.
-pub fn write(mut tree: Tree, archs: &[String], offline: bool, output: &Path) -> Result<()> {
+fn is_archive(output: &Path) -> bool {
+    [".tar.gz", ".tgz"].iter().any(|ending| files::file_name(output).ends_with(ending))
+}
+
+pub fn require_writable(output: &Path) -> Result<()> {
+    if is_archive(output) { files::require_writable_beside(output) } else { files::require_writable(output) }
+}
+
+/// Writes `tree` and its documents to a `.tar.gz` file, or else into a folder. `kernels` are the folders that it holds.
+pub fn write(mut tree: Tree, kernels: &[PathBuf], licences: Option<String>, output: &Path) -> Result<()> {
     let scratch = files::plain_scratch()?;
     let glibc = needed_glibc(&tree)?;
+    let driver = needed_driver(kernels);
     let title = ARCHIVE.trim_end_matches(".tar.gz");
-    let kernels = if archs.is_empty() { "none; strata-setup builds them".into() } else { archs.join(", ") };
-    let about = include_str!("../../templates/README.txt").replace("@NAME@", title).replace("@KERNELS@", &kernels);
-    fs::write(scratch.path().join("README.txt"), about.replace("@GLIBC@", &glibc))?;
-    if !tree.contains_key(&format!("{DOCUMENTS}/LICENSES.txt")) {
-        fs::write(scratch.path().join("LICENSES.txt"), licences(offline)?)?;
+    let archs = Vec::from_iter(kernels.iter().map(|folder| files::file_name(folder))).join(", ");
+    let archs = if archs.is_empty() { "none; strata-setup builds them" } else { &archs };
+    let about = include_str!("../../templates/README.txt").replace("@NAME@", title).replace("@KERNELS@", archs);
+    fs::write(scratch.path().join("README.txt"), about.replace("@GLIBC@", &glibc).replace("@DRIVER@", driver))?;
+    if let Some(licences) = licences {
+        fs::write(scratch.path().join(files::file_name(LICENCES.as_ref())), licences)?;
     }
     tree.add_folder(DOCUMENTS, scratch.path());
 
-    if [".tar.gz", ".tgz"].iter().any(|ending| files::file_name(output).ends_with(ending)) {
+    if is_archive(output) {
         check_output(output, &Vec::from_iter(tree.values().cloned()))?;
         files::publish_file(output, |path| {
             let mut archive = tar::Builder::new(GzEncoder::new(fs::File::create(path)?, Compression::default()));
@@ -45,8 +57,15 @@ pub fn write(mut tree: Tree, archs: &[String], offline: bool, output: &Path) -> 
         let _lock = files::lock(output)?;
         tree.copy_to(output)?;
     }
-    eprintln!("It needs glibc {glibc} or later");
+    eprintln!("It needs glibc {glibc} or later, and on NVIDIA driver {driver} or later");
     Ok(())
+}
+
+/// The first of NVIDIA's drivers that loads all these kernels.
+fn needed_driver(kernels: &[PathBuf]) -> &'static str {
+    let stamps = kernels.iter().filter_map(|folder| Stamp::read(folder, &files::file_name(folder)).ok());
+    let mut of_nvidia = stamps.filter(|stamp| Architecture(&stamp.arch).capability().is_some());
+    if of_nvidia.any(|stamp| version_numbers(stamp.compiler_version()).first() > Some(&12)) { "580" } else { "525" }
 }
 
 /// The newest of glibc's symbol versions that the commands and the library name.
@@ -77,7 +96,8 @@ struct Package {
 }
 
 /// The licence texts of Strata, of every crate that is linked into it and of its page's libraries, each text once.
-fn licences(offline: bool) -> Result<String> {
+pub fn licences(offline: bool) -> Result<String> {
+    cargo().context("the licences of the crates must be listed")?;
     let root = super::workspace()?.root;
     let ask_cargo = |words: String| {
         let words = words.split(' ').chain(["--locked"]).chain(offline.then_some("--offline"));

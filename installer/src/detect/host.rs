@@ -32,7 +32,7 @@ pub struct Host {
 }
 
 /// The values of `key` in lines of the form `key : value` or `key=value`.
-fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+pub(super) fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     let pairs = text.lines().filter_map(|line| line.split_once([':', '=']));
     pairs.filter(move |(name, _)| name.trim() == key).map(|(_, value)| value.trim().trim_matches('"'))
 }

@@ -4,7 +4,10 @@ mod amd;
 mod host;
 mod nvidia;
 pub mod toolkits;
+mod visibility;
+mod wsl;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub use self::host::Host;
@@ -56,12 +59,17 @@ pub struct Card {
     /// Its place among its vendor's cards.
     pub index: usize,
     /// Its place among those that the environment leaves visible, which is what the setting `gpu` counts.
-    pub ordinal: usize,
+    pub ordinal: Option<usize>,
     pub name: String,
+    /// As its runtime reports it.
     pub arch: String,
-    /// For an integrated GPU, all the RAM that it can use.
+    pub uuid: Option<String>,
+    /// The UUID and VRAM of each of its MIG devices.
+    pub mig_slices: Vec<(String, u64)>,
     pub vram_bytes: u64,
     pub integrated: bool,
+    /// Whether its VRAM is part of the RAM. An integrated GPU's is not, if the BIOS has set it aside.
+    pub shares_ram: bool,
     pub drives_display: bool,
     pub driver: Option<String>,
     /// Why Strata cannot use it.
@@ -70,56 +78,95 @@ pub struct Card {
 }
 
 impl Card {
+    fn new(backend: Backend, index: usize, arch: String, source: &'static str) -> Self {
+        Self {
+            backend,
+            index,
+            ordinal: Some(index),
+            name: String::new(),
+            arch,
+            uuid: None,
+            mig_slices: Vec::new(),
+            vram_bytes: 0,
+            integrated: false,
+            shares_ram: false,
+            drives_display: false,
+            driver: None,
+            obstacle: None,
+            source,
+        }
+    }
+
     pub fn label(&self) -> String {
         format!("{} {}", if self.backend == Backend::Cuda { "NVIDIA GPU" } else { "AMD GPU" }, self.index)
     }
 
     fn line(&self) -> Line {
         let mut parts = vec![format!("{}: {}", self.index, self.name), self.arch.clone(), gibibytes(self.vram_bytes)];
-        parts.extend(self.integrated.then(|| "integrated".into()));
+        parts.extend(
+            self.integrated
+                .then(|| if self.shares_ram { "integrated" } else { "integrated, set aside by the BIOS" }.into()),
+        );
         parts.extend(self.driver.iter().map(|driver| format!("driver {driver}")));
         parts.extend(self.drives_display.then(|| "drives a display".into()));
         Line::new(if self.backend == Backend::Cuda { "NVIDIA" } else { "AMD" }, parts.join(", "), self.source)
     }
 }
 
+/// The variables that a GPU's runtime will see: the process's own, and then these of the run config.
+#[derive(Default)]
+pub struct Variables(pub BTreeMap<String, String>);
+
+impl Variables {
+    fn get(&self, name: &str) -> Option<String> {
+        std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).or_else(|| self.0.get(name).cloned())
+    }
+}
+
+/// A variable that changes what a runtime makes of the cards, so that the run config must repeat it.
+pub struct Kept {
+    pub backend: Backend,
+    pub name: String,
+    pub value: String,
+    pub reason: &'static str,
+}
+
 pub struct Machine {
     pub host: Host,
     pub cards: Vec<Card>,
-    /// The variables that hide some cards. The run config repeats them, since they change how cards are counted.
-    pub visibility: Vec<(Backend, &'static str, String)>,
+    pub kept: Vec<Kept>,
     pub tools: Vec<Tool>,
     pub notes: Vec<String>,
+    /// Whether there seems to be a Radeon under WSL, which it would take a ROCm to tell more of.
+    pub has_unseen_radeon: bool,
 }
 
 impl Machine {
     /// `library_dirs` are searched for ROCm before the system is.
-    pub fn detect(system: &System, library_dirs: &[PathBuf]) -> Self {
+    pub fn detect(system: &System, library_dirs: &[PathBuf], variables: &Variables) -> Self {
         let mut notes = Vec::new();
         let host = Host::detect(system, &mut notes);
-        let mut cards = nvidia::cards(system, &host, &mut notes);
-        cards.extend(amd::cards(system, &host, &mut notes));
-        let tools = toolkits::detect(system, library_dirs, &mut notes);
-        let mut machine = Self { host, cards, visibility: Vec::new(), tools, notes };
-        // The runtimes apply them in this order.
-        machine.hide_cards(Backend::Cuda, "CUDA_VISIBLE_DEVICES");
-        machine.hide_cards(Backend::Hip, "ROCR_VISIBLE_DEVICES");
-        machine.hide_cards(Backend::Hip, "HIP_VISIBLE_DEVICES");
+        let cards = nvidia::cards(system, &host, &mut notes);
+        let mut machine = Self { host, cards, kept: Vec::new(), tools: Vec::new(), notes, has_unseen_radeon: false };
+        machine.add_radeons(system, variables);
+        machine.tools = toolkits::detect(system, library_dirs, machine.host.is_wsl, &mut machine.notes);
+        if machine.host.is_wsl && machine.cards.iter().all(|card| card.backend != Backend::Hip) {
+            machine.add_wsl_radeons(system, variables);
+        }
+        machine.hide_cards(variables);
         machine
     }
 
-    /// Follows a list of numbers. Cards named by UUID are left as they are.
-    fn hide_cards(&mut self, backend: Backend, variable: &'static str) {
-        let Ok(value) = std::env::var(variable) else { return };
-        let numbers = value.split(',').filter(|part| !part.is_empty()).map(|part| part.trim().parse::<isize>());
-        let Ok(visible) = numbers.collect::<Result<Vec<_>, _>>() else { return };
-        for card in self.cards.iter_mut().filter(|card| card.backend == backend) {
-            match visible.iter().position(|&number| number == card.ordinal as isize) {
-                Some(ordinal) => card.ordinal = ordinal,
-                None => card.obstacle = Some(format!("{variable} hides it")),
-            }
+    fn keep(&mut self, backend: Backend, name: &str, value: String, reason: &'static str) {
+        if self.kept.iter().all(|kept| kept.backend != backend || kept.name != name) {
+            self.kept.push(Kept { backend, name: name.into(), value, reason });
         }
-        self.visibility.push((backend, variable, value));
+    }
+
+    /// The version of NVIDIA's driver, if it is too old for CUDA 13.
+    pub fn cuda_12_driver(&self) -> Option<&str> {
+        let mut drivers = self.cards.iter().filter_map(|card| card.driver.as_deref());
+        drivers.find(|driver| version_numbers(driver).first().is_some_and(|&major| major < nvidia::CUDA_13_DRIVER))
     }
 
     pub fn lines(&self) -> Vec<Line> {

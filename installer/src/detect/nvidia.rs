@@ -7,8 +7,9 @@ use super::{Card, Host, System, version_numbers};
 use crate::arch::{self, Backend};
 use crate::process;
 
-/// The first driver that runs CUDA 13, whose functions the engine calls.
-const OLDEST_DRIVER: u64 = 580;
+/// The first driver that runs CUDA 12, whose functions the engine calls.
+const OLDEST_DRIVER: u64 = 525;
+pub const CUDA_13_DRIVER: u64 = 580;
 
 fn query(tool: &Path, fields: &str) -> anyhow::Result<String> {
     process::output(Command::new(tool).arg(format!("--query-gpu={fields}")).arg("--format=csv,noheader,nounits"))
@@ -34,7 +35,23 @@ pub fn cards(system: &System, host: &Host, notes: &mut Vec<String>) -> Vec<Card>
         String::new()
     });
     let displays = query(&tool, "display_active").unwrap_or_default();
-    listing.lines().filter_map(|line| parse(line, &displays, host)).collect()
+    let uuids = query(&tool, "uuid").unwrap_or_default();
+    let devices = process::output(Command::new(&tool).arg("-L")).unwrap_or_default();
+    let with_names = |card: Card| {
+        let uuid = uuids.lines().nth(card.index).map(|uuid| uuid.trim().to_owned());
+        Card { uuid, mig_slices: mig_slices(&devices, card.index), ..card }
+    };
+    listing.lines().filter_map(|line| parse(line, &displays, host)).map(with_names).collect()
+}
+
+/// Under a line that starts with `GPU 0:`, each has one such as `  MIG 1g.10gb     Device  0: (UUID: MIG-56679450)`.
+fn mig_slices(devices: &str, index: usize) -> Vec<(String, u64)> {
+    let own = devices.lines().skip_while(|line| !line.starts_with(&format!("GPU {index}:"))).skip(1);
+    let slice = |line: &str| {
+        let gigabytes: u32 = line.trim().strip_prefix("MIG ")?.split_once("gb")?.0.rsplit('.').next()?.parse().ok()?;
+        Some((line.split_once("UUID: ")?.1.trim_end_matches([')', ' ']).into(), u64::from(gigabytes) * 1_000_000_000))
+    };
+    own.map_while(slice).collect()
 }
 
 /// Reads `0, NVIDIA GeForce RTX 3060, 12288, 8.6, 580.95.05`. A card with no memory of its own gives `[N/A]`.
@@ -51,16 +68,13 @@ fn parse(line: &str, displays: &str, host: &Host) -> Option<Card> {
     let old_driver = || format!("driver {driver} is older than {OLDEST_DRIVER}; {}", host.advice.nvidia_driver);
     let unsupported = arch::check(&arch).err().filter(|_| !(is_old && arch == "unknown"));
     Some(Card {
-        backend: Backend::Cuda,
-        index,
-        ordinal: index,
         name: name.join(", "),
         vram_bytes: memory.unwrap_or(host.ram_bytes()),
         integrated: memory.is_none(),
+        shares_ram: memory.is_none(),
         drives_display: displays.lines().nth(index).is_some_and(|state| state.trim() == "Enabled"),
         driver: Some((*driver).to_owned()),
         obstacle: unsupported.map(|error| error.to_string()).or_else(|| is_old.then(old_driver)),
-        arch,
-        source: "nvidia-smi",
+        ..Card::new(Backend::Cuda, index, arch, "nvidia-smi")
     })
 }

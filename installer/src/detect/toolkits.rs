@@ -15,6 +15,9 @@ use crate::{files, process};
 /// Where a distribution's own packages put libraries.
 const SYSTEM_LIBRARIES: [&str; 3] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib"];
 const HIP_RUNTIMES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
+/// Where the wheels of CUDA 13 and of CUDA 12's NVRTC unpack to.
+pub const CUDA_PACKAGES: [&str; 2] = ["nvidia/cu13", "nvidia/cuda_nvrtc"];
+pub const OWN_COPY: &str = "setup's own copy";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, ValueEnum)]
 #[display(rename_all = "lowercase")]
@@ -50,10 +53,13 @@ impl Tool {
 /// A folder that may hold a toolkit, and what led to it.
 type Root = (PathBuf, String);
 
-pub fn detect(system: &System, library_dirs: &[PathBuf], notes: &mut Vec<String>) -> Vec<Tool> {
+/// `with_own` adds the copies of ROCm that setup has fetched.
+pub fn detect(system: &System, library_dirs: &[PathBuf], with_own: bool, notes: &mut Vec<String>) -> Vec<Tool> {
     let mut tools = cuda(system, notes);
     let named = library_dirs.iter().filter_map(|folder| Some((folder.parent()?.to_owned(), "library_dirs".into())));
-    for (root, source) in named.chain(rocm_roots(system, notes)) {
+    let own = files::toolchains().into_iter().filter(|_| with_own).flat_map(|folder| files::entries(&folder));
+    let own = own.map(|wheel| (wheel.join("_rocm_sdk_core"), OWN_COPY.into()));
+    for (root, source) in named.chain(rocm_roots(system, notes)).chain(own) {
         tools.extend(rocm(&root, &root.join("lib"), &source));
     }
     for folder in SYSTEM_LIBRARIES.map(|folder| system.path(folder)) {
@@ -74,14 +80,19 @@ fn cuda(system: &System, notes: &mut Vec<String>) -> Vec<Tool> {
     compilers.extend(which::which_all("nvcc").into_iter().flatten().map(|path| (path, "PATH".into())));
     let mut roots = named_by(system, &["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"], notes);
     roots.extend(["/usr/local", "/opt"].into_iter().flat_map(|folder| usual(system, folder, "cuda")));
-    roots.extend(python_packages(system, "nvidia/cu13"));
+    roots.extend(CUDA_PACKAGES.iter().flat_map(|package| python_packages(system, package)));
     compilers.extend(roots.into_iter().map(|(root, source)| (root.join("bin/nvcc"), source)));
     let mut tools = Vec::new();
     for (path, source) in compilers {
         let path = path.canonicalize().unwrap_or(path);
         let Some(root) = path.parent().and_then(Path::parent) else { continue };
-        tools.extend(["lib64", "lib"].iter().find_map(|lib| library(Kind::Nvrtc, &root.join(lib), &source)));
-        tools.extend(compiler(Kind::Nvcc, path, &source));
+        let mut nvrtc = ["lib64", "lib"].iter().find_map(|lib| library(Kind::Nvrtc, &root.join(lib), &source));
+        let nvcc = compiler(Kind::Nvcc, path, &source);
+        // A wheel's NVRTC has only its major version in its name.
+        if let (Some(nvrtc), Some(nvcc)) = (nvrtc.as_mut().filter(|nvrtc| !nvrtc.version.contains('.')), &nvcc) {
+            nvrtc.version.clone_from(&nvcc.version);
+        }
+        tools.extend(nvrtc.into_iter().chain(nvcc));
     }
     tools
 }
@@ -91,7 +102,9 @@ pub fn rocm(root: &Path, libraries: &Path, source: &str) -> Vec<Tool> {
     let clangs = ["lib/llvm/bin/clang", "llvm/bin/clang"].map(|path| root.join(path));
     let mut tools = Vec::from_iter(clangs.into_iter().find_map(|path| compiler(Kind::Clang, path, source)));
     if let Some(path) = HIP_RUNTIMES.iter().map(|name| libraries.join(name)).find(|path| path.exists()) {
-        let version = rocm_version(root).unwrap_or_else(|| files::file_name(&path).replace("libamdhip64.so.", ""));
+        // The file itself is named for HIP's version, as in `libamdhip64.so.6.4.43484`.
+        let of_file = || files::file_name(&path.canonicalize().unwrap_or(path.clone())).replace("libamdhip64.so.", "");
+        let version = rocm_version(root).unwrap_or_else(of_file);
         tools.extend(library(Kind::Hiprtc, libraries, source).map(|tool| Tool { version: version.clone(), ..tool }));
         tools.push(Tool { kind: Kind::Rocm, path, version, source: source.into() });
     }

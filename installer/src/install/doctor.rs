@@ -38,7 +38,7 @@ pub fn run(prefix: &Path, system: &System) -> Result<()> {
             passes("config", Ok(config.path.display().to_string()));
             settings.warnings().for_each(|warning| println!("warning  {warning}"));
             passes("model", check_model(&config, &settings));
-            let machine = Machine::detect(system, &config.paths("library_dirs"));
+            let machine = config.machine(system, true);
             machine.notes.iter().for_each(|note| println!("note     {note}"));
             if passes("device", check_device(&config.kernel_root(), &settings, &machine)) {
                 passes("self-check", check_arithmetic(&config));
@@ -84,8 +84,10 @@ fn check_device(kernel_root: &Path, settings: &Config, machine: &Machine) -> Res
     let backend = settings.get("backend")?.value;
     let gpu = settings.get("gpu")?.value;
     let is_meant = |vendor: Backend| backend == "auto" || backend == vendor.to_string();
-    let card =
-        machine.cards.iter().find(|card| is_meant(card.backend) && numbers_in(&gpu).last() == Some(&card.ordinal));
+    let cards = machine.cards.iter().filter(|card| is_meant(card.backend));
+    // A hidden card is the likely reason why there is none of that number.
+    let hidden = cards.clone().find(|card| card.ordinal.is_none() && !is_meant(Backend::Cpu));
+    let card = cards.clone().find(|card| numbers_in(&gpu).pop() == card.ordinal).or(hidden);
     let Some(card) = card else {
         let hint = "run `strata-setup --backend auto`";
         require!(is_meant(Backend::Cpu), "the config asks for {backend} GPU {gpu}, which is not here\nhint: {hint}");

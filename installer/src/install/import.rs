@@ -120,7 +120,7 @@ impl Import<'_> {
         match files.find(|file| strata_core::Survey::of_gguf(file).is_ok_and(|survey| survey.draft_head)) {
             Some(file) => self.request.mtp = self.request.mtp.take().or(Some(files::path_text(&file)?)),
             None => {
-                let draft = catalogue::large().find_map(|entry| entry.draft.as_deref()).unwrap_or_default();
+                let draft = catalogue::ENTRIES.iter().find_map(|entry| entry.draft.as_deref()).unwrap_or_default();
                 let why = format!("Strata needs the draft head as a GGUF file; `--mtp {draft}` fetches one");
                 self.leave_out(shown, why);
             }

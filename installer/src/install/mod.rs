@@ -1,4 +1,4 @@
-//! The pipeline: detect, plan, ask, build, check, fetch, publish, answer.
+//! The pipeline: detect, plan, ask, build and check while the model is fetched, publish, answer.
 //!
 //! All slow work happens in caches, before the prefix is touched, so a failure leaves an earlier install as it was.
 
@@ -9,10 +9,11 @@ mod purge;
 mod record;
 mod registry;
 mod request;
+pub mod ship;
 pub mod uninstall;
 
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
+use std::{panic, thread};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -28,15 +29,18 @@ use crate::files;
 use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
 use crate::plan::{self, Device, Plan, Tooling, Wishes};
+use crate::progress::{self, size};
 use crate::prompt::confirm;
-use crate::run_config::{CONFIG, Entry, RunConfig, Writer};
+use crate::run_config::{self, CONFIG, Entry, RunConfig, Writer};
 use crate::toolchain::Toolchains;
-use crate::tree::KERNELS;
+use crate::tree::{KERNELS, Tree};
 use crate::tune::{calibrate, check};
 
 const PROOF: &str = "In one sentence, why is the sky blue?";
 const PROOF_TOKENS: usize = 64;
 const ANSWER_TOKENS: usize = 2048;
+/// A model of more than this was chosen for a card, and is no use on the CPU instead.
+const LARGE_BYTES: u64 = 5_000_000_000;
 /// Settings that are wrong for any model but the one that they were made for.
 const MODEL_KEYS: [&str; 3] = ["model", "mtp", "expert_profile"];
 
@@ -76,8 +80,28 @@ impl<'a> Setup<'a> {
         let archs = archs.collect::<Result<_>>()?;
         let gpus = settings.get("gpu").map(|list| numbers_in(list)).unwrap_or_default();
         let wishes = Wishes { backend: backend.unwrap_or(Backend::Auto), archs, gpus, settings };
-        let machine = Machine::detect(system, &config.paths("library_dirs"));
+        let machine = config.machine(system, false);
         Ok(Self { request, prefix, network, machine, config, wishes })
+    }
+
+    /// Under WSL only a ROCm can tell which Radeon there is. So one is fetched first, if that card is wanted.
+    pub fn with_radeon_found(mut self, system: &System) -> Result<Self> {
+        let has_card = self.machine.cards.iter().any(|card| card.obstacle.is_none());
+        let is_wanted = match self.wishes.backend {
+            Backend::Auto => {
+                !has_card && self.network.may_ask && !self.network.is_offline() && !self.config.path.exists()
+            }
+            backend => backend == Backend::Hip,
+        };
+        if !self.machine.has_unseen_radeon || !is_wanted {
+            return Ok(self);
+        }
+        let agrees = |bytes| {
+            Ok(self.request.yes || confirm(&format!("Fetch ROCm ({}) to look for the Radeon?", size(bytes)), true)?)
+        };
+        Toolchains::new(&self.machine, &self.request.toolchain).fetch_rocm(self.network, agrees)?;
+        self.machine = self.config.machine(system, false);
+        Ok(self)
     }
 
     /// The name of the installed model, and its files if they are all there.
@@ -102,8 +126,8 @@ impl<'a> Setup<'a> {
                 Some(best) if !self.request.yes => {
                     (best.name.clone(), "the best that fits; `--model granite` is a quick trial", None)
                 }
-                Some(_) => (catalogue::small_default().into(), "--yes alone takes the small model", None),
-                None => (catalogue::small_default().into(), "Qwen3.8-Flash-Next would not run well here", None),
+                Some(_) => (catalogue::SMALL_DEFAULT.into(), "--yes alone takes the small model", None),
+                None => (catalogue::SMALL_DEFAULT.into(), "no larger model would run well here", None),
             },
         })
     }
@@ -133,6 +157,11 @@ impl<'a> Setup<'a> {
     fn toolchains(&self, device: &Device) -> Result<Toolchains<'_>> {
         let mut toolchains = Toolchains::new(&self.machine, &self.request.toolchain);
         if let Some(card) = device.card.as_ref().filter(|card| card.backend == Backend::Hip) {
+            let mut settings = run_config::defaults();
+            if let Some(value) = self.wishes.settings.get("hip_prompt_f16") {
+                settings.set("hip_prompt_f16", value)?;
+            }
+            toolchains.needs_rocblas = settings.get("hip_prompt_f16")?.value == "true";
             toolchains.add_runtime(&card.arch)?;
         }
         let roots = engine::prebuilt().into_iter().chain([self.prefix.to_owned()]);
@@ -155,27 +184,28 @@ impl<'a> Setup<'a> {
     }
 
     pub fn install(&self) -> Result<()> {
+        files::require_writable(self.prefix)?;
+        let engine = engine::describe()?;
         let device = Device::choose(&self.machine, &self.wishes)?;
         let (name, reason, files) = self.name_model(&device)?;
         let model = self.find_model(name, files)?;
         let mut toolchains = self.toolchains(&device)?;
         toolchains.locate_wheels(self.network)?;
         let mut tooling = std::mem::take(&mut toolchains.report);
-        tooling.lines.insert(0, engine::describe()?);
-        let mut plan = Plan::new(&self.machine, &self.wishes, device, model.summary.clone(), reason, tooling);
+        tooling.lines.insert(0, engine);
+        let plan = Plan::new(&self.machine, &self.wishes, device, model.summary.clone(), reason, tooling);
         eprint!("{plan}");
+        model.require_room()?;
         let question = format!("Install into {}?", self.prefix.display());
         require!(self.request.yes || confirm(&question, true)?, "nothing was changed");
 
-        let mut tree = engine::tree(self.network.is_offline())?;
-        let kernels = toolchains.build(self.network)?;
-        tree.add_kernels(&kernels);
-        if let Some(card) = plan.device.card.as_ref().filter(|card| card.backend == Backend::Hip) {
-            let folders = toml_edit::Array::from_iter([files::path_text(&toolchains.runtime_folder(&card.arch)?)?]);
-            plan.settings.push(Entry::new("library_dirs", folders, "where ROCm is"));
-        }
-        let plan = self.checked(plan, &kernels)?;
-        let files = model.fetch(self.network.audience)?;
+        progress::share_terminal(model.summary.download_bytes > 0);
+        let audience = self.network.audience;
+        // If the build fails, the process ends this thread, and a rerun resumes the download.
+        let fetching = thread::spawn(move || model.fetch(audience));
+        let (plan, tree) = self.build(plan, &toolchains)?;
+        progress::share_terminal(false);
+        let files = fetching.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?;
 
         let is_new_prefix = !self.prefix.exists();
         let _lock = files::lock(self.prefix)?;
@@ -189,6 +219,20 @@ impl<'a> Setup<'a> {
             eprintln!("warning: `uninstall --purge` of another install will not know of this one: {error:#}");
         }
         self.finish(&files, &config, &mut record)
+    }
+
+    /// Builds what is missing, and proves it on the card.
+    fn build<'p>(&'p self, mut plan: Plan<'p>, toolchains: &Toolchains) -> Result<(Plan<'p>, Tree)> {
+        let mut tree = engine::tree(self.network.is_offline())?;
+        let kernels = toolchains.build(self.network)?;
+        tree.add_kernels(&kernels);
+        if let Some(card) = plan.device.card.as_ref().filter(|card| card.backend == Backend::Hip) {
+            let folders = toolchains.runtime_folders(&card.arch)?;
+            let folders =
+                folders.iter().map(|folder| files::path_text(folder)).collect::<Result<toml_edit::Array>>()?;
+            plan.settings.push(Entry::new("library_dirs", folders, "where ROCm is"));
+        }
+        Ok((self.checked(plan, &kernels)?, tree))
     }
 
     /// Runs the self-check, and returns the plan with what fails on this card turned off.
@@ -207,8 +251,8 @@ impl<'a> Setup<'a> {
         };
         let is_demanded = self.wishes.backend != Backend::Auto || !self.wishes.gpus.is_empty();
         let refused = format!("{} failed the self-check: {fault}", card.label());
-        // A large model was chosen for that card.
-        let is_large = catalogue::large().any(|entry| entry.summary.name == plan.model.name);
+        let is_large =
+            catalogue::find(&plan.model.name).is_some_and(|entry| entry.summary.download_bytes > LARGE_BYTES);
         require!(!is_demanded && !is_large, "{refused}\nhint: `--backend cpu` installs without it");
         eprintln!("warning: {refused}");
         eprintln!("warning: Strata will run on the CPU; run strata-setup again once that is mended");
@@ -269,9 +313,10 @@ impl<'a> Setup<'a> {
         eprintln!("\nStrata is installed. Its commands are in {}:", self.prefix.join("bin").display());
         eprintln!("  strata chat               talk to the model");
         eprintln!("  strata serve              answer OpenAI- and Anthropic-style requests");
+        eprintln!("  strata-setup models       see what else runs here");
         eprintln!("  strata-setup calibrate    tune for this machine");
-        let can_ask = !self.request.yes && io::stdin().is_terminal();
-        if can_ask && confirm("Calibrate now? It can take half an hour.", false).unwrap_or(false) {
+        let offer = |question: &str, default| self.network.may_ask && confirm(question, default).unwrap_or(false);
+        if offer("Calibrate now? It can take half an hour.", false) {
             calibrate::run(self.prefix, calibrate::USUAL_TOKENS)?;
         }
         Ok(())

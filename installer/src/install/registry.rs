@@ -72,10 +72,15 @@ fn unlist(own: &Install, kept: &Path) -> Result<()> {
 /// Every install but the one in `prefix`.
 pub fn others(prefix: &Path) -> Result<Vec<Install>> {
     let own = Install::at(prefix)?;
+    Ok(all(prefix)?.into_iter().filter(|other| !own.is(other)).collect())
+}
+
+/// Every install, with the one in `prefix` if there is one.
+pub fn all(prefix: &Path) -> Result<Vec<Install>> {
     let present = |prefix: &Path| Install::read(prefix).ok().filter(Install::is_present);
     // A config may have been edited since setup last ran.
     let listed = listed()?.into_iter().map(|(_, other)| present(&other.prefix).unwrap_or(other));
     // A cleared cache has no list, but the usual places are known without one.
-    let usual = [super::usual_prefix()?, super::default_prefix()?].map(|prefix| present(&prefix));
-    Ok(listed.chain(usual.into_iter().flatten()).filter(|other| !own.is(other)).collect())
+    let usual = [super::usual_prefix()?, super::default_prefix()?, prefix.into()].map(|prefix| present(&prefix));
+    Ok(listed.chain(usual.into_iter().flatten()).collect())
 }

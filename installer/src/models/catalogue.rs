@@ -6,10 +6,18 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use strata_core::Survey;
 
+/// What `--yes` alone installs, and what a machine gets that runs no other well.
+pub const SMALL_DEFAULT: &str = "granite";
+
 #[derive(Deserialize)]
 struct Family {
+    /// How many of a layer's experts a token uses, and how many there are.
+    experts_used: Option<[u64; 2]>,
     draft: Option<String>,
     draft_size: Option<f64>,
+    /// Whether the pack itself holds a draft head.
+    #[serde(default)]
+    has_draft: bool,
     cache_values: u64,
     context: u64,
     pack: Vec<Pack>,
@@ -22,6 +30,9 @@ struct Pack {
     download: f64,
     experts: f64,
     dense: f64,
+    /// The part of `dense` that a model without experts can keep in RAM.
+    #[serde(default)]
+    feed_forward: f64,
 }
 
 /// A model as the plan sees it. The sizes count its draft head.
@@ -37,35 +48,51 @@ pub struct Entry {
     pub summary: Summary,
     /// Its name on the hub.
     pub source: String,
-    /// The same for its draft head. Only the large models have one.
+    /// The same for its draft head, if that is a file of its own.
     pub draft: Option<String>,
+    /// Packs of one family differ only in their precision.
+    pub family: usize,
+    /// The share of its experts that one token reads.
+    pub expert_share: f64,
 }
 
 /// Every model, the best first.
 pub static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     let data: BTreeMap<String, Vec<Family>> = toml::from_str(include_str!("../../data/models.toml")).expect("valid");
-    let entry = |family: &Family, pack: &Pack| {
+    let entry = |index, family: &Family, pack: &Pack| {
         let with_draft = |size: f64| ((size + family.draft_size.unwrap_or(0.0)) * 1e9) as u64;
         let mut survey = Survey::default();
         survey.expert_bytes = (pack.experts * 1e9) as u64;
         survey.dense_bytes = with_draft(pack.dense);
+        survey.feed_forward_bytes = (pack.feed_forward * 1e9) as u64;
         survey.cache_values = family.cache_values;
         survey.trained_context = family.context;
-        survey.draft_head = family.draft.is_some();
+        survey.draft_head = family.has_draft || family.draft.is_some();
         let summary = Summary { name: pack.name.clone(), survey, download_bytes: with_draft(pack.download) };
-        Entry { summary, source: pack.source.clone(), draft: family.draft.clone() }
+        let expert_share = family.experts_used.map_or(0.0, |[used, all]| used as f64 / all as f64);
+        Entry { summary, source: pack.source.clone(), draft: family.draft.clone(), family: index, expert_share }
     };
-    data["family"].iter().flat_map(|family| family.pack.iter().map(|pack| entry(family, pack))).collect()
+    let families = data["family"].iter().enumerate();
+    families.flat_map(|(index, family)| family.pack.iter().map(move |pack| entry(index, family, pack))).collect()
 });
 
 pub fn find(name: &str) -> Option<&'static Entry> {
     ENTRIES.iter().find(|entry| entry.summary.name.eq_ignore_ascii_case(name))
 }
 
-pub fn large() -> impl Iterator<Item = &'static Entry> {
-    ENTRIES.iter().filter(|entry| entry.draft.is_some())
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::models::name::HubName;
 
-pub fn small_default() -> &'static str {
-    &ENTRIES.iter().find(|entry| entry.draft.is_none()).expect("the catalogue has a small model").summary.name
+    #[test]
+    fn every_pack_has_a_name_of_its_own_a_source_and_sizes_that_add_up() {
+        assert!(find(SMALL_DEFAULT).is_some());
+        for entry @ Entry { summary: Summary { name, survey, download_bytes }, .. } in ENTRIES.iter() {
+            assert!(std::ptr::eq(find(name).unwrap(), entry), "{name}");
+            assert!(entry.draft.iter().chain([&entry.source]).all(|source| HubName::parse(source).is_some()), "{name}");
+            assert!(survey.expert_bytes + survey.dense_bytes <= download_bytes + 1000, "{name}");
+            assert_eq!(survey.expert_bytes > 0, entry.expert_share > 0.0, "{name}");
+        }
+    }
 }

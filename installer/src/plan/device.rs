@@ -37,7 +37,7 @@ impl Device {
         let backends = if wishes.backend == Backend::Auto { of_archs.clone() } else { vec![wishes.backend] };
         let mut cards: Vec<_> = (machine.cards.iter())
             .filter(|card| backends.is_empty() || backends.contains(&card.backend))
-            .filter(|card| wishes.gpus.last().is_none_or(|&index| card.ordinal == index))
+            .filter(|card| wishes.gpus.last().is_none_or(|&index| card.ordinal.is_none_or(|own| own == index)))
             .collect();
         let has_kernels = |card: &Card| wishes.archs.contains(&card.arch);
         cards.sort_by_key(|card| {
@@ -96,7 +96,7 @@ impl Device {
 }
 
 fn partner(machine: &Machine, main: &Card, ordinal: usize) -> Result<Card> {
-    let is_it = |card: &&Card| card.backend == main.backend && card.ordinal == ordinal && card.obstacle.is_none();
+    let is_it = |card: &&Card| card.backend == main.backend && card.ordinal == Some(ordinal) && card.obstacle.is_none();
     let missing = || refusal!("there is no usable GPU {ordinal} of the same vendor as {}", main.label());
     machine.cards.iter().find(is_it).cloned().ok_or_else(missing)
 }

@@ -17,7 +17,7 @@ const LONGEST_GPU_CONTEXT: u64 = 131_072;
 
 /// The VRAM to leave to a desktop. A full card makes it stutter, and Windows pages silently.
 pub fn display_reserve(card: &Card, machine: &Machine) -> Option<u64> {
-    let has_display = !card.integrated && (card.drives_display || machine.host.is_wsl);
+    let has_display = !card.shares_ram && (card.drives_display || machine.host.is_wsl);
     has_display.then(|| (card.vram_bytes / 8).clamp(GIB, 3 * GIB) / (256 << 20) * (256 << 20))
 }
 
@@ -34,7 +34,7 @@ impl Fit {
         let mut hardware = Hardware::default();
         hardware.ram_bytes = ram - SYSTEM_RAM.min(ram / 4);
         hardware.vram_bytes = card.map(|card| card.vram_bytes);
-        hardware.integrated = card.is_some_and(|card| card.integrated);
+        hardware.integrated = card.is_some_and(|card| card.shares_ram);
         let reserve = card.and_then(|card| display_reserve(card, machine)).map(|bytes| (bytes >> 20).to_string());
         let estimate_with = |choice: Option<(&str, &str)>| {
             let mut config = run_config::defaults();
@@ -70,6 +70,13 @@ impl Fit {
         self.estimate.expert_vram_bytes.is_some() && self.estimate.offload <= worst
     }
 
+    /// What one token reads from RAM, if it uses this share of the experts and they are all alike.
+    pub fn ram_bytes_a_token(&self, model: &Survey, expert_share: f64) -> f64 {
+        let in_vram = self.estimate.expert_vram_bytes;
+        let dense = if in_vram.is_some() { 0 } else { model.dense_bytes };
+        dense as f64 + model.expert_bytes.saturating_sub(in_vram.unwrap_or(0)) as f64 * expert_share
+    }
+
     pub fn context_reason(&self, model: &Survey) -> String {
         let Estimate { context, kv_bytes, .. } = self.estimate;
         match context == model.trained_context {
@@ -82,10 +89,19 @@ impl Fit {
     pub fn describe(&self, model: &Survey, machine: &Machine) -> (&'static str, String) {
         let experts = gibibytes(model.expert_bytes);
         let ram = gibibytes(machine.host.ram_bytes());
-        let vram = self.estimate.expert_vram_bytes.map(|vram| format!(", about {} of them in VRAM", gibibytes(vram)));
+        let vram = self
+            .estimate
+            .expert_vram_bytes
+            .filter(|&vram| vram > 0)
+            .map(|vram| format!(", about {} of them in VRAM", gibibytes(vram)));
         let whole = format!("it takes {}", gibibytes(model.dense_bytes + model.expert_bytes));
         let mode = match self.estimate.offload {
             Offload::InVram => return ("the whole model in VRAM", whole),
+            Offload::InRam | Offload::Divided
+                if model.expert_bytes == 0 && self.estimate.expert_vram_bytes.is_some() =>
+            {
+                return ("RAM holds the feed-forward layers that VRAM does not", whole);
+            }
             Offload::InRam if model.expert_bytes == 0 => return ("the whole model in RAM", whole),
             Offload::InRam => "every expert in RAM",
             Offload::Divided => "RAM holds only the experts that VRAM does not",

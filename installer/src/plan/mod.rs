@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use serde_json::json;
-use strata_core::{Architecture, Estimate, Offload};
+use strata_core::{Architecture, Estimate, Offload, Survey};
 
 pub use self::device::Device;
 use self::memory::Fit;
@@ -41,15 +41,25 @@ pub struct Plan<'a> {
     notes: Vec<String>,
 }
 
-/// The best large model that has room on the disk and runs well here. With all experts in RAM, swaps are cheaper.
+/// The most that a token of a recommended model reads from RAM: some fifteen tokens a second on two memory channels.
+const MOST_RAM_BYTES_A_TOKEN: f64 = 3e9;
+
+/// The best model that has room on the disk and runs well here. Of its packs, one with all experts in RAM swaps cheaper.
 pub fn recommend(machine: &Machine, device: &Device) -> Option<&'static Summary> {
-    let best = |worst| {
-        catalogue::large().map(|entry| &entry.summary).find(|entry| {
-            Fit::new(&entry.survey, device.pooled().as_ref(), machine, &BTreeMap::new()).is_within(worst)
-                && machine.host.disk.as_ref().is_none_or(|(free, _)| *free > entry.download_bytes)
-        })
+    let runs_well = |entry: &catalogue::Entry, worst| {
+        let Summary { survey, download_bytes, .. } = &entry.summary;
+        let fit = Fit::new(survey, device.pooled().as_ref(), machine, &BTreeMap::new());
+        // Every token reads all of a dense model, so that must be in VRAM.
+        let worst = if survey.expert_bytes == 0 { Offload::InVram } else { worst };
+        (fit.is_within(worst) || device.card.is_none() && fit.estimate.offload <= Offload::InRam)
+            && fit.ram_bytes_a_token(survey, entry.expert_share) <= MOST_RAM_BYTES_A_TOKEN
+            && machine.host.disk.as_ref().is_none_or(|(free, _)| free > download_bytes)
     };
-    best(Offload::InRam).or_else(|| best(Offload::Divided))
+    let best = catalogue::ENTRIES.chunk_by(|a, b| a.family == b.family).find_map(|packs| {
+        let within = |worst| packs.iter().find(|pack| runs_well(pack, worst));
+        within(Offload::InRam).or_else(|| within(Offload::Divided))
+    });
+    best.map(|entry| &entry.summary)
 }
 
 /// How the kernels will be got, as the probes found.
@@ -97,7 +107,7 @@ impl<'a> Plan<'a> {
             let text = if archs.is_empty() { "the CPU".into() } else { archs.join(", ") };
             return self.choices.push(Line::new("Device", text, reason));
         };
-        self.settings.push(Entry::new("gpu", card.ordinal as i64, &card.name));
+        self.settings.push(Entry::new("gpu", card.ordinal.unwrap_or_default() as i64, &card.name));
         let (standing, why) = arch::evidence(card.backend, &card.arch, &card.name);
         let line = |card: &Card, reason| Line::new("Device", format!("{}, {}", card.label(), card.name), reason);
         self.choices.push(line(card, reason));
@@ -146,16 +156,17 @@ impl<'a> Plan<'a> {
         if let (Some(own), Some(spare)) = (&card, self.device.spare_card(machine))
             && offload != Offload::InVram
         {
-            let shares = format!("`--gpu {},{}` shares the layers with {}", spare.ordinal, own.ordinal, spare.label());
+            let [first, last] = [spare, own].map(|card| card.ordinal.unwrap_or_default());
+            let shares = format!("`--gpu {first},{last}` shares the layers with {}", spare.label());
             self.notes.push(format!("Not all experts fit on one card. {shares}."));
         }
         if offload == Offload::OnDisk && machine.host.is_wsl {
             self.notes.push("WSL gets half of the RAM by default; `memory=` in .wslconfig gives it more.".into());
         }
-        let better = recommend(machine, &self.device).filter(|_| self.model.name == catalogue::small_default());
-        if let Some(Summary { name, download_bytes, .. }) = better {
+        let better = recommend(machine, &self.device).filter(|_| self.model.name == catalogue::SMALL_DEFAULT);
+        if let Some(Summary { name, download_bytes, .. }) = better.filter(|better| better.name != self.model.name) {
             let download = size(*download_bytes);
-            self.notes.push(format!("This machine can run Qwen3.8-Flash-Next: `--model {name}` downloads {download}."));
+            self.notes.push(format!("This machine can run a better model: `--model {name}` downloads {download}."));
         }
 
         let entry = Entry::new("max_context", context as i64, fit.context_reason(&survey));
@@ -188,9 +199,8 @@ impl<'a> Plan<'a> {
         if card.backend == Backend::Cuda && peers > 1 {
             variables.push(["CUDA_DEVICE_ORDER", "PCI_BUS_ID", "counts cards as nvidia-smi does"]);
         }
-        for (_, name, value) in machine.visibility.iter().filter(|(backend, ..)| *backend == card.backend) {
-            variables.push([name, value, "as it was during setup, since `gpu` counts visible cards"]);
-        }
+        let kept = machine.kept.iter().filter(|kept| kept.backend == card.backend);
+        variables.extend(kept.map(|kept| [&*kept.name, &kept.value, kept.reason]));
         for [name, value, reason] in variables {
             self.choices.push(Line::new("Env", format!("{name}={value}"), reason));
             self.settings.push(Entry::new(&format!("{ENV}{name}"), value, reason));

@@ -8,7 +8,7 @@ use anyhow::Result;
 use strata_core::files::{check_output, input_files};
 use strata_core::{Config, ErrorKind, Level, Log};
 
-use crate::detect::{Machine, System};
+use crate::detect::System;
 use crate::error::refusal;
 use crate::run_config::{Entry, RunConfig};
 use crate::{files, install, process};
@@ -117,7 +117,7 @@ pub fn command(prefix: &Path, system: &System, report_path: &Path) -> Result<()>
     let (mut config, settings) = RunConfig::installed(prefix)?;
     check_output(report_path, &[input_files(&settings)?, install::installed_files(prefix)?].concat())?;
     let report = run(&config, &config.kernel_root())?;
-    let machine = Machine::detect(system, &config.paths("library_dirs"));
+    let machine = config.machine(system, true);
     let facts = machine.lines().into_iter().filter(|line| line.topic != "Disk");
     let facts: String = facts.map(|line| format!("{}: {}\n", line.topic, line.text)).collect();
     let verdict = report.verdict.as_ref().map_or_else(String::as_str, |_| "passed");

@@ -23,6 +23,14 @@ fn hub(mut machine: Sandbox) -> (Sandbox, Server, Vec<u8>) {
     (machine, server, model)
 }
 
+fn add_checkpoint(machine: &Sandbox, server: &Server) {
+    write_checkpoint(&machine.path("ck"), 8);
+    for file in inventory(&machine.path("ck")).into_keys() {
+        let name = file.file_name().unwrap().to_str().unwrap();
+        server.add_repository("some/ck", &[(name, &fs::read(&file).unwrap())]);
+    }
+}
+
 /// The first byte of each request for the model's content.
 fn starts(server: &Server) -> Vec<usize> {
     let requests = std::mem::take(&mut server.state().requests);
@@ -189,17 +197,25 @@ fn a_busy_hub_is_waited_for_as_it_asks_and_a_cached_model_needs_no_hub() {
 fn all_files_come_from_one_commit_and_a_mirror_may_know_only_branches() {
     for knows_only_branches in [false, true] {
         let (machine, server, _) = hub(Sandbox::new());
-        write_checkpoint(&machine.path("ck"), 8);
-        for file in inventory(&machine.path("ck")).into_keys() {
-            let name = file.file_name().unwrap().to_str().unwrap();
-            server.add_repository("some/ck", &[(name, &fs::read(&file).unwrap())]);
-        }
+        add_checkpoint(&machine, &server);
         server.state().knows_only_branches = knows_only_branches;
         machine.download("some/ck");
         let requests = &server.state().requests;
         let unpinned = requests.iter().filter(|(_, path, _)| !path.contains(COMMIT)).count();
         assert_eq!(unpinned, if knows_only_branches { requests.len() - 1 } else { 1 }, "{requests:?}");
     }
+}
+
+#[test]
+fn a_checkpoint_with_an_unknown_tokenizer_is_refused_before_its_weights_are_fetched() {
+    let (machine, server, _) = hub(Sandbox::new());
+    add_checkpoint(&machine, &server);
+    let tokenizer = br#"{"model": {"vocab": {}, "merges": []}, "pre_tokenizer": {"type": "Whitespace"}}"#;
+    server.add_repository("some/ck", &[("tokenizer.json", tokenizer)]);
+    machine.run("download some/ck").exits(2).says("the pre-tokenizer");
+    assert!(
+        server.state().requests.iter().all(|(method, path, _)| method == "HEAD" || !path.ends_with(".safetensors"))
+    );
 }
 
 #[test]

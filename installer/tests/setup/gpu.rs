@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use strata_sim::{Knob, Simulator};
 
-use crate::support::{Sandbox, copy, release, write};
+use crate::support::{Sandbox, copy, release, run, write};
 
 const KERNELS: &str = "release/lib/strata/kernels/gfx1201";
 
@@ -82,6 +82,13 @@ fn tuning_rocblas_writes_a_table_that_the_run_config_names() {
     machine.run("tune gemm --case 64,24,32").exits(2).says("four whole numbers");
 
     simulator.install_rocblas();
+    simulator.set(Knob::Arch, 0x1031);
+    machine.run(tune).exits(2).says("rocBLAS has no kernels for gfx1031");
+    simulator.set(Knob::Arch, 0x1030);
+    run(machine.command(tune).env("ROCBLAS_TENSILE_LIBPATH", "/gone"))
+        .exits(2)
+        .says("which ROCBLAS_TENSILE_LIBPATH names");
+
     let name = format!("gfx1030-rocblas-{}.txt", strata_sim::ROCBLAS_VERSION);
     machine.run(&format!("{tune} --min-gain 3 --tuning-out mine")).succeeds();
     assert!(fs::read_to_string(machine.home.join("mine").join(&name)).unwrap().contains("f16o 24 32 24 64 default"));

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{Cursor, Write};
 use std::path::Path;
 
 use serde_json::Value;
@@ -107,26 +106,17 @@ fn offline_and_without_a_compiler_it_gives_this_distributions_command() {
 
 #[test]
 fn rocm_comes_from_a_wheel_and_a_wheel_with_another_hash_is_refused() {
-    let mut wheel = zip::ZipWriter::new(Cursor::new(Vec::new()));
     let compiler = format!("#!/bin/sh\n{}", compiler_script("AMD clang version 22.0.0", NEVER));
-    for (name, content) in [("lib/llvm/bin/clang", &*compiler), ("lib/libamdhip64.so.7", "")] {
-        let executable = zip::write::SimpleFileOptions::default().unix_permissions(0o755);
-        wheel.start_file(format!("_rocm_sdk_core/{name}"), executable).unwrap();
-        wheel.write_all(content.as_bytes()).unwrap();
-    }
-    let wheel = wheel.finish().unwrap().into_inner();
+    let files = [("_rocm_sdk_core/lib/llvm/bin/clang", &*compiler), ("_rocm_sdk_core/lib/libamdhip64.so.7", "")];
     let server = Server::start();
     let mut machine = Sandbox::new();
-    for (project, version) in [("rocm-sdk-core", "7.10.0a20251201"), ("nvidia-cuda-nvrtc", "13.0.88")] {
-        let file = format!("{}-{version}", project.replace('-', "_"));
-        server.add(&format!("/{project}/"), format!("<a href=\"../{file}-py3-none-linux_x86_64.whl\">it</a>"));
-        server.add(&format!("/{file}-py3-none-linux_x86_64.whl"), &*wheel);
-    }
+    server.add_wheel("rocm-sdk-core", "10.0.1", &files);
+    server.add_wheel("nvidia-cuda-nvrtc", "13.0.88", &files);
     machine.connect(&server);
     build(&machine, "gfx1201").succeeds().says("a private copy of ROCm");
     assert_eq!(stamp(&machine, "gfx1201")["compiler"], "clang 22.0.0");
     server.state().requests.clear();
-    build(&machine, "gfx1200").succeeds();
+    build(&machine, "gfx1030").succeeds();
     assert_eq!(server.state().requests, []);
     build(&machine, "sm_86").exits(1).says("does not match its published hash");
 }

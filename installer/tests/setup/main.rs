@@ -1,5 +1,6 @@
 //! Runs the real `strata-setup` on made-up machines, with made-up tools and a hub on the loopback address.
 
+mod cards;
 mod downloads;
 mod files;
 mod gpu;

@@ -64,7 +64,7 @@ fn strix_halo() {
     let machine = Sandbox::new();
     machine.host("fedora", 128);
     machine.amd(&[("", 110_501, 1)]);
-    assert_eq!(snapshot("strix_halo", &machine)["gpus"][0]["vram_bytes"], 97u64 << 30);
+    assert_eq!(snapshot("strix_halo", &machine)["gpus"][0]["vram_bytes"], 96u64 << 30);
 }
 
 #[test]
@@ -109,6 +109,7 @@ fn the_memory_line_follows_the_engines_ram_settings() {
     ] {
         machine.run(&format!("plan --model qwen-q2_0 --set {setting}")).says(expected);
     }
+    machine.run("plan --model qwen3.5-27b").says("RAM holds the feed-forward layers that VRAM does not");
 }
 
 #[test]
@@ -117,7 +118,7 @@ fn rtx_5090_whose_newest_nvcc_fails() {
     machine.host("arch", 96);
     machine.nvidia(&["0, NVIDIA GeForce RTX 5090, 32607, 12.0, 610.12"]);
     machine.cuda("13.10.1", "probe");
-    machine.cuda("13.2.51", NEVER);
+    machine.cuda("13.2.86", NEVER);
     machine.cuda("12.8.93", NEVER);
     machine.set("CUDA_HOME", "/usr/local/cuda-gone");
     machine.set("ROCM_PATH", "/opt/rocm-gone");
@@ -204,7 +205,7 @@ fn sixteen_gb_of_ram() {
     let machine = Sandbox::new();
     machine.host("debian", 16);
     machine.nvidia(&[RTX_3060]);
-    assert_eq!(snapshot("sixteen_gb_of_ram", &machine)["model"], "granite");
+    assert_eq!(snapshot("sixteen_gb_of_ram", &machine)["model"], "qwen3-30b");
 }
 
 #[test]

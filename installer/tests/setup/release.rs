@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use crate::support::{SETUP, Sandbox, binaries, copy, package, run, script};
+use crate::support::machine::NEVER;
+use crate::support::{SETUP, Sandbox, binaries, copy, package, run, script, write};
 
 #[test]
 fn the_archive_installs_and_answers_with_nothing_on_the_path() {
@@ -50,10 +51,41 @@ fn alone_it_unpacks_a_workspace_that_cargo_accepts_and_links_the_library() {
 
     machine.link_tools(&["cc", "as", "ld", "ar", "objcopy"]);
     let message = serde_json::json!({"executable": binaries().join("strata")});
-    script(&machine.path("bin/cargo"), &format!("pwd >\"$HOME/workspace\"; echo '{message}'"));
+    let build = format!("pwd >\"$HOME/workspace\"; echo '{message}'");
+    let others = r#"echo '{"packages": []}'"#;
+    script(&machine.path("bin/cargo"), &format!("case $1 in build) {build} ;; *) {others} ;; esac"));
     machine.install("").succeeds().says("built by cargo");
+    assert!(machine.prefix().join("share/doc/strata/LICENSES.txt").exists());
     let workspace = fs::read_to_string(machine.home.join("workspace")).unwrap();
     assert_eq!(features(workspace.trim(), &["strata-cli"]).len(), features(".", &["strata-cli"]).len());
+}
+
+#[test]
+fn an_install_packs_what_it_has_and_no_command_builds_before_it_is_refused() {
+    let mut machine = Sandbox::with_release();
+    ["12.9.86", "13.0.88"].iter().for_each(|version| machine.cuda(version, NEVER));
+    machine.install("--arch sm_89").succeeds();
+    machine.program = machine.prefix().join("bin/strata-setup");
+    fs::remove_file(machine.home.join("calls")).unwrap();
+    machine.run("package --out packed").succeeds().says("driver 580");
+    assert!(machine.home.join("packed/lib/strata/kernels/sm_89/stamp.json").exists());
+
+    write(&machine.home.join("file"), "");
+    for command in [
+        "package --arch sm_86 --out file/a.tar.gz",
+        "kernels --arch sm_86 --out file/k",
+        "--arch sm_86 -y --prefix file/p",
+    ] {
+        machine.run(command).exits(2).says("file is no folder");
+    }
+    machine.run("package --arch sm_86 --binaries absent").exits(2).says("libstrata_capi.a is missing");
+    let licences = machine.prefix().join("share/doc/strata/LICENSES.txt");
+    fs::rename(&licences, machine.path("licences")).unwrap();
+    machine.run("package --arch sm_86").exits(2).says("cargo was not found");
+    assert!(!machine.home.join("calls").exists());
+
+    fs::rename(machine.path("licences"), licences).unwrap();
+    machine.run("package --arch sm_86 --out portable").succeeds().says("nvcc 12.9.86").says("driver 525");
 }
 
 #[test]

@@ -29,13 +29,14 @@ struct Facts {
     integrated: Vec<&'static str>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Entry {
     family: Option<&'static str>,
     compiler_target: Option<&'static str>,
-    bad_compiler: Option<&'static str>,
-    rocm_wheels: Option<[&'static str; 2]>,
+    bad_compilers: Vec<&'static str>,
+    oldest_rocm: Option<&'static str>,
+    bad_rocm: Vec<&'static str>,
 }
 
 #[derive(Default, Deserialize)]
@@ -86,14 +87,20 @@ impl<'a> Architecture<'a> {
         self.entry().and_then(|entry| entry.compiler_target).unwrap_or(self.0)
     }
 
-    /// The start of a compiler's version whose output is reported to crash here, although it compiles.
-    pub fn bad_compiler(self) -> Option<&'static str> {
-        self.entry()?.bad_compiler
+    /// The versions of nvcc and NVRTC that are reported to build wrong kernels for its generation, without an error.
+    pub fn bad_compilers(self) -> &'static [&'static str] {
+        let generation = self.capability().and_then(|number| FACTS.architectures.get(&*format!("sm_{}0", number / 10)));
+        generation.map_or(&[], |entry| &entry.bad_compilers)
     }
 
-    /// AMD's family of ROCm wheels for it, and the version that owners report to work.
-    pub fn rocm_wheels(self) -> Option<[&'static str; 2]> {
-        self.entry()?.rocm_wheels
+    /// The first ROCm that AMD supports it on, of those that Strata runs on.
+    pub fn oldest_rocm(self) -> &'static str {
+        self.entry().and_then(|entry| entry.oldest_rocm).unwrap_or("6")
+    }
+
+    /// The later versions that AMD does not support it on.
+    pub fn bad_rocm(self) -> &'static [&'static str] {
+        self.entry().map_or(&[], |entry| &entry.bad_rocm)
     }
 
     /// Whether it has AMD's matrix instructions.
@@ -137,12 +144,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_architecture_has_its_family_its_wheels_and_valid_defaults() {
+    fn every_architecture_has_its_family_and_valid_defaults() {
         for (&name, entry) in &FACTS.architectures {
             let architecture = Architecture(name);
             architecture.check().unwrap();
             assert_eq!(entry.family.is_some(), architecture.family().is_some(), "{name}");
-            assert_eq!(entry.rocm_wheels.is_some(), architecture.capability().is_none(), "{name}");
             let settings = Settings::default().for_architecture(name, &Log::default()).list();
             for [key, value, _] in architecture.family().iter().flat_map(|family| &family.settings) {
                 assert!(settings.iter().any(|setting| setting.key == *key && setting.value == *value), "{name}: {key}");

@@ -63,7 +63,7 @@ impl Sandbox {
         for (index, (name, version, gib)) in cards.iter().enumerate() {
             let minor = 128 + index;
             let properties = format!("simd_count 64\ngfx_target_version {version}\ndrm_render_minor {minor}\n");
-            let properties = format!("{properties}unique_id {}\n", u64::MAX);
+            let properties = format!("{properties}unique_id {}\n", u64::MAX - index as u64);
             // Node 10 comes before node 9 as text.
             self.system_file(&format!("{nodes}/{}/properties", 9 + index), &properties);
             self.system_file(&format!("dev/dri/renderD{minor}"), "");

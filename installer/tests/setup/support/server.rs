@@ -69,6 +69,18 @@ impl Server {
         self.state().files.insert(path.into(), Arc::new(content.into()));
     }
 
+    /// A project's page on the index, and its one wheel. Every file in that can be run.
+    pub fn add_wheel(&self, project: &str, version: &str, files: &[(&str, &str)]) {
+        let mut wheel = zip::ZipWriter::new(io::Cursor::new(Vec::new()));
+        for (name, content) in files {
+            wheel.start_file(*name, zip::write::SimpleFileOptions::default().unix_permissions(0o755)).unwrap();
+            wheel.write_all(content.as_bytes()).unwrap();
+        }
+        let name = format!("{}-{version}-py3-none-linux_x86_64.whl", project.replace('-', "_"));
+        self.add(&format!("/{project}/"), format!("<a href=\"../{name}\">it</a>"));
+        self.add(&format!("/{name}"), wheel.finish().unwrap().into_inner());
+    }
+
     pub fn add_repository(&self, name: &str, files: &[(&str, &[u8])]) {
         let siblings: Vec<_> = files.iter().map(|(file, _)| json!({"rfilename": file})).collect();
         self.add(&format!("/api/models/{name}"), json!({"siblings": siblings}).to_string());
