@@ -16,7 +16,7 @@ use crate::install::{self, Request, Setup, doctor, import, ship, uninstall};
 use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
 use crate::progress::{Audience, size};
-use crate::tune::{calibrate, check, gemm};
+use crate::tune::{bench, calibrate, check, gemm, report};
 use crate::{environment, files};
 
 /// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
@@ -80,6 +80,15 @@ enum Command {
         #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = value_parser!(u16).range(8..=4096))]
         tokens: u16,
     },
+    /// Check and time this card, and write one file about it with no personal data
+    Report {
+        /// Where to write it
+        #[arg(long, value_name = "FILE", default_value = "strata-report.txt")]
+        out: PathBuf,
+        /// The length of each timed answer
+        #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = value_parser!(u16).range(8..=4096))]
+        tokens: u16,
+    },
     /// Measure one part of the engine on this card
     #[command(subcommand)]
     Tune(Tune),
@@ -122,6 +131,8 @@ pub enum Step {
     Cmake { generator: String, source: PathBuf, scratch: PathBuf, definitions: Vec<String> },
     Compile { library: PathBuf, source: PathBuf, output: PathBuf, flags: Vec<String> },
     Check { config: PathBuf, overrides: Vec<String> },
+    Time { config: PathBuf, overrides: Vec<String> },
+    TimeKernels { config: PathBuf, overrides: Vec<String> },
 }
 
 pub fn main() -> ExitCode {
@@ -167,8 +178,9 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
             left_out.iter().for_each(|line| eprintln!("Not carried over: {line}"));
             install(&request)
         }
-        Command::Check { report } => check::command(&prefix()?, &system, &files::typed_path(&report)?),
+        Command::Check { report } => report::check(&prefix()?, &system, &files::typed_path(&report)?),
         Command::Calibrate { tokens } => calibrate::run(&prefix()?, tokens),
+        Command::Report { out, tokens } => report::run(&prefix()?, &system, &files::typed_path(&out)?, tokens),
         Command::Tune(Tune::Gemm(options)) => print(&gemm::command(&prefix()?, options)?),
         Command::Doctor => doctor::run(&prefix()?, &system),
         Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),
@@ -186,6 +198,8 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
             rtc::compile(&library, &source, &output, &flags)
         }
         Command::Step(Step::Check { config, overrides }) => check::attempt(&config, &overrides),
+        Command::Step(Step::Time { config, overrides }) => bench::serve(&config, &overrides),
+        Command::Step(Step::TimeKernels { config, overrides }) => report::time_kernels(&config, &overrides),
     }
 }
 

@@ -189,6 +189,12 @@ impl RunConfig {
         self.value(key).is_some_and(|value| self.record(writer).get(key) == Some(&fingerprint(value)))
     }
 
+    /// Whether the user has given a setting or a variable its value.
+    pub fn is_users(&self, key: &str) -> bool {
+        let is_setups = [Writer::Plan, Writer::Calibration].iter().any(|&writer| self.is_written_by(writer, key));
+        self.value(key).is_some() && !is_setups || self.users_settings().contains_key(key)
+    }
+
     /// The settings that the user has added or changed, at the top or as `STRATA_*` under `[env]`.
     pub fn users_settings(&self) -> BTreeMap<String, String> {
         let is_users = |key: &str| ![Writer::Plan, Writer::Calibration].iter().any(|&by| self.is_written_by(by, key));
@@ -250,7 +256,12 @@ impl RunConfig {
         }
         for entry in entries {
             let is_new = self.value(&entry.key).is_none() && !record.contains_key(&entry.key);
-            if is_new || self.is_written_by(writer, &entry.key) {
+            // What was measured on this machine goes before what the plan expects of it.
+            let takes_over = writer == Writer::Calibration && self.is_written_by(Writer::Plan, &entry.key);
+            if is_new || takes_over || self.is_written_by(writer, &entry.key) {
+                if takes_over {
+                    self.forget(&entry.key);
+                }
                 self.put(entry);
                 record.insert(entry.key.clone(), fingerprint(&entry.value));
             }
@@ -317,6 +328,20 @@ mod tests {
         assert!(!text.contains("spec =") && !text.contains("parallel ="), "{text}");
         let users = RunConfig::open(prefix.path()).unwrap().users_settings();
         assert_eq!(Vec::from_iter(users.keys()), ["max_context", "threads"]);
+    }
+
+    #[test]
+    fn a_calibrated_value_replaces_the_plans_until_it_is_dropped() {
+        let prefix = tempfile::tempdir().unwrap();
+        let calibrated = |entries: &[Entry]| {
+            let mut config = RunConfig::open(prefix.path()).unwrap();
+            config.refresh(Writer::Calibration, entries);
+            config.save().unwrap();
+            refreshed(prefix.path(), &[("env.QUEUES", 2)])
+        };
+        assert!(calibrated(&[]).contains("QUEUES = 2"));
+        assert!(calibrated(&[Entry::new("env.QUEUES", 4, "faster")]).contains("QUEUES = 4"));
+        assert!(calibrated(&[]).contains("QUEUES = 2"));
     }
 
     #[test]

@@ -5,13 +5,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use strata_core::files::{check_output, input_files};
-use strata_core::{Config, ErrorKind, Level, Log};
+use strata_core::{ErrorKind, Level, Log};
 
-use crate::detect::System;
 use crate::error::refusal;
 use crate::run_config::{Entry, RunConfig};
-use crate::{files, install, process};
+use crate::{files, process};
 
 /// Ways of computing that have a plainer one to fall back on, each with the value that turns it off.
 const OPTIONAL_PATHS: [(&str, bool); 8] = [
@@ -31,7 +29,7 @@ pub struct Report {
     /// The settings under which the check passes, or why the device cannot be used at all.
     pub verdict: Result<Vec<Entry>, String>,
     /// What each try printed.
-    transcript: String,
+    pub transcript: String,
 }
 
 impl Report {
@@ -95,12 +93,7 @@ pub fn run(config: &RunConfig, kernel_dir: &Path) -> Result<Report> {
 
 /// The body of the `check` step.
 pub fn attempt(config: &Path, settings: &[String]) -> Result<()> {
-    let mut config = Config::load(Some(config))?;
-    for (key, value) in settings.iter().filter_map(|setting| setting.split_once('=')) {
-        config.set(key, value)?;
-    }
-    // SAFETY: this process has no other thread yet.
-    unsafe { config.apply_environment() };
+    let config = super::load_config(config, settings)?;
     let log = Log::new(|level, message| {
         if level != Level::Debug {
             println!("{message}");
@@ -110,38 +103,6 @@ pub fn attempt(config: &Path, settings: &[String]) -> Result<()> {
         ErrorKind::OutOfMemory => refusal!("{error}"),
         _ => error.into(),
     })
-}
-
-/// The `check` command: turns off what fails, and writes a report that can go into a bug.
-pub fn command(prefix: &Path, system: &System, report_path: &Path) -> Result<()> {
-    let (mut config, settings) = RunConfig::installed(prefix)?;
-    check_output(report_path, &[input_files(&settings)?, install::installed_files(prefix)?].concat())?;
-    let report = run(&config, &config.kernel_root())?;
-    let machine = config.machine(system, true);
-    let facts = machine.lines().into_iter().filter(|line| line.topic != "Disk");
-    let facts: String = facts.map(|line| format!("{}: {}\n", line.topic, line.text)).collect();
-    let verdict = report.verdict.as_ref().map_or_else(String::as_str, |_| "passed");
-    let text = format!("Strata {} self-check: {verdict}\n\n{facts}{}", env!("CARGO_PKG_VERSION"), report.transcript);
-    files::put(report_path, without_paths(&text).as_bytes(), 0o644)?;
-    eprintln!("The report is in {}", report_path.display());
-
-    report.into_result()?.iter().for_each(|entry| config.set_users(entry));
-    config.save()?;
-    println!("The self-check passed.");
-    Ok(())
-}
-
-/// Paths can name their owner. A path may hold spaces, so all from a line's first one to its last goes.
-fn without_paths(text: &str) -> String {
-    let shorten = |line: &str| {
-        let start =
-            line.match_indices('/').map(|(at, _)| at).find(|&at| at == 0 || line[..at].ends_with([' ', '"', '(']));
-        match (start, line.rfind('/')) {
-            (Some(start), Some(end)) => format!("{}...{}\n", &line[..start], &line[end..]),
-            _ => format!("{line}\n"),
-        }
-    };
-    text.lines().map(shorten).collect()
 }
 
 #[cfg(test)]
@@ -161,10 +122,5 @@ mod tests {
         assert_eq!(verdict(&["graphs", "prefill_mmq"], true).unwrap(), ["prefill_mmq", "graphs"]);
         assert_eq!(verdict(&["a basic kernel"], true).unwrap_err(), "wrong");
         assert_eq!(verdict(&["graphs"], false).unwrap_err(), "wrong");
-    }
-
-    #[test]
-    fn a_report_names_no_folder() {
-        assert_eq!(without_paths("clang: 19 at /home/Ann Lee/bin/clang\n3 GB/s"), "clang: 19 at .../clang\n3 GB/s\n");
     }
 }

@@ -52,6 +52,7 @@ pub fn run(prefix: &Path, config: &Config, options: Options) -> Result<Vec<PathB
     tuning.cases = options.cases;
     tuning.min_gain = options.min_gain.unwrap_or(tuning.min_gain);
     let destination = options.tuning_out.as_deref().map(files::typed_path).transpose()?;
+    files::require_writable(destination.as_deref().unwrap_or(&prefix.join(CONFIG).with_file_name(FOLDER)))?;
 
     let mut progress = Progress::new(Audience::Person, "Tuning", "matmuls");
     let tables = tuning.run(config, |done, total| progress.count(done, total))?;

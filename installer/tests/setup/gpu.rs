@@ -99,3 +99,26 @@ fn tuning_rocblas_writes_a_table_that_the_run_config_names() {
     assert!(fs::read_to_string(table).unwrap().contains("f16o 24 32 24 64 -101"));
     machine.assert_config_has("rocblas_tuning = \"tuning\"");
 }
+
+#[test]
+fn the_report_times_kernels_and_switches_and_names_nothing_of_the_users() {
+    let mut machine = Sandbox::new();
+    let simulator = Simulator::of_form("gfx1030");
+    machine.amd(&[("AMD Radeon RX 6900 XT", 100_300, 4)]);
+    machine.set("STRATA_GPU_TIMEOUT_MS", "600000");
+    copy(&strata_sim::released("granite.gguf"), &machine.home.join("diary.gguf"));
+    let own = [("model", "~/diary.gguf".into()), ("max_context", "99".into()), ("threads", "1".into())];
+    let settings = simulator.settings().into_iter().chain(own).map(|(key, value)| format!("{key} = {value:?}\n"));
+    write(&machine.prefix().join("etc/strata.toml"), String::from_iter(settings));
+    let config = machine.config();
+
+    machine.run("report --tokens 8").succeeds();
+    let report = fs::read_to_string(machine.home.join("strata-report.txt")).unwrap();
+    let kernels = ["filling VRAM: ", "% of VRAM's; prefill", "dense attention", "experts ("];
+    let switches = ["dense_mmq = false: ", "env.GPU_MAX_HW_QUEUES = 2: ", "graphs = false: ", "librocblas.so.5 is not"];
+    for expected in ["self-check: passed", "RX 6900 XT"].iter().chain(&kernels).chain(&switches) {
+        assert!(report.contains(expected), "no {expected:?} in\n{report}");
+    }
+    assert!(!report.contains("diary") && !report.contains(machine.path("").to_str().unwrap()), "{report}");
+    assert_eq!(machine.config(), config);
+}

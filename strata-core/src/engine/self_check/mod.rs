@@ -11,6 +11,7 @@ mod operation;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod weights;
 mod workload;
 
