@@ -12,10 +12,10 @@ use strata_core::Precision;
 use crate::build::{compiler, package, rtc};
 use crate::detect::System;
 use crate::error::{self, require};
-use crate::install::{self, Request, Setup, doctor, import, ship, uninstall};
-use crate::models::{self, Model, ModelFiles, catalogue};
+use crate::install::{self, Request, Setup, doctor, import, ship, uninstall, upkeep};
+use crate::models::{self, Model, ModelFiles};
 use crate::network::Network;
-use crate::progress::{Audience, size};
+use crate::progress::Audience;
 use crate::tune::{bench, calibrate, check, gemm, report};
 use crate::{environment, files};
 
@@ -45,8 +45,26 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// List the models that --model knows by name
-    Models,
+    /// List the models that --model knows by name, and whether each is downloaded and fits
+    Models {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Switch to another model, and fetch it if need be
+    Use {
+        /// As for --model
+        name: String,
+    },
+    /// Delete a downloaded model
+    Remove {
+        /// A name from `strata-setup models`, or a hub name
+        name: String,
+    },
+    /// Print the path of a downloaded model, and that of its draft head if it has one
+    Locate {
+        /// As for --model
+        name: String,
+    },
     /// Only fetch a model, and print its path
     Download {
         /// As for --model
@@ -166,9 +184,13 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
             let plan = setup.plan()?;
             print(&if json { format!("{:#}\n", plan.json()) } else { plan.to_string() })
         }
-        Command::Models => catalogue::ENTRIES.iter().try_for_each(|catalogue::Entry { summary, source, .. }| {
-            print(&format!("{:<18}{:>9}  {source}\n", summary.name, size(summary.download_bytes)))
-        }),
+        Command::Models { json } => {
+            let models = Setup::new(&request, &prefix()?, &system, &network)?.models()?;
+            print(&if json { format!("{:#}\n", serde_json::to_value(models)?) } else { upkeep::table(&models) })
+        }
+        Command::Use { name } => install(&Request { model: Some(name), ..request }),
+        Command::Remove { name } => upkeep::remove(&name, &prefix()?, request.yes, &network),
+        Command::Locate { name } => print_model(models::locate(&name, &network)?),
         Command::Download { name, .. } => {
             download(&name.or(request.model).unwrap_or_default(), request.mtp.as_deref(), &network)
         }

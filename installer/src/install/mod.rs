@@ -11,6 +11,7 @@ mod registry;
 mod request;
 pub mod ship;
 pub mod uninstall;
+pub mod upkeep;
 
 use std::path::{Path, PathBuf};
 use std::{panic, thread};

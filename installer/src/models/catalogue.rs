@@ -11,6 +11,7 @@ pub const SMALL_DEFAULT: &str = "granite";
 
 #[derive(Deserialize)]
 struct Family {
+    architecture: String,
     /// How many of a layer's experts a token uses, and how many there are.
     experts_used: Option<[u64; 2]>,
     draft: Option<String>,
@@ -50,6 +51,8 @@ pub struct Entry {
     pub source: String,
     /// The same for its draft head, if that is a file of its own.
     pub draft: Option<String>,
+    /// The value of `general.architecture` in its header.
+    pub architecture: String,
     /// Packs of one family differ only in their precision.
     pub family: usize,
     /// The share of its experts that one token reads.
@@ -70,7 +73,8 @@ pub static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         survey.draft_head = family.has_draft || family.draft.is_some();
         let summary = Summary { name: pack.name.clone(), survey, download_bytes: with_draft(pack.download) };
         let expert_share = family.experts_used.map_or(0.0, |[used, all]| used as f64 / all as f64);
-        Entry { summary, source: pack.source.clone(), draft: family.draft.clone(), family: index, expert_share }
+        let (draft, architecture) = (family.draft.clone(), family.architecture.clone());
+        Entry { summary, source: pack.source.clone(), draft, architecture, family: index, expert_share }
     };
     let families = data["family"].iter().enumerate();
     families.flat_map(|(index, family)| family.pack.iter().map(move |pack| entry(index, family, pack))).collect()
@@ -84,6 +88,23 @@ pub fn find(name: &str) -> Option<&'static Entry> {
 mod tests {
     use super::*;
     use crate::models::name::HubName;
+
+    #[test]
+    fn the_engine_runs_every_architecture() {
+        let mut model = std::fs::read(strata_sim::released("granite.gguf")).unwrap();
+        for at in 0..model.len() {
+            if model[at..].starts_with(b"granitemoe") {
+                model[at] = b'?';
+            }
+        }
+        let unknown = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&unknown, model).unwrap();
+        let refusal = crate::models::survey_of(unknown.path()).unwrap_err().to_string();
+        let (_, known) = refusal.split_once("Strata runs ").expect(&refusal);
+        for Entry { architecture, .. } in ENTRIES.iter() {
+            assert!(known.split(", ").any(|name| name == architecture), "{architecture}");
+        }
+    }
 
     #[test]
     fn every_pack_has_a_name_of_its_own_a_source_and_sizes_that_add_up() {

@@ -20,6 +20,8 @@ use crate::files::{self, Growth, text_variable};
 use crate::network::{Digest, Network, Outage, Remote, header, successful};
 
 const MAX_REDIRECTS: usize = 5;
+/// The ending of a file beside an unfinished download. It holds the name that the download's hash does not tell.
+const LABEL: &str = "label";
 
 #[derive(Debug, Clone)]
 pub struct HubFile {
@@ -276,6 +278,32 @@ impl Repository {
         Ok(beginning)
     }
 
+    /// The name of each file whose download has stopped, and what it has left behind.
+    pub fn unfinished(&self) -> Vec<(String, [PathBuf; 2])> {
+        let all = files::walk(&self.cache).into_iter().map(|file| self.cache.join(file));
+        let with_name = |partial: PathBuf| {
+            let label = partial.with_extension(LABEL);
+            Some((files::read_text(&label).ok()?, [partial, label]))
+        };
+        all.filter(|file| file.extension().is_some_and(|ending| ending == "part")).filter_map(with_name).collect()
+    }
+
+    /// All that the cache holds for these files under any commit, but for blobs that others link to as well.
+    pub fn stored(&self, names: &[String]) -> Vec<PathBuf> {
+        let snapshots = files::entries(&self.cache.join("snapshots"));
+        let entries = snapshots.iter().flat_map(|snapshot| {
+            files::walk(snapshot).into_iter().map(|name| (names.iter().any(|own| name == *own), snapshot.join(name)))
+        });
+        let (own, others): (Vec<_>, Vec<_>) = entries.partition(|(is_own, _)| *is_own);
+        let blobs = |entries: &[(bool, PathBuf)]| {
+            let targets = entries.iter().filter_map(|(_, entry)| fs::read_link(entry).ok());
+            BTreeSet::from_iter(targets.map(|target| self.cache.join("blobs").join(files::file_name(&target))))
+        };
+        let partial = self.unfinished().into_iter().filter(|(name, _)| names.contains(name)).flat_map(|(_, left)| left);
+        let unshared = (&blobs(&own) - &blobs(&others)).into_iter().filter(|blob| blob.exists());
+        own.into_iter().map(|(_, entry)| entry).chain(unshared).chain(partial).collect()
+    }
+
     /// Brings files into the hub cache, and returns the path of the first. The branch moves once all are there.
     pub fn fetch(&self, wanted: &[HubFile]) -> Result<PathBuf> {
         if !wanted.iter().all(HubFile::is_in_place) {
@@ -307,7 +335,11 @@ impl Repository {
         }
         let is_new = cached.is_none() && !is_whole(blob)?;
         if is_new {
-            self.network.download(remote, blob, name)?;
+            let partial = remote.partial(blob);
+            let label = partial.with_extension(LABEL);
+            files::put(&label, name.as_bytes(), 0o644)?;
+            let outcome = self.network.download(remote, blob, name);
+            outcome.and(if partial.exists() { Ok(()) } else { files::remove(&label) })?;
         }
         let Some(digest) = &remote.digest else { return integrity::remember(path) };
         let up: PathBuf = path.strip_prefix(&self.cache)?.components().skip(1).map(|_| "..").collect();

@@ -1,10 +1,12 @@
 //! Finds, judges, fetches and converts models. None lies in a prefix: several installs share them.
 
 pub mod catalogue;
+pub mod elsewhere;
 mod hub;
 pub mod integrity;
 mod name;
 mod source;
+mod stored;
 
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -17,6 +19,7 @@ use self::hub::Repository;
 use self::integrity::Scope;
 use self::name::HubName;
 use self::source::{CONFIG, Source, converted_file};
+pub use self::stored::{bytes_of, locate, stored_files, survey_of};
 use crate::error::{Ambiguous, refusal, require};
 use crate::network::{Network, Outage};
 use crate::progress::Audience;
@@ -60,7 +63,9 @@ pub fn lasting_name(text: &str) -> Result<String> {
     match (catalogue::find(text.trim()), existing(text)?) {
         (Some(entry), _) => Ok(entry.summary.name.clone()),
         (None, Some(path)) => files::path_text(&path),
-        (None, None) => Ok(text.trim().to_owned()),
+        (None, None) => {
+            elsewhere::find(text.trim()).map_or(Ok(text.trim().into()), |held| files::path_text(&held.path))
+        }
     }
 }
 
@@ -73,7 +78,7 @@ pub fn hub_name_of(path: &Path) -> Option<String> {
 
 fn hub_name(text: &str) -> Result<HubName> {
     let names = Vec::from_iter(catalogue::ENTRIES.iter().map(|entry| &*entry.summary.name)).join(", ");
-    let hint = format!("give a path, a hub name (owner/name) or one of {names}");
+    let hint = format!("give a path, a hub name (owner/name) or one of {names}; `strata-setup models` lists more");
     HubName::parse(text).ok_or_else(|| refusal!("{text}: there is no such file or folder\nhint: {hint}"))
 }
 

@@ -72,18 +72,22 @@ fn stem(file: &str) -> Option<(&str, Option<usize>)> {
     split.or(Some((name, None)))
 }
 
+/// The same stem, unless the file is a draft head or a vision encoder, which are no models.
+pub fn model_stem(file: &str) -> Option<&str> {
+    let (stem, _) = stem(file)?;
+    (!stem.contains("mmproj") && !stem.rsplit('/').next()?.starts_with("mtp-")).then_some(stem)
+}
+
 /// Every shard of the model that `file` belongs to, in order.
 pub fn shards(file: &str) -> Vec<String> {
     let Some((stem, Some(count))) = stem(file) else { return vec![file.to_owned()] };
     (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
 }
 
-/// A file of the one model in `place` whose name ends in `variant`. Draft heads and vision files are no models.
+/// A file of the one model in `place` whose name ends in `variant`.
 pub fn choose<'a>(place: &str, files: &'a [String], variant: Option<&str>) -> Result<&'a str> {
-    let is_model =
-        |stem: &str| !stem.contains("mmproj") && !stem.rsplit('/').next().unwrap_or(stem).starts_with("mtp-");
-    let all: BTreeMap<_, _> = files.iter().filter_map(|file| Some((stem(file)?.0, file.as_str()))).collect();
-    let all: Vec<_> = all.into_iter().filter(|(stem, _)| is_model(stem)).collect();
+    let all: BTreeMap<_, _> = files.iter().filter_map(|file| Some((model_stem(file)?, file.as_str()))).collect();
+    let all = Vec::from_iter(all);
     let is_variant = |stem: &str, variant: &str| {
         let stem = stem.to_lowercase();
         let start = stem.strip_suffix(&variant.to_lowercase());

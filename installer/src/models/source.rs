@@ -18,6 +18,7 @@ pub const CONFIG: &str = "config.json";
 /// The files that come first in a checkpoint, and decide whether it can be converted.
 const TEXTS: [&str; 3] = [CONFIG, "tokenizer.json", "tokenizer_config.json"];
 const INDEX: &str = "model.safetensors.index.json";
+const TEMPLATE: &str = "chat_template.jinja";
 /// How much of a remote file is read for its header: first enough for any published model, then the format's limit.
 const HEADER_TRIES: [u64; 2] = [16 << 20, 256 << 20];
 
@@ -26,6 +27,11 @@ pub enum Source {
     /// The first file, beside which the others lie.
     Local(PathBuf),
     Hub(Repository, Vec<HubFile>),
+}
+
+/// Whether conversion may read a file of this name.
+pub fn is_of_checkpoint(file: &str) -> bool {
+    TEXTS.contains(&file) || [INDEX, TEMPLATE].contains(&file) || file.ends_with(".safetensors") && !file.contains('/')
 }
 
 impl Source {
@@ -48,7 +54,7 @@ impl Source {
         };
         let texts = TEXTS.map(|name| repository.require(name));
         let mut found = texts.into_iter().collect::<Result<Vec<_>>>()?;
-        found.extend(repository.find("chat_template.jinja")?.into_iter().chain(weights));
+        found.extend(repository.find(TEMPLATE)?.into_iter().chain(weights));
         Ok(Some(Self::Hub(repository.clone(), found)))
     }
 

@@ -52,7 +52,7 @@ pub struct Remote {
 
 impl Remote {
     /// Where it grows on its way to `path`. The name holds its version, so that no newer upload continues it.
-    fn partial(&self, path: &Path) -> PathBuf {
+    pub fn partial(&self, path: &Path) -> PathBuf {
         let unhashed = || files::cache_key([&self.tag, &self.bytes.to_string()]);
         let version = self.digest.as_ref().map_or_else(unhashed, |digest| digest.hex[..8].into());
         path.with_added_extension(format!("{version}.part"))

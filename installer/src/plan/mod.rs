@@ -62,6 +62,19 @@ pub fn recommend(machine: &Machine, device: &Device) -> Option<&'static Summary>
     best.map(|entry| &entry.summary)
 }
 
+/// Where a model would run on this machine, in a word.
+pub fn place_of(model: &Survey, machine: &Machine, device: &Device) -> &'static str {
+    let Estimate { offload, kv_capacity_bytes, .. } =
+        Fit::new(model, device.pooled().as_ref(), machine, &BTreeMap::new()).estimate;
+    match offload {
+        _ if kv_capacity_bytes.is_none() => "no",
+        Offload::InVram => "vram",
+        Offload::OnDisk => "disk",
+        _ if device.card.is_some() => "vram+ram",
+        _ => "ram",
+    }
+}
+
 /// How the kernels will be got, as the probes found.
 #[derive(Default)]
 pub struct Tooling {

@@ -9,3 +9,4 @@ mod kernels;
 mod plans;
 mod release;
 mod support;
+mod upkeep;

@@ -1,0 +1,108 @@
+//! Listing, switching and removing models.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::server::{Fault, Server};
+use crate::support::{Sandbox, copy, inventory, tiny_model, write};
+
+const REPOSITORY: &str = "unsloth/Qwen3.5-9B-GGUF";
+const PACK: &str = "Qwen3.5-9B-Q4_K_M.gguf";
+
+fn listed(machine: &Sandbox, name: &str) -> Value {
+    let all: Vec<Value> = serde_json::from_str(&machine.run("models --json").succeeds().stdout).unwrap();
+    all.into_iter().find(|model| model["name"] == name).unwrap_or_default()
+}
+
+#[test]
+fn the_recommendation_follows_the_machine() {
+    for (ram, vram, expected) in [
+        (64, Some(12), "qwen-iq3_s"),
+        (24, Some(8), "qwen3.6-35b"),
+        (8, Some(24), "qwen3.6-35b"),
+        (8, Some(8), "qwen3.5-9b"),
+        (32, None, "qwen3-30b"),
+        (8, None, "qwen3-4b"),
+    ] {
+        let machine = Sandbox::new();
+        machine.host("debian", ram);
+        vram.into_iter().for_each(|gib| machine.nvidia(&[&format!("0, A card, {}, 8.6, 580.95", gib * 1024)]));
+        machine.run("plan").succeeds().says(&format!("Model     {expected} ("));
+        assert_eq!(listed(&machine, expected)["recommended"], true);
+    }
+}
+
+#[test]
+fn a_model_is_fetched_located_switched_to_and_removed_by_its_short_name() {
+    let mut machine = Sandbox::with_release();
+    let server = Server::start();
+    let model = fs::read(tiny_model()).unwrap();
+    server.add_repository(REPOSITORY, &[(PACK, &model), ("twin.gguf", &model)]);
+    machine.connect(&server);
+    machine.run("locate qwen3.5-9b").exits(2).says("`strata-setup download qwen3.5-9b` fetches 5.7 GB");
+    machine.run("remove qwen3.5-9b --yes").exits(2).says("is not downloaded");
+    assert_eq!(listed(&machine, "qwen3.5-9b")["path"], Value::Null);
+    assert_eq!(["qwen3.5-9b", "qwen-ud-q4_k_xl"].map(|name| listed(&machine, name)["fit"].take()), ["ram", "disk"]);
+
+    let [path, twin] = ["qwen3.5-9b", &format!("{REPOSITORY}/twin.gguf")].map(|name| machine.download(name));
+    server.state().requests.clear();
+    assert_eq!(machine.run("locate Qwen3.5-9B").succeeds().stdout.trim(), path.to_str().unwrap());
+    assert_eq!(server.state().requests, []);
+    machine.run("use qwen3.5-9b --yes").succeeds();
+    assert_eq!(listed(&machine, "qwen3.5-9b")["installed"], true);
+    machine.run("remove qwen3.5-9b --yes").exits(2).says("switch to another first");
+
+    machine.install("").succeeds();
+    machine.run("remove qwen3.5-9b").exits(2).says("[y/N]");
+    machine.run("remove qwen3.5-9b --yes").succeeds();
+    assert!(!path.is_symlink() && fs::read(twin).unwrap() == model, "the blob that both link to stays");
+    machine.run("remove twin --yes").succeeds();
+    assert!(inventory(&machine.home.join(".cache/huggingface")).keys().all(|file| file.ends_with("refs/main")));
+}
+
+#[test]
+fn an_unfinished_download_is_removed_by_its_own_name_alone() {
+    let mut machine = Sandbox::new();
+    let server = Server::start();
+    server.add_repository(REPOSITORY, &[(PACK, &fs::read(tiny_model()).unwrap())]);
+    machine.connect(&server);
+    server.state().faults.extend([Fault::None, Fault::Cut(5000), Fault::Status("404 Not Found")]);
+    assert_ne!(machine.run("download qwen3.5-9b").status, Some(0));
+    machine.run(&format!("remove {REPOSITORY}:Q8_0 --yes")).exits(2).says("is not downloaded");
+    machine.run(&format!("remove {REPOSITORY}:Q4_K_M")).exits(2).says(".part");
+    machine.run("remove qwen3.5-9b --yes").succeeds().says(".part");
+    assert!(inventory(&machine.home.join(".cache/huggingface")).is_empty());
+}
+
+#[test]
+fn the_models_of_ollama_lm_studio_and_llama_cpp_are_found_and_left_alone() {
+    let machine = Sandbox::new();
+    let layers = [("template", "sha256:00"), ("model", "sha256:ab")];
+    let layers =
+        layers.map(|(kind, it)| json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": it}));
+    let manifest = machine.home.join(".ollama/models/manifests/registry.ollama.ai/library/llama3.2/latest");
+    write(&manifest, json!({"layers": layers}).to_string());
+    write(
+        &machine.home.join(".lmstudio/settings.json"),
+        json!({"downloadsFolder": machine.home.join("big")}).to_string(),
+    );
+    for (name, file, holder) in [
+        ("llama3.2:latest", ".ollama/models/blobs/sha256-ab", "Ollama"),
+        ("one-q8_0", ".lmstudio/models/some/One-GGUF/One-Q8_0.gguf", "LM Studio"),
+        ("two", "big/some/Two-GGUF/two.gguf", "LM Studio"),
+        ("some_three", ".cache/llama.cpp/some_three.gguf", "llama.cpp"),
+    ] {
+        copy(&tiny_model(), &machine.home.join(file));
+        let short = name.trim_end_matches(":latest");
+        assert_eq!(
+            machine.run(&format!("locate {short}")).succeeds().stdout.trim(),
+            machine.home.join(file).to_str().unwrap()
+        );
+        machine.run(&format!("remove {name} --yes")).exits(2).says(&format!("belongs to {holder}"));
+    }
+    write(&machine.home.join(".cache/llama.cpp/page.gguf"), "<html>");
+    write(&machine.home.join(".cache/llama.cpp/mmproj-F16.gguf"), "");
+    let table = machine.run("models").succeeds().says("llama3.2:latest").says("this is an HTML page").stdout;
+    assert!(table.matches("downloaded  ram").count() == 4 && !table.contains("mmproj"), "{table}");
+}
