@@ -5,6 +5,7 @@
 mod answer;
 pub mod doctor;
 pub mod import;
+mod links;
 mod purge;
 mod record;
 mod registry;
@@ -317,9 +318,15 @@ impl<'a> Setup<'a> {
         eprintln!("  strata-setup models       see what else runs here");
         eprintln!("  strata-setup calibrate    tune for this machine");
         let offer = |question: &str, default| self.network.may_ask && confirm(question, default).unwrap_or(false);
+        // Unasked, only the usual install is linked. Another prefix may be a frontend's own.
+        let is_implied = self.request.yes && usual_prefix().is_ok_and(|usual| usual == self.prefix);
+        if links::are_missing(self.prefix) && (is_implied || offer("Link the commands into ~/.local/bin?", true)) {
+            links::add(self.prefix).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
+        }
         if offer("Calibrate now? It can take half an hour.", false) {
             calibrate::run(self.prefix, calibrate::USUAL_TOKENS)?;
         }
+        eprintln!("\nNext, type:\n{}", links::next_steps(self.prefix));
         Ok(())
     }
 }

@@ -1,11 +1,11 @@
-//! Listing, switching and removing models.
+//! Listing, switching and removing models, and the links on the `PATH`.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
 use crate::support::server::{Fault, Server};
-use crate::support::{Sandbox, copy, inventory, tiny_model, write};
+use crate::support::{Sandbox, copy, inventory, run, tiny_model, write};
 
 const REPOSITORY: &str = "unsloth/Qwen3.5-9B-GGUF";
 const PACK: &str = "Qwen3.5-9B-Q4_K_M.gguf";
@@ -105,4 +105,19 @@ fn the_models_of_ollama_lm_studio_and_llama_cpp_are_found_and_left_alone() {
     write(&machine.home.join(".cache/llama.cpp/mmproj-F16.gguf"), "");
     let table = machine.run("models").succeeds().says("llama3.2:latest").says("this is an HTML page").stdout;
     assert!(table.matches("downloaded  ram").count() == 4 && !table.contains("mmproj"), "{table}");
+}
+
+#[test]
+fn the_commands_are_linked_onto_the_path_and_nothing_is_overwritten() {
+    let mut machine = Sandbox::with_release();
+    let links = machine.home.join(".local/bin");
+    machine.install("--prefix frontend").succeeds().says("frontend/bin':\"$PATH\"\n  strata chat");
+    assert!(!links.exists());
+
+    write(&links.join("strata-setup"), "mine");
+    machine.set("PATH", &links);
+    assert!(machine.install("").succeeds().stderr.ends_with("Next, type:\n  strata chat\n"));
+    run(machine.command_of(links.join("strata")).arg("plan")).succeeds();
+    machine.run("uninstall --yes").succeeds();
+    assert_eq!(Vec::from_iter(inventory(&links).into_keys()), [links.join("strata-setup")]);
 }
