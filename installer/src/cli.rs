@@ -12,7 +12,7 @@ use strata_core::Precision;
 use crate::build::{compiler, package, rtc};
 use crate::detect::System;
 use crate::error::{self, require};
-use crate::install::{self, Request, Setup, doctor, import, ship, uninstall, upkeep};
+use crate::install::{self, Request, Setup, doctor, import, service, ship, uninstall, upkeep};
 use crate::models::{self, Model, ModelFiles};
 use crate::network::Network;
 use crate::progress::Audience;
@@ -106,6 +106,12 @@ enum Command {
         /// The length of each timed answer
         #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = value_parser!(u16).range(8..=4096))]
         tokens: u16,
+    },
+    /// Have systemd run `strata serve` whenever you are logged in
+    Service {
+        /// Stop and remove the service
+        #[arg(long)]
+        remove: bool,
     },
     /// Measure one part of the engine on this card
     #[command(subcommand)]
@@ -203,6 +209,11 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         Command::Check { report } => report::check(&prefix()?, &system, &files::typed_path(&report)?),
         Command::Calibrate { tokens } => calibrate::run(&prefix()?, tokens),
         Command::Report { out, tokens } => report::run(&prefix()?, &system, &files::typed_path(&out)?, tokens),
+        Command::Service { remove: false } => service::install(&prefix()?),
+        Command::Service { remove: true } => {
+            require!(service::remove(&prefix()?)?, "no service is installed for {}", prefix()?.display());
+            Ok(())
+        }
         Command::Tune(Tune::Gemm(options)) => print(&gemm::command(&prefix()?, options)?),
         Command::Doctor => doctor::run(&prefix()?, &system),
         Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),

@@ -10,6 +10,7 @@ mod purge;
 mod record;
 mod registry;
 mod request;
+pub mod service;
 pub mod ship;
 pub mod uninstall;
 pub mod upkeep;

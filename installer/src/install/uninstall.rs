@@ -7,7 +7,7 @@ use strata_core::files::scratch_path;
 
 use super::purge::Purge;
 use super::record::{RECORD, Record};
-use super::{links, registry};
+use super::{links, registry, service};
 use crate::error::{refusal, require};
 use crate::files;
 use crate::prompt::confirm;
@@ -27,6 +27,7 @@ pub fn run(prefix: &Path, yes: bool, purge: bool) -> Result<()> {
     let record = Record::read(prefix)?.ok_or_else(missing)?;
     let is_as_shown = plan_purge()? == shown;
     require!(is_as_shown, "another setup has used the cache meanwhile, so nothing was changed\nhint: run this again");
+    service::remove(prefix)?;
     links::remove(prefix)?;
     let remove = |path: &Path| files::remove(path).and(files::remove(&scratch_path(path)));
     record.files.keys().try_for_each(|name| remove(&prefix.join(name)))?;

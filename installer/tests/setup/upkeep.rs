@@ -1,11 +1,11 @@
-//! Listing, switching and removing models, and the links on the `PATH`.
+//! Listing, switching and removing models, the links on the `PATH`, and the service.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
 use crate::support::server::{Fault, Server};
-use crate::support::{Sandbox, copy, inventory, run, tiny_model, write};
+use crate::support::{Sandbox, copy, inventory, run, script, tiny_model, write};
 
 const REPOSITORY: &str = "unsloth/Qwen3.5-9B-GGUF";
 const PACK: &str = "Qwen3.5-9B-Q4_K_M.gguf";
@@ -120,4 +120,23 @@ fn the_commands_are_linked_onto_the_path_and_nothing_is_overwritten() {
     run(machine.command_of(links.join("strata")).arg("plan")).succeeds();
     machine.run("uninstall --yes").succeeds();
     assert_eq!(Vec::from_iter(inventory(&links).into_keys()), [links.join("strata-setup")]);
+}
+
+#[test]
+fn the_service_is_started_and_goes_with_its_install() {
+    let mut machine = Sandbox::with_release();
+    machine.home = machine.path("100% mine");
+    fs::create_dir(&machine.home).unwrap();
+    machine.install("").succeeds();
+    machine.run("service").exits(2).says("needs a systemd user session");
+    script(&machine.path("bin/systemctl"), r#"echo "$*" >>"$HOME/calls""#);
+    machine.run("service").succeeds();
+    let unit = machine.home.join(".config/systemd/user/strata.service");
+    assert!(fs::read_to_string(&unit).unwrap().contains("100%% mine/.local/share/strata/bin/strata\" serve\n"));
+    machine.run("uninstall --yes").succeeds();
+    let calls = fs::read_to_string(machine.home.join("calls")).unwrap();
+    assert!(
+        calls.ends_with("restart strata.service\n--user disable --now strata.service\n") && !unit.exists(),
+        "{calls}"
+    );
 }
