@@ -77,22 +77,23 @@ fn rtx_3060() {
 }
 
 #[test]
-fn the_kv_cache_is_int8_only_for_a_context_that_was_asked_for_and_would_not_fit() {
+fn the_kv_cache_is_int8_only_for_a_context_that_was_asked_for_and_would_fit_in_no_other_way() {
     let machine = Sandbox::new();
     machine.nvidia(&[RTX_3060]);
     for (settings, expected) in [
         ("", "fp16"),
         ("--set max_context=131072", "fp16"),
-        ("--set max_context=262144", "int8"),
-        ("--set max_context=131072 --set parallel=2", "int8"),
-        ("--set max_context=131072 --set vram_reserve_mib=4096", "int8"),
+        ("--set max_context=262144", "fp16"),
+        ("--set max_context=262144 --set kv_resident=0", "int8"),
+        ("--set max_context=131072 --set kv_resident=0 --set parallel=2", "fp16"),
+        ("--set max_context=131072 --set kv_resident=0 --set vram_reserve_mib=4096", "int8"),
         ("--set parallel=32", "fp16"),
         ("--set max_context=262144 --set kv_resident=8192", "fp16"),
     ] {
         let plan = json_of(&machine, &format!("--model qwen-q2_0 {settings}"));
         assert_eq!(plan["settings"]["kv"], expected, "{settings:?}");
     }
-    let long = "plan --model qwen-q2_0 --set max_context=262144";
+    let long = "plan --model qwen-q2_0 --set max_context=262144 --set kv_resident=0";
     machine.run(long).says("int8 (lossy, but in fp16 a context of 262144 would not fit");
     machine.run(&format!("{long} --set kv=fp16")).says("kv = fp16 (your setting)").says("may not fit");
 }

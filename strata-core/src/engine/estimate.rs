@@ -3,8 +3,8 @@
 
 use super::memory::{Fitter, Need};
 use super::plan::context;
-use crate::backend::Footprint;
-use crate::config::KvChoice;
+use crate::backend::{Footprint, PAGE};
+use crate::config::{KvChoice, Settings};
 use crate::convert::Survey;
 use crate::experts::{Demand, RamBudget};
 use crate::{Config, Result};
@@ -45,7 +45,7 @@ pub enum Offload {
 pub struct Estimate {
     /// Positions in a conversation.
     pub context: u64,
-    /// What one position in every conversation adds to the KV cache.
+    /// What one more position of context adds to the KV cache.
     pub position_bytes: u64,
     /// The KV cache on the device that computes.
     pub kv_bytes: u64,
@@ -60,26 +60,44 @@ pub struct Estimate {
 impl Estimate {
     /// The estimate under the settings of `config`, whose `model` and `backend` are not used.
     pub fn new(model: &Survey, config: &Config, hardware: Hardware) -> Result<Self> {
-        let settings = config.resolve()?;
+        let fitter = Fitter { wishes: config.resolve()?, available: 0 };
+        let mut settings = fitter.wishes.clone();
+        let can_page = hardware.vram_bytes.is_some() && !hardware.integrated;
+        loop {
+            let estimate = Self::under(&settings, model, &fitter, hardware);
+            let is_short = estimate.kv_capacity_bytes.is_some_and(|capacity| capacity < estimate.kv_bytes);
+            match fitter.offload_kv(&settings).filter(|_| can_page && is_short) {
+                Some(paged) => settings = paged,
+                None => return Ok(estimate),
+            }
+        }
+    }
+
+    fn under(settings: &Settings, model: &Survey, fitter: &Fitter, hardware: Hardware) -> Self {
         let on_gpu = hardware.vram_bytes.is_some();
-        let context = context(&settings, model.trained_context as usize);
+        let context = context(settings, model.trained_context as usize);
 
         let value_bytes = match settings.kv {
             KvChoice::Int8 => 1,
             KvChoice::Auto | KvChoice::Fp16 => 2,
             KvChoice::F32 => 4,
         };
-        let position_bytes = model.cache_values.saturating_mul(value_bytes * settings.parallel as u64);
-        let is_paged = on_gpu && settings.kv_resident > 0;
-        let resident = if is_paged { context.min(settings.kv_resident) } else { context };
-        let kv_bytes = position_bytes.saturating_mul(resident as u64);
-        let kv_ram = if on_gpu && !is_paged { 0 } else { position_bytes.saturating_mul(context as u64) };
+        let entry_bytes = model.cache_values.saturating_mul(value_bytes);
+        let is_paged = on_gpu && (1..context).contains(&settings.kv_resident);
+        let is_in_ram = is_paged || !on_gpu;
+        // A pool in VRAM is sure of one context, and takes more from the experts only while that is in use.
+        let pages = fitter.capacity(settings, context, on_gpu).pages;
+        let contexts = if is_in_ram { pages.div_ceil(context.div_ceil(PAGE)) } else { 1 };
+        let position_bytes = entry_bytes.saturating_mul(contexts as u64);
+        let pool_bytes = position_bytes.saturating_mul(context as u64);
+        let kv_bytes = if is_paged { entry_bytes.saturating_mul(settings.kv_resident as u64) } else { pool_bytes };
+        let kv_ram = if is_in_ram { pool_bytes } else { 0 };
 
         // The engine shrinks its caches before it gives up on a model.
         let ram = if on_gpu { WORKING_RAM } else { model.dense_bytes };
         let footprint = Footprint { ram, ..Footprint::default() };
         let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, on_gpu };
-        let least = Fitter { wishes: settings.clone(), available: 0 }.fit_caches(&need, &settings);
+        let least = fitter.fit_caches(&need, settings);
         let free_ram = hardware.ram_bytes.checked_sub(need.total(&least));
         let whole_vram = model.dense_bytes + WORKING_VRAM + ((settings.vram_reserve_mib as u64) << 20);
         // A dense model that does not fit offloads its feed-forward networks, as if they were experts.
@@ -94,7 +112,7 @@ impl Estimate {
         let all = model.expert_bytes + offloaded_dense;
         let lacking = all.saturating_sub(expert_vram_bytes.unwrap_or(0));
         let demand = Demand { experts: all as usize, lacking: lacking as usize, expert_bytes: 1 };
-        let allowed = RamBudget::new(&settings, &[demand], u64::MAX).bytes;
+        let allowed = RamBudget::new(settings, &[demand], u64::MAX).bytes;
         let beside_experts =
             kv_ram.saturating_add(if hardware.integrated { fixed_vram.saturating_add(kv_bytes) } else { 0 });
         let fits_ram = |bytes: u64| bytes <= allowed && Some(bytes.saturating_add(beside_experts)) <= free_ram;
@@ -108,6 +126,6 @@ impl Estimate {
         let expert_vram_bytes =
             expert_vram_bytes.map(|bytes| if hardware.integrated && lacking > 0 { 0 } else { bytes });
         let kv_capacity_bytes = if on_gpu { free_vram } else { free_ram };
-        Ok(Self { context: context as u64, position_bytes, kv_bytes, kv_capacity_bytes, expert_vram_bytes, offload })
+        Self { context: context as u64, position_bytes, kv_bytes, kv_capacity_bytes, expert_vram_bytes, offload }
     }
 }
