@@ -4,6 +4,7 @@ mod answer;
 mod bench;
 mod chat;
 mod console;
+mod constraint;
 mod facts;
 mod model_name;
 mod piped;

@@ -7,6 +7,7 @@ use std::time::Instant;
 use clap::Args;
 use strata_core::{Error, Input, Message, Request, Response, Result, Role};
 
+use crate::constraint::Form;
 use crate::sampling::Sampling;
 use crate::{Context, answer, console, invalid, piped};
 
@@ -26,11 +27,17 @@ pub struct Arguments {
     /// Print one OpenAI-style response
     #[arg(long)]
     json: bool,
+    /// With --json, give each token's log-probability and so many alternatives
+    #[arg(long, value_name = "N", requires = "json")]
+    logprobs: Option<usize>,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     sampling: Sampling,
 }
 
 pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
+    let constraint = arguments.form.constraint()?;
     let (engine, mut request) = match &arguments.prompt {
         // The wait for piped text passes while the model loads.
         Some(prompt) if !prompt.is_empty() => {
@@ -46,6 +53,8 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
         }
     };
     arguments.sampling.apply(&mut request);
+    request.constraint = constraint.or(request.constraint);
+    request.logprobs = arguments.logprobs.or(request.logprobs);
     if !arguments.json {
         return answer::show(&engine, &request, &AtomicBool::default()).map(drop);
     }

@@ -16,6 +16,13 @@ pub struct Sampling {
     /// End the answer before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// End the answer at these tokens too
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    stop_token_ids: Vec<u32>,
+    /// Go on past the model's own end
+    #[arg(long, value_name = "on|off", num_args = 0..=1, require_equals = true, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    ignore_eos: Option<bool>,
     /// 0 always picks the likeliest token [default: the run config's, else the model's]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -71,6 +78,7 @@ impl Sampling {
     pub fn apply(&self, request: &mut Request) {
         request.max_tokens = self.max_tokens.or(request.max_tokens);
         request.min_tokens = self.min_tokens.unwrap_or(request.min_tokens);
+        request.ignore_eos = self.ignore_eos.unwrap_or(request.ignore_eos);
         request.temperature = self.temperature.or(request.temperature);
         request.top_k = self.top_k.or(request.top_k);
         request.top_p = self.top_p.or(request.top_p);
@@ -86,6 +94,9 @@ impl Sampling {
         request.reasoning_budget = self.reasoning_budget.or(request.reasoning_budget);
         if !self.stop.is_empty() {
             request.stop.clone_from(&self.stop);
+        }
+        if !self.stop_token_ids.is_empty() {
+            request.stop_tokens.clone_from(&self.stop_token_ids);
         }
         if !self.logit_bias.is_empty() {
             request.logit_bias.clone_from(&self.logit_bias);

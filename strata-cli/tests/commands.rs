@@ -187,13 +187,14 @@ fn every_sampling_option_has_a_flag_and_the_run_config_holds_defaults() {
     let here = folder.path().display();
     let flags = "--max-tokens 9 --min-tokens 1 --stop a --stop b --temperature 0.5 --top-k 3 --top-p 0.9 --min-p 0.1 \
                  --repetition-penalty 1.5 --presence-penalty -1 --frequency-penalty 2 --repeat-last-n 8 \
-                 --logit-bias 5=-inf,6=2 --seed 7 --thinking --reasoning-effort low --reasoning-budget 4";
+                 --logit-bias 5=-inf,6=2 --seed 7 --thinking --reasoning-effort low --reasoning-budget 4 \
+                 --ignore-eos --stop-token-ids 8,9";
     stdout(with_input(strata(&format!("chat {TINY} {flags}")), &format!("/save {here}/chat.json")));
     let expected = json!({
         "messages": [], "max_tokens": 9, "min_tokens": 1, "stop": ["a", "b"], "temperature": 0.5, "top_k": 3,
         "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 2,
         "repeat_last_n": 8, "logit_bias": [[5, false], [6, 2]], "seed": 7, "enable_thinking": true,
-        "reasoning_effort": "low", "reasoning_budget": 4
+        "reasoning_effort": "low", "reasoning_budget": 4, "ignore_eos": true, "stop_token_ids": [8, 9]
     });
     assert_eq!(serde_json::from_slice::<Value>(&fs::read(folder.path().join("chat.json")).unwrap()).unwrap(), expected);
 
@@ -202,6 +203,19 @@ fn every_sampling_option_has_a_flag_and_the_run_config_holds_defaults() {
     assert_eq!(answer(&format!("--config {here}/run.toml")), answer("--top-k 1 --system Rhyme"));
     assert_eq!(answer(&format!("--config {here}/run.toml --top-k 0 --system Own")), answer("--system Own"));
     assert_ne!(answer("--top-k 1 --system Rhyme"), answer("--system Own"));
+}
+
+#[test]
+fn run_holds_an_answer_to_a_schema_a_pattern_or_a_grammar() {
+    let run = |options: &str| strata(&format!("run hello {TINY} --no-thinking --max-tokens 40 {options}"));
+    assert_eq!(json(run(r#"--json-schema {"const":[1]}"#)), json!([1]));
+    assert_eq!(json(with_input(run("--json-schema -"), "\u{feff}{\"const\": 2}\r\n")), 2);
+    assert_eq!(stdout(with_input(run("--grammar -"), "root ::= \"yes\"")), "yes\n");
+    let answer = json(run("--regex no --json --logprobs 1"))["choices"][0].take();
+    assert_eq!(answer["message"]["content"], "no");
+    assert_eq!(answer["logprobs"]["content"][0]["top_logprobs"].as_array().unwrap().len(), 1);
+    assert_exit(run("--json-schema {"), 2, &["--json-schema", "column 1"]);
+    assert_exit(run("--json-schema {} --regex no"), 2, &["cannot be used with"]);
 }
 
 #[test]
