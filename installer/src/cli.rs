@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand, value_parser};
+use clap::{CommandFactory, Parser, Subcommand, value_parser};
+use clap_complete::Shell;
 use serde_json::json;
 use strata_core::Precision;
 
@@ -22,50 +23,64 @@ use crate::{environment, files};
 /// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
 #[derive(Parser)]
 #[command(name = "strata-setup", version)]
+#[command(
+    after_help = "Examples:\n  strata-setup\n  strata-setup --yes --model smollm2 --ask \"Why is the sky blue?\""
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
     /// Where to install [default: ~/.local/share/strata]
-    #[arg(long, global = true, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "General")]
     prefix: Option<PathBuf>,
     #[command(flatten)]
     request: Request,
     /// Never use the network
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "General")]
     offline: bool,
     /// Read the system's files below this folder, as if it were the root
-    #[arg(long, global = true, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "General")]
     sysroot: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Show what an install would do, and change nothing
+    #[command(after_help = example("plan --model qwen-q2_0 --set max_context=65536"))]
     Plan {
+        /// Print one JSON object
         #[arg(long)]
         json: bool,
     },
     /// List the models that --model knows by name, and whether each is downloaded and fits
+    #[command(after_help = example("models --json"))]
     Models {
+        /// Print a JSON array
         #[arg(long)]
         json: bool,
     },
     /// Switch to another model, and fetch it if need be
+    #[command(after_help = example("use smollm2"))]
     Use {
         /// As for --model
         name: String,
     },
     /// Delete a downloaded model
+    #[command(after_help = example("remove granite"))]
     Remove {
         /// A name from `strata-setup models`, or a hub name
         name: String,
     },
     /// Print the path of a downloaded model, and that of its draft head if it has one
+    #[command(after_help = example("locate smollm2"))]
     Locate {
         /// As for --model
         name: String,
+        /// On a terminal, offer to fetch a model of the catalogue that is not here
+        #[arg(long)]
+        offer: bool,
     },
     /// Only fetch a model, and print its path
+    #[command(after_help = example("download unsloth/Qwen3.5-9B-GGUF:Q4_K_M"))]
     Download {
         /// As for --model
         #[arg(required_unless_present = "model")]
@@ -75,6 +90,7 @@ enum Command {
         json: bool,
     },
     /// Convert a safetensors checkpoint to GGUF
+    #[command(after_help = example("convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type f16"))]
     Convert {
         /// A hub name or a folder
         source: String,
@@ -85,20 +101,27 @@ enum Command {
         precision: Precision,
     },
     /// Install from a JSON run config of the original Strata
-    Import { file: PathBuf },
+    #[command(after_help = example("import run.json"))]
+    Import {
+        /// The run config
+        file: PathBuf,
+    },
     /// Compare this card's arithmetic with the CPU's, and turn off what is wrong on it
+    #[command(after_help = example("check --report check.txt"))]
     Check {
         /// Where to write the report
         #[arg(long, value_name = "FILE", default_value = "strata-check.txt")]
         report: PathBuf,
     },
     /// Find the fastest settings for this machine and model
+    #[command(after_help = example("calibrate --tokens 256"))]
     Calibrate {
         /// The length of each timed answer
         #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = value_parser!(u16).range(8..=4096))]
         tokens: u16,
     },
     /// Check and time this card, and write one file about it with no personal data
+    #[command(after_help = example("report --out my-card.txt"))]
     Report {
         /// Where to write it
         #[arg(long, value_name = "FILE", default_value = "strata-report.txt")]
@@ -108,6 +131,7 @@ enum Command {
         tokens: u16,
     },
     /// Have systemd run `strata serve` whenever you are logged in
+    #[command(after_help = example("service --remove"))]
     Service {
         /// Stop and remove the service
         #[arg(long)]
@@ -115,22 +139,27 @@ enum Command {
     },
     /// Measure one part of the engine on this card
     #[command(subcommand)]
+    #[command(after_help = example("tune gemm"))]
     Tune(Tune),
     /// Explain what is wrong with an install
+    #[command(after_help = example("doctor --prefix ~/strata"))]
     Doctor,
     /// Remove what was installed
+    #[command(after_help = example("uninstall --purge"))]
     Uninstall {
         /// Also remove cached builds, compilers and converted models
         #[arg(long)]
         purge: bool,
     },
     /// Build the kernels for --arch. It needs no such card
+    #[command(after_help = example("kernels --arch gfx1201 --out kernels"))]
     Kernels {
         /// The modules go into a folder per architecture here, as `kernel_dir` expects
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
     /// Make a release archive with kernels for each --arch, or else with those that are installed
+    #[command(after_help = example("package --arch sm_86,sm_89,gfx1100"))]
     Package {
         /// A .tar.gz file, or else a folder
         #[arg(long, value_name = "PATH", default_value = package::ARCHIVE)]
@@ -139,6 +168,9 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         binaries: Option<PathBuf>,
     },
+    /// Print a shell's completions for this command
+    #[command(after_help = example("completions zsh > ~/.zfunc/_strata-setup"))]
+    Completions { shell: Shell },
     #[command(subcommand, hide = true)]
     Step(Step),
 }
@@ -146,6 +178,7 @@ enum Command {
 #[derive(Subcommand)]
 enum Tune {
     /// Find this card's fastest kernels for the matmuls of prefill
+    #[command(after_help = example("tune gemm --tokens 512,4096"))]
     Gemm(gemm::Options),
 }
 
@@ -157,6 +190,10 @@ pub enum Step {
     Check { config: PathBuf, overrides: Vec<String> },
     Time { config: PathBuf, overrides: Vec<String> },
     TimeKernels { config: PathBuf, overrides: Vec<String> },
+}
+
+fn example(words: &str) -> String {
+    format!("Example:\n  strata-setup {words}")
 }
 
 pub fn main() -> ExitCode {
@@ -196,7 +233,7 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         }
         Command::Use { name } => install(&Request { model: Some(name), ..request }),
         Command::Remove { name } => upkeep::remove(&name, &prefix()?, request.yes, &network),
-        Command::Locate { name } => print_model(models::locate(&name, &network)?),
+        Command::Locate { name, offer } => print_model(upkeep::locate(&name, offer && network.may_ask, &network)?),
         Command::Download { name, .. } => {
             download(&name.or(request.model).unwrap_or_default(), request.mtp.as_deref(), &network)
         }
@@ -222,6 +259,11 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
             let out = files::typed_path(&out)?;
             let binaries = binaries.as_deref().map(files::typed_path).transpose()?;
             ship::package(request, &out, binaries.as_deref(), &system, &network).and_then(|()| print_paths([out]))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "strata-setup", &mut script);
+            print(&String::from_utf8_lossy(&script))
         }
         Command::Step(Step::Cmake { generator, source, scratch, definitions }) => {
             compiler::run_cmake(&generator, &source, &scratch, &definitions);
@@ -263,4 +305,24 @@ fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
         return event(json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft}));
     }
     print_model(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_commands_help_has_its_own_options_first_and_an_example_that_parses() {
+        let mut root = Arguments::command();
+        root.build();
+        for command in root.get_subcommands_mut().filter(|it| !it.is_hide_set() && it.get_name() != "help") {
+            let help = command.render_help().to_string();
+            let (_, options) = help.split_once("\nOptions:\n").expect(&help);
+            let (own, _) = options.split_once("\n\n").expect(&help);
+            assert!(!own.contains("--prefix") && !own.contains("--backend") && !own.contains("--compiler"), "{help}");
+            let (_, example) = help.split_once("Example:\n").expect(&help);
+            let words = Vec::from_iter(example.split_whitespace().take_while(|&word| word != ">"));
+            assert!(words[1] == command.get_name() && Arguments::try_parse_from(words).is_ok(), "{help}");
+        }
+    }
 }

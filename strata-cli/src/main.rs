@@ -24,7 +24,8 @@ use strata_core::{Config, Engine, Error, ErrorKind, Log, Result, Source};
 #[derive(Parser)]
 #[command(name = "strata", version)]
 #[command(after_help = "Examples:\n  strata chat\n  \
-        strata serve --model smollm2")]
+        strata serve --model smollm2\n\n\
+        `strata-setup` lists, fetches, switches and removes models.")]
 struct Arguments {
     #[command(subcommand)]
     command: Command,

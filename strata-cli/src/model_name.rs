@@ -1,7 +1,8 @@
 //! From what a user calls a model to its files. `strata-setup` knows the short names, and where their files are.
 
+use std::io::IsTerminal;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{self, Command, Stdio};
 use std::{env, io};
 
 use strata_core::files::expand_home;
@@ -26,8 +27,15 @@ fn locate(name: &str) -> Result<Option<String>> {
     let beside = env::current_exe().ok().map(|own| own.with_file_name(SETUP)).filter(|path| path.is_file());
     let mut command = Command::new(beside.as_deref().unwrap_or(Path::new(SETUP)));
     let failure = |cause: &str| Error::new(ErrorKind::File, cause.trim().trim_start_matches("error: "));
-    match command.args(["locate", "--", name]).stdin(Stdio::null()).output() {
+    command.arg("locate");
+    let is_attended = io::stdin().is_terminal() && io::stderr().is_terminal();
+    if is_attended {
+        command.arg("--offer").stdin(Stdio::inherit()).stderr(Stdio::inherit());
+    }
+    match command.args(["--", name]).output() {
         Ok(output) if output.status.success() => Ok(Some(String::from_utf8_lossy(&output.stdout).into())),
+        // It has told the user why.
+        Ok(output) if is_attended => process::exit(output.status.code().unwrap_or(1)),
         Ok(output) => Err(failure(&String::from_utf8_lossy(&output.stderr))),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(cause) => Err(failure(&format!("cannot ask {SETUP} for the model {name}: {cause}"))),

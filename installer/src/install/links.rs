@@ -1,9 +1,10 @@
-//! Puts an install's commands on the `PATH`, by links in `~/.local/bin`.
+//! Puts an install's commands on the `PATH`, by links in `~/.local/bin`, and their completions where shells look.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use etcetera::BaseStrategy;
 
 use crate::files;
 
@@ -27,17 +28,39 @@ pub fn are_missing(prefix: &Path) -> bool {
     !is_on_path(prefix) && folder().is_ok_and(|folder| !folder.join(COMMANDS[0]).exists())
 }
 
+/// The files that bash and fish load when a command is first completed. Each asks the command, and so is never stale.
+fn completions(command: &str) -> Result<[(PathBuf, String); 2]> {
+    let data = etcetera::choose_base_strategy().map_err(|_| files::no_home())?.data_dir();
+    let bash = data.join("bash-completion/completions").join(command);
+    let fish = data.join("fish/vendor_completions.d").join(format!("{command}.fish"));
+    Ok([
+        (bash, format!("eval \"$({command} completions bash)\"\n")),
+        (fish, format!("{command} completions fish | source\n")),
+    ])
+}
+
 pub fn add(prefix: &Path) -> Result<()> {
     let folder = folder()?;
-    let mut free = COMMANDS.into_iter().filter(|command| !folder.join(command).exists());
-    free.try_for_each(|command| files::put_link(&folder.join(command), &prefix.join("bin").join(command)))
+    for command in COMMANDS.into_iter().filter(|command| !folder.join(command).exists()) {
+        files::put_link(&folder.join(command), &prefix.join("bin").join(command))?;
+        for (file, text) in completions(command)?.iter().filter(|(file, _)| !file.exists()) {
+            files::put(file, text.as_bytes(), 0o644)?;
+        }
+    }
+    Ok(())
 }
 
 pub fn remove(prefix: &Path) -> Result<()> {
     let Ok(folder) = folder() else { return Ok(()) };
-    let is_ours =
-        |command: &&str| folder.join(command).is_symlink() && leads_to(&folder.join(command), prefix, command);
-    COMMANDS.into_iter().filter(is_ours).try_for_each(|command| files::remove(&folder.join(command)))
+    for command in COMMANDS {
+        let link = folder.join(command);
+        if link.is_symlink() && leads_to(&link, prefix, command) {
+            let is_ours = |(file, text): &&(PathBuf, String)| files::read_text(file).is_ok_and(|found| found == *text);
+            completions(command)?.iter().filter(is_ours).try_for_each(|(file, _)| files::remove(file))?;
+            files::remove(&link)?;
+        }
+    }
+    Ok(())
 }
 
 /// What to type in this shell to talk to the model.

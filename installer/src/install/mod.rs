@@ -321,11 +321,16 @@ impl<'a> Setup<'a> {
         let offer = |question: &str, default| self.network.may_ask && confirm(question, default).unwrap_or(false);
         // Unasked, only the usual install is linked. Another prefix may be a frontend's own.
         let is_implied = self.request.yes && usual_prefix().is_ok_and(|usual| usual == self.prefix);
-        if links::are_missing(self.prefix) && (is_implied || offer("Link the commands into ~/.local/bin?", true)) {
+        if links::are_missing(self.prefix)
+            && (is_implied || offer("Link the commands into ~/.local/bin, with completions for bash and fish?", true))
+        {
             links::add(self.prefix).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
         }
         if offer("Calibrate now? It can take half an hour.", false) {
             calibrate::run(self.prefix, calibrate::USUAL_TOKENS)?;
+        }
+        if service::is_of(self.prefix) {
+            eprintln!("\nThe service runs as it was until `systemctl --user restart strata`.");
         }
         eprintln!("\nNext, type:\n{}", links::next_steps(self.prefix));
         Ok(())

@@ -9,6 +9,7 @@ use crate::toolchain::ToolchainOptions;
 
 /// What the command line asks of an install.
 #[derive(Debug, Clone, Default, clap::Args)]
+#[command(next_help_heading = "What to install")]
 pub struct Request {
     /// A name from `strata-setup models`, a hub name (owner/name[:VARIANT]), a GGUF file or a safetensors folder
     #[arg(long, global = true, value_name = "NAME or PATH")]
@@ -32,7 +33,7 @@ pub struct Request {
     #[arg(long, global = true, value_name = "TEXT", allow_hyphen_values = true)]
     pub ask: Option<String>,
     /// Ask nothing. Without --model, a first install takes the small model
-    #[arg(long, short, global = true)]
+    #[arg(long, short, global = true, help_heading = "General")]
     pub yes: bool,
     #[command(flatten)]
     pub toolchain: ToolchainOptions,

@@ -43,12 +43,17 @@ pub fn install(prefix: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Whether there is a service, and it runs this install.
+pub fn is_of(prefix: &Path) -> bool {
+    let text = unit_file().and_then(|file| files::read_text(&file));
+    text.is_ok_and(|text| unit_for(prefix).is_ok_and(|unit| unit == text))
+}
+
 /// Stops and removes it if it is this install's, and says whether it was.
 pub fn remove(prefix: &Path) -> Result<bool> {
-    let file = unit_file()?;
-    if !files::read_text(&file).is_ok_and(|text| unit_for(prefix).is_ok_and(|unit| unit == text)) {
+    if !is_of(prefix) {
         return Ok(false);
     }
     systemctl(&["disable", "--now", UNIT]).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
-    files::remove(&file).map(|()| true)
+    files::remove(&unit_file()?).map(|()| true)
 }

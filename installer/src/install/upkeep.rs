@@ -1,4 +1,4 @@
-//! The commands that list and remove models.
+//! The commands that list, locate and remove models.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use strata_core::Survey;
 use super::{Setup, registry};
 use crate::error::{refusal, require};
 use crate::files;
-use crate::models::{self, catalogue, elsewhere, integrity};
+use crate::models::{self, Model, ModelFiles, catalogue, elsewhere, integrity};
 use crate::network::Network;
 use crate::plan::{self, Device};
 use crate::progress::size;
@@ -78,6 +78,16 @@ pub fn table(models: &[Listed]) -> String {
         writeln!(text, "{name:<width$}{:>10}  {state:<12}{fit:<10}{source}{cause}", size(*bytes)).ok();
     }
     text
+}
+
+/// Uses the network only once the user has agreed to a download of known size.
+pub fn locate(name: &str, may_offer: bool, network: &Network) -> Result<ModelFiles> {
+    models::locate(name, network).or_else(|error| {
+        let Some(entry) = catalogue::find(name.trim()).filter(|_| may_offer) else { return Err(error) };
+        let question = format!("{name} is not downloaded. Fetch it ({})?", size(entry.summary.download_bytes));
+        require!(confirm(&question, true)?, "nothing was fetched");
+        Model::find(name, None, network)?.fetch(network.audience)
+    })
 }
 
 /// Deletes what setup has fetched or converted for a model, unless an install uses it.

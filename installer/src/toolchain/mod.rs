@@ -22,6 +22,7 @@ use crate::progress::Line;
 
 /// Where compilers may come from.
 #[derive(Debug, Clone, Default, clap::Args)]
+#[command(next_help_heading = "Compilers")]
 pub struct ToolchainOptions {
     /// Build the kernels with this kind of compiler, even if built ones are at hand
     #[arg(long, global = true, ignore_case = true)]

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::support::server::{Fault, Server};
-use crate::support::{Sandbox, copy, inventory, run, script, tiny_model, write};
+use crate::support::{Sandbox, binaries, copy, inventory, run, script, tiny_model, write};
 
 const REPOSITORY: &str = "unsloth/Qwen3.5-9B-GGUF";
 const PACK: &str = "Qwen3.5-9B-Q4_K_M.gguf";
@@ -59,6 +59,25 @@ fn a_model_is_fetched_located_switched_to_and_removed_by_its_short_name() {
     assert!(!path.is_symlink() && fs::read(twin).unwrap() == model, "the blob that both link to stays");
     machine.run("remove twin --yes").succeeds();
     assert!(inventory(&machine.home.join(".cache/huggingface")).keys().all(|file| file.ends_with("refs/main")));
+}
+
+#[test]
+fn the_strata_command_takes_a_short_name_and_on_a_terminal_offers_to_fetch_it() {
+    let mut machine = Sandbox::new();
+    let server = Server::start();
+    server.add_repository(REPOSITORY, &[(PACK, &fs::read(tiny_model()).unwrap())]);
+    machine.connect(&server);
+    let strata = || {
+        let mut command = machine.command_of(binaries().join("strata"));
+        command.args(["plan", "--model", "qwen3.5-9b", "--set", "backend=cpu"]);
+        command
+    };
+    run(&mut strata()).exits(2).says("`strata-setup download qwen3.5-9b`");
+    let declined = machine.on_terminal(&strata(), "n\n").exits(2).says("Fetch it (5.7 GB)?");
+    assert_eq!(declined.stdout.matches("error:").count(), 1);
+    assert_eq!(server.state().requests, []);
+    machine.on_terminal(&strata(), "\n").succeeds().says("qwen4exp");
+    run(&mut strata()).succeeds().says("qwen4exp");
 }
 
 #[test]
@@ -118,8 +137,12 @@ fn the_commands_are_linked_onto_the_path_and_nothing_is_overwritten() {
     machine.set("PATH", &links);
     assert!(machine.install("").succeeds().stderr.ends_with("Next, type:\n  strata chat\n"));
     run(machine.command_of(links.join("strata")).arg("plan")).succeeds();
+    let complete = "source .local/share/bash-completion/completions/strata; _strata strata ch strata; echo $COMPREPLY";
+    let mut bash = machine.command_of(which::which("bash").unwrap());
+    run(bash.args(["-c", &format!("COMP_WORDS=(strata ch) COMP_CWORD=1; {complete}")])).succeeds().says("chat");
+    machine.run("completions fish").succeeds().says("calibrate");
     machine.run("uninstall --yes").succeeds();
-    assert_eq!(Vec::from_iter(inventory(&links).into_keys()), [links.join("strata-setup")]);
+    assert_eq!(Vec::from_iter(inventory(&machine.home.join(".local")).into_keys()), [links.join("strata-setup")]);
 }
 
 #[test]
@@ -133,6 +156,7 @@ fn the_service_is_started_and_goes_with_its_install() {
     machine.run("service").succeeds();
     let unit = machine.home.join(".config/systemd/user/strata.service");
     assert!(fs::read_to_string(&unit).unwrap().contains("100%% mine/.local/share/strata/bin/strata\" serve\n"));
+    machine.install("--set threads=1").succeeds().says("systemctl --user restart strata");
     machine.run("uninstall --yes").succeeds();
     let calls = fs::read_to_string(machine.home.join("calls")).unwrap();
     assert!(

@@ -208,8 +208,11 @@ impl Sandbox {
 
     /// The same on a terminal at which `keys` are typed. All that it prints is in `stdout`.
     pub fn run_typing(&self, words: &str, keys: &str) -> Ran {
-        let setup = self.command(words);
-        let words = [setup.get_program()].into_iter().chain(setup.get_args());
+        self.on_terminal(&self.command(words), keys)
+    }
+
+    pub fn on_terminal(&self, command: &Command, keys: &str) -> Ran {
+        let words = [command.get_program()].into_iter().chain(command.get_args());
         let line = Vec::from_iter(words.map(|word| format!("'{}'", word.display()))).join(" ");
         write(&self.path("keys"), keys);
         let mut terminal = self.command_of(which::which("script").expect("util-linux has it"));
