@@ -5,6 +5,8 @@
 // rows of its tiles. It takes 64 positions a step: each of its four warps scores 16 of them, and then sums a quarter of
 // the values' width. A matmul does not care how its inner dimension or its columns are ordered, so every lane loads
 // whole runs of a key or a value straight into its fragments. `merge_splits` or `finish_heads` then divides by the sum.
+//
+// The `_wide` kernels score HEAD_WIDTH values at a time, and have a block for every HEAD_WIDTH of a head's outputs.
 #include "common/kv_cache.h"
 #include "common/vectors.h"
 #include "tiles/tiles.h"
@@ -39,19 +41,22 @@ template <bool Int8> struct Eight {
 };
 
 // Steps take turns with two sets of scores and records, so that each needs one barrier.
-struct Shared {
-    Words4 queries[HEAD_WIDTH / 16][32];
+template <int ScoredWidth> struct Shared {
+    Words4 queries[ScoredWidth / 16][32];
     alignas(16) float scores[2][ATTEND_HEADS * SCORE_STRIDE];
     const u8* records[2][ATTEND_POSITIONS];
 };
 
-// The widest heads without a soft cap have code of their own, with no branch between its matmuls.
-template <bool Int8, bool Widest> DEVICE void attend_positions(const AttentionArgs& args, Shared& shared) {
+// `Full` heads, of HEAD_WIDTH and without a soft cap, have code of their own, with no branch between its matmuls.
+template <bool Int8, bool Full, int ScoredWidth>
+DEVICE void attend_positions(const AttentionArgs& args, Shared<ScoredWidth>& shared) {
+    constexpr bool WIDE = ScoredWidth > HEAD_WIDTH;
     int row = args.first_row + block_z(), g = lane_id() / 4, t = lane_id() % 4;
-    int key_width = Widest ? HEAD_WIDTH : args.key_width, value_width = Widest ? HEAD_WIDTH : args.value_width;
-    int own_column = 64 * (warp_id() % WARPS);
-    int group = args.heads / args.cache.kv_heads, tiles = divide_up(group, ATTEND_HEADS), kv_head = block_y() / tiles;
-    int first_head = kv_head * group + block_y() % tiles * ATTEND_HEADS, end_head = (kv_head + 1) * group;
+    int key_width = Full ? HEAD_WIDTH : WIDE ? scored_width(args) : args.key_width;
+    int value_width = Full ? HEAD_WIDTH : args.value_width, slabs = WIDE ? divide_up(value_width, HEAD_WIDTH) : 1;
+    int tile = block_y() / slabs, own_column = block_y() % slabs * HEAD_WIDTH + 64 * (warp_id() % WARPS);
+    int group = args.heads / args.cache.kv_heads, tiles = divide_up(group, ATTEND_HEADS), kv_head = tile / tiles;
+    int first_head = kv_head * group + tile % tiles * ATTEND_HEADS, end_head = (kv_head + 1) * group;
     PassRow place = args.pass.rows[row];
     int seen = positions_seen(args, place.position), share = positions_per_split(seen, args.splits);
     int first_seen = block_x() * share, end_seen = lesser(seen, first_seen + share);
@@ -70,9 +75,8 @@ template <bool Int8, bool Widest> DEVICE void attend_positions(const AttentionAr
         Floats4 four[2] = {};
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            if (int head = first_head + g + 8 * half; head < end_head && column < key_width)
-                four[half] =
-                    *(const Floats4*)(args.query + ((i64)row * args.heads + head) * query_stride(args) + column);
+            if (int head = first_head + g + 8 * half; head < end_head)
+                four[half] = four_queries(args, (i64)row * args.heads + head, column);
         shared.queries[fragment][lane_id()] = {
             {pack_halves(four[0].f[0], four[0].f[1]), pack_halves(four[1].f[0], four[1].f[1]),
              pack_halves(four[0].f[2], four[0].f[3]), pack_halves(four[1].f[2], four[1].f[3])}};
@@ -85,10 +89,18 @@ template <bool Int8, bool Widest> DEVICE void attend_positions(const AttentionAr
         auto record = [&](int index) { return in_global_memory(shared.records[turn][index]); };
         float* scores = shared.scores[turn];
         Eight<Int8> keys[2][HEAD_WIDTH / 32], values[4][4];
+        auto load_keys = [&](int first) {
 #pragma unroll
-        for (int i = 0; i < HEAD_WIDTH / 16; i++)
-            keys[i % 2][i / 2].load(record(16 * warp_id() + i % 2 * 8 + g), i / 4 * 64 + 16 * t + i / 2 % 2 * 8,
-                                    key_width);
+            for (int i = 0; i < HEAD_WIDTH / 16; i++) {
+                const u8* entry = record(16 * warp_id() + i % 2 * 8 + g);
+                int column = first + i / 4 * 64 + 16 * t + i / 2 % 2 * 8;
+                if (ScoredColumn own(args, column); WIDE)
+                    (keys[i % 2][i / 2] = {}).load(entry + own.offset, own.column, own.width);
+                else
+                    keys[i % 2][i / 2].load(entry, column, key_width);
+            }
+        };
+        if (!WIDE) load_keys(0);
         auto load_values = [&] {
 #pragma unroll
             for (int i = 0; i < 16; i++)
@@ -96,26 +108,30 @@ template <bool Int8, bool Widest> DEVICE void attend_positions(const AttentionAr
                                           own_column + 8 * g, value_width);
         };
         // Only bytes leave registers enough to load both at once.
-        if (Int8) load_values();
+        if (Int8 && !WIDE) load_values();
         if (thread_id() < ATTEND_POSITIONS && step + ATTEND_POSITIONS < end_seen)
             shared.records[turn ^ 1][thread_id()] = find_record(step + ATTEND_POSITIONS);
 
         float dots[2][4] = {};
+#pragma unroll 1
+        for (int first = 0; first < (WIDE ? key_width : 1); first += HEAD_WIDTH) {
+            if (WIDE) load_keys(first);
 #pragma unroll
-        for (int i = 0; i < HEAD_WIDTH / 16; i++) {
-            if (!Widest && (i / 4 * 64 >= key_width || step + 16 * warp_id() >= end_seen)) break;
-            Words4 queries = shared.queries[i][lane_id()];
+            for (int i = 0; i < HEAD_WIDTH / 16; i++) {
+                if (!Full && (first + i / 4 * 64 >= key_width || step + 16 * warp_id() >= end_seen)) break;
+                Words4 queries = shared.queries[first / 16 + i][lane_id()];
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-                mma_halves(dots[half], queries, keys[half][i / 2].pair(i % 2 * 2),
-                                    keys[half][i / 2].pair(i % 2 * 2 + 1));
+                for (int half = 0; half < 2; half++)
+                    mma_halves(dots[half], queries, keys[half][i / 2].pair(i % 2 * 2),
+                               keys[half][i / 2].pair(i % 2 * 2 + 1));
+            }
         }
-        if (!Int8) load_values();
+        if (!Int8 || WIDE) load_values();
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             int index = 16 * warp_id() + i / 4 * 8 + 2 * t + i % 2;
             float score = dots[i / 4][i % 4] * args.scale;
-            if (!Widest && args.soft_cap > 0) score = soft_capped(score, args.soft_cap);
+            if (!Full && args.soft_cap > 0) score = soft_capped(score, args.soft_cap);
             scores[(g + i / 2 % 2 * 8) * SCORE_STRIDE + index] = step + index < end_seen ? score : minus_infinity();
         }
         block_sync();
@@ -147,7 +163,7 @@ template <bool Int8, bool Widest> DEVICE void attend_positions(const AttentionAr
         }
 #pragma unroll
         for (int part = 0; part < 4; part++) {
-            if (!Widest && step + 16 * part >= end_seen) break;
+            if (!Full && step + 16 * part >= end_seen) break;
 #pragma unroll
             for (int j = 0; j < 8; j++) {
                 const auto& four = values[part];
@@ -178,10 +194,15 @@ template <bool Int8, bool Widest> DEVICE void attend_positions(const AttentionAr
 }
 
 template <bool Int8> DEVICE void attend(const AttentionArgs& args) {
-    SHARED Shared shared;
-    bool is_widest = args.key_width == HEAD_WIDTH && args.value_width == HEAD_WIDTH && args.soft_cap == 0;
-    if (is_widest) attend_positions<Int8, true>(args, shared);
+    SHARED Shared<HEAD_WIDTH> shared;
+    bool is_full = args.key_width == HEAD_WIDTH && args.value_width == HEAD_WIDTH && args.soft_cap == 0;
+    if (is_full) attend_positions<Int8, true>(args, shared);
     else attend_positions<Int8, false>(args, shared);
+}
+
+template <bool Int8> DEVICE void attend_wide(const AttentionArgs& args) {
+    SHARED Shared<SCORED_WIDTH> shared;
+    attend_positions<Int8, false>(args, shared);
 }
 
 // What a head's sink adds to the softmax's sum, whose terms are relative to the score `top`.
@@ -197,9 +218,11 @@ DEVICE const float* gates_of(const AttentionArgs& args, int row, int head) {
 // Grid: splits; tiles of heads for each KV head; rows.
 KERNEL(attend_fp16, 32 * WARPS, 2, AttentionArgs) { attend<false>(args); }
 KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend<true>(args); }
+KERNEL(attend_wide_fp16, 32 * WARPS, 2, AttentionArgs) { attend_wide<false>(args); }
+KERNEL(attend_wide_int8, 32 * WARPS, 2, AttentionArgs) { attend_wide<true>(args); }
 
 // Grid: heads, rows. A thread for each of a head's values.
-KERNEL(merge_splits, HEAD_WIDTH, 1, AttentionArgs) {
+KERNEL(merge_splits, WIDE_HEAD, 1, AttentionArgs) {
     SHARED float factors[ATTEND_SPLITS];
     await_inputs();
     int row = args.first_row + block_y(), width = args.value_width, column = thread_id();

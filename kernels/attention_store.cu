@@ -18,25 +18,25 @@ DEVICE void sine_and_cosine(float& sine, float& cosine, u64 turns_per_position, 
 }
 
 // A lane's values of a head. All their loads are in flight before any is used.
-struct LaneValues {
-    float f[HEAD_WIDTH / 32];
+template <int Widest = HEAD_WIDTH> struct LaneValues {
+    float f[Widest / 32];
 
     DEVICE LaneValues(const float* head, int width, float otherwise = 0) {
 #pragma unroll
-        for (int i = 0; i < HEAD_WIDTH / 32; i++)
+        for (int i = 0; i < Widest / 32; i++)
             f[i] = head && lane_id() + 32 * i < width ? head[lane_id() + 32 * i] : otherwise;
     }
 
     DEVICE void store(float* head, int width) const {
 #pragma unroll
-        for (int i = 0; i < HEAD_WIDTH / 32; i++)
+        for (int i = 0; i < Widest / 32; i++)
             if (lane_id() + 32 * i < width) head[lane_id() + 32 * i] = f[i];
     }
 };
 
 // Norms a head into shared memory.
-DEVICE void normalise(float* head, LaneValues x, int width, const NormWeights& norm) {
-    LaneValues weights(norm.weight, width, 1), biases(norm.bias, width);
+template <int Widest> DEVICE void normalise(float* head, LaneValues<Widest> x, int width, const NormWeights& norm) {
+    LaneValues<Widest> weights(norm.weight, width, 1), biases(norm.bias, width);
     if (norm.kind != NO_NORM) {
         float mean = 0, squares = 0;
         if (norm.kind == LAYER_NORM) {
@@ -44,11 +44,11 @@ DEVICE void normalise(float* head, LaneValues x, int width, const NormWeights& n
             mean = warp_sum(mean) / width;
         }
 #pragma unroll
-        for (int i = 0; i < HEAD_WIDTH / 32; i++)
+        for (int i = 0; i < Widest / 32; i++)
             if (lane_id() + 32 * i < width) squares = fused(x.f[i] - mean, x.f[i] - mean, squares);
         float scale = inverse_rms(warp_sum(squares), width, norm.epsilon);
 #pragma unroll
-        for (int i = 0; i < HEAD_WIDTH / 32; i++) x.f[i] = (x.f[i] - mean) * scale * weights.f[i] + biases.f[i];
+        for (int i = 0; i < Widest / 32; i++) x.f[i] = (x.f[i] - mean) * scale * weights.f[i] + biases.f[i];
     }
     x.store(head, width);
     warp_sync();
@@ -66,13 +66,13 @@ DEVICE void turn(const RopeTable& rope, float* head, int position) {
     warp_sync();
 }
 
-DEVICE void store_record(u8* record, const float* head, int width, bool int8) {
+template <int Widest> DEVICE void store_record(u8* record, const float* head, int width, bool int8) {
     if (!int8) {
         for (int i = lane_id(); i < width; i += 32) ((u16*)record)[i] = float_to_half(head[i]);
         return;
     }
 #pragma unroll
-    for (int first = 0; first < HEAD_WIDTH; first += 64) {
+    for (int first = 0; first < Widest; first += 64) {
         if (first >= width) break;
         int i = first + lane_id();
         float a = i < width ? head[i] : 0, b = i + 32 < width ? head[i + 32] : 0;
@@ -101,12 +101,12 @@ DEVICE void store_block_key(const AttentionArgs& args, const RopeTable& rope, fl
     auto fresh = [&](int position) { return indexer.key + (i64)(run.first_row + position - run.position) * width; };
 
     if ((row == run.first_row || place.position == start) && start + size <= end) {
-        LaneValues mean(nullptr, width);
+        LaneValues<> mean(nullptr, width);
         for (int first = start; first < start + size; first += 4) {
             auto key = [&](int at) {
-                return LaneValues(at >= start + size ? nullptr : at < run.position ? remembered(at) : fresh(at), width);
+                return LaneValues<>(at >= start + size ? nullptr : at < run.position ? remembered(at) : fresh(at), width);
             };
-            LaneValues keys[4] = {key(first), key(first + 1), key(first + 2), key(first + 3)};
+            LaneValues<> keys[4] = {key(first), key(first + 1), key(first + 2), key(first + 3)};
 #pragma unroll
             for (int i = 0; i < HEAD_WIDTH / 32; i++)
                 mean.f[i] = mean.f[i] + keys[0].f[i] + keys[1].f[i] + keys[2].f[i] + keys[3].f[i];
@@ -117,22 +117,24 @@ DEVICE void store_block_key(const AttentionArgs& args, const RopeTable& rope, fl
         BlockKey key(args, place.slot, start / size);
         for (int quad = lane_id(); quad < width / 4; quad += 32) key[quad] = ((const Floats4*)head)[quad];
     }
-    if (run.rows <= TENTATIVE) return LaneValues(fresh(place.position), width).store(remembered(place.position), width);
+    if (run.rows <= TENTATIVE)
+        return LaneValues<>(fresh(place.position), width).store(remembered(place.position), width);
     if (row == run.first_row)
         for (int at = greater(run.position, end - ring); at < end; at++)
-            LaneValues(fresh(at), width).store(remembered(at), width);
+            LaneValues<>(fresh(at), width).store(remembered(at), width);
 }
 
-DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
-    SHARED Floats4 heads[WARPS][HEAD_WIDTH / 4];
+template <int Widest> DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
+    typedef LaneValues<Widest> Head;
+    SHARED Floats4 heads[WARPS][Widest / 4];
     await_inputs();
     float* head = (float*)heads[warp_id()];
     int job = block_x() * WARPS + warp_id(), row = args.first_row + block_y(), kv_heads = args.cache.kv_heads;
     PassRow place = args.pass.rows[row];
     auto turn_in_place = [&](float* query, int width, const NormWeights& norm) {
-        normalise(head, {query, width}, width, norm);
+        normalise(head, Head(query, width), width, norm);
         turn(rope, head, place.position);
-        LaneValues(head, width).store(query, width);
+        Head(head, width).store(query, width);
     };
 
     if (job < args.heads)
@@ -145,10 +147,10 @@ DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
         if (args.lines.tags && job == 0 && lane_id() == 0)
             if (Line line(args, place.slot, place.position); line.has_copy()) line.tag->position = 0;
         u8* key = kv_at(cache, place.slot, place.position) + kv_head * (cache.key_bytes + cache.value_bytes);
-        LaneValues values((is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
+        Head values((is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
         normalise(head, values, width, is_value ? args.value_norm : args.key_norm);
         if (!is_value) turn(rope, head, place.position);
-        return store_record(key + is_value * cache.key_bytes, head, width, cache.int8);
+        return store_record<Widest>(key + is_value * cache.key_bytes, head, width, cache.int8);
     }
     job -= 2 * kv_heads;
     const Indexer& indexer = args.indexer;
@@ -161,4 +163,5 @@ DEVICE void store_row(const AttentionArgs& args, const RopeTable& rope) {
 }  // namespace
 
 // Grid: groups of WARPS jobs, rows. The jobs are queries, keys, values, the indexer's queries and its key.
-KERNEL(store_kv, 32 * WARPS, 1, StoreKvArgs) { store_row(args.attention, args.rope); }
+KERNEL(store_kv, 32 * WARPS, 1, StoreKvArgs) { store_row<HEAD_WIDTH>(args.attention, args.rope); }
+KERNEL(store_wide_kv, 32 * WARPS, 1, StoreKvArgs) { store_row<WIDE_HEAD>(args.attention, args.rope); }

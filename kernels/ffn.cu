@@ -112,7 +112,10 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
         }
 #pragma unroll 1
         for (int t = warp_id(); t < vectors; t += block_warps()) {
-            float hidden = hidden_value(job.part.activation, gated.total(t, lane_id()), lifted.total(t, lane_id()));
+            auto output = [&](const Sums& sums, const Weights& weights) {
+                return with_bias(sums.total(t, lane_id()), weights, job.data(weights), 32 * block_x() + lane_id());
+            };
+            float hidden = hidden_value(job.part.activation, output(gated, gate), output(lifted, up));
             store_activation(job.part.hidden, (job.first_output + t) * gate.rows + 32 * block_x() + lane_id(), hidden);
         }
         job.rows = job.rows_from(vectors), job.first_output += vectors;

@@ -5,6 +5,9 @@
 // halves, so this knows nothing of how the cache stores them. Steps and segments start at fixed positions, and a
 // position that a line does not see adds an exact zero. So a row's result does not depend on the rest of the chunk.
 // It goes where `attend` would put it, and waits there for the next segment or for `finish_heads`.
+//
+// `flash_wide` has no registers for its queries, and sums HEAD_WIDTH of a head's values in a launch. The launch for the
+// first of them comes last, and alone moves the running softmax on.
 #include "common/kv_cache.h"
 #include "common/vectors.h"
 #include "tiles/tiles.h"
@@ -32,11 +35,12 @@ template <int Width, int Tiles, int Step> struct Lines {
     typedef TileSums<float> Scores[Tiles][Step / 16];
 
     const FlashArgs& args;
-    int first, group;
+    int first, group, first_column;
     TileSums<float> sums[Tiles][Width / 16] = {};
     float largest[ROWS], weights[ROWS] = {};
 
-    DEVICE Lines(const FlashArgs& args, int first, int group) : args(args), first(first), group(group) {
+    DEVICE Lines(const FlashArgs& args, int first, int group, int first_column)
+        : args(args), first(first), group(group), first_column(first_column) {
         for (float& score : largest) score = NO_SCORE;
         if (!args.resumes) return;
         each_partial([](float& sum, float* stored) { sum = *stored; },
@@ -57,8 +61,9 @@ template <int Width, int Tiles, int Step> struct Lines {
             float* partial = layer.partials + head * (layer.value_width + 4);
 #pragma unroll
             for (int j = 0; j < Width / 16 * LANE_VECTORS; j++)
-                if (int n = j / LANE_VECTORS, v = j % LANE_VECTORS; 16 * n < layer.value_width)
-                    visit_sum(sums[i / LANE_ROWS][n][i % LANE_ROWS][v], partial + 16 * n + tile_vector(v));
+                if (int n = j / LANE_VECTORS, v = j % LANE_VECTORS; first_column + 16 * n < layer.value_width)
+                    visit_sum(sums[i / LANE_ROWS][n][i % LANE_ROWS][v],
+                              partial + first_column + 16 * n + tile_vector(v));
             visit_tail(i, partial + layer.value_width);
         }
     }
@@ -117,15 +122,17 @@ template <int Width, int Tiles, int Step> struct Lines {
         for (float& weight : weights) weight = row_reduce(weight, [](float a, float b) { return a + b; });
         each_partial([](float sum, float* stored) { *stored = sum; },
                      [&](int i, float* tail) {
-                         if (!tile_vector(0)) *(Floats4*)tail = {{largest[i] * scale(), weights[i], largest[i], 0}};
+                         if (tile_vector(0) || first_column) return;
+                         *(Floats4*)tail = {{largest[i] * scale(), weights[i], largest[i], 0}};
                      });
     }
 };
 
-template <int Width, int Tiles, int Step> DEVICE void attend_segment(const FlashArgs& args) {
-    constexpr int BLOCK_LINES = FLASH_THREADS / 2 * Tiles, PIECES = Step * Width / 8;
-    constexpr int KEY_STRIDE = 2 * Width + LINE_PADDING, VALUE_STRIDE = 2 * Step + LINE_PADDING;
-    SHARED Words4 keys[Step][KEY_STRIDE / 16], values[Width][VALUE_STRIDE / 16];
+template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_segment(const FlashArgs& args) {
+    constexpr int BLOCK_LINES = FLASH_THREADS / 2 * Tiles, VALUE_STRIDE = 2 * Step + LINE_PADDING;
+    SHARED Words4 narrow_keys[Wide ? 1 : Step * (2 * Width + LINE_PADDING) / 16], values[Width][VALUE_STRIDE / 16];
+    Words4* keys = Wide ? dynamic_shared<Words4>() : narrow_keys;
+    const int key_width = Wide ? args.key_width : Width, key_stride = 2 * key_width + LINE_PADDING;
     const AttentionArgs& layer = args.attention;
     // The last rows see the most, so they start first.
     int group = quotient(layer.heads, layer.cache.kv_heads), first_line = (grid_x() - 1 - block_x()) * BLOCK_LINES;
@@ -135,46 +142,53 @@ template <int Width, int Tiles, int Step> DEVICE void attend_segment(const Flash
     int begin = greater(args.first, (earliest + 1 - window) & -Step), end = lesser(args.end, latest + 1);
 
     // A step's keys are one run of 16-byte pieces, and so are its values.
-    auto copy = [&](const u16* from, int step, auto place) {
-        const Words4* pieces = (const Words4*)(from + ((i64)block_y() * args.capacity + step - args.first) * Width);
+    auto copy = [&](const u16* from, int width, int step, auto place) {
+        const Words4* pieces = (const Words4*)(from + ((i64)block_y() * args.capacity + step - args.first) * width);
 #pragma unroll
-        for (u32 i = 0; i < PIECES; i += FLASH_THREADS)
+        for (u32 i = 0; i < Step * width / 8; i += FLASH_THREADS)
             copy_past_cache(place(i, (u32)thread_id()), pieces + i + thread_id());
     };
-    auto key_place = [&](u32 i, u32 own) { return &keys[i / (Width / 8) + own / (Width / 8)][own % (Width / 8)]; };
+    // Each key before a piece's own adds its padding.
+    auto key_place = [&](u32 i, u32 own) {
+        return keys + i + own + (Wide ? quotient(i + own, key_width / 8) : i / (Width / 8) + own / (Width / 8));
+    };
     auto value_place = [&](u32 i, u32 own) { return &values[i / 4 % Width + own / 4][i / 4 / Width * 4 + own % 4]; };
-    if (begin < end) copy(args.keys, begin, key_place);
+    if (begin < end) copy(args.keys, key_width, begin, key_place);
 
-    Lines<Width, Tiles, Step> lines(args, first_line + 16 * Tiles * warp_id(), group);
-    const u8* own_queries = (const u8*)(args.queries + ((i64)block_y() * args.lines + lines.first) * Width);
+    Lines<Width, Tiles, Step> lines(args, first_line + 16 * Tiles * warp_id(), group, Wide ? args.first_column : 0);
+    const u8* own_queries = (const u8*)(args.queries + ((i64)block_y() * args.lines + lines.first) * key_width);
+    auto query = [&](int m, int k) { return GlobalRows::at(own_queries + m * 32 * key_width + k * 32, 2 * key_width); };
     GlobalRows queries[Tiles][Width / 16];
 #pragma unroll
-    for (int i = 0; i < Tiles * Width / 16; i++)
-        queries[i % Tiles][i / Tiles] = GlobalRows::at(own_queries + i % Tiles * 32 * Width + i / Tiles * 32, 2 * Width);
+    for (int i = 0; i < Tiles * Width / 16 && !Wide; i++) queries[i % Tiles][i / Tiles] = query(i % Tiles, i / Tiles);
 
 #pragma unroll 1
     for (int step = begin; step < end; step += Step) {
         await_copies();
         block_sync();
-        copy(args.values, step, value_place);
+        copy(args.values, Width, step, value_place);
         TileSums<float> scores[Tiles][Step / 16] = {};
+        // Wide keys are padded to whole rounds.
+        constexpr int ROUND = (Wide ? FLASH_STEP : Width) / 16;
+#pragma unroll 1
+        for (int first = 0; first < key_width / 16; first += ROUND)
 #pragma unroll
-        for (int k = 0; k < Width / 16; k++) {
-            RowTile own[Tiles];
+            for (int k = 0; k < ROUND; k++) {
+                RowTile own[Tiles];
 #pragma unroll
-            for (int m = 0; m < Tiles; m++) own[m] = queries[m][k].get();
+                for (int m = 0; m < Tiles; m++) own[m] = (Wide ? query(m, first + k) : queries[m][k]).get();
 #pragma unroll
-            for (int n = 0; n < Step / 16; n++) {
-                VectorTile some = load_vectors((const u8*)&keys[16 * n][2 * k], KEY_STRIDE);
+                for (int n = 0; n < Step / 16; n++) {
+                    VectorTile some = load_vectors((const u8*)keys + 16 * n * key_stride + 32 * (first + k), key_stride);
 #pragma unroll
-                for (int m = 0; m < Tiles; m++) add_halves(scores[m][n], own[m], some);
+                    for (int m = 0; m < Tiles; m++) add_halves(scores[m][n], own[m], some);
+                }
             }
-        }
         if (layer.soft_cap > 0) lines.cap(scores);
         if (args.marks || step + Step > earliest || step <= latest - window) lines.mask(scores, step);
         await_copies();
         block_sync();
-        if (step + Step < end) copy(args.keys, step + Step, key_place);
+        if (step + Step < end) copy(args.keys, key_width, step + Step, key_place);
 
         lines.weigh(scores);
 #pragma unroll
@@ -205,22 +219,23 @@ DEVICE u16 stored_half(const KvLayer& cache, const u8* record, int width, int co
 KERNEL(flash_64, FLASH_THREADS, 2, FlashArgs) { attend_segment<64, 2, 64>(args); }
 KERNEL(flash_128, FLASH_THREADS, 2, FlashArgs) { attend_segment<128, 1, 64>(args); }
 KERNEL(flash_256, FLASH_THREADS, 2, FlashArgs) { attend_segment<256, 1, 32>(args); }
+// Dynamic shared memory holds a step's keys.
+KERNEL(flash_wide, FLASH_THREADS, 2, FlashArgs) { attend_segment<HEAD_WIDTH, 1, 32, true>(args); }
 
 // Grid: pieces of a row's padded heads, rows.
 KERNEL(expand_queries, 256, 1, FlashArgs) {
     const AttentionArgs& layer = args.attention;
-    int index = 4 * (block_x() * block_threads() + thread_id()), head = quotient(index, args.width);
+    int index = 4 * (block_x() * block_threads() + thread_id()), head = quotient(index, args.key_width);
     if (head >= layer.heads) return;
     int group = quotient(layer.heads, layer.cache.kv_heads), kv_head = quotient(head, group);
-    int column = index - head * args.width;
-    const float* query = layer.query + ((i64)(layer.first_row + block_y()) * layer.heads + head) * query_stride(layer);
-    Floats4 values = column < layer.key_width ? load_four(query + column) : Floats4{};
+    int column = index - head * args.key_width;
+    Floats4 values = four_queries(layer, (i64)(layer.first_row + block_y()) * layer.heads + head, column);
     i64 line = (i64)kv_head * (args.lines - group) + block_y() * group + head;
-    *(u64*)(args.queries + line * args.width + column) =
+    *(u64*)(args.queries + line * args.key_width + column) =
         pack_halves(values.f[0], values.f[1]) | (u64)pack_halves(values.f[2], values.f[3]) << 32;
 }
 
-// Positions that no row sees become zeros. Grid: runs of positions, KV heads. A thread for each padded column.
+// Positions that no row sees become zeros. Grid: runs of positions, KV heads. A thread for each column of values.
 KERNEL(expand_kv, 256, 1, FlashArgs) {
     SHARED const u8* records[RUN];
     const AttentionArgs& layer = args.attention;
@@ -232,20 +247,27 @@ KERNEL(expand_kv, 256, 1, FlashArgs) {
     }
     block_sync();
     int column = thread_id();
-    i64 start = ((i64)block_y() * args.capacity + RUN * block_x()) * args.width;
+    i64 start = (i64)block_y() * args.capacity + RUN * block_x();
+    auto stored = [&](int i, int offset, int width, int column) {
+        return stored_half(cache, records[i] ? records[i] + offset : nullptr, width, column);
+    };
 #pragma unroll 2
     for (int first = 0; first < RUN; first += 8) {
         Words4 values = {};
-        u16 keys[8];
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const u8 *key = records[first + i], *value = key ? key + cache.key_bytes : nullptr;
-            keys[i] = stored_half(cache, key, layer.key_width, column);
-            values.w[i / 2] |= (u32)stored_half(cache, value, layer.value_width, column) << i % 2 * 16;
+        for (int i = 0; i < 8; i++)
+            values.w[i / 2] |= (u32)stored(first + i, cache.key_bytes, layer.value_width, args.first_column + column)
+                               << i % 2 * 16;
+#pragma unroll 1
+        for (int scored = column; scored < args.key_width; scored += args.width) {
+            ScoredColumn own(layer, scored);
+            u16 keys[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) keys[i] = stored(first + i, own.offset, own.width, own.column);
+#pragma unroll
+            for (int i = 0; i < 8; i++) args.keys[(start + first + i) * args.key_width + scored] = keys[i];
         }
-#pragma unroll
-        for (int i = 0; i < 8; i++) args.keys[start + (first + i) * args.width + column] = keys[i];
-        *(Words4*)(args.values + start + column * RUN + first) = values;
+        *(Words4*)(args.values + start * args.width + column * RUN + first) = values;
     }
 }
 

@@ -17,7 +17,7 @@ template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
     if (vectors <= 0) return await_inputs();
     TileRun run(part, part.weights.data, block);
     auto fill = [&](const Stage& stage) {
-        int slice = block - quotient(block, part.slices) * part.slices;
+        int run = quotient(block, part.slice_blocks), slice = run - quotient(run, part.slices) * part.slices;
         stage.copy(args.x, [&](int t) { return ((first_vector + t) * part.slices + slice) * columns; });
     };
     auto multiply = [&] {

@@ -75,7 +75,8 @@ KERNEL(add_and_norm, 1024, 1, NormArgs) {
         Floats4 x = load_four(args.x + first + i);
         if (args.branch.y) {
             Floats4 y = load_four(args.branch.y + (i64)row * width + i);
-            *(Floats4*)(args.x + first + i) = x = four([&](int k) { return fused(factor, y.f[k], x.f[k]); });
+            x = four([&](int k) { return fused(factor, y.f[k], x.f[k]) * args.branch.sum_factor; });
+            *(Floats4*)(args.x + first + i) = x;
         }
         squares = dot(x, x, squares);
     }

@@ -51,9 +51,12 @@ constexpr int DELTA_TAPS = 8;
 constexpr int DELTA_STEP = 16;
 constexpr int DELTA_KEY_STEP_BYTES = 12288;
 constexpr int DELTA_VALUE_STEP_BYTES = 1152;
-// The widest attention or indexer head, and its pairs of values.
+// The widest indexer head, and the widest attention head of the usual kernels.
 constexpr int HEAD_WIDTH = 256;
-constexpr int ROPE_PAIRS = 128;
+// The widest head of the `_wide` kernels, its pairs of values, and the most values that make one of their scores.
+constexpr int WIDE_HEAD = 512;
+constexpr int ROPE_PAIRS = 256;
+constexpr int SCORED_WIDTH = 576;
 // Heads, and positions at a time, in a block of `attend`.
 constexpr int ATTEND_HEADS = 16;
 constexpr int ATTEND_POSITIONS = 64;
@@ -83,6 +86,8 @@ struct Weights {
     int format;
     int rows, columns;
     i64 tile_bytes;
+    // The bytes from `data` to a float for each row that is added to its output, or 0. A chunk's matmuls ignore it.
+    i64 bias_offset;
 };
 
 // The scale of 32 quantised activations, and the sum of their codes.
@@ -109,6 +114,9 @@ struct Branch {
     Ptr<float> factors;
     float constant;
     int streams;
+    // Multiplies the sum. Mixers take only 1.
+    float sum_factor;
+    int unused;
 };
 
 enum { NO_NORM, RMS_NORM, LAYER_NORM };
@@ -134,6 +142,8 @@ struct HiddenActivation {
 struct RouterRule {
     // Added to the scores only to choose; or null.
     Ptr<float> choice_bias;
+    // Multiplies each expert's weight; or null.
+    Ptr<float> expert_scales;
     int sigmoid, renormalises;
     // Experts are chosen from the best `used_groups` of `groups`, unless there are 0.
     int groups, used_groups;
@@ -234,8 +244,9 @@ struct ProjectPart {
     // Only windows have these: a block's tiles, and the vectors that it takes at once.
     int tiles_per_block;
     int batch;
-    // For `project`: each tile is cut into this many slices of columns, which `weights` counts as tiles.
-    int slices;
+    // For `project`: a vector is cut into this many slices, which runs of `slice_blocks` blocks take in turns.
+    int slices, slice_blocks;
+    int unused;
 };
 
 struct ProjectArgs {
@@ -277,7 +288,9 @@ struct DeltaArgs {
     Ptr<u8> key_steps, value_steps;
     // Whether `delta_net` only brings the stored matrices up to date, for a chunk.
     int only_replays;
-    int unused, head_floats, key_heads, value_heads, head_width, taps, silu_gate;
+    // The neighbouring value heads that share a key head, or 0 if they take the key heads in turns.
+    int neighbours;
+    int head_floats, key_heads, value_heads, head_width, taps, silu_gate;
 };
 
 // Where a page of the KV cache lies, for all layers.
@@ -335,6 +348,8 @@ struct Indexer {
 struct AttentionArgs {
     Activations out;
     Ptr<float> query, key, value;
+    // For each head, a second query, whose product with the value joins the score; or null.
+    Ptr<float> latent_query;
     NormWeights query_norm, key_norm, value_norm;
     // For each head, a score that joins the softmax's sum and has no value; or null.
     Ptr<float> sinks;
@@ -361,15 +376,17 @@ constexpr int FLASH_STEP = 64;
 
 struct FlashArgs {
     AttentionArgs attention;
-    // Halves of `width`, for each KV head: `lines` queries, and `capacity` keys and values.
+    // Halves for each KV head: `lines` queries and `capacity` keys of `key_width`, and as many values of `width`.
     Ptr<u16> queries, keys, values;
     // For each row, `mark_words` with a bit for each position that the indexer lets it see. Null if it sees all.
     Ptr<u32> marks;
-    int width, lines, capacity, mark_words;
+    int width, key_width, lines, capacity, mark_words;
     // Of the first row.
     int slot, position;
     // The segment's positions, and whether it follows another.
     int first, end, resumes;
+    // The first of a head's values that this launch sums.
+    int first_column;
     int unused;
 };
 
@@ -633,7 +650,8 @@ struct ActivateArgs {
     HiddenActivation activation;
     int vectors, width;
     float scale;
-    int unused;
+    // The floats from one vector of `up` to the next.
+    int up_stride;
 };
 
 // The last step of a chunk's mixer.

@@ -8,11 +8,14 @@ enum { QUERY = 0, KEY = 1, VALUE = 2, LOG_ROW = 2 * DELTA_WIDTH + 4 };
 struct DeltaHead {
     const DeltaArgs& args;
     PassRun run;
-    int number;
+    int key_head, number;
     float* memory;
 
-    DEVICE DeltaHead(const DeltaArgs& args, int run_index, int number)
-        : args(args), run(args.pass.header->runs[run_index]), number(number),
+    // `index` counts the value heads so that they take the key heads in turns.
+    DEVICE DeltaHead(const DeltaArgs& args, int run_index, int index)
+        : args(args), run(args.pass.header->runs[run_index]),
+          key_head(index - quotient(index, args.key_heads) * args.key_heads),
+          number(args.neighbours ? key_head * args.neighbours + quotient(index, args.key_heads) : index),
           memory(state_of(args.memory, run.slot) + (i64)number * args.head_floats) {}
 
     // The matrix lies as a window's threads read it: four to a column, each with 32 keys in eight loads.
@@ -28,8 +31,7 @@ struct DeltaHead {
     }
 
     DEVICE int channel(int own) const {
-        int kind = quotient(own, args.head_width),
-            key_head = number - quotient(number, args.key_heads) * args.key_heads;
+        int kind = quotient(own, args.head_width);
         return (kind * (args.key_heads - 1) + (kind == VALUE ? number : key_head)) * args.head_width + own;
     }
 

@@ -76,3 +76,27 @@ DEVICE int position_seen(const AttentionArgs& args, int row, int position, int i
 
 // The floats from one head's query to the next.
 DEVICE int query_stride(const AttentionArgs& args) { return args.key_width + (args.gated ? args.value_width : 0); }
+
+// The values that make a score: those of the key and, with a latent query, then those of the value.
+DEVICE int scored_width(const AttentionArgs& args) {
+    return args.key_width + (args.latent_query ? args.value_width : 0);
+}
+
+// Four of a head's queries for those, or zeros past them. `head` counts over all rows.
+DEVICE Floats4 four_queries(const AttentionArgs& args, i64 head, int column) {
+    if (column < args.key_width) return load_four(args.query + head * query_stride(args) + column);
+    if (column >= scored_width(args)) return {};
+    return load_four(args.latent_query + head * args.value_width + column - args.key_width);
+}
+
+// Where one of them lies in a KV head's entry: in the record of `width` values that starts after `offset` bytes.
+struct ScoredColumn {
+    int offset, column, width;
+
+    DEVICE ScoredColumn(const AttentionArgs& args, int scored) {
+        bool in_value = args.latent_query && scored >= args.key_width;
+        offset = in_value ? args.cache.key_bytes : 0;
+        column = scored - (in_value ? args.key_width : 0);
+        width = in_value ? args.value_width : args.key_width;
+    }
+};

@@ -242,6 +242,11 @@ DEVICE Sums multiply(float* scratch, const Weights& weights, int tiles, int vect
     return {sums, rounds.spans, vectors};
 }
 
+// A row's sum and any bias, for the matrix at `data`.
+DEVICE float with_bias(float sum, const Weights& weights, const u8* data, int row) {
+    return weights.bias_offset ? sum + ((const float*)(data + weights.bias_offset))[row] : sum;
+}
+
 // A block's tiles of a part's matrix.
 struct TileRun {
     const ProjectPart& part;
@@ -261,10 +266,12 @@ struct TileRun {
 
     // Writes these rows of the outputs from `first_vector` on.
     DEVICE void store(const Sums& sums, int first_vector, float scale = 1) const {
+        const u8* data = first - (u64)(u32)(first_row >> 4) * (u32)part.weights.tile_bytes;
 #pragma unroll 1
         for (int i = thread_id(); i < sums.vectors * rows; i += block_threads()) {
             int t = quotient(i, rows), row = i - t * rows;
-            part.out[(first_vector + t) * part.weights.rows + first_row + row] = scale * sums.total(t, row);
+            part.out[(first_vector + t) * part.weights.rows + first_row + row] =
+                scale * with_bias(sums.total(t, row), part.weights, data, first_row + row);
         }
     }
 };

@@ -131,6 +131,7 @@ struct Router {
         if (!rule.sigmoid && rule.renormalises) share = exact_exp(logit - warp_max(logit));
         else share = scoring()(logit);
         if (lane_id() >= used) share = 0;
-        return rule.scale * (rule.renormalises ? share / warp_sum(share) : share);
+        float weight = rule.scale * (rule.renormalises ? share / warp_sum(share) : share);
+        return rule.expert_scales ? weight * rule.expert_scales[own] : weight;
     }
 };

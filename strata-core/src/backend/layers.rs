@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Experts, Matrix, Memory, Vector};
+use super::{Buffer, Experts, Matrix, Memory, Vector};
 pub use crate::quant::arithmetic::Activation;
 
 /// What a layer remembers of a conversation.
@@ -88,9 +88,18 @@ pub struct DeltaShape {
     pub head_width: usize,
     /// Of the convolution.
     pub taps: usize,
+    /// Whether a key head serves a run of value heads. Otherwise they take the key heads in turns.
+    pub neighbours_share: bool,
 }
 
 impl DeltaShape {
+    pub fn key_head_of(&self, value_head: usize) -> usize {
+        match self.neighbours_share {
+            true => value_head / (self.value_heads / self.key_heads),
+            false => value_head % self.key_heads,
+        }
+    }
+
     /// The width of q, k and v together.
     pub fn channels(&self) -> usize {
         (2 * self.key_heads + self.value_heads) * self.head_width
@@ -131,12 +140,19 @@ pub struct AttentionShape {
     /// and has no KV pages and no indexer.
     pub window: Option<usize>,
     pub indexer: Option<IndexerShape>,
+    /// Whether each head has a second query, whose product with the value joins the score, as in MLA.
+    pub latent: bool,
 }
 
 impl AttentionShape {
     /// Attention to every earlier position, with keys and values of one width.
     pub const fn full(heads: usize, kv_heads: usize, width: usize) -> Self {
-        Self { heads, kv_heads, key_width: width, value_width: width, window: None, indexer: None }
+        Self { heads, kv_heads, key_width: width, value_width: width, window: None, indexer: None, latent: false }
+    }
+
+    /// The values whose products make a score.
+    pub fn scored_width(&self) -> usize {
+        self.key_width + if self.latent { self.value_width } else { 0 }
     }
 }
 
@@ -282,8 +298,9 @@ pub struct Router {
     pub used: usize,
     /// Whether the chosen scores are divided by their sum.
     pub renormalise: bool,
-    /// Then multiplies them.
+    /// Then multiplies them, and so does each expert's own factor.
     pub scale: f32,
+    pub expert_scales: Option<Vector>,
 }
 
 impl Router {
@@ -297,6 +314,7 @@ impl Router {
             used,
             renormalise: true,
             scale: 1.0,
+            expert_scales: None,
         }
     }
 }
@@ -317,11 +335,13 @@ pub struct Moe {
     /// Of the routed experts.
     pub activation: Activation,
     pub shared: Option<SharedExpert>,
+    /// What the router and the shared expert's gate read, if that is not the experts' input.
+    pub router_input: Option<Buffer>,
 }
 
 impl Moe {
     /// Routed SwiGLU experts alone.
     pub fn new(router: Router, experts: Experts) -> Self {
-        Self { router, experts, activation: Activation::Silu, shared: None }
+        Self { router, experts, activation: Activation::Silu, shared: None, router_input: None }
     }
 }

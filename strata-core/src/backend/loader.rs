@@ -72,7 +72,7 @@ impl Declared {
 
     /// The bytes of all matrices in the model's files.
     pub fn file_bytes(&self) -> u64 {
-        let experts = self.expert_layers.iter().flat_map(|layer| &layer.sources).flat_map(ExpertRows::matrices);
+        let experts = self.expert_layers.iter().flat_map(|layer| &layer.sources).flat_map(ExpertRows::parts);
         experts.chain(&self.matrices).map(|matrix| matrix.bytes() as u64).sum()
     }
 
@@ -106,6 +106,11 @@ pub trait Declare {
 
     /// Says which layer the next declarations belong to, if any.
     fn declare_layer(&mut self, _layer: Option<usize>) {}
+
+    /// Whether layers may lie on different devices, between which only the residual passes.
+    fn spans_devices(&self) -> bool {
+        false
+    }
 
     fn declare_matrix(&mut self, source: Rows) -> Matrix {
         Matrix { rows: source.count, columns: source.columns, id: enlist(&mut self.declared().matrices, source) }

@@ -1,6 +1,6 @@
 //! The operations that models are written in. Each acts on all rows of the pass; outputs come first.
 
-use super::{Attention, Buffer, DeltaNet, Ffn, Head, Linear, Mixer, Moe, Ngram, Norm};
+use super::{Activation, Attention, Buffer, DeltaNet, Ffn, Head, Linear, Matrix, Mixer, Moe, Ngram, Norm};
 use crate::Result;
 
 /// How a branch's output is scaled as it joins the residual.
@@ -9,6 +9,8 @@ pub enum Scale {
     Constant(f32),
     /// One factor for each row and stream, from [`Ops::mix`].
     PerStream(Buffer),
+    /// Multiplies the sum, and so the residual too. It is not for a model with mixers.
+    Sum(f32),
 }
 
 /// The projections of a row that a DeltaNet reads.
@@ -27,6 +29,14 @@ pub struct AttentionInputs {
     pub key: Buffer,
     pub value: Buffer,
     pub index: Option<IndexInputs>,
+    /// Present exactly when the shape is `latent`.
+    pub latent_query: Option<Buffer>,
+}
+
+impl AttentionInputs {
+    pub fn new(query: Buffer, key: Buffer, value: Buffer) -> Self {
+        Self { query, key, value, index: None, latent_query: None }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -54,6 +64,10 @@ pub trait Ops {
 
     /// `out = matrix · x + bias` for each pair. A row of `x` may hold several vectors; a row of `out` then does too.
     fn project(&mut self, outputs: &[(Buffer, Linear)], x: Buffer) -> Result<()>;
+    /// A row of `x` holds a vector for each head, and each head has its own run of the matrix's rows, a multiple of 32.
+    fn project_heads(&mut self, out: Buffer, x: Buffer, matrix: Matrix) -> Result<()>;
+    /// `out = activation(gate, up[first..])`
+    fn activate(&mut self, out: Buffer, gate: Buffer, up: Buffer, first: usize, activation: Activation) -> Result<()>;
 
     /// Convolution, recurrence, norm and gate.
     fn delta_net(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()>;

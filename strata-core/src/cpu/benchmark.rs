@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use super::Compute;
+use super::experts::Networks;
 use super::lanes::Lookup;
 use super::lanes::Simd;
 use super::matmul::{AHEAD, Packed};
@@ -112,7 +113,9 @@ fn expert_bandwidth() {
                         *route = Route { expert: experts_used + output / rows, input: output % rows, output };
                     }
                     experts_used += experts;
-                    compute.experts(&mut out, &x, &routes, Activation::Silu, &weights, &mut || ()).unwrap();
+                    compute
+                        .experts(&mut out, &x, &routes, Activation::Silu, &Networks::unbiased(&weights), &mut || ())
+                        .unwrap();
                 });
                 let rate = (experts * blob.len()) as f64 / seconds;
                 print!("{:6.1}{:4.0}%", rate / 1e9, 100.0 * rate / read);

@@ -72,15 +72,25 @@ impl Compute {
         outputs: impl IntoIterator<Item = (&'a mut [f32], Packed<'a>)>,
         x: &[f32],
     ) -> Result<()> {
+        self.project_heads(outputs, x, 1)
+    }
+
+    /// The same where `heads` vectors make one output. Each meets its own run of a matrix's strips.
+    pub(super) fn project_heads<'a>(
+        &mut self,
+        outputs: impl IntoIterator<Item = (&'a mut [f32], Packed<'a>)>,
+        x: &[f32],
+        heads: usize,
+    ) -> Result<()> {
         let mut outputs = outputs.into_iter().map(|(out, matrix)| (Disjoint::new(out), matrix));
         let together = [(); TOGETHER].map(|()| outputs.next());
         assert!(outputs.next().is_none());
         let Some(columns) = together[0].as_ref().map(|(_, matrix)| matrix.columns) else { return Ok(()) };
         let outputs = || together.iter().flatten();
         let simd = self.simd;
-        let count = x.len() / columns;
+        let count = x.len() / columns / heads;
         let groups = if outputs().any(|(_, matrix)| matrix.format.is_quantised()) { columns / GROUP } else { 0 };
-        let quantised = Disjoint::new(self.groups.scratch(count * groups)?);
+        let quantised = Disjoint::new(self.groups.scratch(count * heads * groups)?);
 
         // A task is one strip of one matrix for one batch: this gives the output, the first row and the vectors.
         let batches = count.div_ceil(BATCH);
@@ -108,8 +118,9 @@ impl Compute {
             // SAFETY: `thread` is this one.
             let buffer = unsafe { buffers.of(thread) };
             let len = STRIP.min(matrix.rows - row);
-            let results =
-                multiply_rows(simd, buffer, *matrix, row..row + STRIP, vectors.clone().map(|vector| x.get(vector)));
+            let head = row * heads / matrix.rows;
+            let inputs = vectors.clone().map(|vector| x.get(vector * heads + head));
+            let results = multiply_rows(simd, buffer, *matrix, row..row + STRIP, inputs);
             for (vector, values) in vectors.zip(results.chunks_exact(STRIP)) {
                 // SAFETY: each task has its own strip of its own vectors.
                 unsafe { out.write(vector * matrix.rows + row, len) }.copy_from_slice(&values[..len]);
@@ -121,7 +132,7 @@ impl Compute {
         };
         let strips: usize = outputs().map(|(_, matrix)| matrix.rows.div_ceil(STRIP)).sum();
         self.pool.run(&[
-            Stage { tasks: if groups > 0 { count } else { 0 }, work: &quantise_input, reads: None },
+            Stage { tasks: if groups > 0 { count * heads } else { 0 }, work: &quantise_input, reads: None },
             Stage { tasks: strips * batches, work: &matmul, reads: Some(&reads) },
         ]);
         Ok(())

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::activations::{Inputs, quantise};
 use super::compute::{Compute, ExpertScratch, ResultBuffers, STRIP, multiply_rows, task_rows};
+use super::lanes::Simd;
 use super::matmul::{BATCH, Packed};
 use super::vector::update;
 use crate::Result;
@@ -27,7 +28,7 @@ impl ExpertCompute for Compute {
         &mut self,
         job: &mut Job,
         routes: &[Route],
-        ExpertLayout { columns, width, formats, offsets, .. }: ExpertLayout,
+        ExpertLayout { columns, width, formats, offsets, bias_offsets, .. }: ExpertLayout,
         blob: &(dyn Fn(usize) -> &'a [u8] + Sync),
         poll: &mut dyn FnMut(),
     ) -> Result<()> {
@@ -40,22 +41,40 @@ impl ExpertCompute for Compute {
             };
             [matrix(0, width, columns), matrix(1, width, columns), matrix(2, columns, width)]
         };
-        self.experts(job.out, job.x, routes, job.activation, &weights, poll)
+        let bias = |expert, n: usize| {
+            let len = size_of::<f32>() * if n < 2 { width } else { columns };
+            Some(bytemuck::cast_slice(&blob(expert)[offsets[n] + bias_offsets?[n]..][..len]))
+        };
+        self.experts(job.out, job.x, routes, job.activation, &Networks { weights: &weights, bias: &bias }, poll)
+    }
+}
+
+/// Some experts, which agree in shape and formats.
+pub struct Networks<'a, 'b> {
+    /// An expert's gate, up and down.
+    pub weights: &'b (dyn Fn(usize) -> [Packed<'a>; 3] + Sync),
+    /// The bias of one of those, by its number.
+    pub bias: &'b (dyn Fn(usize, usize) -> Option<&'a [f32]> + Sync),
+}
+
+impl<'a, 'b> Networks<'a, 'b> {
+    pub fn unbiased(weights: &'b (dyn Fn(usize) -> [Packed<'a>; 3] + Sync)) -> Self {
+        Self { weights, bias: &|_, _| None }
     }
 }
 
 impl Compute {
     /// Sets each route's row of `out` to its expert's unweighted output for its row of `x`. Other rows are not touched.
     ///
-    /// The routes of one expert must stand together; its weights are then read once. `weights` gives an expert's gate,
-    /// up and down, which agree with the others' in shape and formats. Only the largest job so far allocates.
-    pub fn experts<'a>(
+    /// The routes of one expert must stand together; its weights are then read once. Only the largest job so far
+    /// allocates.
+    pub fn experts(
         &mut self,
         out: &mut [f32],
         x: &[f32],
         routes: &[Route],
         activation: Activation,
-        weights: &(dyn Fn(usize) -> [Packed<'a>; 3] + Sync),
+        &Networks { weights, bias }: &Networks,
         poll: &mut dyn FnMut(),
     ) -> Result<()> {
         let Some(first) = routes.first() else { return Ok(()) };
@@ -88,6 +107,12 @@ impl Compute {
         let batches =
             |run: Range<usize>| run.clone().step_by(BATCH).map(move |first| first..run.end.min(first + BATCH));
 
+        let add_bias = |results: &mut [f32], batch: &Range<usize>, matrix, rows: &Range<usize>| {
+            let Some(bias) = bias(routes[batch.start].expert, matrix) else { return };
+            let bias = &bias[rows.start..rows.end.min(bias.len())];
+            results.chunks_exact_mut(rows.len()).for_each(|own| simd.add_scaled(&mut own[..bias.len()], bias, 1.0));
+        };
+
         let input_tasks = groups.div_ceil(GROUPS_IN_TASK);
         let quantise_input = |task: usize, _| {
             let within = task % input_tasks * GROUPS_IN_TASK;
@@ -106,11 +131,9 @@ impl Compute {
                 let inputs = routes[batch.clone()].iter().map(|route| x.get(route.input));
                 let gates = multiply_rows(simd, gates, gate, rows.clone(), inputs.clone());
                 let ups = multiply_rows(simd, ups, up, rows.clone(), inputs);
-                match activation {
-                    // With no choice left inside it, the usual loop is vectorised.
-                    Activation::Silu => update!(simd, gate in gates, up in ups => Activation::Silu.apply(gate, up)),
-                    _ => update!(simd, gate in gates, up in ups => activation.apply(gate, up)),
-                }
+                add_bias(gates, &batch, 0, &rows);
+                add_bias(ups, &batch, 1, &rows);
+                activate(simd, gates, ups, activation);
                 let len = rows.len().min(width - rows.start);
                 for (route, values) in batch.zip(gates.chunks_exact(rows.len())) {
                     // SAFETY: each task has its own rows of its own routes.
@@ -134,6 +157,7 @@ impl Compute {
             for batch in batches(run) {
                 let results =
                     multiply_rows(simd, buffer, down, rows.clone(), batch.clone().map(|route| hidden.get(route)));
+                add_bias(results, &batch, 2, &rows);
                 for (route, values) in routes[batch].iter().zip(results.chunks_exact(rows.len())) {
                     // SAFETY: `plan` saw that each route has its own row, and each task has its own part of it.
                     unsafe { out.write(route.output * columns + rows.start, len) }.copy_from_slice(&values[..len]);
@@ -157,10 +181,21 @@ impl Compute {
     }
 }
 
+/// Turns gates into hidden values. With no choice left inside them, the loops are vectorised.
+pub(super) fn activate(simd: Simd, gates: &mut [f32], ups: &[f32], activation: Activation) {
+    use Activation::*;
+    match activation {
+        Silu => update!(simd, gate in gates, up in ups => Silu.apply(gate, up)),
+        Gelu => update!(simd, gate in gates, up in ups => Gelu.apply(gate, up)),
+        ClampedSwiglu { alpha, limit } => {
+            update!(simd, gate in gates, up in ups => ClampedSwiglu { alpha, limit }.apply(gate, up));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cpu::lanes::Simd;
     use crate::quant::{Format, pack, packed_bytes, random_blocks, random_values, reference_expert, reference_matmul};
 
     #[test]
@@ -201,7 +236,7 @@ mod tests {
                 for (simd, threads) in Simd::available().flat_map(|simd| [(simd, 1), (simd, 3)]) {
                     let mut found = vec![7.0; expected.len()];
                     Compute::with(simd, Pool::new(Some(threads)).unwrap())
-                        .experts(&mut found, &x, routes, Activation::Silu, &weights, &mut || ())
+                        .experts(&mut found, &x, routes, Activation::Silu, &Networks::unbiased(&weights), &mut || ())
                         .unwrap();
                     assert!(found == expected, "{formats:?} on {simd} with {threads} threads");
                 }
@@ -231,7 +266,9 @@ mod tests {
             for simd in Simd::available() {
                 let mut found = vec![0.0; size];
                 let mut compute = Compute::with(simd, Pool::new(Some(1)).unwrap());
-                compute.experts(&mut found, &x, &[Route::default()], activation, &weights, &mut || ()).unwrap();
+                compute
+                    .experts(&mut found, &x, &[Route::default()], activation, &Networks::unbiased(&weights), &mut || ())
+                    .unwrap();
                 assert!(found == expected, "{activation:?} on {simd}");
             }
         }

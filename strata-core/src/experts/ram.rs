@@ -93,15 +93,15 @@ impl RamTier {
 
     /// For [`read_packed`](super::read_packed).
     pub fn matrices_to_load(&mut self) -> impl Iterator<Item = (Rows, &mut [u8])> + Send {
-        let Self { layout, sources, .. } = self;
-        let blobs = self.holders.iter().flatten().zip(self.blobs.chunks_exact_mut(layout.bytes));
-        blobs.flat_map(move |(&expert, blob)| layout.places(&sources[expert], blob))
+        let sources = &self.sources;
+        let blobs = self.holders.iter().flatten().zip(self.blobs.chunks_exact_mut(self.layout.bytes));
+        blobs.flat_map(move |(&expert, blob)| sources[expert].places(blob))
     }
 
     /// Has the disk start on those of these experts that are not held.
     pub fn read_ahead(&self, files: &mut FileTier, experts: impl Iterator<Item = usize>) {
         let missing = experts.filter(|&expert| self.places[expert].is_none());
-        files.read_ahead.request(missing.flat_map(|expert| self.sources[expert].matrices()).cloned().collect());
+        files.read_ahead.request(missing.flat_map(|expert| self.sources[expert].parts()).cloned().collect());
     }
 
     /// Reads experts from the files into `blobs`, one after another.
@@ -113,11 +113,7 @@ impl RamTier {
         blobs: &mut [u8],
     ) -> Result<()> {
         let blobs = experts.zip(blobs.chunks_exact_mut(self.layout.bytes));
-        files.fetch(
-            pool,
-            blobs.flat_map(|(expert, blob)| self.layout.places(&self.sources[expert], blob)),
-            &self.mappings,
-        )
+        files.fetch(pool, blobs.flat_map(|(expert, blob)| self.sources[expert].places(blob)), &self.mappings)
     }
 
     pub fn tier(&self, expert: usize) -> Tier {
@@ -159,7 +155,7 @@ impl RamTier {
         newcomers.sort_unstable();
         let blobs = self.blobs.chunks_exact_mut(self.layout.bytes).enumerate().filter_map(|(place, blob)| {
             let (_, expert) = newcomers[newcomers.binary_search_by_key(&place, |new| new.0).ok()?];
-            Some(self.layout.places(&self.sources[expert], blob))
+            Some(self.sources[expert].places(blob))
         });
         files.fetch(pool, blobs.flatten(), &self.mappings)?;
         newcomers.into_iter().for_each(|(place, expert)| self.settle(place, expert));
@@ -312,7 +308,7 @@ pub(super) mod tests {
         let all = Rows::new(shard, "experts", 0, format, (LOST + 9) * SIZE, SIZE);
         let source = |expert: usize| all.slice(expert * SIZE..(expert + 1) * SIZE);
         let gate = |expert| source(if expert == LOST { LOST + 8 } else { expert });
-        (0..=LOST).map(|expert| ExpertRows { gate: gate(expert), up: source(0), down: source(1) }).collect()
+        (0..=LOST).map(|expert| ExpertRows::new(gate(expert), source(0), source(1))).collect()
     }
 
     pub fn loaded(chosen: &[usize]) -> RamTier {

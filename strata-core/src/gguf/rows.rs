@@ -19,7 +19,7 @@ pub struct Shard {
     pub file: File,
 }
 
-/// Consecutive rows of a tensor, in the file's block format. Cheap to clone, and readable from any thread.
+/// Rows of a tensor, in the file's block format. Cheap to clone, and readable from any thread.
 #[derive(Debug, Clone)]
 pub struct Rows {
     pub shard: Arc<Shard>,
@@ -33,6 +33,8 @@ pub struct Rows {
     pub gap: usize,
     /// What the stored values are multiplied by, if the tensor has a `.scale`.
     pub scales: Option<Arc<Scales>>,
+    /// Each row's number from `offset` on, unless they are consecutive.
+    pub picked: Option<Arc<[usize]>>,
 }
 
 /// A factor for each matrix of a tensor. Packing applies it, and [`Rows::read`] does not.
@@ -46,7 +48,7 @@ pub struct Scales {
 
 impl Rows {
     pub fn new(shard: Arc<Shard>, name: &str, offset: u64, format: Format, count: usize, columns: usize) -> Self {
-        Self { shard, name: name.into(), offset, format, count, columns, gap: 0, scales: None }
+        Self { shard, name: name.into(), offset, format, count, columns, gap: 0, scales: None, picked: None }
     }
 
     pub fn row_bytes(&self) -> usize {
@@ -59,7 +61,16 @@ impl Rows {
 
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.count);
+        if self.picked.is_some() {
+            return self.pick(rows);
+        }
         Self { offset: self.offset_of(rows.start), count: rows.len(), ..self.clone() }
+    }
+
+    /// Any rows of one matrix, in this order.
+    pub fn pick(&self, rows: impl Iterator<Item = usize>) -> Self {
+        let picked: Arc<[usize]> = rows.inspect(|&row| assert!(row < self.count)).map(|row| self.number(row)).collect();
+        Self { count: picked.len(), picked: Some(picked), ..self.clone() }
     }
 
     /// Some whole blocks of each row.
@@ -87,12 +98,21 @@ impl Rows {
         Self { shard: Arc::new(Shard { path: path.clone(), file }), ..self.clone() }
     }
 
+    fn number(&self, row: usize) -> usize {
+        self.picked.as_ref().map_or(row, |picked| picked[row])
+    }
+
+    fn is_one_piece(&self) -> bool {
+        self.gap == 0 && self.picked.is_none()
+    }
+
     fn offset_of(&self, row: usize) -> u64 {
-        self.offset + (row * (self.row_bytes() + self.gap)) as u64
+        self.offset + (self.number(row) * (self.row_bytes() + self.gap)) as u64
     }
 
     fn span(&self) -> Range<u64> {
-        self.offset..self.offset_of(self.count) - self.gap as u64
+        let count = self.picked.as_ref().and_then(|picked| picked.iter().max()).map_or(self.count, |last| last + 1);
+        self.offset..self.offset + (count * (self.row_bytes() + self.gap)) as u64 - self.gap as u64
     }
 
     /// Has the disk start on these rows.
@@ -104,7 +124,7 @@ impl Rows {
     pub fn read(&self, first: usize, out: &mut [u8]) -> Result<()> {
         assert!(first * self.row_bytes() + out.len() <= self.bytes());
         let Shard { path, file } = &*self.shard;
-        let run = if self.gap == 0 { usize::MAX } else { self.row_bytes() };
+        let run = if self.is_one_piece() { usize::MAX } else { self.row_bytes() };
         (out.chunks_mut(run).zip(first..).try_for_each(|(out, row)| file.read_exact_at(out, self.offset_of(row))))
             .map_err(|cause| error!(File, "{}: {cause}", path.display()))
     }
@@ -127,6 +147,6 @@ impl MappedRows {
 
     /// The bytes of `rows`, if they lie here in one piece and can be read.
     pub fn get(&self, rows: &Rows) -> Option<&[u8]> {
-        (Arc::ptr_eq(&self.shard, &rows.shard) && rows.gap == 0).then(|| self.mapping.get(rows.span()))?
+        (Arc::ptr_eq(&self.shard, &rows.shard) && rows.is_one_piece()).then(|| self.mapping.get(rows.span()))?
     }
 }

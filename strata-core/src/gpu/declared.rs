@@ -2,17 +2,24 @@
 
 use std::collections::HashSet;
 
-use super::args::{DELTA_TAPS, DELTA_WIDTH, HEAD_WIDTH, MAX_USED, Weights};
+use super::args::{DELTA_TAPS, DELTA_WIDTH, HEAD_WIDTH, MAX_USED, SCORED_WIDTH, WIDE_HEAD, Weights};
 use super::driver::Device;
 use super::matmul::{MixShares, hidden_shared_bytes, mix_up_shared_bytes};
 use super::workspace::MIX_PARTIALS;
 use crate::Result;
-use crate::backend::{Declared, ExpertLayer, Matrix};
+use crate::backend::{AttentionShape, Declared, ExpertLayer, Matrix};
 use crate::error::ensure;
 use crate::gguf::Rows;
 
 /// The router's keys for eight rows must fit in shared memory.
 const MAX_EXPERTS: usize = 1024;
+
+impl AttentionShape {
+    /// Whether it takes the `_wide` kernels.
+    pub(super) fn is_wide(&self) -> bool {
+        self.latent || self.key_width.max(self.value_width) > HEAD_WIDTH
+    }
+}
 
 impl Declared {
     /// Refuses sizes that are past the kernels' limits, which no published model is.
@@ -28,8 +35,9 @@ impl Declared {
         within("experts", self.most(|layer| layer.sources.len()), 1, MAX_EXPERTS)?;
         within("experts to a token", self.most(|layer| layer.used), 1, MAX_USED)?;
         for shape in self.attention_shapes() {
-            within("values in an attention key", shape.key_width, 16, HEAD_WIDTH)?;
-            within("values in an attention head", shape.value_width, 16, HEAD_WIDTH)?;
+            within("values in an attention key", shape.key_width, 16, WIDE_HEAD)?;
+            within("values in an attention head", shape.value_width, 16, WIDE_HEAD)?;
+            within("values in an attention key and its latent", shape.scored_width(), 16, SCORED_WIDTH)?;
             if let Some(indexer) = shape.indexer {
                 within("values in an indexer head", indexer.head_width, 4, HEAD_WIDTH)?;
                 within("values in its indexer heads", indexer.heads * indexer.head_width, 4, 8 * HEAD_WIDTH)?;

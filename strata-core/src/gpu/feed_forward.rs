@@ -27,13 +27,16 @@ impl From<Activation> for HiddenActivation {
 impl FfnPart {
     /// A layer's routed experts, with offsets into an expert in place of addresses.
     pub fn routed(layer: &ExpertLayer, weights: &DenseWeights, hidden: Activations, out: Ptr<f32>) -> Self {
-        let shape = layer.shape();
-        let offsets = layer.layout().offsets.map(|offset| Ptr::at(offset as u64));
+        let layout = layer.layout();
+        let [gate, up, down] = [0, 1, 2].map(|index| Weights {
+            bias_offset: layout.bias_offsets.map_or(0, |offsets| offsets[index] as i64),
+            ..weights.describe(layer.shape().matrices()[index], Ptr::at(layout.offsets[index] as u64))
+        });
         Self {
             hidden,
-            gate: weights.describe(&shape.gate, offsets[0]),
-            up: weights.describe(&shape.up, offsets[1]),
-            down: ProjectPart { out, weights: weights.describe(&shape.down, offsets[2]), ..ProjectPart::default() },
+            gate,
+            up,
+            down: ProjectPart { out, weights: down, ..ProjectPart::default() },
             activation: layer.activation.into(),
         }
     }

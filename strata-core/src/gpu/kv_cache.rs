@@ -18,13 +18,15 @@ pub fn resident_positions(Context { settings, capacity, gpu, .. }: &Context) -> 
     Some(settings.kv_resident).filter(|resident| (1..capacity.context).contains(resident) && !gpu.device().integrated)
 }
 
-fn record_bytes(context: &Context, width: usize) -> usize {
-    if context.settings.kv == KvChoice::Int8 { width + 8 } else { 2 * width }
+/// Of a head's key or value. Bytes are followed by room for the scales of the widest head that their kernels take.
+fn record_bytes(context: &Context, shape: &AttentionShape, width: usize) -> usize {
+    let scales = if shape.is_wide() { 16 } else { 8 };
+    if context.settings.kv == KvChoice::Int8 { width + scales } else { 2 * width }
 }
 
 /// The keys and values of one position in one layer.
 pub fn kv_bytes(context: &Context, shape: &AttentionShape) -> usize {
-    shape.kv_heads * (record_bytes(context, shape.key_width) + record_bytes(context, shape.value_width))
+    shape.kv_heads * (record_bytes(context, shape, shape.key_width) + record_bytes(context, shape, shape.value_width))
 }
 
 /// The positions in a sliding window's ring: the window, and the rows that are stored before the first of them attends.
@@ -66,8 +68,8 @@ impl KvCache {
                 pages: tables,
                 pages_per_slot: pages_per_slot as i32,
                 int8: (settings.kv == KvChoice::Int8).into(),
-                key_bytes: record_bytes(context, shape.key_width) as i32,
-                value_bytes: record_bytes(context, shape.value_width) as i32,
+                key_bytes: record_bytes(context, shape, shape.key_width) as i32,
+                value_bytes: record_bytes(context, shape, shape.value_width) as i32,
                 kv_heads: shape.kv_heads as i32,
                 ..KvLayer::default()
             };

@@ -173,6 +173,8 @@ impl MatmulBlock {
             tiles_per_block: tiles as i32,
             batch: self.batch(vectors, |batch| weights.shared_bytes(tiles, batch)) as i32,
             slices: 1,
+            slice_blocks: 1,
+            unused: 0,
         }
     }
 }

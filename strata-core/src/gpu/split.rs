@@ -51,6 +51,10 @@ impl Declare for SplitLoader {
         self.declaring = owner.unwrap_or(self.cards.len() - 1);
     }
 
+    fn spans_devices(&self) -> bool {
+        true
+    }
+
     /// Layers share their buffers, so every card has them all, under the same ids.
     fn declare_buffer(&mut self, width: usize) -> Buffer {
         self.cards.iter_mut().fold(Buffer { id: 0, width }, |_, (loader, _)| loader.declare_buffer(width))

@@ -208,7 +208,7 @@ impl OneExpert {
         let source = |files: &[Vec<u8>; 3]| {
             let [gate, up, down] =
                 [0, 1, 2].map(|n| stored(self.formats[n], [Self::COLUMNS, Self::WIDTH][n / 2], &files[n]));
-            ExpertRows { gate, up, down }
+            ExpertRows::new(gate, up, down)
         };
         let mut bench = Setup::new(settings, Self::COLUMNS, Self::COLUMNS);
         let router = bench.loader.declare_matrix(first_values(Self::EXPERTS, Self::COLUMNS));
@@ -316,7 +316,7 @@ fn so_do_those_that_are_built_for_one_format() {
         let [gate, up, down] = [0, 1, 2].map(|n| stored(formats[n], [columns, width][n / 2], &files[n]));
         let mut bench = Setup::new(settings, columns, 32);
         let router = bench.loader.declare_matrix(first_values(1, columns));
-        let experts = bench.loader.declare_experts(vec![ExpertRows { gate, up, down }], 1, Activation::Silu);
+        let experts = bench.loader.declare_experts(vec![ExpertRows::new(gate, up, down)], 1, Activation::Silu);
         let out = bench.loader.declare_buffer(columns);
         let mut bench = bench.load();
 

@@ -13,6 +13,8 @@ use crate::quant::arithmetic::GROUP;
 pub const ATTENDING_ROWS: usize = 2048;
 /// Memory for one row's partial sums in a window's mixer: 12 times what the largest model needs.
 pub const MIX_PARTIALS: usize = 1 << 14;
+/// The most partial sums of a row's wide heads. So many fill a GPU, and more would take hundreds of megabytes.
+const WIDE_PARTIALS: usize = 1024;
 
 #[derive(Clone)]
 pub struct Workspace {
@@ -185,7 +187,9 @@ impl AttentionScratch {
             }
         });
         // A chunk has rows enough to fill the GPU without splitting their positions.
-        let splits = if rows <= WINDOW { ATTEND_SPLITS } else { 1 };
+        let wide_heads = declared.attention_shapes().filter(|shape| shape.is_wide()).map(|shape| shape.heads).max();
+        let most_splits = wide_heads.map_or(ATTEND_SPLITS, |heads| (WIDE_PARTIALS / heads).clamp(2, ATTEND_SPLITS));
+        let splits = if rows <= WINDOW { most_splits } else { 1 };
         let is_chunk = rows > WINDOW;
         let rows = rows.min(ATTENDING_ROWS);
         let (mut partials, mut max_blocks, mut chosen) = (0, 0, 0);

@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use super::lookup::Table;
 use super::unbound::{block_of, check_keys, check_tensors};
-use crate::backend::{Buffer, Declare, Linear, Matrix, Norm, Vector, read_values};
+use crate::backend::{Buffer, Declare, Linear, Matrix, Memory, MemoryShape, Norm, Vector, read_values};
 use crate::error::error;
 use crate::gguf::{FromValue, Gguf, Rows};
 use crate::{Error, Log, Result};
@@ -22,6 +22,8 @@ pub struct Binder<'a> {
     /// The block whose tensors are being bound, if any.
     block: Option<usize>,
     buffers: HashMap<(&'static str, usize), Buffer>,
+    /// By the block that owns them.
+    memories: HashMap<usize, Memory>,
     /// The keys that were asked for, less their prefix, and the tensors that were bound or excused.
     read_keys: RefCell<HashSet<String>>,
     bound_tensors: RefCell<HashSet<String>>,
@@ -36,6 +38,7 @@ impl<'a> Binder<'a> {
             architecture,
             block: None,
             buffers: HashMap::new(),
+            memories: HashMap::new(),
             read_keys: RefCell::default(),
             bound_tensors: RefCell::default(),
         })
@@ -170,9 +173,14 @@ impl<'a> Binder<'a> {
 
     /// Binds tensors that belong to no block, for the use of the current one.
     pub fn global<T>(&mut self, bind: impl FnOnce(&mut Self) -> T) -> T {
-        let block = self.block.take();
+        self.within(None, bind)
+    }
+
+    /// The same for the tensors of another block.
+    pub fn within<T>(&mut self, block: Option<usize>, bind: impl FnOnce(&mut Self) -> T) -> T {
+        let own = std::mem::replace(&mut self.block, block);
         let bound = bind(self);
-        self.block = block;
+        self.block = own;
         bound
     }
 
@@ -190,6 +198,11 @@ impl<'a> Binder<'a> {
     /// Activations. Layers run one after another, so all that ask for the same name and width share them.
     pub fn buffer(&mut self, name: &'static str, width: usize) -> Buffer {
         *self.buffers.entry((name, width)).or_insert_with(|| self.loader.declare_buffer(width))
+    }
+
+    /// A memory shared by all layers that name the same block as its `owner`.
+    pub fn shared_memory(&mut self, owner: usize, shape: MemoryShape) -> Memory {
+        *self.memories.entry(owner).or_insert_with(|| self.loader.declare_memory(shape))
     }
 
     /// Names are given less `blk.<layer>.` and, unless they have their own ending, less `.weight`.
@@ -283,6 +296,28 @@ impl<'a> Binder<'a> {
             first += rows;
         }
         Ok(matrices)
+    }
+
+    /// Matrices of a tensor that has `groups` runs of rows, each with the same parts. For each matrix, `parts` lists
+    /// the lengths of its own. It gets the first of them from every group, then the second, and so on.
+    pub fn ungroup<const N: usize>(
+        &mut self,
+        name: &str,
+        columns: usize,
+        groups: usize,
+        parts: [&[usize]; N],
+    ) -> Result<[Matrix; N]> {
+        let stride: usize = parts.iter().copied().flatten().sum();
+        let whole = self.matrix_rows(name, &[columns, groups * stride])?;
+        let mut next = 0;
+        Ok(parts.map(|lengths| {
+            let rows = lengths.iter().flat_map(|&len| {
+                next += len;
+                let own = next - len..next;
+                (0..groups).flat_map(move |group| own.clone().map(move |row| group * stride + row))
+            });
+            self.loader.declare_matrix(whole.pick(rows))
+        }))
     }
 
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {

@@ -5,9 +5,12 @@ mod attention;
 mod binder;
 mod delta_net;
 mod feed_forward;
+mod latent_attention;
+mod layer_embedding;
 mod lookup;
 mod ngram;
 mod outline;
+mod parallel;
 mod rope;
 #[cfg(test)]
 pub mod tests;
@@ -53,7 +56,10 @@ impl Bound {
         let layers =
             (0..binder.layers()?).map(|index| binder.layer(index, |binder| (architecture.layer)(binder, index)));
         let layers = layers.collect::<Result<Vec<_>>>()?;
-        let ngrams = layers.iter().any(|layer| layer.ngram.is_some()).then(|| NgramTable::bind(binder)).transpose()?;
+        let ngrams = match layers.iter().any(|layer| layer.ngram.is_some()) {
+            true => Some(NgramTable::bind(binder)?),
+            false => layers[0].embedding.as_ref().map(|_| layer_embedding::table(binder)).transpose()?,
+        };
         let output = (architecture.output)(binder)?;
         let head = Head { matrix, scale: scales.logits, soft_cap: scales.logit_soft_cap };
         // Only an MTP head needs the hidden state to outlast the next pass's first branch.

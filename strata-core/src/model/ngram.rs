@@ -9,9 +9,11 @@ use crate::Result;
 use crate::backend::{Buffer, Embeddings, Linear, MemoryShape, Ngram, Ops};
 use crate::gguf::{ReadAhead, Rows};
 
+/// A table that a token reads beside its embedding.
 pub struct NgramTable {
     table: Table,
-    hash: NgramHash,
+    /// Without one, a token reads the row of its own number.
+    hash: Option<NgramHash>,
     indices: Vec<usize>,
     /// Rows to read ahead once the next look-up has its own.
     later: RefCell<Vec<Rows>>,
@@ -51,12 +53,16 @@ impl NgramTable {
             "an n-gram head is empty or lies outside per_layer_token_embd",
         )?;
         let hash = NgramHash { multipliers, heads, cut: binder.key("ple.eos_token_id")? };
-        Ok(Self { table, hash, indices: Vec::new(), later: RefCell::default(), read_ahead: RefCell::default() })
+        Ok(Self { hash: Some(hash), ..Self::of_tokens(table) })
+    }
+
+    pub fn of_tokens(table: Table) -> Self {
+        Self { table, hash: None, indices: Vec::new(), later: RefCell::default(), read_ahead: RefCell::default() }
     }
 
     /// The values of one token's embedding, over all heads.
     pub fn width(&self) -> usize {
-        self.hash.heads.len() * self.table.width()
+        self.hash.as_ref().map_or(1, |hash| hash.heads.len()) * self.table.width()
     }
 
     /// Chooses the embeddings of the runs' new tokens.
@@ -67,7 +73,14 @@ impl NgramTable {
     }
 
     fn add_indices(&mut self, tokens: &[u32], start: usize) {
-        (start..tokens.len()).for_each(|last| self.hash.rows(tokens[..=last].iter().rev().copied(), &mut self.indices));
+        (start..tokens.len()).for_each(|last| self.add_token(tokens[..=last].iter().rev().copied()));
+    }
+
+    fn add_token(&mut self, mut latest_first: impl Iterator<Item = u32>) {
+        match &self.hash {
+            Some(hash) => hash.rows(latest_first, &mut self.indices),
+            None => self.indices.extend(latest_first.next().map(|token| token as usize)),
+        }
     }
 
     /// Has the disk read the rows of the tokens from `start` on, while the next pass computes.
@@ -83,13 +96,13 @@ impl NgramTable {
     pub fn expect(&mut self, latest_first: impl Iterator<Item = u32>) {
         if self.table.is_cold() {
             self.indices.clear();
-            self.hash.rows(latest_first, &mut self.indices);
+            self.add_token(latest_first);
             self.read_ahead.borrow_mut().request(self.rows());
         }
     }
 
     fn rows(&self) -> Vec<Rows> {
-        self.indices.iter().map(|&index| self.table.row(index)).collect()
+        self.indices.iter().filter(|&&index| index < self.table.len()).map(|&index| self.table.row(index)).collect()
     }
 }
 

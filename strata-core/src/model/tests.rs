@@ -18,8 +18,18 @@ pub const FIXTURES: [&str; 5] = ["qwen4exp-tiny", "qwen35moe-tiny", "qwen35-tiny
 const WITH_MTP: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[2]];
 const WITH_EXPERTS: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[3]];
 /// Those that llama.cpp's converter wrote.
-const CONVERTED: [&str; 3] = ["llama3-tiny", "mixtral-tiny", "glm4moe-tiny"];
-const CONVERTED_WITH_MTP: [&str; 1] = ["glm4moe-tiny"];
+const CONVERTED: [&str; 9] = [
+    "llama3-tiny",
+    "mixtral-tiny",
+    "glm4moe-tiny",
+    "gpt-oss-tiny",
+    "qwen3next-tiny",
+    "gemma4-tiny",
+    "gemma4moe-tiny",
+    "deepseek2-tiny",
+    "glm47flash-tiny",
+];
+const CONVERTED_WITH_MTP: [&str; 3] = ["glm4moe-tiny", "qwen3next-tiny", "glm47flash-tiny"];
 /// The oracle's last MTP rows read the MTP head's own output.
 const CHAINED: usize = 3;
 

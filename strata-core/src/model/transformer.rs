@@ -5,7 +5,10 @@ use std::ops::Range;
 use super::attention::AttentionBlock;
 use super::binder::Binder;
 use super::delta_net::DeltaBlock;
+use super::latent_attention::LatentBlock;
+use super::layer_embedding::LayerEmbedding;
 use super::ngram::NgramBlock;
+use super::parallel::ParallelBlock;
 use crate::Result;
 use crate::backend::{Buffer, Ffn, Head, Linear, Mixer, Moe, Norm, Ops, Scale};
 use crate::error::error;
@@ -46,10 +49,13 @@ impl Input {
 /// What a branch computes.
 pub enum Block {
     Attention(Box<AttentionBlock>),
+    LatentAttention(Box<LatentBlock>),
     DeltaNet(Box<DeltaBlock>),
     Ffn(Ffn),
     /// Routed experts, and perhaps a dense network beside them.
     Moe(Moe),
+    /// The same where each has norms of its own.
+    Parallel(Box<ParallelBlock>),
 }
 
 /// `residual += output_norm(block(input(residual)))`
@@ -75,11 +81,15 @@ pub struct Layer {
     /// The branch that looks back along the conversation.
     pub sequence: Branch,
     pub feed_forward: Branch,
+    /// A third branch, which brings the layer its own embedding of the token.
+    pub embedding: Option<LayerEmbedding>,
+    /// Multiplies the residual at the layer's end, in a model whose branches have no scale.
+    pub scale: Option<f32>,
 }
 
 impl Layer {
     pub fn new(sequence: Branch, feed_forward: Branch) -> Self {
-        Self { ngram: None, sequence, feed_forward }
+        Self { ngram: None, sequence, feed_forward, embedding: None, scale: None }
     }
 }
 
@@ -141,20 +151,28 @@ impl Stack {
             if let Some(ngram) = &layer.ngram {
                 ngram.apply(ops, self.residual)?;
             }
-            self.branch(ops, &layer.sequence)?;
-            self.branch(ops, &layer.feed_forward)?;
+            layer.embedding.iter().try_for_each(|embedding| embedding.prepare(ops, self.residual))?;
+            self.branch(ops, &layer.sequence, None)?;
+            let last = layer.scale.map(Scale::Sum);
+            self.branch(ops, &layer.feed_forward, last.filter(|_| layer.embedding.is_none()))?;
+            if let Some(embedding) = &layer.embedding {
+                embedding.apply(ops, self.x, self.y, self.residual)?;
+                ops.add(self.residual, self.x, last.unwrap_or(Scale::Constant(1.0)))?;
+            }
         }
         Ok(())
     }
 
-    fn branch(&self, ops: &mut dyn Ops, branch: &Branch) -> Result<()> {
+    fn branch(&self, ops: &mut dyn Ops, branch: &Branch, scale: Option<Scale>) -> Result<()> {
         let Self { residual, x, mut y, .. } = *self;
         branch.input.read(ops, x, residual)?;
         match &branch.block {
             Block::Attention(attention) => attention.apply(ops, y, x)?,
+            Block::LatentAttention(attention) => attention.apply(ops, y, x)?,
             Block::DeltaNet(delta_net) => delta_net.apply(ops, y, x)?,
             Block::Ffn(ffn) => ops.ffn(y, x, ffn)?,
             Block::Moe(moe) => ops.moe(y, x, moe)?,
+            Block::Parallel(both) => both.apply(ops, y, x, residual)?,
         }
         if let Some((norm, normed)) = branch.output_norm.zip(self.normed) {
             ops.norm(normed, y, &norm)?;
@@ -162,7 +180,7 @@ impl Stack {
         }
         let scale = match branch.input {
             Input::Mixer { factors: Some(factors), .. } => Scale::PerStream(factors),
-            _ => Scale::Constant(self.branch_scale),
+            _ => scale.unwrap_or(Scale::Constant(self.branch_scale)),
         };
         ops.add(residual, y, scale)
     }
@@ -224,10 +242,12 @@ impl Mtp {
             self.stack.finish(ops)?;
             return self.stack.logits(ops);
         }
-        let Branch { input, block: Block::Attention(attention), .. } = &self.stack.layers[0].sequence else {
-            return Err(error!(Internal, "only an attention layer can be an MTP head"));
-        };
+        let Branch { input, block, .. } = &self.stack.layers[0].sequence;
         input.read(ops, x, residual)?;
-        attention.store_kv(ops, x)
+        match block {
+            Block::Attention(attention) => attention.store_kv(ops, x),
+            Block::LatentAttention(attention) => attention.store_kv(ops, x),
+            _ => Err(error!(Internal, "only an attention layer can be an MTP head")),
+        }
     }
 }

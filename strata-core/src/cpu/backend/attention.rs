@@ -78,7 +78,7 @@ impl Runner<'_> {
             self.store_kv(span.clone(), inputs, layer)?;
             if let Some(out) = out {
                 self.plan_tasks(span, &layer.shape);
-                self.attend(out, inputs.query, layer)?;
+                self.attend(out, inputs, layer)?;
             }
         }
         Ok(())
@@ -93,12 +93,14 @@ impl Runner<'_> {
         let rotations = &self.workspace.rotations;
         let (pages, page_start) = self.memories.kv_pages(layer);
         let pages = Disjoint::new(pages);
-        self.compute.for_each_with(kv_heads, [key_width, value_width], |head, [key, value]| {
+        self.compute.for_each_with(kv_heads, [layer.shape.scored_width(), value_width], |head, [key, value]| {
             for (index, row) in span.clone().zip(&rows[span.clone()]) {
                 let own = index * kv_heads + head;
                 let rotation = row_of(rotations, index, layer.rope.pairs());
-                place_head(key, row_of(keys, own, key_width), key_norm, &layer.rope, rotation);
+                let (own_key, latent) = key.split_at_mut(key_width);
+                place_head(own_key, row_of(keys, own, key_width), key_norm, &layer.rope, rotation);
                 place_head(value, row_of(values, own, value_width), value_norm, &layer.rope, &[]);
+                latent.copy_from_slice(&value[..latent.len()]);
                 // SAFETY: each task has its own head.
                 let page = unsafe { pages.write(page_start(row.slot, row.position / PAGE, head), cache.page_len()) };
                 cache.store(page, row.position % PAGE, key, value);
@@ -122,7 +124,12 @@ impl Runner<'_> {
         }
     }
 
-    fn attend(&mut self, out: Buffer, query: Buffer, layer: &Attention) -> Result<()> {
+    fn attend(
+        &mut self,
+        out: Buffer,
+        &AttentionInputs { query, latent_query, .. }: &AttentionInputs,
+        layer: &Attention,
+    ) -> Result<()> {
         let Attention { shape, soft_cap, .. } = *layer;
         let AttentionShape { key_width, value_width, .. } = shape;
         let simd = self.simd;
@@ -131,6 +138,9 @@ impl Runner<'_> {
         let cache = KvCache::new(self.memories.format, &shape);
         let sum_width = cache.padded_value_width();
         let inputs = &*self.read(query);
+        let latent_queries = latent_query.map(|buffer| self.read(buffer));
+        let latent_queries = latent_queries.as_deref().unwrap_or_default();
+        let scored_width = shape.scored_width();
         let input_width = query.width / shape.heads;
         let norm = layer.query_norm.map(|norm| self.normaliser(&norm));
         let sinks = layer.sinks.map(|sinks| self.weights.vector(sinks));
@@ -138,14 +148,16 @@ impl Runner<'_> {
         let out = Disjoint::new(&mut out);
         let (pages, page_start) = self.memories.kv_pages(layer);
 
-        let scratch = [QUERIES * key_width, QUERIES * PAGE, QUERIES * sum_width, cache.page_len()];
+        let scratch = [QUERIES * scored_width, QUERIES * PAGE, QUERIES * sum_width, cache.page_len()];
         self.compute.for_each_with(workspace.tasks.len(), scratch, |task, [queries, scores, sums, gathered]| {
             let Task { kv_head, rows: ref own_rows, ref heads } = workspace.tasks[task];
             let own = own_rows.clone().flat_map(|row| heads.clone().map(move |head| (row, row * shape.heads + head)));
             let count = own_rows.len() * heads.len();
-            let queries = &mut queries[..count * key_width];
-            for (query, (row, head)) in queries.chunks_exact_mut(key_width).zip(own.clone()) {
+            let queries = &mut queries[..count * scored_width];
+            for (query, (row, head)) in queries.chunks_exact_mut(scored_width).zip(own.clone()) {
                 let rotation = row_of(&workspace.rotations, row, layer.rope.pairs());
+                let (query, latent) = query.split_at_mut(key_width);
+                latent.copy_from_slice(row_of(latent_queries, head, latent.len()));
                 place_head(query, &inputs[head * input_width..][..key_width], norm, &layer.rope, rotation);
             }
             simd.scale(queries, layer.scale);

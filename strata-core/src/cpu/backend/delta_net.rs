@@ -99,7 +99,7 @@ impl Runner<'_> {
         let shape = &layer.shape;
         let rows = self.pass.rows;
         let norm = self.normaliser(&layer.norm);
-        let DeltaShape { key_heads, value_heads, head_width: width, taps } = *shape;
+        let DeltaShape { key_heads, value_heads, head_width: width, taps, .. } = *shape;
         let mut out = self.write(out);
         let qkv = self.read(inputs.qkv);
         let (gates, alphas, betas) = (&*self.read(inputs.gate), &*self.read(inputs.alpha), &*self.read(inputs.beta));
@@ -141,8 +141,8 @@ impl Runner<'_> {
                 let change = Update::new(shape, entry);
                 let own = row * value_heads + head;
                 let part = |index| row_of(row_of(convolved, row, shape.channels()), index, width);
-                rescale(simd, query, part(head % key_heads), (width as f32).sqrt().recip());
-                rescale(simd, change.key, part(key_heads + head % key_heads), 1.0);
+                rescale(simd, query, part(shape.key_head_of(head)), (width as f32).sqrt().recip());
+                rescale(simd, change.key, part(key_heads + shape.key_head_of(head)), 1.0);
                 let decay = exp(rates[head] * softplus(alphas[own] + biases[head]));
                 let beta = sigmoid(betas[own]);
                 *change.decay = decay;

@@ -46,8 +46,9 @@ pub struct KvCache {
 }
 
 impl KvCache {
+    /// A latent value is stored once more as the end of its key, because scores need the other kind of tile.
     pub fn new(format: KvFormat, shape: &AttentionShape) -> Self {
-        Self { format, key_width: shape.key_width, value_width: shape.value_width }
+        Self { format, key_width: shape.scored_width(), value_width: shape.value_width }
     }
 
     pub fn padded_value_width(self) -> usize {

@@ -13,6 +13,7 @@ use crate::Result;
 use crate::backend::*;
 use crate::cpu::Compute;
 use crate::cpu::compute::TOGETHER;
+use crate::cpu::experts::activate;
 use crate::cpu::lanes::Simd;
 use crate::cpu::vector::update;
 use crate::experts::{FileTier, RamTier, Route};
@@ -241,6 +242,11 @@ impl Ops for Runner<'_> {
             Scale::Constant(factor) => self.for_each_row(residual, |row, streams| {
                 streams.chunks_mut(width).for_each(|stream| simd.add_scaled(stream, row_of(y, row, width), factor));
             }),
+            Scale::Sum(factor) => self.for_each_row(residual, |row, streams| {
+                for stream in streams.chunks_mut(width) {
+                    update!(simd, value in stream, branch in row_of(y, row, width) => (value + branch) * factor);
+                }
+            }),
             Scale::PerStream(factors) => {
                 let count = factors.width;
                 let factors = &*self.read(factors);
@@ -266,6 +272,23 @@ impl Ops for Runner<'_> {
             self.done("project", out)?;
         }
         Ok(())
+    }
+
+    fn project_heads(&mut self, out: Buffer, x: Buffer, matrix: Matrix) -> Result<()> {
+        let (mut values, inputs) = (self.write(out), self.read(x));
+        self.compute.project_heads([(&mut *values, self.weights.matrix(matrix))], &inputs, x.width / matrix.columns)?;
+        drop(values);
+        self.done("project", out)
+    }
+
+    fn activate(&mut self, out: Buffer, gate: Buffer, up: Buffer, first: usize, activation: Activation) -> Result<()> {
+        let simd = self.simd;
+        let (gates, ups) = (&*self.read(gate), &*self.read(up));
+        self.for_each_row(out, |row, out| {
+            out.copy_from_slice(row_of(gates, row, gate.width));
+            activate(simd, out, &row_of(ups, row, up.width)[first..][..gate.width], activation);
+        });
+        self.done("activate", out)
     }
 
     fn delta_net(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {

@@ -82,7 +82,13 @@ fn residual() -> Vec<Operation> {
 }
 
 fn sequences() -> Vec<Operation> {
-    let delta = |key_heads, value_heads, head_width| DeltaShape { key_heads, value_heads, head_width, taps: 4 };
+    let delta = |key_heads, value_heads, head_width| DeltaShape {
+        key_heads,
+        value_heads,
+        head_width,
+        taps: 4,
+        neighbours_share: false,
+    };
     let plain = AttentionShape::full(6, 2, 64);
     // Qwen's heads are the widest, which have code of their own.
     let qwen = |heads, indexer| Attention {
@@ -95,7 +101,7 @@ fn sequences() -> Vec<Operation> {
     let indexer = IndexerShape { heads: 4, head_width: 128, block: 4, chosen_blocks: 6 };
     vec![
         Operation::DeltaNet(delta(1, 3, 128), Gate::Sigmoid),
-        Operation::DeltaNet(delta(2, 2, 64), Gate::Silu),
+        Operation::DeltaNet(DeltaShape { neighbours_share: true, ..delta(2, 4, 64) }, Gate::Silu),
         Operation::Ngram(Streams { count: 2, width: 160 }, 4, 3),
         Operation::Attention(llama(plain), KvLayout { paged: true, ..FP16 }),
         Operation::Attention(llama(plain), INT8),
@@ -115,7 +121,13 @@ fn described() -> Vec<Operation> {
     let groups = |ranked_by| Some(ExpertGroups { count: 4, used: 2, ranked_by });
     let sigmoid =
         Router { scoring: Scoring::Sigmoid, choice_bias: Some(VECTOR), groups: groups(2), scale: 2.5, ..router };
-    let softmax = Router { logits: biased(router.logits.matrix), groups: groups(1), renormalise: false, ..router };
+    let softmax = Router {
+        logits: biased(router.logits.matrix),
+        groups: groups(1),
+        renormalise: false,
+        expert_scales: Some(VECTOR),
+        ..router
+    };
     let ungated = Some(SharedExpert { ffn: tiny_ffn(), gate: None });
     let frequencies = (0..20).map(|pair| 0.9 / f64::from(1 + pair * pair)).collect();
     let rope = Rope { frequencies, pairing: Pairing::Halves, magnitude: 1.2 };
@@ -128,17 +140,25 @@ fn described() -> Vec<Operation> {
         value_norm: Some(bare(64)),
         ..llama(AttentionShape { key_width: 96, ..plain })
     };
+    let wide = Attention { rope: Rope::new(256, 1e4, Pairing::Halves), ..llama(AttentionShape::full(2, 1, 512)) };
+    let latent = AttentionShape { value_width: 512, latent: true, ..AttentionShape::full(3, 1, 64) };
     vec![
+        Operation::ProjectHeads(matrix(Q8_0, 3 * 96, WIDTH), 3),
+        Operation::ProjectHeads(matrix(F16, 2 * 160, 64), 2),
+        Operation::Activate(Activation::Gelu, 96),
         Operation::Project(vec![biased(matrix(Q8_0, 40, WIDTH)), biased(matrix(F16, 24, WIDTH))]),
         Operation::Head(Head { soft_cap: Some(2.0), ..matrix(Q8_0, 96, WIDTH).into() }),
         Operation::Norm(bare(96), 2),
         Operation::Norm(layer_norm(288), 2),
         Operation::Ffn(activated(Activation::Gelu)),
-        Operation::Moe(Mixture::new(activated(clamped), 2, 3)),
+        Operation::Moe(Mixture { has_biases: true, ..Mixture::new(activated(clamped), 2, 3) }),
+        Operation::Moe(Mixture { has_biases: true, ..Mixture::new(ffn([MXFP4; 3], 160, 96), 2, 3) }),
         Operation::Moe(Mixture { router: sigmoid, shared: ungated, ..routed }),
         Operation::Moe(Mixture { router: softmax, ..routed }),
         Operation::Attention(Attention { rope, soft_cap: Some(2.0), ..with_sinks(plain) }, FP16),
         Operation::Attention(normed, INT8),
         Operation::Attention(with_sinks(AttentionShape { window: Some(20), ..plain }), FP16),
+        Operation::Attention(wide, FP16),
+        Operation::Attention(Attention { value_norm: Some(rms_norm(512)), ..llama(latent) }, INT8),
     ]
 }

@@ -41,6 +41,7 @@ pub fn tiny_ffn() -> Ffn {
 pub struct Mixture {
     pub router: Router,
     pub expert: Ffn,
+    pub has_biases: bool,
     pub shared: Option<SharedExpert>,
     /// Otherwise some experts are in VRAM, some are fetched over PCIe, and the CPU computes the rest.
     pub all_in_vram: bool,
@@ -49,7 +50,7 @@ pub struct Mixture {
 impl Mixture {
     pub fn new(expert: Ffn, used: usize, experts: usize) -> Self {
         let router = Router::top_k(matrix(Format::F32, experts, expert.gate.columns), used);
-        Self { router, expert, shared: None, all_in_vram: false }
+        Self { router, expert, has_biases: false, shared: None, all_in_vram: false }
     }
 
     pub fn experts(&self) -> usize {
@@ -69,6 +70,10 @@ pub struct KvLayout {
 pub enum Operation {
     /// Matrices that take the same input, and so share launches.
     Project(Vec<Linear>),
+    /// With the number of heads.
+    ProjectHeads(Matrix, usize),
+    /// With the width of its output.
+    Activate(Activation, usize),
     /// The logits and their summaries.
     Head(Head),
     Ffn(Ffn),
@@ -98,7 +103,7 @@ impl Operation {
     pub fn matrices(&self) -> Vec<Matrix> {
         match *self {
             Self::Project(ref parts) => parts.iter().map(|part| part.matrix).collect(),
-            Self::Head(Head { matrix, .. }) | Self::Tiles(matrix, _) => vec![matrix],
+            Self::Head(Head { matrix, .. }) | Self::ProjectHeads(matrix, _) | Self::Tiles(matrix, _) => vec![matrix],
             Self::Ffn(ffn) | Self::Moe(Mixture { expert: ffn, .. }) => vec![ffn.gate, ffn.up, ffn.down],
             Self::Mix(mixer) => [mixer.down, mixer.up].into_iter().chain(mixer.inject).collect(),
             _ => Vec::new(),
@@ -109,6 +114,7 @@ impl Operation {
     pub fn input_width(&self) -> usize {
         match (self, self.matrices().first()) {
             (Self::Mix(_), _) | (_, None) => SEED_WIDTH,
+            (Self::ProjectHeads(_, heads), Some(first)) => heads * first.columns,
             (_, Some(first)) => first.columns,
         }
     }
@@ -127,6 +133,8 @@ impl fmt::Display for Operation {
         let matrices = Vec::from_iter(self.matrices().iter().map(show)).join(", ");
         match self {
             Self::Project(_) => write!(out, "a projection ({matrices})"),
+            Self::ProjectHeads(_, heads) => write!(out, "a projection of {heads} heads ({matrices})"),
+            Self::Activate(_, width) => write!(out, "an activation ({width})"),
             Self::Head(_) => write!(out, "the output head ({matrices})"),
             Self::Ffn(_) => write!(out, "a feed-forward network ({matrices})"),
             Self::Moe(mixture) => write!(out, "{} of {} experts ({matrices})", mixture.router.used, mixture.experts()),
@@ -137,12 +145,13 @@ impl fmt::Display for Operation {
             Self::Attention(Attention { shape, .. }, kv) => {
                 let kind = match shape {
                     AttentionShape { indexer: Some(_), .. } => "sparse",
+                    AttentionShape { latent: true, .. } => "latent",
                     AttentionShape { window: Some(_), .. } => "sliding-window",
                     _ => "dense",
                 };
                 let format = if kv.int8 { "int8" } else { "fp16" };
                 let place = if kv.paged { " in RAM" } else { "" };
-                write!(out, "{kind} attention ({} heads of {}, {format} KV{place})", shape.heads, shape.key_width)
+                write!(out, "{kind} attention ({} heads of {}, {format} KV{place})", shape.heads, shape.scored_width())
             }
             Self::Ngram(Streams { count, width }, ..) => write!(out, "the n-gram layer ({count}x{width})"),
             Self::Tiles(_, true) => write!(out, "the prompt tiles for experts ({matrices})"),

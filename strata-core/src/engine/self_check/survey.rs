@@ -9,9 +9,10 @@ use crate::gguf::{Gguf, Rows};
 use crate::model::Outline;
 use crate::quant::Format;
 
-// Four sizes would only cost time. They are cut down, or checked apart from the others.
+// Five sizes would only cost time. They are cut down, or checked apart from the others.
 const MOST_LOGITS: usize = 16_384;
 const MOST_EXPERTS: usize = 8;
+const MOST_HEADS: usize = 8;
 const MOST_USED: usize = 4;
 const MOST_CHOSEN_BLOCKS: usize = 6;
 
@@ -101,6 +102,16 @@ impl Ops for Survey {
         self.note_dense(Operation::Project(outputs.iter().map(|&(_, linear)| linear).collect()))
     }
 
+    fn project_heads(&mut self, _: Buffer, x: Buffer, matrix: Matrix) -> Result<()> {
+        let all = x.width / matrix.columns;
+        let heads = all.min(MOST_HEADS);
+        self.note(Operation::ProjectHeads(Matrix { rows: matrix.rows / all * heads, ..matrix }, heads))
+    }
+
+    fn activate(&mut self, out: Buffer, _: Buffer, _: Buffer, _: usize, activation: Activation) -> Result<()> {
+        self.note(Operation::Activate(activation, out.width))
+    }
+
     fn delta_net(&mut self, _: Buffer, _: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
         self.note(Operation::DeltaNet(layer.shape, layer.gate))
     }
@@ -122,7 +133,7 @@ impl Ops for Survey {
     }
 
     /// The router's matrices, its choice among tiny experts, and a few experts of the real size.
-    fn moe(&mut self, _: Buffer, _: Buffer, &Moe { router, experts, activation, shared }: &Moe) -> Result<()> {
+    fn moe(&mut self, _: Buffer, _: Buffer, &Moe { router, experts, activation, shared, .. }: &Moe) -> Result<()> {
         let routers = [router.logits.matrix].into_iter().chain(shared.and_then(|shared| shared.gate));
         self.note_dense(Operation::Project(routers.map(Linear::from).collect()))?;
 
@@ -130,9 +141,11 @@ impl Ops for Survey {
         let logits = Linear { bias: router.logits.bias, ..tiny.router.logits };
         self.note(Operation::Moe(Mixture { router: Router { logits, ..router }, ..tiny }))?;
 
-        let ExpertLayout { columns, width, formats, .. } = self.declared.expert_layers[experts.id].layout();
+        let ExpertLayout { columns, width, formats, bias_offsets, .. } =
+            self.declared.expert_layers[experts.id].layout();
         let expert = Ffn { activation, ..ffn(formats, columns, width) };
         let mut few = Mixture::new(expert, MOST_USED.min(router.used), MOST_EXPERTS.min(experts.count));
+        few.has_biases = bias_offsets.is_some();
         if let Some(SharedExpert { ffn, gate }) = shared {
             self.note_tiles(&Operation::Ffn(ffn), false);
             few.shared = Some(SharedExpert { ffn, gate: gate.map(|_| matrix(Format::F32, 1, columns)) });

@@ -66,6 +66,17 @@ impl Workload {
                 let parts = blanks.iter().map(part).collect::<Result<Vec<_>>>()?;
                 self.then(move |ops| ops.project(&parts, x))
             }
+            Operation::ProjectHeads(blank, _) => {
+                let matrix = self.matrix(blank)?;
+                let out = self.output("output", blank.rows, [SINGLE; 2]);
+                self.then(move |ops| ops.project_heads(out, x, matrix))
+            }
+            Operation::Activate(activation, width) => {
+                let [gate, up] = [self.derived(width)?, self.derived(3 * width)?];
+                self.then_with_copies(width, [SINGLE; 2], move |ops, out| {
+                    ops.activate(out, gate, up, width, activation)
+                })
+            }
             Operation::Head(blank) => {
                 let head = Head { matrix: self.matrix(blank.matrix)?, scale: 1.5, ..blank };
                 self.then(move |ops| ops.head(x, &head))
@@ -140,21 +151,25 @@ impl Workload {
         let count = blank.experts();
         let logits = self.linear(blank.router.logits, 0.1)?;
         let choice_bias = blank.router.choice_bias.map(|_| self.vector(count, 0.0, 0.1));
-        let router = Router { logits, choice_bias, ..blank.router };
+        let expert_scales = blank.router.expert_scales.map(|_| self.vector(count, 1.0, 0.5));
+        let router = Router { logits, choice_bias, expert_scales, ..blank.router };
         self.choices.push(inputs::experts(&self.declared, router)?);
 
         let Ffn { gate, up, down, activation } = blank.expert;
         let mut stack = |blank: Matrix| self.weights.random(Matrix { rows: count * blank.rows, ..blank });
         let [gates, ups, downs] = [stack(gate)?, stack(up)?, stack(down)?];
+        let mut biases = |blank: Matrix| self.weights.random(matrix(Format::F32, count * blank.rows, 1));
+        let biases = if blank.has_biases { Some([biases(gate)?, biases(up)?, biases(down)?]) } else { None };
         let sources = (0..count).map(|index| {
             let own = |stack: &Rows| stack.slice(index * stack.count / count..(index + 1) * stack.count / count);
-            ExpertRows { gate: own(&gates), up: own(&ups), down: own(&downs) }
+            let biases = biases.as_ref().map(|stacks| stacks.each_ref().map(own).into());
+            ExpertRows { gate: own(&gates), up: own(&ups), down: own(&downs), biases }
         });
         let experts = self.declared.declare_experts(sources.collect(), router.used, activation);
         let shared = |SharedExpert { ffn, gate }| {
             Ok(SharedExpert { ffn: self.ffn(ffn)?, gate: gate.map(|gate| self.matrix(gate)).transpose()? })
         };
-        Ok(Moe { router, experts, activation, shared: blank.shared.map(shared).transpose()? })
+        Ok(Moe { activation, shared: blank.shared.map(shared).transpose()?, ..Moe::new(router, experts) })
     }
 
     /// A buffer of `width` values that follow from the input, and the matrix that makes them.
@@ -231,7 +246,7 @@ impl Workload {
         self.compare("residual", residual, [SINGLE; 2]);
         self.then(move |ops| ops.add(residual, branch, Scale::Constant(0.7)))?;
         self.then_with_copies(residual.width, [SINGLE; 2], move |ops, out| ops.norm(out, residual, &norm))?;
-        self.then(move |ops| ops.add(residual, branch, Scale::Constant(-0.3)))
+        self.then(move |ops| ops.add(residual, branch, Scale::Sum(-0.3)))
     }
 
     fn add_draft_input(&mut self, Streams { count, width }: Streams) -> Result<()> {
@@ -278,11 +293,12 @@ impl Workload {
             key: self.derived(kv_heads * key_width)?,
             value: self.derived(kv_heads * value_width)?,
             index,
+            latent_query: blank.shape.latent.then(|| self.derived(heads * value_width)).transpose()?,
         };
         let layer = Attention {
             memory: self.declared.declare_memory(MemoryShape::Attention(blank.shape)),
             // A model's own scale suits only its own weights.
-            scale: (key_width as f32).sqrt().recip(),
+            scale: (blank.shape.scored_width() as f32).sqrt().recip(),
             query_norm: blank.query_norm.map(|norm| self.norm(norm, 1, 1.0)),
             key_norm: blank.key_norm.map(|norm| self.norm(norm, 1, 1.0)),
             value_norm: blank.value_norm.map(|norm| self.norm(norm, 1, 1.0)),

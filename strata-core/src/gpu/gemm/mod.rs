@@ -65,6 +65,14 @@ impl Vectors {
         matches!(*self, Self::Routed { outputs, all_experts, .. } if 2 * outputs <= all_experts * GEMM_VECTORS)
     }
 
+    /// If they are routed: the arguments that say how, and the most tiles that they can fill.
+    fn tiles(&self) -> Option<(GemmArgs, usize)> {
+        let Self::Routed { routing, ref experts, outputs, rows, .. } = *self else { return None };
+        let (first_expert, end_expert) = (experts.start as i32, experts.end as i32);
+        let tiles = (outputs / GEMM_VECTORS + experts.len()).min(experts.len() * rows.div_ceil(GEMM_VECTORS));
+        Some((GemmArgs { routing, first_expert, end_expert, ..GemmArgs::default() }, tiles))
+    }
+
     fn tokens(&self) -> usize {
         let (Self::Dense(tokens) | Self::Routed { rows: tokens, .. }) = *self;
         tokens
@@ -201,7 +209,20 @@ impl Matmul<'_> {
             let listed = tuned.choose(Operand::of(&parts[0].1, self.vectors.is_routed()), self.vectors.tokens());
             let listed = listed.filter(|&tile| tuned.count(self.runs(tile, parts)));
             self.launch(listed.unwrap_or_else(|| self.default_tile(parts)), parts)
-        })
+        })?;
+        self.add_expert_biases(parts)
+    }
+
+    fn add_expert_biases(&self, parts: &[Part]) -> Result<()> {
+        let Some((mut args, tiles)) = self.vectors.tiles().filter(|_| parts[0].1.bias_offset != 0) else {
+            return Ok(());
+        };
+        for (part, &(out, weights)) in args.parts.iter_mut().zip(parts) {
+            *part = ProjectPart { out, weights, ..ProjectPart::default() };
+        }
+        let rows = parts.iter().map(|(_, weights)| weights.rows as usize).max().unwrap_or(0);
+        let Context { kernels, stream, .. } = self.arithmetic.context;
+        kernels.add_expert_biases.launch(stream, Grid::new([rows.div_ceil(4 * 128), tiles, parts.len()], 128), &args)
     }
 
     fn route(&self, weights: &Weights) -> Route {
@@ -273,15 +294,11 @@ impl Matmul<'_> {
     /// For a kernel that unpacks the weights itself, and takes `vectors` in a block.
     fn launch_packed(&self, kernel: &Kernel<GemmArgs>, vectors: usize, shared: usize, parts: &[Part]) -> Result<()> {
         let x = self.x;
-        let (common, tiles) = match *self.vectors {
-            Vectors::Dense(count) => {
-                (GemmArgs { x, vectors: count as i32, ..GemmArgs::default() }, count.div_ceil(vectors))
-            }
-            Vectors::Routed { routing, ref experts, outputs, rows, .. } => {
-                let (first_expert, end_expert) = (experts.start as i32, experts.end as i32);
-                let tiles = (outputs / GEMM_VECTORS + experts.len()).min(experts.len() * rows.div_ceil(GEMM_VECTORS));
-                let args = GemmArgs { x, routing, first_expert, end_expert, ..GemmArgs::default() };
-                (GemmArgs { gathers: self.gathers.into(), ..args }, tiles * GEMM_VECTORS.div_ceil(vectors))
+        let count = self.vectors.tokens();
+        let (common, tiles) = match self.vectors.tiles() {
+            None => (GemmArgs { x, vectors: count as i32, ..GemmArgs::default() }, count.div_ceil(vectors)),
+            Some((args, tiles)) => {
+                (GemmArgs { x, gathers: self.gathers.into(), ..args }, tiles * GEMM_VECTORS.div_ceil(vectors))
             }
         };
         parts.chunks(PROJECT_PARTS).try_for_each(|parts| {

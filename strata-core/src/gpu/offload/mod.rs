@@ -291,9 +291,8 @@ fn fill_slots(
 ) -> Result<f32> {
     let is_held = |load: &Load| ram.get(load.layer).is_some_and(|ram| ram.offset(load.expert).is_some());
     uploader.upload(vram.residents().filter(|load| !is_held(load)).flat_map(|load| {
-        let layer = &context.declared.expert_layers[load.layer];
-        let places = layer.layout().offsets.map(|offset| region.skip(load.offset + offset).address());
-        layer.sources[load.expert].matrices().into_iter().cloned().zip(places)
+        let source = &context.declared.expert_layers[load.layer].sources[load.expert];
+        source.offsets().map(move |(part, offset)| (part.clone(), region.skip(load.offset + offset).address()))
     }))?;
     let start = Instant::now();
     let sent = vram.residents().filter(is_held).try_fold(1, |bytes, load| {

@@ -33,6 +33,7 @@ impl Recorder<'_> {
         if let Some(out) = out {
             args.out = self.quantised_output(out, shape.value_width);
         }
+        let store = if shape.is_wide() { &self.kernels.store_wide_kv } else { &self.kernels.store_kv };
         let rope = RopeTable::from(&layer.rope);
         let jobs = shape.heads + 2 * shape.kv_heads + shape.indexer.map_or(0, |indexer| indexer.heads + 1);
         let step = if shape.window.is_some() { SLIDING_ROWS } else { self.rows };
@@ -40,7 +41,7 @@ impl Recorder<'_> {
             let rows = step.min(self.rows - first_row);
             let attention = AttentionArgs { first_row: first_row as i32, rows: rows as i32, ..args };
             let grid = Grid::new([jobs.div_ceil(4), rows, 1], 128);
-            self.kernels.store_kv.launch(self.stream, grid, &StoreKvArgs { attention, rope })?;
+            store.launch(self.stream, grid, &StoreKvArgs { attention, rope })?;
             if out.is_some() {
                 self.attend_stored(attention, shape)?;
             }
@@ -61,6 +62,7 @@ impl Recorder<'_> {
         };
         let splits = seen.div_ceil(ATTEND_POSITIONS).min(args.splits as usize);
         let head_tiles = shape.kv_heads * (shape.heads / shape.kv_heads).div_ceil(ATTEND_HEADS);
+        let head_tiles = head_tiles * shape.value_width.div_ceil(HEAD_WIDTH);
         if let Some(lines) = self.workspace.attention.lines.filter(|_| shape.window.is_none()) {
             args.lines = lines;
             self.stream.fill(lines.tags.address(), 0, positions * size_of::<LineTag>())?;
@@ -69,7 +71,7 @@ impl Recorder<'_> {
         let mut first_row = args.first_row as usize;
         while first_row < end {
             let position = self.pass.rows[first_row].position;
-            let flash = FlashShape::of(self.context, shape)
+            let flash = Some(FlashShape::of(self.context, shape))
                 .filter(|flash| self.is_chunk_of_one_conversation() && position < flash.end);
             let rows = ATTENDING_ROWS.min(end - first_row).min(flash.map_or(usize::MAX, |flash| flash.end - position));
             let args = &AttentionArgs { first_row: first_row as i32, rows: rows as i32, ..args };
@@ -82,7 +84,12 @@ impl Recorder<'_> {
                 let blocks = seen.div_ceil(ATTEND_POSITIONS).min(ATTEND_SPLITS);
                 kernels.page_in.launch(self.stream, Grid::new([blocks, rows, 1], 256), args)?;
             }
-            let attend = if args.cache.int8 != 0 { &kernels.attend_int8 } else { &kernels.attend_fp16 };
+            let attend = match (shape.is_wide(), args.cache.int8 != 0) {
+                (false, false) => &kernels.attend_fp16,
+                (false, true) => &kernels.attend_int8,
+                (true, false) => &kernels.attend_wide_fp16,
+                (true, true) => &kernels.attend_wide_int8,
+            };
             match flash {
                 Some(flash) => self.flash(args, flash, sparse.is_some())?,
                 None => attend.launch(self.stream, Grid::new([splits, head_tiles, rows], 128), args)?,
@@ -141,6 +148,7 @@ impl Recorder<'_> {
             query: self.values(inputs.query),
             key: self.values(inputs.key),
             value: self.values(inputs.value),
+            latent_query: inputs.latent_query.map(|query| self.values(query)).unwrap_or_default(),
             query_norm: norm(layer.query_norm),
             key_norm: norm(layer.key_norm),
             value_norm: norm(layer.value_norm),

@@ -25,7 +25,7 @@ impl Gemm<'_> {
         Matmul { arithmetic: self.arithmetic, scratch: self.workspace.gemm, x, vectors, gathers }.queue(parts)
     }
 
-    fn activate(self, args: ActivateArgs, vectors: &Vectors) -> Result<()> {
+    pub fn activate(self, args: ActivateArgs, vectors: &Vectors) -> Result<()> {
         let (count, bounds) = match vectors {
             Vectors::Dense(count) => (*count, [Ptr::NULL; 2]),
             Vectors::Routed { routing, experts, outputs, .. } => {
@@ -48,6 +48,7 @@ impl Gemm<'_> {
                 up,
                 activation: part.activation,
                 width: part.gate.rows,
+                up_stride: part.gate.rows,
                 scale: 1.0,
                 ..ActivateArgs::default()
             },

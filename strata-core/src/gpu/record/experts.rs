@@ -35,6 +35,7 @@ impl Recorder<'_> {
         ensure!(groups.count <= 32, Config, "a GPU takes up to 32 groups of experts, not {}", groups.count);
         Ok(RouterRule {
             choice_bias: self.layout.weights.optional(router.choice_bias),
+            expert_scales: self.layout.weights.optional(router.expert_scales),
             sigmoid: (router.scoring == Scoring::Sigmoid).into(),
             renormalises: router.renormalise.into(),
             groups: groups.count as i32,
@@ -95,6 +96,11 @@ impl Recorder<'_> {
             args.slices[index] = slices as i32;
             args.strides[index] = weights.rows;
             projections.push((out, weights, slices));
+        }
+
+        if let Some(own) = moe.router_input {
+            let own = self.input(own, &Vec::from_iter(projections.iter().map(|&(_, weights, _)| weights)))?;
+            self.multiply_window(&std::mem::take(&mut projections), own, self.rows, 1.0)?;
         }
 
         // The shared expert runs beside the router and the routing, or else is one more job among the experts.
@@ -167,8 +173,9 @@ impl Recorder<'_> {
         let outputs = self.rows * moe.router.used;
         let gemm = self.gemm();
         let routing = workspace.chunk_routing;
+        let router_input = self.input(moe.router_input.unwrap_or(x), &[])?;
+        self.multiply(&self.scorers(moe), router_input, rows)?;
         let input = self.input(x, &[])?;
-        self.multiply(&self.scorers(moe), input, rows)?;
         self.add_bias(workspace.router_logits, rows, &moe.router.logits)?;
         let args = self.moe_args(y, x, moe)?;
         let route = ChunkRouteArgs { moe: args, routing, counts: workspace.expert_counts, order: self.offload.order() };

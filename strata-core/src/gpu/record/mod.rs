@@ -27,8 +27,8 @@ use super::pointer::Ptr;
 use super::workspace::{Workspace, header_bytes};
 use crate::Result;
 use crate::backend::{
-    Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Embeddings, Ffn, Head, Linear, Mixer, Moe, Ngram, Norm,
-    Ops, Pass, Program, Scale,
+    Activation, Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Embeddings, Ffn, Head, Linear, Matrix,
+    Mixer, Moe, Ngram, Norm, Ops, Pass, Program, Scale,
 };
 use crate::experts::ExpertCompute;
 use crate::quant::arithmetic::GROUP;
@@ -218,7 +218,14 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// Adds the bias, if there is one, to a matmul's outputs.
+    /// A matrix with the place of its bias, which a window's matmul adds.
+    fn biased(&self, linear: &Linear) -> Weights {
+        let weights = self.layout.weights.matrix(linear.matrix);
+        let offset = |bias| self.layout.weights.vector(bias).address() as i64 - weights.data.address() as i64;
+        Weights { bias_offset: linear.bias.map_or(0, offset), ..weights }
+    }
+
+    /// Adds the bias, if there is one, to the outputs of a chunk's matmul.
     fn add_bias(&self, out: Ptr<f32>, vectors: usize, &Linear { matrix, bias }: &Linear) -> Result<()> {
         let Some(bias) = bias else { return Ok(()) };
         let args =
@@ -290,24 +297,52 @@ impl Ops for Recorder<'_> {
 
     fn add(&mut self, residual: Buffer, y: Buffer, scale: Scale) -> Result<()> {
         self.enter("an addition", None)?;
-        let (factors, constant) = match scale {
-            Scale::Constant(constant) => (Ptr::NULL, constant),
-            Scale::PerStream(factors) => (self.values(factors), 0.0),
+        let (factors, constant, sum_factor) = match scale {
+            Scale::Constant(constant) => (Ptr::NULL, constant, 1.0),
+            Scale::PerStream(factors) => (self.values(factors), 0.0, 1.0),
+            Scale::Sum(factor) => (Ptr::NULL, 1.0, factor),
         };
         self.output(residual);
         let streams = (residual.width / y.width) as i32;
-        self.pending = Some((residual, Branch { y: self.values(y), factors, constant, streams }));
+        self.pending =
+            Some((residual, Branch { y: self.values(y), factors, constant, streams, sum_factor, unused: 0 }));
         Ok(())
     }
 
     fn project(&mut self, outputs: &[(Buffer, Linear)], x: Buffer) -> Result<()> {
         self.enter("a projection", None)?;
-        let matrices: Vec<_> = outputs.iter().map(|(_, linear)| self.layout.weights.matrix(linear.matrix)).collect();
+        let matrices: Vec<_> = outputs.iter().map(|(_, linear)| self.biased(linear)).collect();
         let vectors = self.rows * x.width / outputs[0].1.matrix.columns;
         let x = self.input(x, &matrices)?;
         let parts: Vec<_> = outputs.iter().map(|&(out, _)| self.output(out)).zip(matrices).collect();
         self.multiply(&parts, x, vectors)?;
-        outputs.iter().try_for_each(|(out, linear)| self.add_bias(self.values(*out), vectors, linear))
+        if self.is_chunk() {
+            outputs.iter().try_for_each(|(out, linear)| self.add_bias(self.values(*out), vectors, linear))?;
+        }
+        Ok(())
+    }
+
+    fn project_heads(&mut self, out: Buffer, x: Buffer, matrix: Matrix) -> Result<()> {
+        self.enter("a projection of each head", None)?;
+        let weights = self.layout.weights.matrix(matrix);
+        let input = self.input(x, &[weights])?;
+        let out = self.output(out);
+        self.multiply_heads(out, weights, x.width / matrix.columns, input)
+    }
+
+    fn activate(&mut self, out: Buffer, gate: Buffer, up: Buffer, first: usize, activation: Activation) -> Result<()> {
+        self.enter("an activation", None)?;
+        let args = ActivateArgs {
+            out: self.quantised_output(out, out.width),
+            gate: self.values(gate),
+            up: self.values(up).skip(first),
+            up_stride: up.width as i32,
+            activation: activation.into(),
+            width: out.width as i32,
+            scale: 1.0,
+            ..ActivateArgs::default()
+        };
+        self.gemm().activate(args, &Vectors::Dense(self.rows))
     }
 
     fn delta_net(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {

@@ -66,4 +66,20 @@ impl Recorder<'_> {
         }
         Ok(())
     }
+
+    /// Each of `heads` runs of the matrix's rows takes its own slice of a row of `x`. These matrices are so small beside
+    /// their layer's attention that a chunk takes this kernel too.
+    pub(super) fn multiply_heads(&self, out: Ptr<f32>, weights: Weights, heads: usize, x: Activations) -> Result<()> {
+        let (kernel, _) = self.kernels.project.choose([weights].into_iter());
+        let block = MatmulBlock::full(self.context.gpu.device(), PROJECT_THREADS);
+        let mut part = block.part(out, weights, if self.is_chunk() { FIXED_ROUNDS } else { 1 }, self.rows);
+        let head_tiles = (weights.tiles() / heads) as i32;
+        part.tiles_per_block = (1..=part.tiles_per_block).rfind(|tiles| head_tiles % tiles == 0).unwrap_or(1);
+        part.slice_blocks = head_tiles / part.tiles_per_block;
+        part.slices = heads as i32;
+        part.end_block = part.blocks() as i32;
+        let args = ProjectArgs { parts: [part; PROJECT_PARTS], x, vectors: self.rows as i32, scale: 1.0 };
+        let grid = Grid::new([part.batches(self.rows), part.blocks(), 1], block.threads());
+        kernel.launch(self.stream, grid.sharing(part.shared_bytes()), &args)
+    }
 }

@@ -36,6 +36,7 @@ impl Recorder<'_> {
             memory: self.layout.recurrent.layer(layer.memory),
             pass: self.workspace.pass,
             head_floats: delta_head_floats(&shape) as i32,
+            neighbours: if shape.neighbours_share { (shape.value_heads / shape.key_heads) as i32 } else { 0 },
             key_heads: shape.key_heads as i32,
             value_heads: shape.value_heads as i32,
             head_width: shape.head_width as i32,

@@ -24,7 +24,7 @@ fn attend(mut setup: Setup, shape: AttentionShape, ends: &[usize], is_chunk: boo
     let program = |ops: &mut dyn Ops| {
         ops.embed(x)?;
         ops.project(&projections, x)?;
-        ops.attention(Some(out), &AttentionInputs { query, key, value, index: None }, &layer)
+        ops.attention(Some(out), &AttentionInputs::new(query, key, value), &layer)
     };
 
     let mut outputs = Vec::new();

@@ -24,7 +24,7 @@ fn declare_ffn(loader: &mut dyn Loader, rows: [Rows; 3]) -> Ffn {
 }
 
 fn declare_experts(loader: &mut dyn Loader, [gate, up, down]: [Rows; 3]) {
-    loader.declare_experts(vec![ExpertRows { gate, up, down }], 1, Activation::Silu);
+    loader.declare_experts(vec![ExpertRows::new(gate, up, down)], 1, Activation::Silu);
 }
 
 fn declare_mixer(loader: &mut dyn Loader, width: usize, streams: usize, rank: usize) {

@@ -133,7 +133,7 @@ fn a_mixer_may_have_streams_of_any_size() {
 
 #[test]
 fn a_delta_net_takes_values_and_gates_of_any_size() {
-    let shape = DeltaShape { key_heads: 1, value_heads: 2, head_width: WIDTH / 2, taps: 4 };
+    let shape = DeltaShape { key_heads: 1, value_heads: 2, head_width: WIDTH / 2, taps: 4, neighbours_share: false };
     let channels = shape.channels();
     // The values leap in the middle of a step, and the matrix stays large after that.
     let size = |index: usize| if index / channels < 21 { 1.0 } else { 1e6 };

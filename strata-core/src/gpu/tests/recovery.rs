@@ -36,6 +36,7 @@ impl OnDisk {
     fn new(settings: Settings) -> Self {
         let layer = OneExpert::new([Format::Q8_0; 3]);
         let source = |[gate, up, down]: &[Vec<u8>; 3]| ExpertRows {
+            biases: None,
             gate: stored(Format::Q8_0, OneExpert::COLUMNS, gate),
             up: stored(Format::Q8_0, OneExpert::COLUMNS, up),
             down: stored(Format::Q8_0, OneExpert::WIDTH, down),

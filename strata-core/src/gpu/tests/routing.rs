@@ -16,7 +16,7 @@ fn mix(settings: &Settings, input: &[f32]) -> (Vec<f32>, u64) {
     let source = |expert| {
         let files = files(expert);
         let [gate, up, down] = [0, 1, 2].map(|n| stored(Format::Q8_0, [COLUMNS, WIDTH][n / 2], &files[n]));
-        ExpertRows { gate, up, down }
+        ExpertRows::new(gate, up, down)
     };
     let mut bench = Setup::new(settings, COLUMNS, COLUMNS);
     let router = bench.loader.declare_matrix(first_values(EXPERTS, COLUMNS));

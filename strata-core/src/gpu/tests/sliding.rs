@@ -22,7 +22,7 @@ impl OneHead {
         let [query, key, value] = [(); 3].map(|()| setup.loader.declare_buffer(WIDTH));
         let Bench { backend, y: out, .. } = setup.load();
         let layer = Attention::new(shape, memory, Rope::new(WIDTH / 2, 1e4, Pairing::Halves));
-        Self { backend, inputs: AttentionInputs { query, key, value, index: None }, out, layer }
+        Self { backend, inputs: AttentionInputs::new(query, key, value), out, layer }
     }
 
     /// The outputs of one pass over these positions.

@@ -1,7 +1,10 @@
 //! The architectures. Each file reads its keys, binds its tensors and says what each layer is.
 //! `docs/adding-a-model.md` is a guide.
 
+mod deepseek2;
+mod gemma4;
 mod glm4moe;
+mod gpt_oss;
 mod llama;
 mod qwen3;
 mod qwen35;
@@ -12,13 +15,17 @@ use super::transformer::{Input, Layer, Scales};
 use crate::{Log, Result};
 
 const ALL: &[Architecture] = &[
+    deepseek2::DEEPSEEK2,
+    gemma4::GEMMA4,
     glm4moe::GLM4_MOE,
+    gpt_oss::GPT_OSS,
     llama::GRANITE_MOE,
     llama::LLAMA,
     qwen3::DENSE,
     qwen3::MOE,
     qwen35::DENSE,
     qwen35::MOE,
+    qwen35::NEXT,
     qwen4exp::QWEN4EXP,
 ];
 

@@ -1,21 +1,29 @@
-//! Qwen3.5 and 3.6, dense or with experts: DeltaNet layers between gated attention layers, and an MTP head.
+//! Qwen3-Next, 3.5 and 3.6, dense or with experts: DeltaNet layers between gated attention layers, and an MTP head.
 
 use super::Architecture;
 use super::qwen3::{self, BindFeedForward};
 use crate::Result;
 use crate::backend::{Activation, Attention, Gate, Moe, SharedExpert};
 use crate::model::binder::Binder;
+use crate::model::delta_net::DeltaBlock;
 use crate::model::transformer::{Block, Branch, Input, Layer};
 use crate::model::{attention, delta_net, feed_forward};
 
 pub const DENSE: Architecture = Architecture {
     mtp: Some(|binder, _| mtp(binder, qwen3::dense)),
-    ..Architecture::new("qwen35", |binder, index| layer(binder, is_recurrent(binder, index)?, qwen3::dense))
+    ..Architecture::new("qwen35", |binder, index| layer(binder, index, delta_net::bind, qwen3::dense))
 };
 pub const MOE: Architecture = Architecture {
     mtp: Some(|binder, _| mtp(binder, experts)),
-    ..Architecture::new("qwen35moe", |binder, index| layer(binder, is_recurrent(binder, index)?, experts))
+    ..Architecture::new("qwen35moe", |binder, index| layer(binder, index, delta_net::bind, experts))
 };
+pub const NEXT: Architecture = Architecture {
+    name: "qwen3next",
+    layer: |binder, index| layer(binder, index, delta_net::bind_grouped, experts),
+    ..MOE
+};
+
+type BindDeltaNet = fn(&mut Binder, Gate) -> Result<Box<DeltaBlock>>;
 
 /// Whether a layer is a DeltaNet.
 pub fn is_recurrent(binder: &Binder, index: usize) -> Result<bool> {
@@ -24,14 +32,21 @@ pub fn is_recurrent(binder: &Binder, index: usize) -> Result<bool> {
     Ok(listed.get(index).copied().unwrap_or(!(index + 1).is_multiple_of(interval)))
 }
 
-fn layer(binder: &mut Binder, is_recurrent: bool, feed_forward: BindFeedForward) -> Result<Layer> {
-    let sequence = if is_recurrent {
-        Block::DeltaNet(delta_net::bind(binder, Gate::Silu)?)
-    } else {
-        let shape = attention::shape(binder)?;
-        let attention = Attention { gated: true, ..qwen3::describe_attention(binder, shape)? };
-        Block::Attention(attention::bind(binder, attention)?)
+fn layer(binder: &mut Binder, index: usize, delta_net: BindDeltaNet, feed_forward: BindFeedForward) -> Result<Layer> {
+    let sequence = match is_recurrent(binder, index)? {
+        true => Block::DeltaNet(delta_net(binder, Gate::Silu)?),
+        false => gated_attention(binder)?,
     };
+    branches(binder, sequence, feed_forward)
+}
+
+fn gated_attention(binder: &mut Binder) -> Result<Block> {
+    let shape = attention::shape(binder)?;
+    let attention = Attention { gated: true, ..qwen3::describe_attention(binder, shape)? };
+    attention::bind(binder, attention).map(Block::Attention)
+}
+
+fn branches(binder: &mut Binder, sequence: Block, feed_forward: BindFeedForward) -> Result<Layer> {
     let feed_forward = feed_forward(binder)?;
     Ok(Layer::new(
         Branch::pre_norm(binder, "attn_norm", sequence)?,
@@ -40,7 +55,8 @@ fn layer(binder: &mut Binder, is_recurrent: bool, feed_forward: BindFeedForward)
 }
 
 fn mtp(binder: &mut Binder, feed_forward: BindFeedForward) -> Result<(Layer, Input)> {
-    Ok((layer(binder, false, feed_forward)?, Input::draft_norm(binder)?))
+    let attention = gated_attention(binder)?;
+    Ok((branches(binder, attention, feed_forward)?, Input::draft_norm(binder)?))
 }
 
 /// Routed experts beside a gated shared expert.

@@ -2,7 +2,7 @@
 
 use super::repack::{Tensor, edit, extend};
 use super::*;
-use crate::backend::{Declared, Pairing};
+use crate::backend::{Declare, Declared, Pairing};
 use crate::gguf::Value;
 use crate::model::rope::{self, Convention};
 use crate::quant::Format;
@@ -89,6 +89,92 @@ fn q_k_and_v_may_be_stacked_with_their_biases() {
     });
 }
 
+fn take(tensors: &mut Vec<Tensor>, block: usize, name: &str) -> Tensor {
+    let name = format!("blk.{block}.{name}.weight");
+    tensors.swap_remove(tensors.iter().position(|tensor| tensor.name == name).unwrap())
+}
+
+#[test]
+fn older_qwen3next_files_hold_q_k_v_and_the_gate_by_key_head() {
+    assert_same_logits("qwen3next-tiny", |_, _, tensors| {
+        let [qkv, gate] = ["attn_qkv", "attn_gate"].map(|name| take(tensors, 0, name));
+        let (keys, values) = qkv.bytes.split_at(qkv.bytes.len() - gate.bytes.len());
+        let parts = [&keys[..keys.len() / 2], &keys[keys.len() / 2..], values, &gate.bytes];
+        let of_key_head = |head| parts.map(|part| part.chunks(part.len() / 2).nth(head).unwrap()).concat();
+        let shape = vec![qkv.shape[0], qkv.shape[1] + gate.shape[1]];
+        let bytes = [0, 1].map(of_key_head).concat();
+        tensors.push(Tensor { name: "blk.0.ssm_in.weight".into(), shape, format: qkv.format, bytes });
+    });
+}
+
+#[test]
+fn older_deepseek_files_hold_each_heads_keys_and_values_in_one_matrix() {
+    assert_same_logits("deepseek2-tiny", |_, _, tensors| {
+        for block in 0..2 {
+            let [keys, values] = ["attn_k_b", "attn_v_b"].map(|name| take(tensors, block, name));
+            let [fixed, rank, heads] = keys.shape[..] else { panic!("{:?}", keys.shape) };
+            let mut bytes = Vec::new();
+            let by_head = keys.bytes.as_chunks::<2>().0.chunks(fixed * rank);
+            for (keys, values) in by_head.zip(values.bytes.chunks(values.bytes.len() / heads)) {
+                bytes.extend((0..fixed).flat_map(|row| keys[row..].iter().step_by(fixed)).flatten().chain(values));
+            }
+            let shape = vec![rank, heads * (fixed + values.shape[1])];
+            tensors.push(Tensor { name: format!("blk.{block}.attn_kv_b.weight"), shape, format: Format::F16, bytes });
+        }
+    });
+}
+
+#[test]
+fn layers_that_borrow_keys_and_values_ignore_their_own() {
+    assert_same_logits("gemma4-tiny", |_, _, tensors| {
+        tensors.retain(|tensor| !["blk.3.attn_k", "blk.3.attn_v"].iter().any(|start| tensor.name.starts_with(start)));
+        let mut whole = take(tensors, 3, "attn_q");
+        whole.name = "blk.3.attn_qkv.weight".into();
+        whole.shape[1] *= 2;
+        whole.bytes.resize(2 * whole.bytes.len(), 0x3c);
+        tensors.push(whole);
+    });
+}
+
+#[test]
+fn a_borrowed_window_holds_in_a_chunk_that_is_longer_than_its_ring() {
+    let name = "gemma4-tiny";
+    let tokens = tokens(name).repeat(7);
+    let [chunk, windows] = [tokens.len(), MAX_WINDOW].map(|step| read(&mut open(&cpu(), name), 0, &tokens, 0, step));
+    assert_close(&chunk, &windows, 0.0, name);
+}
+
+#[test]
+fn only_layers_that_pass_on_more_than_the_residual_cannot_be_split() {
+    struct Split(Declared);
+    impl Declare for Split {
+        fn declared(&mut self) -> &mut Declared {
+            &mut self.0
+        }
+
+        fn spans_devices(&self) -> bool {
+            true
+        }
+    }
+    let split = |name| {
+        Outline::new(&Gguf::open(&fixture(name, "model.gguf")).unwrap(), None, false, &mut Split(Declared::default()))
+    };
+    assert!(split("gemma4moe-tiny").is_ok());
+    assert!(split("gemma4-tiny").err().unwrap().to_string().contains("cannot be split"));
+}
+
+#[test]
+fn an_experts_biases_follow_it_wherever_it_lies() {
+    on_every_backend(&["gpt-oss-tiny"], |settings, name| {
+        let logits = |settings: Settings| read(&mut open(&settings, name), 0, &tokens(name)[..8], 0, 4);
+        let expected = logits(Settings { expert_cache: None, ..settings.clone() });
+        for (pcie_frac, resident_budget_gib) in [(0.0, None), (1.0, None), (0.5, Some(0.0))] {
+            let few = Settings { expert_cache: Some(1), pcie_frac: Some(pcie_frac), ..settings.clone() };
+            assert_close(&logits(Settings { resident_budget_gib, ..few }), &expected, 0.0, pcie_frac);
+        }
+    });
+}
+
 #[test]
 fn a_size_may_be_given_for_each_layer_and_the_scoring_left_out() {
     assert_same_logits("glm4moe-tiny", |_, keys, _| {
@@ -103,6 +189,10 @@ fn keys_that_contradict_each_other_are_refused() {
         ("glm4moe-tiny", "expert_group_count", 3_u32.into(), "3 equal groups"),
         ("glm4moe-tiny", "expert_group_used_count", 1_u32.into(), "1 of 4 equal groups"),
         ("glm4moe-tiny", "expert_gating_func", 4_u32.into(), "expert_gating_func is 4"),
+        ("gemma4-tiny", "attention.shared_kv_layers", 3_u32.into(), "leaves layer 2 no keys"),
+        ("gemma4-tiny", "attention.sliding_window_pattern", vec![true].into(), "no value for block 1"),
+        ("deepseek2-tiny", "attention.key_length_mla", 8_u32.into(), "0 values beside RoPE's"),
+        ("qwen3next-tiny", "ssm.group_count", 4_u32.into(), "6 value heads cannot share 4"),
         ("llama3-tiny", "rope.freq_base", Value::F32(-1.0), "rope.freq_base is -1"),
     ] {
         let copy = extend(&fixture(name, "model.gguf"), &[(key, value)], &[]);

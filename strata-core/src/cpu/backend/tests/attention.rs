@@ -58,7 +58,7 @@ impl Case {
         let [query, key, value, index_query, index_key] = inputs;
         let index = indexer.map(|_| IndexInputs { query: index_query, key: index_key });
         let inputs = inputs.map(|buffer| random_rows(buffer, POSITIONS));
-        Self { rig, layer, buffers: AttentionInputs { query, key, value, index }, out, inputs }
+        Self { rig, layer, buffers: AttentionInputs { query, key, value, index, latent_query: None }, out, inputs }
     }
 
     fn run(&mut self, slot: usize, positions: Range<usize>) -> Vec<f32> {

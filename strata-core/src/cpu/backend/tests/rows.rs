@@ -146,13 +146,20 @@ fn experts_follow_their_router_and_their_activation() {
         let declare = |loader: &mut dyn Loader| {
             let logits = logits.with_bias(loader, &bias);
             let choice_bias = has_choice_bias.then(|| loader.declare_vector(choice_bias.clone()));
-            let router = Router { logits, scoring, choice_bias, groups, used: USED, renormalise, scale: 2.5 };
+            let router =
+                Router { scoring, choice_bias, groups, renormalise, scale: 2.5, ..Router::top_k(logits, USED) };
             let sources = networks[..EXPERTS].iter().map(|network| network.each_ref().map(Weights::source));
-            let sources = sources.map(|[gate, up, down]| ExpertRows { gate, up, down });
+            let sources = sources.map(|[gate, up, down]| ExpertRows::new(gate, up, down));
             let experts = loader.declare_experts(sources.collect(), USED, activation);
             let [gate, up, down] = networks[EXPERTS].each_ref().map(|matrix| loader.declare_matrix(matrix.source()));
             let shared = SharedExpert { ffn: Ffn { gate, up, down, activation }, gate: None };
-            Moe { router: *declared.get_or_init(|| router), experts, activation, shared: Some(shared) }
+            Moe {
+                router: *declared.get_or_init(|| router),
+                experts,
+                activation,
+                shared: Some(shared),
+                router_input: None,
+            }
         };
         let formula = |x: &[f32]| {
             let routes = route(declared.get().unwrap(), &add(&logits.times(x), &bias), &choice_bias);
