@@ -17,8 +17,8 @@ pub struct Request {
     /// A GGUF file, here or on the hub, with the model's draft head
     #[arg(long, global = true, value_name = "NAME or PATH")]
     pub mtp: Option<String>,
-    /// What computes
-    #[arg(long, global = true, ignore_case = true)]
+    /// What computes: cuda (NVIDIA), hip (AMD), cpu, or auto for the best that works
+    #[arg(long, global = true, ignore_case = true, hide_possible_values = true)]
     pub backend: Option<Backend>,
     /// The card, as its driver counts them, or several that share the layers, the fastest last
     #[arg(long = "gpu", global = true, value_name = "INDEX", value_delimiter = ',')]

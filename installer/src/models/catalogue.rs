@@ -84,6 +84,13 @@ pub fn find(name: &str) -> Option<&'static Entry> {
     ENTRIES.iter().find(|entry| entry.summary.name.eq_ignore_ascii_case(name))
 }
 
+/// The name that a mistyped one may stand for.
+pub fn nearest(typed: &str) -> Option<&'static str> {
+    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&typed.to_lowercase(), name);
+    let names = ENTRIES.iter().map(|entry| &*entry.summary.name).filter(|name| likeness(name) >= 0.6);
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

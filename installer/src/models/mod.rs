@@ -77,9 +77,11 @@ pub fn hub_name_of(path: &Path) -> Option<String> {
 }
 
 fn hub_name(text: &str) -> Result<HubName> {
-    let names = Vec::from_iter(catalogue::ENTRIES.iter().map(|entry| &*entry.summary.name)).join(", ");
-    let hint = format!("give a path, a hub name (owner/name) or one of {names}; `strata-setup models` lists more");
-    HubName::parse(text).ok_or_else(|| refusal!("{text}: there is no such file or folder\nhint: {hint}"))
+    HubName::parse(text).ok_or_else(|| {
+        let guess = catalogue::nearest(text).map(|name| format!("; did you mean {name}?")).unwrap_or_default();
+        let hint = "give a path, a hub name (owner/name) or a name that `strata-setup models` lists";
+        refusal!("{text}: there is no such file or folder{guess}\nhint: {hint}")
+    })
 }
 
 impl Model {

@@ -12,7 +12,11 @@ fn is_within(version: &str, line: &str) -> bool {
 /// For the nvcc or NVRTC of this version, and for what it has built.
 pub fn to_compiler(arch: &str, version: &str, machine: &Machine) -> Option<String> {
     Architecture(arch).capability()?;
-    if let Some(driver) = machine.cuda_12_driver().filter(|_| version_numbers(version).first() > Some(&12)) {
+    let major = *version_numbers(version).first()?;
+    if major < 12 {
+        return Some("the kernels are written for CUDA 12 or later".into());
+    }
+    if let Some(driver) = machine.cuda_12_driver().filter(|_| major > 12) {
         return Some(format!("driver {driver} loads only what CUDA 12 builds"));
     }
     let is_bad = Architecture(arch).bad_compilers().iter().any(|bad| is_within(version, bad));

@@ -197,7 +197,9 @@ fn a_driver_of_cuda_12_gets_kernels_that_it_can_load() {
         machine.run("plan").succeeds()
     };
     plan_on("580.95.05").says("already built from this source");
+    machine.cuda("11.5.119", NEVER);
     plan_on("525.60.13")
+        .says("written for CUDA 12 or later")
         .says("a private copy of NVRTC 12.9.86")
         .says("driver 525.60.13 loads only what CUDA 12 builds");
     machine.cuda("12.4.131", NEVER);

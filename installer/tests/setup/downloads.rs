@@ -125,7 +125,7 @@ fn what_is_no_model_is_refused_before_it_is_downloaded() {
         ("some/gpt", "the architecture gpt2 cannot be converted"),
         ("some/model:Q2_K", "has no model Q2_K; name one of these:\n  some/model/tiny-Q8_0.gguf"),
         ("some/absent", "neither a path here nor a model"),
-        ("granit", "one of qwen-"),
+        ("granit", "did you mean granite?"),
     ] {
         machine.run(&format!("download {name}")).exits(2).says(expected);
     }
