@@ -144,7 +144,8 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
     // A step's keys are one run of 16-byte pieces, and so are its values.
     auto copy = [&](const u16* from, int width, int step, auto place) {
         const Words4* pieces = (const Words4*)(from + ((i64)block_y() * args.capacity + step - args.first) * width);
-#pragma unroll
+        constexpr int UNROLLED = Wide ? 2 : Step * Width / 8 / FLASH_THREADS;
+#pragma unroll UNROLLED
         for (u32 i = 0; i < Step * width / 8; i += FLASH_THREADS)
             copy_past_cache(place(i, (u32)thread_id()), pieces + i + thread_id());
     };

@@ -18,7 +18,12 @@ pub const FIXTURES: [&str; 5] = ["qwen4exp-tiny", "qwen35moe-tiny", "qwen35-tiny
 const WITH_MTP: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[2]];
 const WITH_EXPERTS: [&str; 3] = [FIXTURES[0], FIXTURES[1], FIXTURES[3]];
 /// Those that llama.cpp's converter wrote.
-const CONVERTED: [&str; 9] = [
+const CONVERTED: [&str; 14] = [
+    "granite-tiny",
+    "qwen3-converted-tiny",
+    "qwen3moe-converted-tiny",
+    "qwen35-converted-tiny",
+    "qwen35moe-converted-tiny",
     "llama3-tiny",
     "mixtral-tiny",
     "glm4moe-tiny",
@@ -29,7 +34,8 @@ const CONVERTED: [&str; 9] = [
     "deepseek2-tiny",
     "glm47flash-tiny",
 ];
-const CONVERTED_WITH_MTP: [&str; 3] = ["glm4moe-tiny", "qwen3next-tiny", "glm47flash-tiny"];
+const CONVERTED_WITH_MTP: [&str; 5] =
+    ["qwen35-converted-tiny", "qwen35moe-converted-tiny", "glm4moe-tiny", "qwen3next-tiny", "glm47flash-tiny"];
 /// The oracle's last MTP rows read the MTP head's own output.
 const CHAINED: usize = 3;
 

@@ -27,8 +27,12 @@ struct Rig {
 
 impl Rig {
     fn new(settings: &Settings) -> Self {
+        Self::of(FIXTURES[0], settings)
+    }
+
+    fn of(name: &str, settings: &Settings) -> Self {
         let settings = Settings { parallel: 1, short_read: 0, expert_cache: Some(12), ..settings.clone() };
-        let model = declare_within(&settings, CONTEXT, &fixture(FIXTURES[0], "model.gguf"), None).unwrap();
+        let model = declare_within(&settings, CONTEXT, &fixture(name, "model.gguf"), None).unwrap();
         let mut model = model.load(&|_, _| Ok(())).unwrap();
         let chunking = Chunking::new(&settings, model.backend().max_rows());
         let mut cache = Cache::new(&settings, chunking, model.backend().footprint(), CONTEXT, true);
@@ -90,6 +94,33 @@ fn windows_between_the_layers_of_a_chunk_change_no_bit_of_either() {
             (logits, windows)
         };
         assert!(outcome(true) == outcome(false), "{:?}", settings.backend);
+    }
+}
+
+#[test]
+fn windows_latents_and_layer_embeddings_outlast_a_pause_and_a_resumed_prefix() {
+    let names =
+        ["gpt-oss-tiny", "qwen3next-tiny", "gemma4-tiny", "gemma4moe-tiny", "deepseek2-tiny", "glm47flash-tiny"];
+    for (settings, name) in gpus().iter().chain([&cpu()]).flat_map(|settings| names.map(|name| (settings, name))) {
+        let tokens = Vec::from_iter(10..50);
+        let mut rig = Rig::of(name, settings);
+        // So short a prompt takes the kernels that its resumed end does.
+        let mut first = rig.begin(&tokens[20..]);
+        let expected = rig.read(&mut first, None);
+        rig.end(first);
+        let mut again = rig.begin(&tokens[20..]);
+        assert!((again.cached, rig.read(&mut again, None)) == (19, expected), "{name} on {:?}", settings.backend);
+
+        let mut window = |model: &mut Model| {
+            model.forward(&[Run { slot: 1, tokens: &[7], start: 0, tentative: false }], 0..1).unwrap();
+        };
+        let [whole, paused] = [None, Some(&mut window as &mut dyn FnMut(&mut Model))].map(|between| {
+            let mut rig = Rig::of(name, settings);
+            rig.cache.free_slots = vec![0];
+            let mut prefill = rig.begin(&tokens);
+            rig.read(&mut prefill, between)
+        });
+        assert!(whole == paused, "{name} on {:?}", settings.backend);
     }
 }
 

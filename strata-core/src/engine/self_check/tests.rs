@@ -59,6 +59,9 @@ fn a_survey_finds_the_operations_of_each_architecture() {
         (tiny("qwen35-tiny"), vec!["a DeltaNet", "a feed-forward network", "MTP head's input"]),
         (tiny("qwen3-tiny"), vec!["dense attention (4 heads of 32", "a feed-forward network"]),
         (tiny("qwen3moe-tiny"), vec!["dense attention (4 heads of 32", "3 of 8 experts"]),
+        (tiny("gpt-oss-tiny"), vec!["sliding-window attention", "dense attention", "2 of 4 experts"]),
+        (tiny("gemma4-tiny"), vec!["sliding-window attention", "an activation"]),
+        (tiny("glm47flash-tiny"), vec!["latent attention (2 heads of 80", "a projection of 2 heads"]),
         (strata_sim::real_model("granite-q4_k"), vec!["8 of 32 experts", "Q4_K 512x1024", "16 heads of 64"]),
         (strata_sim::real_model("smollm2-q8_0"), vec!["a feed-forward network (Q8_0 1536x576", "49152x32"]),
     ] {

@@ -11,20 +11,24 @@ fn attend(mut setup: Setup, shape: AttentionShape, ends: &[usize], is_chunk: boo
     let AttentionShape { heads, kv_heads, key_width, value_width, .. } = shape;
     let loader = &mut setup.loader;
     let projections =
-        [(1, heads * key_width), (2, kv_heads * key_width), (3, kv_heads * value_width)].map(|(seed, rows)| {
-            let weights = Vec::from_iter(random_values(rows * INPUT, seed).iter().map(|weight| weight * 0.5));
-            let matrix = loader.declare_matrix(stored(Format::F32, INPUT, bytemuck::cast_slice(&weights)));
-            (loader.declare_buffer(rows), Linear::from(matrix))
-        });
-    let [query, key, value] = projections.map(|(buffer, _)| buffer);
+        [(1, heads * key_width), (2, kv_heads * key_width), (3, kv_heads * value_width), (5, heads * value_width)].map(
+            |(seed, rows)| {
+                let weights = Vec::from_iter(random_values(rows * INPUT, seed).iter().map(|weight| weight * 0.5));
+                let matrix = loader.declare_matrix(stored(Format::F32, INPUT, bytemuck::cast_slice(&weights)));
+                (loader.declare_buffer(rows), Linear::from(matrix))
+            },
+        );
+    let [query, key, value, latent] = projections.map(|(buffer, _)| buffer);
+    let inputs =
+        AttentionInputs { latent_query: shape.latent.then_some(latent), ..AttentionInputs::new(query, key, value) };
     let out = loader.declare_buffer(heads * value_width);
     let memory = loader.declare_memory(MemoryShape::Attention(shape));
     let layer = Attention::new(shape, memory, Rope::new(8, 1e4, Pairing::Halves));
     let Bench { mut backend, x, .. } = setup.load();
     let program = |ops: &mut dyn Ops| {
         ops.embed(x)?;
-        ops.project(&projections, x)?;
-        ops.attention(Some(out), &AttentionInputs::new(query, key, value), &layer)
+        ops.project(&projections[..3 + usize::from(shape.latent)], x)?;
+        ops.attention(Some(out), &inputs, &layer)
     };
 
     let mut outputs = Vec::new();
@@ -55,6 +59,7 @@ fn flash_attention_agrees_with_the_cpu_and_gives_the_same_bits_wherever_it_is_cu
         (AttentionShape::full(6, 2, 64), KvChoice::Int8),
         (AttentionShape { value_width: 48, window: Some(40), ..AttentionShape::full(2, 2, 96) }, KvChoice::Fp16),
         (AttentionShape::full(3, 1, 256), KvChoice::Fp16),
+        (AttentionShape { value_width: 288, latent: true, ..AttentionShape::full(2, 1, 48) }, KvChoice::Fp16),
     ];
     for (shape, kv) in cases {
         let expected = attend(Setup::on_cpu(INPUT, INPUT), shape, &[32, 64, 96, 128, 160, 170], false);
