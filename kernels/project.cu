@@ -23,7 +23,8 @@ template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
     auto multiply = [&] {
         // For a draft's coarse head.
         if constexpr (Build == Q2_0)
-            if (part.weights.format == Build && part.tiles_per_block == block_warps() && columns % LARGEST_BLOCK == 0)
+            if (part.weights.format == Build && part.tiles_per_block == block_warps() && columns % LARGEST_BLOCK == 0 &&
+                !args.slice_spans)
                 return multiply_whole_rows<Build, true>(part.weights, run.tiles, vectors, run, fill);
 #if PTX_ARCH >= 800
         if constexpr (has_fragments(Build)) {
@@ -34,7 +35,7 @@ template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
 #endif
             return run.multiply<Build>(vectors, fill);
     };
-    run.store(multiply(), first_vector, args.scale);
+    run.store(multiply(), first_vector, args.scale, args.slice_spans);
 }
 
 KERNEL(project, MATMUL_THREADS, 1, ProjectArgs) { project_parts<ANY_FORMAT>(args); }

@@ -11,7 +11,7 @@ KERNEL(repeat, 256, 1, RepeatArgs) {
     if (column >= args.from_width) return;
     Floats4 values = load_system((const Floats4*)(args.from + (i64)block_y() * args.from_width + column));
     for (; column < args.width; column += args.from_width)
-        *(Floats4*)(args.out + (i64)block_y() * args.width + column) = values;
+        *(Floats4*)(args.out + block_y() * (args.width + args.gap) + column) = values;
 }
 
 // Grid: pieces of a row, rows.

@@ -197,6 +197,8 @@ struct SlotMemory {
 struct RepeatArgs {
     Ptr<float> out, from;
     int width, from_width;
+    // The values of `out` between one row's end and the next's start.
+    i64 gap;
 };
 
 struct GatherArgs {
@@ -254,6 +256,9 @@ struct ProjectArgs {
     Activations x;
     int vectors;
     float scale;
+    // Unless 0, each run of this many spans is added up by itself, and then the runs.
+    int slice_spans;
+    int unused;
 };
 
 // For both halves of a mixer.

@@ -125,6 +125,16 @@ struct Sums {
         return total;
     }
 
+    // As `combine` would add them up, if each slice of so many spans were an expert.
+    DEVICE float total_of_slices(int vector, u32 row, int slice_spans) const {
+        Sums slice = {first + row / TILE * spans * vectors * TILE, slice_spans, vectors};
+        float total = 0;
+#pragma unroll 1
+        for (int span = 0; span < spans; span += slice_spans, slice.first = slice.after(1))
+            total += slice.total(vector, row % TILE);
+        return total;
+    }
+
     DEVICE float* after(int tiles) const { return first + tiles * spans * vectors * TILE; }
 };
 
@@ -265,13 +275,14 @@ struct TileRun {
     }
 
     // Writes these rows of the outputs from `first_vector` on.
-    DEVICE void store(const Sums& sums, int first_vector, float scale = 1) const {
+    DEVICE void store(const Sums& sums, int first_vector, float scale = 1, int slice_spans = 0) const {
         const u8* data = first - (u64)(u32)(first_row >> 4) * (u32)part.weights.tile_bytes;
 #pragma unroll 1
         for (int i = thread_id(); i < sums.vectors * rows; i += block_threads()) {
             int t = quotient(i, rows), row = i - t * rows;
+            float total = slice_spans ? sums.total_of_slices(t, row, slice_spans) : sums.total(t, row);
             part.out[(first_vector + t) * part.weights.rows + first_row + row] =
-                scale * with_bias(sums.total(t, row), part.weights, data, first_row + row);
+                scale * with_bias(total, part.weights, data, first_row + row);
         }
     }
 };

@@ -29,6 +29,8 @@ pub fn plan(context: &Context, format: &Format) -> Result<()> {
     let size = |bytes: u64| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
     let [ram, experts, cache, requests] =
         [plan.ram_bytes, plan.expert_ram_bytes, plan.cache_ram_bytes, plan.request_ram_bytes].map(size);
+    let offloaded = (plan.offloaded_dense_bytes > 0)
+        .then(|| ("Dense weights", format!("{} outside VRAM", size(plan.offloaded_dense_bytes))));
     let rows = [
         ("Model", format!("{} ({})", plan.model, plan.architecture)),
         ("Device", plan.device.clone()),
@@ -37,9 +39,10 @@ pub fn plan(context: &Context, format: &Format) -> Result<()> {
         ("RAM", format!("at most {ram} (experts {experts}, prefix cache {cache}, requests {requests})")),
         ("VRAM", size(plan.vram_bytes)),
         ("Experts", format!("{} of {} in VRAM", plan.experts_in_vram, plan.experts)),
-        ("Fits", if plan.fits { "yes".into() } else { format!("no, by {}", size(plan.missing_ram_bytes)) }),
     ];
-    console::print_table(&rows.map(|(name, value)| vec![name.into(), value]))?;
+    let fits = ("Fits", if plan.fits { "yes".into() } else { format!("no, by {}", size(plan.missing_ram_bytes)) });
+    let rows = rows.into_iter().chain(offloaded).chain([fits]);
+    console::print_table(&Vec::from_iter(rows.map(|(name, value)| vec![name.into(), value])))?;
     plan.check()
 }
 

@@ -1,7 +1,9 @@
 //! What a model declares, and the device that loads it.
 
+use std::collections::BTreeSet;
+
 use super::experts::{ExpertLayer, ExpertRows};
-use super::layers::{AttentionShape, DeltaShape, Ffn, MemoryShape, Mixer};
+use super::layers::{AttentionShape, DeltaShape, Ffn, MemoryShape, Mixer, Moe};
 use super::{Backend, Buffer, Experts, Footprint, Matrix, Memory, PAGE, Vector};
 use crate::Result;
 use crate::gguf::Rows;
@@ -53,6 +55,9 @@ pub struct Declared {
     pub draft_head: Option<Matrix>,
     /// The values that a target pass brings along for each row, or 0 if the model has not said.
     pub input_width: usize,
+    /// What a GPU has no VRAM for: the networks that it computes as experts, and the ids of the matrices that stay in RAM.
+    pub sliced_ffns: Vec<(Ffn, Moe)>,
+    pub in_ram: BTreeSet<usize>,
 }
 
 impl Declared {
@@ -70,10 +75,17 @@ impl Declared {
         })
     }
 
+    /// The matrices that have not been sliced into experts, with their ids.
+    pub fn whole_matrices(&self) -> impl Iterator<Item = (usize, &Rows)> {
+        let sliced = self.sliced_ffns.iter().flat_map(|(ffn, _)| [ffn.gate.id, ffn.up.id, ffn.down.id]);
+        let sliced = BTreeSet::from_iter(sliced);
+        self.matrices.iter().enumerate().filter(move |(id, _)| !sliced.contains(id))
+    }
+
     /// The bytes of all matrices in the model's files.
     pub fn file_bytes(&self) -> u64 {
         let experts = self.expert_layers.iter().flat_map(|layer| &layer.sources).flat_map(ExpertRows::parts);
-        experts.chain(&self.matrices).map(|matrix| matrix.bytes() as u64).sum()
+        experts.chain(self.whole_matrices().map(|(_, matrix)| matrix)).map(|matrix| matrix.bytes() as u64).sum()
     }
 
     /// The routed experts of all layers.
@@ -93,6 +105,10 @@ impl Declared {
 pub trait Loader: Declare + Send {
     /// The device, for people: "CPU (AVX2, 8 threads)".
     fn describe(&self) -> String;
+    /// Says that all is declared. The device may then choose where the dense weights lie.
+    fn place_weights(&mut self, _vocabulary: usize) -> Result<()> {
+        Ok(())
+    }
     /// What [`Loader::load`] would take, or why the declarations do not fit. `vocabulary` sizes the logits.
     fn footprint(&self, vocabulary: usize) -> Result<Footprint>;
     /// Allocates and reads everything declared.

@@ -116,6 +116,8 @@ pub struct Footprint {
     pub page: usize,
     pub vram: u64,
     pub experts_in_vram: usize,
+    /// The bytes of dense weights that VRAM has no room for.
+    pub offloaded_dense: u64,
     pub experts: usize,
 }
 

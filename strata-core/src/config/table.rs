@@ -215,6 +215,9 @@ settings! {
     resident_experts: bool = "false", Flag, Same, for_model;
     /// Keeps no expert in RAM: the model's files are mapped, and must not change while the engine runs.
     mmap_experts: bool = "false", Flag, Same, for_model;
+    /// Lets dense matrices that VRAM has no room for stay in pinned RAM. Left alone, it is turned on for a model that
+    /// would otherwise be refused.
+    dense_in_ram: bool = "false", Flag, Same, for_model;
     /// VRAM left free for other programs, in MiB.
     vram_reserve_mib: usize = "700", Whole(0..=1_048_576), Same;
     /// Gives the VRAM back after this many idle seconds; the next request takes it again. 0 is never.

@@ -111,7 +111,15 @@ impl Fitter {
         (parallel < settings.parallel && self.is_default("parallel")).then(|| with(parallel))
     }
 
-    /// Settings that keep more of a long context's KV cache in RAM, for when VRAM is too small with these.
+    /// Settings that keep more in RAM, for when VRAM is too small with these. The KV cache goes first: it costs time
+    /// only in a long conversation, and weights do for every token.
+    pub fn offload(&self, settings: &Settings) -> Option<Settings> {
+        let may_move_weights = !settings.dense_in_ram && self.is_default("dense_in_ram");
+        let weights_moved = may_move_weights.then(|| Settings { dense_in_ram: true, ..settings.clone() });
+        self.offload_kv(settings).or(weights_moved)
+    }
+
+    /// The same for a long context's KV cache alone.
     pub fn offload_kv(&self, settings: &Settings) -> Option<Settings> {
         let kv_resident = if settings.kv_resident == 0 { MOST_RESIDENT } else { settings.kv_resident / 4 };
         let is_long = self.wishes.max_context > Some(MOST_RESIDENT);
@@ -228,6 +236,18 @@ mod tests {
             assert_eq!(several.resident_budget_gib, one.resident_budget_gib, "{available_mib} MiB");
             assert!(several.parallel == 8 || available_mib < 56_000);
         }
+    }
+
+    #[test]
+    fn a_long_contexts_kv_leaves_vram_before_any_matrix_and_neither_against_the_users_wish() {
+        let steps = |words| {
+            let fitter = Fitter { wishes: config(&[], words).resolve().unwrap(), available: u64::MAX };
+            let steps = std::iter::successors(fitter.offload(&fitter.wishes), |settings| fitter.offload(settings));
+            Vec::from_iter(steps.map(|settings| (settings.kv_resident, settings.dense_in_ram)))
+        };
+        assert_eq!(steps(""), [(0, true)]);
+        assert_eq!(steps("max_context=262144"), [(32_768, false), (8192, false), (2048, false), (2048, true)]);
+        assert_eq!(steps("max_context=262144 kv_resident=0 dense_in_ram=false"), []);
     }
 
     #[test]

@@ -59,6 +59,8 @@ pub struct Plan {
     pub experts: usize,
     /// How many of them fit in VRAM.
     pub experts_in_vram: usize,
+    /// The bytes of dense weights that VRAM has no room for.
+    pub offloaded_dense_bytes: u64,
 }
 
 impl Plan {
@@ -206,7 +208,7 @@ impl<'a> Planner<'a> {
                     smaller
                 }
                 Err(error) if on_gpu && error.kind() == ErrorKind::OutOfMemory => {
-                    fitter.offload_kv(&settings).ok_or(error)?
+                    fitter.offload(&settings).ok_or(error)?
                 }
                 Err(error) => return Err(error),
             };
@@ -249,6 +251,7 @@ impl<'a> Planner<'a> {
             vram_bytes: need.footprint.vram,
             experts: need.footprint.experts,
             experts_in_vram: need.footprint.experts_in_vram,
+            offloaded_dense_bytes: need.footprint.offloaded_dense,
         };
         Ok((loaded, plan))
     }

@@ -67,7 +67,9 @@ impl GpuLoader {
             fault: FaultLatch::default(),
             failed_passes: 0,
         };
-        backend.fill_vram(progress).map(|()| backend)
+        backend.fill_vram(progress)?;
+        backend.context.report_dense_weights();
+        Ok(backend)
     }
 }
 
@@ -82,6 +84,10 @@ impl Loader for GpuLoader {
         let name = |gpu: &Gpu| format!("{} ({})", gpu.device().name, gpu.device().arch);
         let further = self.context.expert_gpus.iter().map(|own| format!(", and {} for experts", name(&own.gpu)));
         format!("{} with the CPU ({}){}", name(&self.context.gpu), self.cpu, String::from_iter(further))
+    }
+
+    fn place_weights(&mut self, vocabulary: usize) -> Result<()> {
+        self.context.offload_dense_weights(vocabulary)
     }
 
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
@@ -314,7 +320,7 @@ impl Backend for GpuBackend {
     fn occupancy(&self) -> Occupancy {
         let Self { context, footprint, .. } = self;
         let kv_in_ram = self.loaded.as_ref().map_or(0, |loaded| loaded.layout.cells.ram_bytes() as u64);
-        let ram = MemoryUse::of(footprint.ram, 0, footprint.expert_ram, kv_in_ram);
+        let ram = MemoryUse::of(footprint.ram, context.declared.bytes_in_ram() as u64, footprint.expert_ram, kv_in_ram);
         let Some(loaded) = &self.loaded else { return Occupancy { ram, ..Occupancy::default() } };
         let store = &loaded.offload.store;
         let tier = |layer, expert| {

@@ -18,6 +18,10 @@ impl Mapped {
         Ok((Self(memory), pointers))
     }
 
+    pub fn contains<T>(&self, pointer: Ptr<T>) -> bool {
+        pointer.address().checked_sub(self.0.address()).is_some_and(|offset| (offset as usize) < self.0.len())
+    }
+
     /// The host's view of `count` items.
     pub fn host<T>(&self, first: Ptr<T>, count: usize) -> *mut [T] {
         let offset = (first.address() - self.0.address()) as usize;

@@ -4,6 +4,7 @@ mod args;
 mod backend;
 mod blocks;
 mod declared;
+mod dense;
 pub mod driver;
 mod expert_gpu;
 mod feed_forward;

@@ -12,16 +12,16 @@ use super::recurrent::Recurrent;
 use super::weights::DenseWeights;
 use super::workspace::Workspace;
 use crate::Result;
-use crate::backend::Footprint;
+use crate::backend::{Declared, Footprint};
 use crate::error::ensure;
 use crate::experts::{Layer, Profile, VramBudget, VramTier};
 
 /// The experts of one layer that a window can read over PCIe. Micro-batches divide them.
 const MOST_FETCHES: usize = 32;
 /// There is always VRAM for a chunk of this many rows, so that free VRAM never decides which kernels prefill takes.
-const LEAST_CHUNK: usize = 2 * WINDOW;
+pub const LEAST_CHUNK: usize = 2 * WINDOW;
 /// All experts stay in VRAM only if that leaves enough for a chunk of this many rows.
-const FAST_CHUNK: usize = 512;
+pub const FAST_CHUNK: usize = 512;
 /// The RAM of a GPU's runtime, with its context, modules and graphs.
 const RUNTIME_RAM: usize = 512 << 20;
 /// The two staging buffers of a load.
@@ -92,34 +92,63 @@ pub struct Plan {
     pub footprint: Footprint,
 }
 
+/// A prompt takes windows only if the settings ask for passes that short.
+fn wanted_rows(Context { settings, capacity, .. }: &Context) -> usize {
+    match settings.prefill.limit() {
+        ..=WINDOW => WINDOW,
+        rows => rows.min(capacity.context).max(WINDOW + 1),
+    }
+}
+
+/// The staging slots. A layer of few experts has large ones, and needs no more slots than it has experts.
+fn most_fetches(declared: &Declared) -> usize {
+    MOST_FETCHES.min(declared.most(|layer| layer.sources.len().next_multiple_of(MICRO_BATCHES)))
+}
+
+fn staging_bytes(declared: &Declared) -> usize {
+    (most_fetches(declared) * declared.most(|layer| layer.layout().bytes)).next_multiple_of(Cursor::ALIGNMENT)
+}
+
+/// The pool's blocks, and how many there are at least: whatever else is decided, one conversation can fill its context.
+fn least_pool(context: &Context) -> (BlockShape, usize) {
+    let state = Recurrent::new(&mut Cursor::at(0), context).slot_bytes();
+    let shape = BlockShape { state, page: KvCache::new(&mut Cursor::at(0), context).page_vram_bytes() };
+    (shape, shape.blocks_for(1, context.capacity.pages_per_slot()))
+}
+
+/// The VRAM that a model needs with no expert in it, for chunks of up to `rows` rows.
+fn least_bytes(context: &Context, vocabulary: usize, rows: usize) -> usize {
+    let fixed_bytes = Cursor::measure(|cursor| Layout::new(cursor, context, vocabulary));
+    let workspace_bytes = PrefillWorkspace::bytes(context, wanted_rows(context).min(rows), true);
+    let (shape, blocks) = least_pool(context);
+    fixed_bytes + blocks * shape.bytes() + staging_bytes(&context.declared) + workspace_bytes + Cursor::ALIGNMENT
+}
+
 impl Plan {
+    /// How much more VRAM would have to be free for chunks of up to `rows` rows.
+    pub fn missing_bytes(context: &Context, vocabulary: usize, rows: usize) -> Result<usize> {
+        let needed = least_bytes(context, vocabulary, rows) + (context.settings.vram_reserve_mib << 20);
+        Ok(needed.saturating_sub(context.gpu.free_bytes()?))
+    }
+
     /// Divides what is free now, less `vram_reserve_mib`. What has been `learned` goes before any saved profile.
     pub fn new(context: &Context, vocabulary: usize, learned: Option<&Profile>) -> Result<Self> {
         let Context { declared, settings, capacity, gpu, .. } = context;
         declared.check(gpu.device())?;
         let fixed_bytes = Cursor::measure(|cursor| Layout::new(cursor, context, vocabulary));
         let cells = KvCache::new(&mut Cursor::at(0), context);
-        let state = Recurrent::new(&mut Cursor::at(0), context).slot_bytes();
-        let shape = BlockShape { state, page: cells.page_vram_bytes() };
-        // Whatever else is decided, one conversation can fill its context.
-        let least_blocks = shape.blocks_for(1, capacity.pages_per_slot());
+        let (shape, least_blocks) = least_pool(context);
         let least_pool = least_blocks * shape.bytes();
         let free = gpu.free_bytes()?;
         let reserve = settings.vram_reserve_mib << 20;
-        // A prompt takes windows only if the settings ask for passes that short.
-        let wanted_rows = match settings.prefill.limit() {
-            ..=WINDOW => WINDOW,
-            rows => rows.min(capacity.context).max(WINDOW + 1),
-        };
+        let wanted_rows = wanted_rows(context);
         let least_rows = wanted_rows.min(LEAST_CHUNK);
-        let staging = MOST_FETCHES * declared.most(|layer| layer.layout().bytes);
-        let staging = staging.next_multiple_of(Cursor::ALIGNMENT);
-        let least_bytes =
-            fixed_bytes + least_pool + staging + PrefillWorkspace::bytes(context, least_rows, true) + Cursor::ALIGNMENT;
+        let staging = staging_bytes(declared);
+        let least_bytes = least_bytes(context, vocabulary, LEAST_CHUNK);
         ensure!(
             least_bytes + reserve <= free,
             OutOfMemory,
-            "the dense weights and a context of {} tokens need {} MiB of VRAM, and vram_reserve_mib another {}, but {} \
+            "this model and a context of {} tokens need {} MiB of VRAM, and vram_reserve_mib another {}, but {} \
              MiB are free; lower max_context, set kv to int8, or set kv_resident",
             capacity.context,
             least_bytes.div_ceil(1 << 20),
@@ -153,7 +182,7 @@ impl Plan {
         let shared_bytes = (least_blocks - own_blocks) * shape.bytes();
         let mut slots = VramTier::new(
             &layers,
-            VramBudget { bytes: usable + shared_bytes, slots, fetches: MOST_FETCHES },
+            VramBudget { bytes: usable + shared_bytes, slots, fetches: most_fetches(declared) },
             &profile,
             settings.adapt_decay,
         );
@@ -181,11 +210,12 @@ impl Plan {
             ram: shared_ram + expert_ram + (cells.ram_bytes() + working_ram(context, max_rows, streams)) as u64,
             expert_ram,
             // After the state come the rows to replay.
-            checkpoint: state + usize::from(state > 0),
+            checkpoint: shape.state + usize::from(shape.state > 0),
             page: cells.page_bytes(),
             vram,
             experts_in_vram: slots.residents().count(),
             experts,
+            offloaded_dense: declared.bytes_in_ram() as u64,
         };
         Ok(Self { fixed_bytes, region_bytes, slots, pool, max_rows, footprint })
     }
@@ -201,6 +231,7 @@ fn working_ram(Context { declared, .. }: &Context, max_rows: usize, streams_expe
     let for_misses =
         size_of::<f32>() * cpu_routes * route_floats + STAGED_EXPERTS * declared.most(|layer| layer.layout().bytes);
     RUNTIME_RAM
+        + declared.bytes_in_ram()
         + UPLOAD_RAM.min(4 * declared.file_bytes() as usize)
         + size_of::<f32>() * (vectors + embeddings)
         + if streams_experts { for_misses } else { 0 }
@@ -219,6 +250,19 @@ impl Plan {
                 self.footprint.experts_in_vram += self.slots.residents_of(card).count();
             }
         }
+        if !context.declared.sliced_ffns.is_empty() {
+            self.count_slices_as_dense(&context.declared);
+        }
         Ok(self)
+    }
+
+    /// The slices of feed-forward networks are no experts to the model's user.
+    fn count_slices_as_dense(&mut self, declared: &Declared) {
+        for (id, layer) in declared.expert_layers.iter().enumerate() {
+            let offloaded = (0..layer.sources.len()).filter(|&slice| self.slots.card(id, slice).is_none()).count();
+            self.footprint.offloaded_dense += (offloaded * layer.layout().bytes) as u64;
+        }
+        self.footprint.experts = 0;
+        self.footprint.experts_in_vram = 0;
     }
 }

@@ -75,6 +75,10 @@ impl Loader for SplitLoader {
         self.cards.iter().map(describe).collect::<Vec<_>>().join(", and ")
     }
 
+    fn place_weights(&mut self, vocabulary: usize) -> Result<()> {
+        self.cards.iter_mut().try_for_each(|(loader, _)| loader.place_weights(vocabulary))
+    }
+
     fn footprint(&self, vocabulary: usize) -> Result<Footprint> {
         self.share_ram(vocabulary)?;
         self.loaders().try_fold(Footprint::default(), |sum, loader| Ok(add(sum, loader.footprint(vocabulary)?)))
@@ -105,6 +109,7 @@ fn add(sum: Footprint, own: Footprint) -> Footprint {
         page: sum.page + own.page,
         vram: sum.vram + own.vram,
         experts_in_vram: sum.experts_in_vram + own.experts_in_vram,
+        offloaded_dense: sum.offloaded_dense + own.offloaded_dense,
         experts: sum.experts + own.experts,
     }
 }

@@ -1,6 +1,7 @@
 //! The GPU's matmuls and experts against the reference arithmetic. Whole models are tested in `model/tests.rs`.
 
 mod amd;
+mod dense;
 mod expert_cards;
 mod faults;
 mod flash;

@@ -4,6 +4,7 @@ use super::Context;
 use super::args::{LAYER_NORM, NormWeights, RMS_NORM, ShortlistArgs, Weights};
 use super::driver::{Address, Event, Gpu, PinnedMemory, Stream};
 use super::launcher::Grid;
+use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
 use crate::Result;
 use crate::backend::{Declared, Matrix, Norm, NormKind, Vector, packed_size};
@@ -48,7 +49,10 @@ impl Weights {
 
 pub struct DenseWeights {
     codebooks: [Ptr<u32>; CODEBOOKS.len()],
+    /// Those that are sliced into experts have no data, and those in RAM get theirs when they are loaded.
     matrices: Vec<Weights>,
+    /// Holds the matrices that VRAM has no room for.
+    ram: Option<Mapped>,
     vectors: Vec<Ptr<f32>>,
     /// The largest magnitude in each vector.
     largest: Vec<f32>,
@@ -61,6 +65,7 @@ impl DenseWeights {
         let mut weights = Self {
             codebooks: CODEBOOKS.map(|(_, bytes)| cursor.take(bytes.len() / 4)),
             matrices: Vec::new(),
+            ram: None,
             coarse_head: None,
             vectors: declared.vectors.iter().map(|values| cursor.take(values.len())).collect(),
             largest: declared
@@ -69,8 +74,10 @@ impl DenseWeights {
                 .map(|values| values.iter().fold(0.0, |most, x| x.abs().max(most)))
                 .collect(),
         };
-        weights.matrices =
-            declared.matrices.iter().map(|source| weights.describe(source, cursor.take(packed_size(source)))).collect();
+        weights.matrices = declared.matrices.iter().map(|source| weights.describe(source, Ptr::NULL)).collect();
+        for (id, source) in in_vram(declared) {
+            weights.matrices[id].data = cursor.take(packed_size(source));
+        }
         weights
     }
 
@@ -141,17 +148,40 @@ impl DenseWeights {
         CODEBOOKS.iter().zip(self.codebooks).try_for_each(|((_, bytes), place)| stream.upload(place.address(), bytes))
     }
 
-    pub fn load(&self, declared: &Declared, uploader: &mut Uploader) -> Result<()> {
+    pub fn load(&mut self, declared: &Declared, uploader: &mut Uploader) -> Result<()> {
         self.upload_codebooks(uploader.stream)?;
         for (values, place) in declared.vectors.iter().zip(&self.vectors) {
             uploader.stream.upload(place.address(), bytemuck::cast_slice(values))?;
         }
-        uploader.upload(declared.matrices.iter().cloned().zip(self.matrices.iter().map(|matrix| matrix.data.address())))
+        uploader.upload(in_vram(declared).map(|(id, source)| (source.clone(), self.matrices[id].data.address())))?;
+        if declared.in_ram.is_empty() { Ok(()) } else { self.load_into_ram(declared, uploader) }
     }
+
+    fn load_into_ram(&mut self, declared: &Declared, uploader: &mut Uploader) -> Result<()> {
+        let sources = || declared.in_ram.iter().map(|&id| &declared.matrices[id]);
+        let lay_out = |cursor: &mut Cursor| Vec::from_iter(sources().map(|source| cursor.take(packed_size(source))));
+        let (ram, places) = Mapped::new(uploader.gpu, lay_out)?;
+        // SAFETY: the places lie apart, and no kernel knows of them yet.
+        let slice =
+            |(source, &place): (&Rows, _)| (source.clone(), unsafe { ram.slice_mut(place, packed_size(source)) });
+        read_packed(uploader.pool, Vec::from_iter(sources().zip(&places).map(slice)), &mut *uploader.advance)?;
+        declared.in_ram.iter().zip(places).for_each(|(&id, place)| self.matrices[id].data = place);
+        self.ram = Some(ram);
+        Ok(())
+    }
+
+    pub fn is_in_ram(&self, weights: &Weights) -> bool {
+        self.ram.as_ref().is_some_and(|ram| ram.contains(weights.data))
+    }
+}
+
+fn in_vram(declared: &Declared) -> impl Iterator<Item = (usize, &Rows)> {
+    declared.whole_matrices().filter(|(id, _)| !declared.in_ram.contains(id))
 }
 
 /// Packs matrices into one pinned buffer while the other crosses PCIe.
 pub struct Uploader<'a> {
+    gpu: &'a Gpu,
     pub stream: &'a Stream,
     pub pool: &'a mut Pool,
     /// Told the file bytes of each piece that has been read.
@@ -161,14 +191,14 @@ pub struct Uploader<'a> {
 
 impl<'a> Uploader<'a> {
     pub fn new(
-        gpu: &Gpu,
+        gpu: &'a Gpu,
         stream: &'a Stream,
         pool: &'a mut Pool,
         advance: &'a mut (dyn FnMut(u64) -> Result<()> + Send),
         total_bytes: usize,
     ) -> Result<Self> {
         let buffer = || Ok((PinnedMemory::new(gpu, STAGING_BYTES.min(2 * total_bytes))?, Event::new(gpu)?));
-        Ok(Self { stream, pool, advance, buffers: [buffer()?, buffer()?] })
+        Ok(Self { gpu, stream, pool, advance, buffers: [buffer()?, buffer()?] })
     }
 
     pub fn upload(&mut self, matrices: impl Iterator<Item = (Rows, Address)>) -> Result<()> {

@@ -34,6 +34,9 @@ pub struct Workspace {
     /// Only chunks have these: what `kernels/delta_chunk.cu` prepares, and room for the FP16 route.
     pub delta: DeltaArgs,
     pub gemm: ExpandScratch,
+    /// For the weights of a chunk's matmul, if they are not in VRAM in one piece.
+    pub gathered: Ptr<u8>,
+    pub gathered_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -92,7 +95,10 @@ impl Workspace {
         let widest_input = declared.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
         let (width, experts) =
             (declared.most(|layer| layer.layout().columns), declared.most(|layer| layer.sources.len()));
-        let outputs = rows * declared.most(|layer| layer.used);
+        // A chunk puts a sliced network together again, and routes nothing.
+        let routes = !is_chunk || declared.sliced_ffns.is_empty();
+        let outputs = if routes { rows * declared.most(|layer| layer.used) } else { 0 };
+        let gathered_bytes = if is_chunk { declared.gathered_bytes() } else { 0 };
         let (header, shared_out) = (cursor.take::<u8>(header_bytes(rows)), cursor.take(rows * width));
 
         // A chunk's operations run one after another on one stream, so their scratch arrays overlap.
@@ -148,6 +154,8 @@ impl Workspace {
             },
             expert_counts: cursor.take(experts),
             delta,
+            gathered: cursor.take(gathered_bytes),
+            gathered_bytes,
             gemm: if is_chunk {
                 ExpandScratch::new(cursor, weights, rows * widest_buffer)
             } else {

@@ -121,6 +121,7 @@ impl Model<Box<dyn Loader>> {
         binder.finish(draft, log)?;
         let ngram_width = bound.ngrams.as_ref().map_or(0, NgramTable::width);
         backend.declare_inputs(bound.embeddings.width(), ngram_width, bound.target.residual);
+        backend.place_weights(bound.embeddings.len())?;
         Ok(Self {
             backend,
             bound,

@@ -175,7 +175,7 @@ impl ExpertCard {
                 kernels.quantise.launch(stream, Grid::over(width as usize, rows), &args)?;
             }
             if is_quantised.contains(&false) {
-                let args = RepeatArgs { out: x.values, from: mailbox.inputs, width, from_width: width };
+                let args = RepeatArgs { out: x.values, from: mailbox.inputs, width, from_width: width, gap: 0 };
                 kernels.repeat.launch(stream, Grid::over(width as usize / 4, rows), &args)?;
             }
             let launcher = FfnLauncher { device: gpu.device(), kernels, stream, routing: self.routing, rows };

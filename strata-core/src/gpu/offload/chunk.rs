@@ -208,6 +208,55 @@ impl ExpertOffload {
         self.start_batches(context, pool)
     }
 
+    /// Brings every expert of a layer, for a chunk whose rows use them all. `take` queues the kernels that read one.
+    pub fn stream_all(
+        &mut self,
+        context: &Context,
+        pool: &mut Pool,
+        (layer, rows): (usize, usize),
+        ring: Ring,
+        take: impl Fn(usize, Ptr<u8>) -> Result<()>,
+    ) -> Result<()> {
+        let mut resident = 0;
+        for expert in 0..context.declared.expert_layers[layer].sources.len() {
+            let Some(offset) = self.store.vram.offset(layer, expert) else { continue };
+            take(expert, self.slot(offset))?;
+            resident += 1;
+        }
+        if self.holds_all() {
+            return Ok(());
+        }
+        self.store.counters.routed_to_vram += resident * rows as u64;
+        if self.streamer.batches.is_empty() {
+            self.line_up_misses(ring, layer);
+        }
+        if layer + 1 < self.store.ram.len() {
+            self.line_up_misses(ring, layer + 1);
+        }
+        loop {
+            self.start_batches(context, Some(pool))?;
+            let streamer = &mut self.streamer;
+            let Some(Batch { part, copies, .. }) = streamer.batches.pop_front_if(|batch| batch.layer == layer) else {
+                return context.stream.flush();
+            };
+            streamer.started -= 1;
+            context.stream.wait(&streamer.filled[part])?;
+            copies.iter().try_for_each(|&(expert, place)| take(expert, place))?;
+            context.stream.record(&streamer.emptied[part])?;
+            self.store.counters.routed_over_pcie += (copies.len() * rows) as u64;
+        }
+    }
+
+    fn line_up_misses(&mut self, ring: Ring, layer: usize) {
+        let Self { store, streamer, .. } = self;
+        let ram = &store.ram[layer];
+        let misses = Vec::from_iter((0..ram.experts()).filter(|&expert| store.vram.offset(layer, expert).is_none()));
+        if self.staging.is_some() {
+            ram.read_ahead(&mut store.files, misses.iter().copied());
+        }
+        streamer.push(ring, layer, &misses, ram.layout.bytes);
+    }
+
     /// Decides who computes each expert, lines up the copies, and writes the order.
     fn plan_layer(&mut self, context: &Context, chunk: &ChunkLayer) -> Result<LayerPlan> {
         let &ChunkLayer { layer, ring, .. } = chunk;

@@ -183,7 +183,7 @@ impl PinnedRam {
 impl Context {
     /// Queues a copy of some floats, a multiple of four, that does not wait its turn behind the copy engine's.
     pub fn copy_by_kernel(&self, stream: &Stream, out: Ptr<f32>, from: Ptr<f32>, floats: usize) -> Result<()> {
-        let args = RepeatArgs { out, from, width: floats as i32, from_width: floats as i32 };
+        let args = RepeatArgs { out, from, width: floats as i32, from_width: floats as i32, gap: 0 };
         self.kernels.repeat.launch(stream, Grid::over(floats / 4, 1), &args)
     }
 }

@@ -7,6 +7,7 @@ use crate::gpu::args::*;
 use crate::gpu::gemm::{Arithmetic, Matmul, Part, Vectors};
 use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
+use crate::gpu::weights::DenseWeights;
 use crate::gpu::workspace::{FfnScratch, Workspace};
 
 /// Enough blocks of `activate` to fill any GPU.
@@ -17,12 +18,30 @@ const ACTIVATE_BLOCKS: usize = 4096;
 pub(super) struct Gemm<'a> {
     pub arithmetic: Arithmetic<'a>,
     workspace: &'a Workspace,
+    weights: &'a DenseWeights,
 }
 
 impl Gemm<'_> {
     /// `out = weights · x` for each part.
     pub fn multiply(self, parts: &[Part], x: Activations, vectors: &Vectors, gathers: bool) -> Result<()> {
-        Matmul { arithmetic: self.arithmetic, scratch: self.workspace.gemm, x, vectors, gathers }.queue(parts)
+        let parts = self.fetch(parts)?;
+        Matmul { arithmetic: self.arithmetic, scratch: self.workspace.gemm, x, vectors, gathers }.queue(&parts)
+    }
+
+    /// Copies those matrices that lie in RAM to the workspace, as far as it has room. A matmul reads each many times.
+    fn fetch(self, parts: &[Part]) -> Result<Vec<Part>> {
+        let context = self.arithmetic.context;
+        let mut parts = parts.to_vec();
+        let mut taken = 0;
+        for (_, weights) in parts.iter_mut().filter(|(_, weights)| self.weights.is_in_ram(weights)) {
+            let bytes = weights.tiles() * weights.tile_bytes as usize;
+            if taken + bytes <= self.workspace.gathered_bytes {
+                let from = std::mem::replace(&mut weights.data, self.workspace.gathered.skip(taken));
+                context.copy_by_kernel(&context.stream, weights.data.cast(), from.cast(), bytes / size_of::<f32>())?;
+                taken += bytes;
+            }
+        }
+        Ok(parts)
     }
 
     pub fn activate(self, args: ActivateArgs, vectors: &Vectors) -> Result<()> {
@@ -63,6 +82,7 @@ impl<'a> Recorder<'a> {
         Gemm {
             arithmetic: Arithmetic { context: self.context, is_short_prompt: self.pass.is_short_prompt },
             workspace: self.workspace,
+            weights: &self.layout.weights,
         }
     }
 

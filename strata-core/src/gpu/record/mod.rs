@@ -191,7 +191,7 @@ impl<'a> Recorder<'a> {
     }
 
     fn repeat(&self, out: Ptr<f32>, width: usize, from: Ptr<f32>, from_width: usize, rows: usize) -> Result<()> {
-        let args = RepeatArgs { out, from, width: width as i32, from_width: from_width as i32 };
+        let args = RepeatArgs { out, from, width: width as i32, from_width: from_width as i32, gap: 0 };
         self.kernels.repeat.launch(self.stream, Grid::over(from_width / 4, rows), &args)
     }
 
@@ -363,14 +363,7 @@ impl Ops for Recorder<'_> {
     fn ffn(&mut self, y: Buffer, x: Buffer, ffn: &Ffn) -> Result<()> {
         self.pace()?;
         self.enter("a feed-forward network", None)?;
-        let out = self.output(y);
-        let part = self.dense_part(ffn, out);
-        let x = self.input(x, &[part.gate, part.up])?;
-        if self.is_chunk() {
-            self.gemm().feed_forward(&part, self.workspace.ffn[0], x, &Vectors::Dense(self.rows))
-        } else {
-            self.dense_ffn(part, x)
-        }
+        self.feed_forward(y, x, ffn)
     }
 
     fn moe(&mut self, y: Buffer, x: Buffer, moe: &Moe) -> Result<()> {

@@ -24,6 +24,15 @@ impl Recorder<'_> {
         vectors: usize,
         scale: f32,
     ) -> Result<()> {
+        self.launch_projections(
+            projections,
+            ProjectArgs { x, vectors: vectors as i32, scale, ..ProjectArgs::default() },
+        )
+    }
+
+    /// `common` has all but the parts.
+    pub(super) fn launch_projections(&self, projections: &[Projection], common: ProjectArgs) -> Result<()> {
+        let vectors = common.vectors as usize;
         let device = self.context.gpu.device();
         for projections in projections.chunks(PROJECT_PARTS) {
             let mut projections = projections.to_vec();
@@ -53,7 +62,7 @@ impl Recorder<'_> {
             let cuts = (1..=MOST_ROUNDS).map(|rounds| (rounds, cut(rounds))).filter(|(_, parts)| keeps_batches(parts));
             let (_, parts) = cuts.min_by_key(time).expect("one round is among them");
 
-            let mut args = ProjectArgs { x, vectors: vectors as i32, scale, ..ProjectArgs::default() };
+            let mut args = common;
             args.parts.iter_mut().for_each(|part| part.end_block = i32::MAX);
             let mut blocks = 0;
             for (place, &part) in args.parts.iter_mut().zip(&parts) {
@@ -78,7 +87,13 @@ impl Recorder<'_> {
         part.slice_blocks = head_tiles / part.tiles_per_block;
         part.slices = heads as i32;
         part.end_block = part.blocks() as i32;
-        let args = ProjectArgs { parts: [part; PROJECT_PARTS], x, vectors: self.rows as i32, scale: 1.0 };
+        let args = ProjectArgs {
+            parts: [part; PROJECT_PARTS],
+            x,
+            vectors: self.rows as i32,
+            scale: 1.0,
+            ..ProjectArgs::default()
+        };
         let grid = Grid::new([part.batches(self.rows), part.blocks(), 1], block.threads());
         kernel.launch(self.stream, grid.sharing(part.shared_bytes()), &args)
     }
