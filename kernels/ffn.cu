@@ -16,12 +16,11 @@ struct Job {
     const FfnPart& part;
     // What to add to the part's `data` addresses.
     u64 place = 0;
-    u32 rows;
-    int first_output = 0;
+    int rows, first_output = 0;
 
     DEVICE Job(const FfnArgs& args, int pass = ALL_JOBS)
         : group(block_y() + args.first_job - 1 - (pass != ALL_JOBS)),
-          part(args.parts[group >= 0]), rows(~0u >> (32 - args.rows)) {
+          part(args.parts[group >= 0]), rows(args.rows) {
         if (group < 0) return;
         ExpertGroup routed = args.routing.groups[group];
         place = (u64)args.routing.places[group];
@@ -29,18 +28,7 @@ struct Job {
         first_output = routed.first_output;
     }
 
-    // The rows from number `n` on.
-    DEVICE u32 rows_from(int n) const {
-        u32 rest = rows;
-#pragma unroll 1
-        for (; n > 0; n--) rest &= rest - 1;
-        return rest;
-    }
-
-    DEVICE int row(int n) const {
-        u32 rest = rows_from(n);
-        return popcount(~rest & (rest - 1));
-    }
+    DEVICE int row(const FfnArgs& args, int output) const { return group < 0 ? output : args.routing.sources[output]; }
 
     DEVICE const u8* data(const Weights& weights) const { return (const u8*)((u64)weights.data + place); }
 };
@@ -94,10 +82,12 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
     auto tile_at = [&](int tile) {
         return tile < 2 ? gates + tile * (u32)gate.tile_bytes : ups + (tile - 2) * (u32)up.tile_bytes;
     };
-    auto fill = [&](const Stage& stage) { stage.copy(args.x, [&](int t) { return job.row(t) * stage.columns; }); };
+    auto fill = [&](const Stage& stage) {
+        stage.copy(args.x, [&](int t) { return job.row(args, job.first_output + t) * stage.columns; });
+    };
 #pragma unroll 1
     while (job.rows) {
-        int vectors = lesser(args.batch, popcount(job.rows));
+        int vectors = lesser(args.batch, job.rows);
         Sums gated, lifted;
         if constexpr (Format != ANY_FORMAT) {
             gated = lifted = multiply_whole_rows<Format, true>(gate, 4, vectors, tile_at, fill);
@@ -118,7 +108,7 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
             float hidden = hidden_value(job.part.activation, output(gated, gate), output(lifted, up));
             store_activation(job.part.hidden, (job.first_output + t) * gate.rows + 32 * block_x() + lane_id(), hidden);
         }
-        job.rows = job.rows_from(vectors), job.first_output += vectors;
+        job.rows -= vectors, job.first_output += vectors;
         if (job.rows) block_sync();
     }
 }
@@ -130,7 +120,7 @@ template <int Format> DEVICE void output_layer(const FfnArgs& args) {
     TileRun run(down, job.data(down.weights), block_x());
     if (job.rows == 0 || run.rows <= 0) return await_inputs();
 #pragma unroll 1
-    for (int first = job.first_output, end = first + popcount(job.rows); first < end; first += down.batch) {
+    for (int first = job.first_output, end = first + job.rows; first < end; first += down.batch) {
         auto fill = [&](const Stage& stage) {
             stage.copy(job.part.hidden, [&](int t) { return (first + t) * stage.columns; });
         };

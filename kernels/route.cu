@@ -12,6 +12,12 @@ namespace {
 enum { FIRST_REPLACEABLE = 6 };
 constexpr u32 DROPPED = ~0u;
 
+// A choice before the groups are numbered. `place` counts the rows that chose the expert earlier.
+struct alignas(8) Vote {
+    u16 expert, place;
+    float weight;
+};
+
 // A warp adds up the slices of a row's logits, whole tiles of them.
 DEVICE void add_slices(const RouteArgs& args, int row, float* logits) {
     enum { IN_FLIGHT = 4 };
@@ -59,9 +65,9 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
     const MoeArgs& moe = args.moe;
     SHARED u32 next_number;
     int experts = moe.experts, padded = (experts + 3) & ~3, entries = moe.rows * moe.used;
-    Choice* choices = dynamic_shared<Choice>();
-    float* logits = (float*)(choices + entries);
-    // For each expert: the rows that use it, and whether any wants it, which later becomes its group and first output.
+    Vote* votes = dynamic_shared<Vote>();
+    float* logits = (float*)(votes + ((entries + 1) & ~1));
+    // For each expert: how many rows use it, and whether any wants it, which later becomes its group and first output.
     u32 *rows = (u32*)(logits + args.routers * padded), *numbers = rows + experts;
     for (int expert = thread_id(); expert < experts; expert += block_threads()) rows[expert] = numbers[expert] = 0;
     if (thread_id() == 0) next_number = 0;
@@ -78,9 +84,7 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
         float weight = router.weight(own, moe.used);
         warp_sync();
         if (lane_id() >= moe.used) continue;
-        // Until the groups are numbered, a choice keeps its row in their place.
-        choices[row * moe.used + lane_id()] = {own, -1, row, weight};
-        atomic_add(&rows[own], 1u << row);
+        votes[row * moe.used + lane_id()] = {(u16)own, (u16)atomic_add(&rows[own], 1u), weight};
         if (!moe.cached || !moe.tail_rank || lane_id() < moe.tail_rank || moe.cached[own])
             atomic_add(&numbers[own], 1u);
     }
@@ -92,9 +96,9 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
         moe.routing.places[group] = moe.resident ? moe.resident + value.expert * moe.expert_bytes : nullptr;
     };
     for (int i = thread_id(); i < entries; i += block_threads()) {
-        u32 expert = choices[i].expert, users = rows[expert];
-        if ((users & -users) != 1u << choices[i].group) continue;
-        u32 number = numbers[expert] = numbers[expert] ? atomic_add(&next_number, 0x10000u + popcount(users)) : DROPPED;
+        if (votes[i].place > 0) continue;
+        u32 expert = votes[i].expert, users = rows[expert];
+        u32 number = numbers[expert] = numbers[expert] ? atomic_add(&next_number, 0x10000u + users) : DROPPED;
         if (number == DROPPED) continue;
         if (posts) store_system(moe.mailbox.groups + (number >> 16), {expert, users, number & 0xffff, sequence});
         publish(number >> 16, {expert, users, number & 0xffff, 0});
@@ -105,12 +109,15 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
     if (posts && thread_id() == 0) store_system(moe.mailbox.groups + groups, {0, 0, 0, sequence});
     for (int group = groups + thread_id(); group < moe.max_groups; group += block_threads()) publish(group, {});
     for (int i = thread_id(); i < entries; i += block_threads()) {
-        Choice choice = choices[i];
-        u32 number = numbers[choice.expert], earlier_rows = rows[choice.expert] & ((1u << choice.group) - 1);
-        choice.output = number == DROPPED ? -1 : (int)(number & 0xffff) + popcount(earlier_rows);
-        choice.group = number >> 16;
-        moe.routing.choices[i] = choice;
+        Vote vote = votes[i];
+        u32 number = numbers[vote.expert], row = quotient(i, moe.used);
+        int output = number == DROPPED ? -1 : (int)(number & 0xffff) + vote.place;
+        moe.routing.choices[i] = {vote.expert, output, (int)(number >> 16), vote.weight};
+        if (output < 0) continue;
+        moe.routing.sources[output] = row;
+        if (posts) store_system(moe.mailbox.sources + output, row);
     }
+    if (posts) raise_flag(moe.mailbox.input_sent + moe.rows, sequence);
     return groups;
 }
 

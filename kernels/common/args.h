@@ -9,7 +9,7 @@ template <class T> using Ptr = T*;
 
 // Vectors that one block multiplies by its weights at once.
 constexpr int BATCH = 8;
-// Rows in a window, and conversations in a pass.
+// Conversations in a pass, and the rows of each in a window.
 constexpr int WINDOW = 32;
 // Positions in a page of the KV cache.
 constexpr int PAGE_POSITIONS = 256;
@@ -424,10 +424,10 @@ struct NgramArgs {
     int width, ring, taps, dilation;
 };
 
-// One expert and the rows of a window that use it. Its outputs stand together, in the order of the rows.
+// One expert and the rows of a window that use it. Its outputs stand together, in any order.
 struct alignas(16) ExpertGroup {
     u32 expert;
-    // One bit for each row. The list of groups is filled up with empty ones.
+    // How many. The list of groups is filled up with empty ones.
     u32 rows;
     u32 first_output;
     // Whether it crosses PCIe first. In the mailbox this is the sequence number, which says that the entry has come.
@@ -476,8 +476,10 @@ struct alignas(16) Fetches {
 
 // Host memory through which a running window hands missed experts to the CPU. All null if there are none.
 struct Mailbox {
-    // From the GPU: the groups, followed by an empty one; and each row's input, with a flag each.
+    // From the GPU: the groups, followed by an empty one; each output's row; and each row's input. Each input has a
+    // flag, and the flag after those is for `sources`.
     Ptr<ExpertGroup> groups;
+    Ptr<u32> sources;
     Ptr<Flag> input_sent;
     Ptr<float> inputs;
     // From the host: where each group's weights are. Their slots count from `slots`.
@@ -495,6 +497,8 @@ struct Mailbox {
 struct Routing {
     Ptr<Choice> choices;
     Ptr<ExpertGroup> groups;
+    // Each output's row.
+    Ptr<u32> sources;
     // Each group's weights, or null if the CPU computes it.
     Ptr<Ptr<u8>> places;
     Ptr<Transfer> transfers;

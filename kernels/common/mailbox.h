@@ -21,13 +21,18 @@ template <class Entry> DEVICE Entry await_entry(const MoeArgs& args, const Entry
     }
 }
 
+// Tells the host that what the block has stored has come.
+DEVICE void raise_flag(Flag* flag, u32 sequence) {
+    system_fence();
+    block_sync();
+    if (thread_id() == 0) store_system(&flag->sequence, sequence);
+}
+
 // The block copies a row's input to the host.
 DEVICE void send_input(const MoeArgs& args, int row, u32 sequence) {
     for (int i = row * args.width + 4 * thread_id(); i < (row + 1) * args.width; i += 4 * block_threads())
         store_system((Floats4*)(args.mailbox.inputs + i), *(const Floats4*)(args.x + i));
-    system_fence();
-    block_sync();
-    if (thread_id() == 0) store_system(&args.mailbox.input_sent[row].sequence, sequence);
+    raise_flag(args.mailbox.input_sent + row, sequence);
 }
 
 // The block takes the host's placements of the first `groups` groups, and lists what must be fetched.

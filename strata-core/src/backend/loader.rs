@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::experts::{ExpertLayer, ExpertRows};
 use super::layers::{AttentionShape, DeltaShape, Ffn, MemoryShape, Mixer, Moe};
-use super::{Backend, Buffer, Experts, Footprint, Matrix, Memory, PAGE, Vector};
+use super::{Backend, Buffer, Experts, Footprint, MAX_WINDOW, Matrix, Memory, PAGE, Vector};
 use crate::Result;
 use crate::gguf::Rows;
 use crate::quant::arithmetic::Activation;
@@ -19,6 +19,8 @@ pub struct Capacity {
     pub context: usize,
     /// The most pages in the KV caches of them all; at least those of one context.
     pub pages: usize,
+    /// The most rows in a window, and the most that get logits from one pass; at least [`MAX_WINDOW`].
+    pub window_rows: usize,
     /// The bytes of RAM that were available when the load began.
     pub ram: u64,
 }
@@ -26,7 +28,7 @@ pub struct Capacity {
 impl Capacity {
     /// With no limit on pages or RAM.
     pub const fn new(slots: usize, context: usize) -> Self {
-        Self { slots, context, pages: usize::MAX, ram: u64::MAX }
+        Self { slots, context, pages: usize::MAX, window_rows: MAX_WINDOW, ram: u64::MAX }
     }
 
     pub fn pages_per_slot(self) -> usize {

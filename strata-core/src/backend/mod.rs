@@ -26,8 +26,10 @@ use std::ops::Range;
 
 use crate::Result;
 
-/// The most rows in a window, and the most rows that get logits from one pass.
+/// The most conversations in a window, and the most rows of each. Every backend takes windows of this many rows.
 pub const MAX_WINDOW: usize = 32;
+/// The most rows in a window of several conversations.
+pub const WIDEST_WINDOW: usize = 128;
 /// The most rows of one conversation that can wait for [`Backend::commit`].
 pub const MAX_TENTATIVE: usize = 8;
 
@@ -146,7 +148,7 @@ pub trait Backend: Send {
     /// What the load took.
     fn footprint(&self) -> Footprint;
 
-    /// The most rows in a pass; at least [`MAX_WINDOW`]. Passes longer than a window may round differently.
+    /// The most rows in a pass of one conversation; at least [`MAX_WINDOW`]. Longer ones may round differently.
     fn max_rows(&self) -> usize;
 
     /// Computes one pass. When it returns, the logits of `pass.outputs` can be read.

@@ -71,12 +71,12 @@ impl<Values: AsRef<[f32]>> Embeddings for Values {
 pub struct Pass<'a> {
     pub stage: Stage,
     pub rows: &'a [Row],
-    /// Whether the rows take the prefill kernels, which round differently from a decode window's. Any pass of more than
-    /// [`MAX_WINDOW`](super::MAX_WINDOW) rows does. They are never tentative.
+    /// Whether the rows take the prefill kernels, which round differently from a decode window's. They do if a
+    /// conversation has more than [`MAX_WINDOW`](super::MAX_WINDOW). They are never tentative.
     pub is_chunk: bool,
     /// Whether the chunk is part of a prompt of at most [`SHORT_PROMPT`] tokens, which may take other kernels.
     pub is_short_prompt: bool,
-    /// The rows that get logits; at most [`MAX_WINDOW`](super::MAX_WINDOW), perhaps none.
+    /// The rows that get logits; at most [`window_rows`](super::Capacity::window_rows), perhaps none.
     pub outputs: Range<usize>,
     /// Of the rows' tokens and of their n-grams; each is empty where the stage has no use for it.
     pub embeddings: &'a dyn Embeddings,
@@ -102,6 +102,13 @@ impl Pass<'_> {
             outputs: self.outputs.clone(),
             has_one_slot: self.has_one_slot(),
         }
+    }
+
+    /// Refuses a window or outputs that a backend has no memory for.
+    pub fn check_rows(&self, window_rows: usize) -> Result<()> {
+        let rows = if self.is_chunk { self.outputs.len() } else { self.rows.len() };
+        ensure!(rows <= window_rows, Internal, "a window cannot have {rows} rows");
+        Ok(())
     }
 
     pub fn has_one_slot(&self) -> bool {

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::suffix::SHORTEST;
-use crate::backend::MAX_WINDOW;
+use crate::backend::WIDEST_WINDOW;
 
 /// Drafts from the draft head fall into classes by its probability, and copied ones by the length of their match.
 const HEAD_CLASSES: usize = 16;
@@ -65,7 +65,7 @@ struct Cost {
     /// The seconds for a row, as estimated so far.
     slope: Mean,
     /// A size's first window also pays for recording its graph, and is left out.
-    seen: [bool; MAX_WINDOW + 1],
+    seen: [bool; WIDEST_WINDOW + 1],
 }
 
 impl Cost {
@@ -128,7 +128,7 @@ impl Default for CostModel {
                 rows_squared: slow,
                 rows_times_seconds: slow,
                 slope: fast,
-                seen: [false; MAX_WINDOW + 1],
+                seen: [false; WIDEST_WINDOW + 1],
             },
             step_seconds: Mean::new(0.0, 0.0, 32.0),
             round_tokens: fast,

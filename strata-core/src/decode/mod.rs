@@ -20,10 +20,26 @@ use std::time::{Duration, Instant};
 use self::cost::CostModel;
 use self::drafter::{Drafter, Drafts};
 use crate::Result;
-use crate::backend::{Backend, MAX_WINDOW};
+use crate::backend::{Backend, MAX_WINDOW, WIDEST_WINDOW};
 use crate::config::Settings;
 use crate::model::{Model, Run};
 use crate::prefill::Conversation;
+
+/// A wide window's rows are a multiple of this. Each size has a graph of its own, and matmuls take rows in such batches.
+const WIDE_STEP: usize = 8;
+
+/// The most rows in an engine's windows. Their memory is fixed, so only one for many conversations has wide ones.
+pub fn window_rows(settings: &Settings) -> usize {
+    (settings.parallel * settings.spec.min(WIDEST_WINDOW / MAX_WINDOW)).max(MAX_WINDOW)
+}
+
+/// Shortens the longest runs of a wide window until its rows are whole steps.
+fn trim_to_step(runs: &mut [usize]) {
+    let rows: usize = runs.iter().sum();
+    for _ in 0..if rows > MAX_WINDOW { rows % WIDE_STEP } else { 0 } {
+        runs.iter_mut().max().into_iter().for_each(|longest| *longest -= 1);
+    }
+}
 
 /// What turns a conversation's logits into its answer.
 pub trait Writer {
@@ -98,6 +114,7 @@ impl<W: Writer> Sequence<W> {
 /// Runs an engine's windows.
 pub struct Decoder {
     largest_window: usize,
+    window_rows: usize,
     one_token_commit: bool,
     drafter: Drafter,
     cost: CostModel,
@@ -107,6 +124,7 @@ impl Decoder {
     pub fn new(settings: &Settings) -> Self {
         Self {
             largest_window: settings.spec,
+            window_rows: window_rows(settings),
             one_token_commit: settings.one_token_commit,
             drafter: Drafter::new(settings.spec_min_p),
             cost: CostModel::default(),
@@ -126,19 +144,22 @@ impl Decoder {
     /// Takes every sequence at least one token further in one pass over the weights. None of them may have ended.
     pub fn window<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
         let began = Instant::now();
-        let most_drafts = self.largest_window.min(MAX_WINDOW / sequences.len()) - 1;
+        let most_drafts = self.largest_window.min(self.window_rows / sequences.len()) - 1;
+        let lengths = &mut [0; MAX_WINDOW][..sequences.len()];
+        for (rows, Sequence { drafts, .. }) in lengths.iter_mut().zip(&*sequences) {
+            *rows = 1 + drafts.worth_verifying(&self.cost).take(most_drafts).count();
+        }
+        trim_to_step(lengths);
         let is_tentative = |rows: usize| rows > 1 || !self.one_token_commit;
         let mut runs = [Run { slot: 0, tokens: &[], start: 0, tentative: false }; MAX_WINDOW];
-        let mut all_rows = 0;
-        for (run, Sequence { conversation, drafts, .. }) in runs.iter_mut().zip(sequences.iter_mut()) {
-            conversation.tokens.extend(drafts.worth_verifying(&self.cost).take(most_drafts));
+        for ((run, &rows), Sequence { conversation, drafts, .. }) in runs.iter_mut().zip(&*lengths).zip(&mut *sequences)
+        {
+            conversation.tokens.extend(drafts.worth_verifying(&self.cost).take(rows - 1));
             let Conversation { slot, held: start, .. } = *conversation;
-            let rows = conversation.tokens.len() - start;
             *run = Run { slot, tokens: &conversation.tokens, start, tentative: is_tentative(rows) };
-            all_rows += rows;
         }
-        let count = runs.iter().take_while(|run| !run.tokens.is_empty()).count();
-        model.forward(&runs[..count], 0..all_rows)?;
+        let all_rows = lengths.iter().sum();
+        model.forward(&runs[..lengths.len()], 0..all_rows)?;
         let verified = Instant::now();
 
         let (mut first, mut tokens) = (0, 0);

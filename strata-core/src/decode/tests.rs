@@ -266,3 +266,20 @@ fn windows_settle_within_a_few_percent_of_the_best_size() {
         assert!(speed(rows) > 0.95 * best, "chance {chance}, row cost {row_cost}: {rows} rows");
     }
 }
+
+#[test]
+fn only_many_streams_get_wide_windows_and_those_have_few_sizes() {
+    let rows = |parallel, spec| window_rows(&Settings { parallel, spec, ..Settings::default() });
+    assert_eq!([rows(1, 8), rows(8, 8), rows(16, 8), rows(32, 8), rows(32, 2), rows(32, 1)], [32, 32, 64, 128, 64, 32]);
+
+    let mut narrow = [4, 8, 1];
+    trim_to_step(&mut narrow);
+    assert_eq!(narrow, [4, 8, 1]);
+    strata_sim::fuzz(100, |random| {
+        let wished = Vec::from_iter((0..random.usize(9..=MAX_WINDOW)).map(|_| random.usize(1..=4)));
+        let mut runs = wished.clone();
+        trim_to_step(&mut runs);
+        let [before, after] = [&wished, &runs].map(|runs| runs.iter().sum::<usize>());
+        assert!((after <= MAX_WINDOW || after % WIDE_STEP == 0) && before - after < WIDE_STEP && !runs.contains(&0));
+    });
+}

@@ -5,6 +5,7 @@ use std::thread;
 
 use crate::backend::{Capacity, Footprint, PAGE};
 use crate::config::{Settings, Source};
+use crate::decode::window_rows;
 use crate::prefill::Cache;
 
 const MIB: u64 = 1 << 20;
@@ -92,7 +93,8 @@ impl Fitter {
             None if self.is_default("parallel") => one,
             None => settings.parallel * one,
         };
-        Capacity { slots: Cache::slots(settings, on_gpu), context, pages, ram: self.available }
+        let window_rows = window_rows(settings);
+        Capacity { slots: Cache::slots(settings, on_gpu), context, pages, window_rows, ram: self.available }
     }
 
     fn kv_bytes_in_ram(&self, &Need { footprint, context, on_gpu, .. }: &Need, settings: &Settings) -> u64 {

@@ -25,6 +25,7 @@ pub struct Headers {
 
 impl Headers {
     pub fn new(context: &Context, max_rows: usize) -> Result<Self> {
+        let max_rows = max_rows.max(context.capacity.window_rows);
         let (memory, places) = Mapped::new(&context.gpu, |cursor| {
             std::array::from_fn(|index| {
                 cursor.take::<u8>(header_bytes(if index == 0 { max_rows } else { WINDOW })).cast()
@@ -35,6 +36,7 @@ impl Headers {
 
     /// Notes a new pass, and tells whether it could be computed twice. `prefers_log` is for [`Recurrent::advance`].
     pub fn begin(&mut self, context: &Context, pass: &Pass, state: &mut Recurrent, prefers_log: bool) -> Result<bool> {
+        pass.check_rows(context.capacity.window_rows)?;
         self.runs.clear();
         let mut first_row = 0;
         for rows in pass.rows.chunk_by(|a, b| a.slot == b.slot) {

@@ -1,7 +1,7 @@
 //! Where in host memory the GPU finds a pass's header and embeddings.
 
 use super::Context;
-use super::args::{PassHeader, WINDOW};
+use super::args::PassHeader;
 use super::driver::Gpu;
 use super::mapped::Mapped;
 use super::micro_batch::MICRO_BATCHES;
@@ -26,6 +26,7 @@ impl InputBuffer {
 pub struct InputBuffers {
     window: InputBuffer,
     chunk: Option<InputBuffer>,
+    window_rows: usize,
     max_rows: usize,
 }
 
@@ -33,15 +34,17 @@ impl InputBuffers {
     /// A chunk's buffer is made now too, because the experts may take all the memory that is left to pin.
     pub fn new(context: &Context, max_rows: usize) -> Result<Self> {
         let Context { gpu, declared, .. } = context;
+        let window_rows = context.capacity.window_rows;
         let widest = declared.buffer_widths.iter().max().unwrap_or(&0);
-        let chunk = (max_rows > WINDOW).then(|| InputBuffer::new(gpu, declared.input_width * max_rows)).transpose()?;
-        Ok(Self { window: InputBuffer::new(gpu, 2 * WINDOW * widest)?, chunk, max_rows })
+        let chunk =
+            (max_rows > window_rows).then(|| InputBuffer::new(gpu, declared.input_width * max_rows)).transpose()?;
+        Ok(Self { window: InputBuffer::new(gpu, 2 * window_rows * widest)?, chunk, window_rows, max_rows })
     }
 
     pub fn inputs(&mut self, gpu: &Gpu, headers: [Ptr<PassHeader>; MICRO_BATCHES], pass: &Pass) -> Result<Inputs<'_>> {
         let rows = pass.rows.len();
         let floats = pass.embeddings.floats();
-        let buffer = if rows <= WINDOW {
+        let buffer = if rows <= self.window_rows {
             &self.window
         } else {
             let needed = (floats + pass.ngrams.floats()) / rows * self.max_rows;

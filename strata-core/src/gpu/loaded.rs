@@ -71,7 +71,7 @@ impl Loaded {
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
         let input_buffers = InputBuffers::new(context, max_rows)?;
         let headers = Headers::new(context, max_rows)?;
-        let summaries = Summaries::new(gpu)?;
+        let summaries = Summaries::new(gpu, context.capacity.window_rows)?;
         layout.logits.summaries = summaries.summaries;
         layout.shortlists = summaries.shortlists;
         stream.fill(fixed.address(), 0, fixed_bytes)?;

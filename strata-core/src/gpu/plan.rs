@@ -45,17 +45,18 @@ pub struct Layout {
 impl Layout {
     pub fn new(cursor: &mut Cursor, context: &Context, vocabulary: usize) -> Self {
         let slices = vocabulary.div_ceil(LOGIT_SLICE);
+        let rows = context.capacity.window_rows;
         Self {
             weights: DenseWeights::new(cursor, &context.declared).with_coarse_head(cursor, context),
             recurrent: Recurrent::new(cursor, context),
             cells: KvCache::new(cursor, context),
-            window: Workspace::new(cursor, context, WINDOW),
-            later: std::array::from_fn(|_| Workspace::new(cursor, context, MICRO_BATCH_ROWS)),
+            window: Workspace::for_window(cursor, context, rows),
+            later: std::array::from_fn(|_| Workspace::for_window(cursor, context, MICRO_BATCH_ROWS)),
             shortlists: Ptr::NULL,
             logits: SummaryArgs {
                 summaries: Ptr::NULL,
-                partials: cursor.take(WINDOW * slices),
-                logits: cursor.take(WINDOW * vocabulary),
+                partials: cursor.take(rows * slices),
+                logits: cursor.take(rows * vocabulary),
                 vocabulary: vocabulary as i32,
                 slices: slices as i32,
             },
@@ -72,7 +73,7 @@ pub struct PrefillWorkspace {
 
 impl PrefillWorkspace {
     pub fn new(cursor: &mut Cursor, context: &Context, rows: usize, streams_experts: bool) -> Self {
-        let workspace = Workspace::new(cursor, context, rows);
+        let workspace = Workspace::for_chunk(cursor, context, rows);
         let ring = streams_experts.then(|| Ring::new(cursor, &context.declared, rows));
         Self { rows, workspace, ring: ring.unwrap_or_default() }
     }
@@ -222,11 +223,12 @@ impl Plan {
 }
 
 /// The most RAM that a card needs beside the experts and the KV cache.
-fn working_ram(Context { declared, .. }: &Context, max_rows: usize, streams_experts: bool) -> usize {
+fn working_ram(Context { declared, capacity, .. }: &Context, max_rows: usize, streams_experts: bool) -> usize {
     let vectors: usize = declared.vectors.iter().map(Vec::len).sum();
-    let embeddings = (2 * WINDOW + max_rows) * declared.buffer_widths.iter().max().unwrap_or(&0);
+    let embeddings = (2 * capacity.window_rows + max_rows) * declared.buffer_widths.iter().max().unwrap_or(&0);
     let used = declared.most(|layer| layer.used);
-    let cpu_routes = MOST_CPU_ROUTES.min(max_rows * used) + (WINDOW + (MICRO_BATCHES - 1) * MICRO_BATCH_ROWS) * used;
+    let mailbox_rows = capacity.window_rows + (MICRO_BATCHES - 1) * MICRO_BATCH_ROWS;
+    let cpu_routes = MOST_CPU_ROUTES.min(max_rows * used) + mailbox_rows * used;
     let route_floats = declared.most(|layer| 3 * layer.layout().columns + 2 * layer.layout().width);
     let for_misses =
         size_of::<f32>() * cpu_routes * route_floats + STAGED_EXPERTS * declared.most(|layer| layer.layout().bytes);
@@ -246,7 +248,7 @@ impl Plan {
                 let room = on_card(gpu.index, || card::room(&gpu.gpu, context))?;
                 let card = self.slots.add_card(room, context.settings.expert_cache.unwrap_or(usize::MAX));
                 self.footprint.ram += 2 * StagingBuffers::bytes(&context.declared) as u64;
-                self.footprint.vram += card::vram_bytes(&context.declared, &self.slots, card) as u64;
+                self.footprint.vram += card::vram_bytes(context, &self.slots, card) as u64;
                 self.footprint.experts_in_vram += self.slots.residents_of(card).count();
             }
         }

@@ -1,6 +1,6 @@
 //! The summaries of a pass's logits, which kernels write to host memory.
 
-use super::args::{BEST_LOGITS, LogitSummary, RankedLogit, Shortlist, WINDOW};
+use super::args::{BEST_LOGITS, LogitSummary, RankedLogit, Shortlist};
 use super::driver::Gpu;
 use super::mapped::Mapped;
 use super::pointer::Ptr;
@@ -14,8 +14,8 @@ pub struct Summaries {
 }
 
 impl Summaries {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
-        let (memory, (summaries, shortlists)) = Mapped::new(gpu, |cursor| (cursor.take(WINDOW), cursor.take(WINDOW)))?;
+    pub fn new(gpu: &Gpu, rows: usize) -> Result<Self> {
+        let (memory, (summaries, shortlists)) = Mapped::new(gpu, |cursor| (cursor.take(rows), cursor.take(rows)))?;
         Ok(Self { memory, summaries, shortlists })
     }
 
@@ -39,7 +39,7 @@ impl Summaries {
     /// No pass runs while the summary lives.
     pub unsafe fn get(&self, output: usize) -> Summary<'_> {
         // SAFETY: the caller's promise.
-        let summary = &unsafe { self.memory.slice(self.summaries, WINDOW) }[output];
+        let summary = &unsafe { self.memory.slice(self.summaries.skip(output), 1) }[0];
         Summary {
             best: bytemuck::cast_slice(&summary.best[..summary.count as usize]),
             log_sum_exp: summary.log_sum_exp,

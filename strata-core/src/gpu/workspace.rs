@@ -89,8 +89,16 @@ pub fn header_bytes(rows: usize) -> usize {
 }
 
 impl Workspace {
-    pub fn new(cursor: &mut Cursor, context: &Context, rows: usize) -> Self {
-        let (declared, is_chunk) = (&context.declared, rows > WINDOW);
+    pub fn for_window(cursor: &mut Cursor, context: &Context, rows: usize) -> Self {
+        Self::new(cursor, context, rows, false)
+    }
+
+    pub fn for_chunk(cursor: &mut Cursor, context: &Context, rows: usize) -> Self {
+        Self::new(cursor, context, rows, true)
+    }
+
+    fn new(cursor: &mut Cursor, context: &Context, rows: usize, is_chunk: bool) -> Self {
+        let declared = &context.declared;
         let widest_buffer = declared.buffer_widths.iter().copied().max().unwrap_or(0);
         let widest_input = declared.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
         let (width, experts) =
@@ -119,7 +127,7 @@ impl Workspace {
         let dense = FfnScratch { out: shared_out, ..ffn(rows * widest_input, 0) };
         let ffn = [dense, ffn(outputs * declared.most(|layer| layer.layout().width), outputs * width)];
         let own = &mut if is_chunk { start } else { *cursor };
-        let attention = AttentionScratch::new(own, context, rows);
+        let attention = AttentionScratch::new(own, context, rows, is_chunk);
         cursor.pass(own);
 
         let own = &mut { start };
@@ -128,7 +136,8 @@ impl Workspace {
         let weights: usize = declared.matrices.iter().map(|matrix| matrix.count * matrix.columns).sum();
 
         let logits = |count: usize| if is_chunk { count } else { count.next_multiple_of(TILE) * ROUTER_SLICES };
-        let places = cursor.take(outputs.min(WINDOW * MAX_USED).max(experts) + 1);
+        let places = cursor.take(experts + 1);
+        let sources = cursor.take(outputs);
         Self {
             buffers: declared.buffer_widths.iter().map(|width| cursor.take(rows * width)).collect(),
             pass: PassView { header: header.cast(), rows: header.skip(header_bytes(0)).cast() },
@@ -141,6 +150,7 @@ impl Workspace {
             routing: Routing {
                 choices: cursor.take(outputs),
                 groups: cursor.take(outputs),
+                sources,
                 places,
                 transfers: cursor.take(outputs.min(experts)),
                 fetches: cursor.take(1),
@@ -150,7 +160,7 @@ impl Workspace {
                 first_outputs: cursor.take(experts + 1),
                 first_tiles: cursor.take(experts + 1),
                 places,
-                sources: cursor.take(outputs),
+                sources: sources.cast(),
             },
             expert_counts: cursor.take(experts),
             delta,
@@ -183,9 +193,9 @@ fn take_delta_scratch(cursor: &mut Cursor, declared: &Declared, rows: usize) -> 
 }
 
 impl AttentionScratch {
-    fn new(cursor: &mut Cursor, context: &Context, rows: usize) -> Self {
+    fn new(cursor: &mut Cursor, context: &Context, rows: usize, is_chunk: bool) -> Self {
         let (declared, positions) = (&context.declared, context.capacity.context);
-        let lines = resident_positions(context).filter(|_| rows > WINDOW).map(|_| {
+        let lines = resident_positions(context).filter(|_| is_chunk).map(|_| {
             let widest = declared.attention_shapes().map(|shape| kv_bytes(context, &shape)).max().unwrap_or(0);
             KvLines {
                 tags: cursor.take(positions),
@@ -197,8 +207,7 @@ impl AttentionScratch {
         // A chunk has rows enough to fill the GPU without splitting their positions.
         let wide_heads = declared.attention_shapes().filter(|shape| shape.is_wide()).map(|shape| shape.heads).max();
         let most_splits = wide_heads.map_or(ATTEND_SPLITS, |heads| (WIDE_PARTIALS / heads).clamp(2, ATTEND_SPLITS));
-        let splits = if rows <= WINDOW { most_splits } else { 1 };
-        let is_chunk = rows > WINDOW;
+        let splits = if is_chunk { 1 } else { most_splits };
         let rows = rows.min(ATTENDING_ROWS);
         let (mut partials, mut max_blocks, mut chosen) = (0, 0, 0);
         for shape in declared.attention_shapes() {

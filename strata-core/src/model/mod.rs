@@ -178,7 +178,7 @@ impl Model {
     /// Takes the runs' new tokens through the target as one pass. `outputs` counts rows over all runs.
     pub fn forward(&mut self, runs: &[Run], outputs: Range<usize>) -> Result<()> {
         self.select(runs)?;
-        self.is_chunk = self.rows.len() > MAX_WINDOW;
+        self.is_chunk = self.has_long_run();
         self.is_short_prompt = false;
         self.run(Stage::Target, 0..self.layers(), outputs, None)
     }
@@ -197,6 +197,11 @@ impl Model {
         self.is_chunk = true;
         self.is_short_prompt = is_short_prompt;
         self.run(Stage::Target, layers, outputs, cancelled)
+    }
+
+    /// Whether a conversation has more rows than it may in a window.
+    fn has_long_run(&self) -> bool {
+        self.rows.chunk_by(|a, b| a.slot == b.slot).any(|run| run.len() > MAX_WINDOW)
     }
 
     /// Sets the rows of the next target pass, and their inputs.
@@ -241,7 +246,7 @@ impl Model {
     pub fn draft(&mut self, stage: Stage, rows: &[(Row, u32)], outputs: Range<usize>) -> Result<()> {
         self.rows.clear();
         self.rows.extend(rows.iter().map(|&(row, _)| row));
-        self.is_chunk = rows.len() > MAX_WINDOW;
+        self.is_chunk = self.has_long_run();
         let embeddings = self.draft_embeddings.as_mut().unwrap_or(&mut self.bound.embeddings);
         embeddings.select(rows.iter().map(|&(_, token)| token as usize))?;
         self.run(stage, 0..0, outputs, None)
@@ -257,7 +262,7 @@ impl Model {
     ) -> Result<()> {
         let count = self.rows.len();
         ensure!(
-            (1..=self.backend.max_rows()).contains(&count) && outputs.len() <= MAX_WINDOW && outputs.end <= count,
+            count > 0 && (!self.is_chunk || count <= self.backend.max_rows()) && outputs.end <= count,
             Internal,
             "a pass cannot have {count} rows and the outputs {outputs:?}"
         );

@@ -8,8 +8,8 @@ mod unbound;
 use std::path::{Path, PathBuf};
 
 use super::*;
-use crate::backend::{Capacity, Norm, PAGE};
-use crate::config::{BackendChoice, Settings};
+use crate::backend::{Capacity, Norm, PAGE, WIDEST_WINDOW};
+use crate::config::{BackendChoice, Prefill, Settings};
 use crate::cpu::{Compute, CpuLoader};
 use crate::gpu::GpuLoader;
 use crate::gpu::driver::testing::gpus;
@@ -69,7 +69,10 @@ fn expected(name: &str, file: &str) -> Vec<f32> {
 type Unloaded = Model<Box<dyn Loader>>;
 
 pub fn declare_within(settings: &Settings, context: usize, model: &Path, draft: Option<&Path>) -> Result<Unloaded> {
-    let capacity = Capacity::new(2, context);
+    declare_for(settings, Capacity::new(2, context), model, draft)
+}
+
+fn declare_for(settings: &Settings, capacity: Capacity, model: &Path, draft: Option<&Path>) -> Result<Unloaded> {
     let log = Log::default();
     let backend: Box<dyn Loader> = match settings.backend {
         BackendChoice::Cpu => Box::new(CpuLoader::new(settings, capacity, &log)?),
@@ -200,6 +203,40 @@ fn conversations_in_one_window_do_not_meet() {
             model.backend().commit(0, 3);
         }
         assert_close(&together.concat(), &alone.concat(), 0.0, (name, settings.backend));
+    });
+}
+
+#[test]
+fn a_row_of_the_widest_window_has_the_bits_that_it_has_alone() {
+    const RUN: usize = WIDEST_WINDOW / MAX_WINDOW;
+    let capacity = Capacity { window_rows: WIDEST_WINDOW, ..Capacity::new(MAX_WINDOW, PAGE) };
+    on_every_backend(&FIXTURES[..1], |settings, name| {
+        // The least chunk is narrower than this window, and both the CPU and PCIe take misses.
+        let settings = Settings { prefill: Prefill::Fixed(40), pcie_frac: Some(0.5), ..settings.clone() };
+        let model = declare_for(&settings, capacity, &fixture(name, "model.gguf"), None).unwrap();
+        let mut model = model.load(&|_, _| Ok(())).unwrap();
+        let tokens = tokens(name);
+        // The logits of the target and of the draft head.
+        let mut read_together = |slots: Range<usize>| {
+            let text = |slot: usize| &tokens[slot % 3..];
+            let run = |slot| Run { slot, tokens: &text(slot)[..RUN], start: 0, tentative: true };
+            let rows = RUN * slots.len();
+            let [mut target, mut draft] = [const { Vec::new() }; 2];
+            model.forward(&Vec::from_iter(slots.clone().map(run)), 0..rows).unwrap();
+            append_logits(&mut model, rows, &mut target);
+            let draft_row = |source| {
+                let (slot, position) = (slots.start + source / RUN, source % RUN);
+                (Row { slot, position, tentative: false, source }, text(slot)[position + 1])
+            };
+            model.draft(Stage::Draft, &Vec::from_iter((0..rows).map(draft_row)), 0..rows).unwrap();
+            append_logits(&mut model, rows, &mut draft);
+            [target, draft]
+        };
+        let alone = [0, 1, 2].map(|slot| read_together(slot..slot + 1));
+        for (stage, together) in read_together(0..MAX_WINDOW).iter().enumerate() {
+            let expected = Vec::from_iter((0..MAX_WINDOW).flat_map(|slot| &alone[slot % 3][stage]).copied());
+            assert_close(together, &expected, 0.0, (stage, settings.backend));
+        }
     });
 }
 

@@ -143,6 +143,14 @@ fn a_context_that_vram_cannot_hold_lies_in_ram() {
 }
 
 #[test]
+fn thirty_two_streams_get_drafts() {
+    let requests = Vec::from_iter((0..32).map(|seed| dictated(&tokens(seed, 3), &"012".repeat(5))));
+    let together = ask_together(&mut Machine::cpu().qwen4("parallel=32"), &requests);
+    assert_eq!(together.answers, ask_each_alone(&Machine::cpu(), "spec=1", &requests));
+    assert!(together.answers.iter().any(|answer| answer.done.timings.drafts_accepted > 0));
+}
+
+#[test]
 fn a_sampled_answer_under_a_grammar_ignores_drafts_and_company() {
     let requests = [1, 2, 3, 4].map(|seed| {
         // The grammar forces a stretch that drafts can copy, and then leaves a choice, where they may be wrong.

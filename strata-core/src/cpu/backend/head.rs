@@ -1,7 +1,7 @@
 //! The logits of the last pass, and their summaries.
 
 use crate::Result;
-use crate::backend::{CANDIDATES, Candidate, Head, MAX_WINDOW, Summary};
+use crate::backend::{CANDIDATES, Candidate, Head, Summary};
 use crate::cpu::Compute;
 use crate::cpu::lanes::Simd;
 use crate::cpu::matmul::Packed;
@@ -23,9 +23,9 @@ pub struct Logits {
 }
 
 impl Logits {
-    pub fn new(vocabulary: usize) -> Result<Self> {
-        let summaries = vec![([Candidate::default(); CANDIDATES], 0.0); MAX_WINDOW];
-        Ok(Self { vocabulary, values: Pages::new(MAX_WINDOW * vocabulary)?, summaries })
+    pub fn new(vocabulary: usize, rows: usize) -> Result<Self> {
+        let summaries = vec![([Candidate::default(); CANDIDATES], 0.0); rows];
+        Ok(Self { vocabulary, values: Pages::new(rows * vocabulary)?, summaries })
     }
 
     pub fn compute(&mut self, compute: &mut Compute, matrix: Packed, x: &[f32], head: &Head) -> Result<&[f32]> {

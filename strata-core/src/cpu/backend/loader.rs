@@ -40,7 +40,7 @@ impl CpuLoader {
             capacity,
             settings: settings.clone(),
             log: log.clone(),
-            max_rows: rows.min(capacity.slots * capacity.context).max(MAX_WINDOW),
+            max_rows: rows.min(capacity.slots * capacity.context).max(capacity.window_rows),
             declared: Declared::default(),
         })
     }
@@ -92,7 +92,8 @@ impl CpuLoader {
         let staging = declared.most(|layer| layer.layout().bytes * STAGED_EXPERTS.min(layer.sources.len()));
         // An expert's place in the files is listed in the declarations, in its RAM tier, and for the load.
         let lists = 3 * size_of::<ExpertRows>() * declared.expert_count();
-        size_of::<f32>() * ((self.max_rows + MAX_WINDOW) * row + MAX_WINDOW * vocabulary + rankings) + staging + lists
+        let window = self.capacity.window_rows;
+        size_of::<f32>() * ((self.max_rows + window) * row + window * vocabulary + rankings) + staging + lists
     }
 
     /// The layout of the conversations, without their memory.
@@ -121,9 +122,9 @@ impl CpuLoader {
         let mut ram = expert_layers.into_iter().enumerate().map(tier).collect::<Result<Vec<_>>>()?;
         Ok(CpuBackend {
             buffers: Buffers::new(&buffer_widths, self.max_rows)?,
-            spare_buffers: Buffers::new(&buffer_widths, MAX_WINDOW)?,
+            spare_buffers: Buffers::new(&buffer_widths, self.capacity.window_rows)?,
             paused: None,
-            logits: Logits::new(vocabulary)?,
+            logits: Logits::new(vocabulary, self.capacity.window_rows)?,
             weights: Weights::load(&matrices, vectors, &mut ram, &mut self.compute.pool, progress)?,
             compute: self.compute,
             capacity: self.capacity,

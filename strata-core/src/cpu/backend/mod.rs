@@ -72,6 +72,7 @@ impl Backend for CpuBackend {
         let Capacity { slots, context, .. } = self.capacity;
         let fits = pass.rows.iter().all(|row| row.slot < slots && row.position < context);
         ensure!(fits, Internal, "a row lies outside the {slots} conversations of {context} positions");
+        pass.check_rows(self.capacity.window_rows)?;
         pass.runs().try_for_each(|(slot, positions)| self.memories.require(slot, positions))?;
         self.workspace.begin(pass);
         self.watch.begin(pass);

@@ -12,7 +12,7 @@ use crate::backend::{Declared, ExpertLayer};
 use crate::error::ensure;
 use crate::experts::{FileTier, Load, RamTier, VramTier};
 use crate::gpu::Context;
-use crate::gpu::args::{Activations, ExpertGroup, FfnPart, Mailbox, QuantiseArgs, RepeatArgs, Routing, WINDOW};
+use crate::gpu::args::{Activations, ExpertGroup, FfnPart, Mailbox, QuantiseArgs, RepeatArgs, Routing};
 use crate::gpu::driver::{DeviceMemory, Event, Gpu};
 use crate::gpu::expert_gpu::{ExpertGpu, on_card};
 use crate::gpu::feed_forward::{FfnLauncher, Jobs};
@@ -23,17 +23,17 @@ use crate::gpu::weights::DenseWeights;
 use crate::pool::Pool;
 
 /// The VRAM that is free now for experts on a card.
-pub fn room(gpu: &Gpu, Context { declared, settings, .. }: &Context) -> Result<usize> {
+pub fn room(gpu: &Gpu, context @ Context { declared, settings, .. }: &Context) -> Result<usize> {
     declared.check(gpu.device())?;
     let free = gpu.free_bytes()?;
-    let taken = Cursor::measure(|cursor| Scratch::new(cursor, declared)) + (settings.vram_reserve_mib << 20);
+    let taken = Cursor::measure(|cursor| Scratch::new(cursor, context)) + (settings.vram_reserve_mib << 20);
     ensure!(taken <= free, OutOfMemory, "its {} MiB of free VRAM do not cover vram_reserve_mib", free >> 20);
     Ok(free - taken)
 }
 
-pub fn vram_bytes(declared: &Declared, vram: &VramTier, card: usize) -> usize {
+pub fn vram_bytes(context @ Context { declared, .. }: &Context, vram: &VramTier, card: usize) -> usize {
     let slots: usize = vram.residents_of(card).map(|load| declared.expert_layers[load.layer].layout().bytes).sum();
-    Cursor::measure(|cursor| Scratch::new(cursor, declared)) + slots
+    Cursor::measure(|cursor| Scratch::new(cursor, context)) + slots
 }
 
 /// What is in the card's VRAM before the slots. The host serves one turn at a time, so micro-batches share it.
@@ -45,12 +45,12 @@ struct Scratch {
 }
 
 impl Scratch {
-    fn new(cursor: &mut Cursor, declared: &Declared) -> Self {
+    fn new(cursor: &mut Cursor, Context { declared, capacity, .. }: &Context) -> Self {
         let mut take =
             |values| Activations { values: cursor.take(values), ..Activations::quantised(cursor, values, false) };
         Self {
-            x: take(WINDOW * declared.most(|layer| layer.layout().columns)),
-            hidden: take(WINDOW * declared.most(|layer| layer.used * layer.layout().width)),
+            x: take(capacity.window_rows * declared.most(|layer| layer.layout().columns)),
+            hidden: take(capacity.window_rows * declared.most(|layer| layer.used * layer.layout().width)),
             weights: DenseWeights::new(cursor, &Declared::default()),
         }
     }
@@ -78,11 +78,11 @@ impl ExpertCard {
         let own = &context.expert_gpus[card - 1];
         let gpu = &own.gpu;
         on_card(own.index, || {
-            let memory = DeviceMemory::new(gpu, vram_bytes(declared, vram, card))?;
+            let memory = DeviceMemory::new(gpu, vram_bytes(context, vram, card))?;
             let mut cursor = Cursor::at(memory.address());
-            let scratch = Scratch::new(&mut cursor, declared);
+            let scratch = Scratch::new(&mut cursor, context);
             scratch.weights.upload_codebooks(&own.copies)?;
-            let most_groups = WINDOW * declared.most(|layer| layer.used);
+            let most_groups = context.capacity.window_rows * declared.most(|layer| layer.used);
             let (tables, routing) = Mapped::new(gpu, |cursor| Routing {
                 groups: cursor.take(most_groups),
                 places: cursor.take(most_groups),
@@ -178,7 +178,8 @@ impl ExpertCard {
                 let args = RepeatArgs { out: x.values, from: mailbox.inputs, width, from_width: width, gap: 0 };
                 kernels.repeat.launch(stream, Grid::over(width as usize / 4, rows), &args)?;
             }
-            let launcher = FfnLauncher { device: gpu.device(), kernels, stream, routing: self.routing, rows };
+            let routing = Routing { sources: mailbox.sources, ..self.routing };
+            let launcher = FfnLauncher { device: gpu.device(), kernels, stream, routing, rows };
             launcher.expert_ffns(Jobs { dense: None, routed: Some((part, self.groups)) }, None, x)?;
             stream.flush()
         })

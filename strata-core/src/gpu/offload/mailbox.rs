@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use crate::Result;
 use crate::error::ensure;
 use crate::gpu::Context;
-use crate::gpu::args::{ExpertGroup, Fetches, Flag, Mailbox, Placement, WINDOW};
+use crate::gpu::args::{ExpertGroup, Fetches, Flag, Mailbox, Placement};
 use crate::gpu::mapped::Mapped;
 use crate::gpu::micro_batch::{MICRO_BATCH_ROWS, MICRO_BATCHES};
 use crate::gpu::pointer::{Cursor, Ptr};
@@ -50,10 +50,11 @@ impl Mailboxes {
         let timeout = Duration::from_millis(context.settings.gpu_timeout_ms as u64);
         let timeout = if context.gpu.device().has_watchdog { timeout.min(WATCHDOG_LIMIT) } else { timeout };
         let take = |cursor: &mut Cursor, rows: usize| Mailbox {
-            groups: cursor.take(WINDOW * used + 1),
-            input_sent: cursor.take(WINDOW),
+            groups: cursor.take(rows * used + 1),
+            sources: cursor.take(rows * used),
+            input_sent: cursor.take(rows + 1),
             inputs: cursor.take(rows * width),
-            placements: cursor.take(WINDOW * used + 1),
+            placements: cursor.take(rows * used + 1),
             slots,
             computed: cursor.take(1),
             outputs: cursor.take(rows * used * width),
@@ -100,12 +101,17 @@ impl Mailboxes {
         (0..).step_by(4).zip(words).for_each(|(offset, word)| self.word(entry, offset).store(word, Ordering::Release));
     }
 
-    /// Tells whether the rows' inputs have come.
+    /// Tells whether the rows' inputs and the outputs' sources have come.
     pub fn await_inputs(&self, context: &Context, turn: Turn) -> Result<bool> {
         let flags = self.each[turn.micro_batch].input_sent;
         self.wait(context, || {
-            Ok((0..turn.rows).all(|row| self.has_come(flags.skip(row), offset_of!(Flag, sequence), turn)))
+            Ok((0..=turn.rows).all(|row| self.has_come(flags.skip(row), offset_of!(Flag, sequence), turn)))
         })
+    }
+
+    /// The row that an output is for, once the inputs have come.
+    pub fn source(&self, micro_batch: usize, output: usize) -> usize {
+        self.word(self.each[micro_batch].sources.skip(output), 0).load(Ordering::Relaxed) as usize
     }
 
     pub fn announce_outputs(&self, turn: Turn) {

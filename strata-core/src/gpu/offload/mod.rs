@@ -23,7 +23,6 @@ pub use self::staging::StagingBuffers;
 pub use self::window::RunningWindow;
 use self::window::WindowScratch;
 use super::Context;
-use super::args::WINDOW;
 use super::driver::{Address, DeviceMemory, Event, HostMemory};
 use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
@@ -84,7 +83,8 @@ impl ExpertOffload {
 
         // Windows and WSL pin little memory, so what must be pinned comes before the experts.
         let is_lossy = can_miss && (settings.route_resident > 0.0 || settings.route_tail_skip > 0);
-        let mailboxes = Mailboxes::new(context, if can_miss { WINDOW } else { 0 }, Ptr::at(region.address()))?;
+        let window_rows = if can_miss { context.capacity.window_rows } else { 0 };
+        let mailboxes = Mailboxes::new(context, window_rows, Ptr::at(region.address()))?;
         let streamer = PrefillStreamer::new(context, if can_miss { max_rows } else { 0 })?;
         let (mapped, cached) = Mapped::new(gpu, |cursor| {
             let lossy_layers = declared.expert_layers.iter().filter(|_| is_lossy);

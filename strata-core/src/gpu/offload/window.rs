@@ -147,7 +147,7 @@ impl ExpertOffload {
         let routes = &mut routes[turn.micro_batch];
         routes.clear();
         routed.clear();
-        routed.extend(groups.iter().map(|group| Routed { expert: group.expert, rows: group.rows.count_ones() }));
+        routed.extend(groups.iter().map(|group| Routed { expert: group.expert, rows: group.rows }));
         places.resize(routed.len(), Place::Cpu);
         // An APU has no PCIe to cross: it reads an expert where it lies.
         let in_place = context.gpu.device().integrated;
@@ -165,9 +165,9 @@ impl ExpertOffload {
                     (Ptr::NULL, 0)
                 }
                 Place::Cpu => {
-                    let inputs = (0..turn.rows).filter(|row| group.rows >> row & 1 == 1);
-                    let pairs = inputs.zip(group.first_output as usize..);
-                    routes.extend(pairs.map(|(input, output)| Route { expert, input, output }));
+                    // Each one's row comes with the inputs.
+                    let outputs = (group.first_output as usize..).take(group.rows as usize);
+                    routes.extend(outputs.map(|output| Route { expert, input: 0, output }));
                     (Ptr::NULL, 0)
                 }
             };
@@ -239,7 +239,8 @@ impl ExpertOffload {
         Turn { micro_batch, layer, rows, .. }: Turn,
         attend: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let routes = std::mem::take(&mut self.scratch.routes[micro_batch]);
+        let mut routes = std::mem::take(&mut self.scratch.routes[micro_batch]);
+        routes.iter_mut().for_each(|route| route.input = self.mailboxes.source(micro_batch, route.output));
         let outputs = routes.iter().map(|route| route.output + 1).max().unwrap_or(0);
         let width = self.store.ram[layer].layout.columns;
         let memory = &self.mailboxes.memory;

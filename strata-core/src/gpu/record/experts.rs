@@ -13,8 +13,10 @@ use crate::gpu::matmul::MatmulBlock;
 use crate::gpu::offload::{ChunkLayer, Turn};
 use crate::gpu::pointer::Ptr;
 
-/// The most shared memory that a block's routers take together.
-const ROUTERS_BYTES: usize = 32 << 10;
+/// The most shared memory that the block which routes a window takes, unless one router needs more.
+const ROUTING_BYTES: usize = 48 << 10;
+/// The size of a `Vote` in `kernels/route.cu`.
+const VOTE_BYTES: usize = 8;
 
 /// The shared memory of a warp that routes a row.
 fn router_bytes(moe: &Moe) -> usize {
@@ -137,9 +139,9 @@ impl Recorder<'_> {
     fn route(&self, moe_args: &MoeArgs, moe: &Moe, shared: Option<FfnPart>, waits: bool) -> Result<()> {
         let experts = moe.experts.count;
         let router_bytes = router_bytes(moe) + experts.next_multiple_of(4) * size_of::<f32>();
-        let routers = self.rows.min(PROJECT_THREADS / 32).min(ROUTERS_BYTES / router_bytes);
-        let mut bytes =
-            self.rows * moe.router.used * size_of::<Choice>() + 2 * experts * size_of::<u32>() + routers * router_bytes;
+        let tables = (self.rows * moe.router.used).next_multiple_of(2) * VOTE_BYTES + 2 * experts * size_of::<u32>();
+        let routers = ((ROUTING_BYTES - tables) / router_bytes).clamp(1, self.rows.min(PROJECT_THREADS / 32));
+        let mut bytes = tables + routers * router_bytes;
         let mut args = RouteArgs {
             moe: *moe_args,
             bias: self.layout.weights.optional(moe.router.logits.bias),
