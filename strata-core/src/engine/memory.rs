@@ -7,6 +7,7 @@ use crate::backend::{Capacity, Footprint, PAGE};
 use crate::config::{Settings, Source};
 use crate::decode::window_rows;
 use crate::prefill::Cache;
+use crate::text::TOKEN_CACHE_BYTES;
 
 const MIB: u64 = 1 << 20;
 const GIB: f64 = (1 << 30) as f64;
@@ -62,7 +63,8 @@ impl Need {
 
     pub fn total(&self, settings: &Settings) -> u64 {
         let threads = settings.threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
-        let process = PROCESS_BYTES + threads as u64 * THREAD_BYTES + VOCABULARY_COPIES * self.key_bytes;
+        let tokenizer = VOCABULARY_COPIES * self.key_bytes + TOKEN_CACHE_BYTES as u64;
+        let process = PROCESS_BYTES + threads as u64 * THREAD_BYTES + tokenizer;
         let parts = [self.footprint.ram, self.cache_bytes(settings), self.request_bytes(settings), process];
         parts.into_iter().fold(0, u64::saturating_add)
     }

@@ -11,7 +11,7 @@ use super::stream::Channel;
 use super::{Engine, Inner, Request, Stream, demand};
 use crate::Result;
 use crate::decode::Sampler;
-use crate::text::{Cancellation, Chat, Prompt, Reply};
+use crate::text::{Cancellation, Chat, Prompt, Reply, ScopeId};
 
 /// An answer without `max_tokens` reserves RAM for this many tokens at first, and more as it goes.
 const EXPECTED_TOKENS: usize = 32_768;
@@ -60,7 +60,8 @@ impl Engine {
         thread.queue.check_capacity()?;
         let rules = demand::rules(&source, request, plan.vocabulary);
         reservation.grow_to(rules + demand::rendering(&source, request, (plan.context + 1) * longest_token))?;
-        let (prompt, reply, echo) = self.prepare(source, request, cancellation)?;
+        let scope = self.salted_scope(request.cache_salt.as_deref());
+        let (prompt, reply, echo) = self.prepare(source, request, scope.id(), cancellation)?;
         cancellation.check()?;
         self.check_prompt(&prompt, usize::from(request.max_tokens != Some(0)))?;
 
@@ -76,7 +77,6 @@ impl Engine {
         let mut answer =
             Answer::new(request, language.clone(), sampler, reply, context_left, channel.clone(), reservation);
         answer.echo = echo;
-        let scope = self.salted_scope(request.cache_salt.as_deref());
         self.enqueue(scope, prompt, Task::Answer(Box::new(answer)))?;
         Ok(Stream::new(channel, self.clone()))
     }
@@ -86,18 +86,20 @@ impl Engine {
         &self,
         source: Source,
         request: &Request,
+        scope: &ScopeId,
         cancellation: &Cancellation,
     ) -> Result<(Vec<u32>, Reply, String)> {
         let rules = request.rules();
         let (tokens, echo) = match source {
             Source::Chat(conversation) => {
                 let chat = Chat { context: Some(self.plan().context), ..self.info().chat(request, conversation) };
-                let (tokens, reply) = self.language().chat_until(&chat, &rules, None, cancellation)?;
+                let (tokens, reply) = self.language().chat_until(&chat, &rules, Some(scope), cancellation)?;
                 return Ok((tokens, reply, if request.echo { chat.prefill()? } else { String::new() }));
             }
-            Source::Text(text) => {
-                (self.tokenizer().encode_prompt_until(text, None, cancellation)?, request.echo.then(|| text.to_owned()))
-            }
+            Source::Text(text) => (
+                self.tokenizer().encode_prompt_until(text, Some(scope), cancellation)?,
+                request.echo.then(|| text.to_owned()),
+            ),
             Source::Tokens(tokens) if request.echo => {
                 self.check_prompt(tokens, 0)?;
                 (tokens.into(), Some(self.tokenizer().decode(tokens, true)?))

@@ -20,7 +20,6 @@ impl Scope {
     }
 
     /// What other caches tell the scope by.
-    #[allow(dead_code)]
     pub(crate) fn id(&self) -> &[u8; 32] {
         &self.0
     }

@@ -24,7 +24,7 @@ use grammar::{Grammar, GrammarCompiler};
 use reply::Parser;
 pub use reply::{Part, Reply};
 use stack::with_large_stack;
-pub use tokenizer::{ScopeId, Tokenizer};
+pub use tokenizer::{ScopeId, TOKEN_CACHE_BYTES, Tokenizer};
 use tools::Signature;
 
 use crate::Result;

@@ -86,6 +86,7 @@ mod tests {
     use crate::chat::{Message, Role};
     use crate::text::Chat;
     use crate::text::testing::{PLAIN_TEMPLATE, XML_TEMPLATE, keys, load, sentence_piece_keys};
+    use crate::{Config, Engine, Input, Request};
 
     /// Whether text number `text` had to be encoded, into this many tokens.
     fn misses(cache: &TokenCache, scope: u8, text: usize, count: usize, finishes: bool) -> bool {
@@ -119,6 +120,22 @@ mod tests {
             assert!(held <= TOKEN_CACHE_BYTES);
         }
         assert!(misses(&cache, 0, 2, 1 << 18, true));
+    }
+
+    #[test]
+    fn an_engine_keeps_a_prompts_tokens_once_for_each_salt() {
+        let model = strata_sim::repository().join("fixtures/qwen3-tiny/model.gguf");
+        let mut config = Config::new();
+        for (key, value) in [("model", model.to_str().unwrap()), ("backend", "cpu"), ("max_context", "64")] {
+            config.set(key, value).unwrap();
+        }
+        let engine = Engine::open(&config).unwrap();
+        let entries = ["a", "a", "b"].map(|salt| {
+            let request = Request::new(Input::Text("long enough to be kept".into()));
+            engine.submit(&Request { cache_salt: Some(salt.into()), ..request }).unwrap();
+            engine.tokenizer().cache.lock().recent.len()
+        });
+        assert_eq!(entries, [1, 1, 2]);
     }
 
     #[test]

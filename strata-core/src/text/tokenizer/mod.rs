@@ -14,8 +14,8 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
-pub use cache::ScopeId;
 use cache::TokenCache;
+pub use cache::{ScopeId, TOKEN_CACHE_BYTES};
 pub(super) use markers::Markers;
 use model::Model;
 #[cfg(test)]
