@@ -166,6 +166,8 @@ settings! {
     kv: KvChoice = "auto", KV, Lossy;
     /// Positions in a conversation, prompt and answer together. `auto` is the model's own limit, up to 32,768.
     max_context: Option<usize> = "auto", Auto(Whole(1..=16_777_216)), Same, for_model;
+    /// Stretches the model's context this many times, with YaRN. It changes the answers to short prompts too.
+    yarn_factor: f32 = "1", Real(1.0..=64.0), Lossy, for_model;
     /// How many positions of the KV cache VRAM holds, while pinned RAM holds all of it. 0 keeps all of it in VRAM alone.
     /// Left alone, it is raised for a `max_context` that VRAM cannot hold.
     kv_resident: usize = "0", Whole(0..=16_777_216), Same;

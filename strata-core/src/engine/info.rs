@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::request::Source;
-use super::{Request, plan};
+use super::{Request, plan, yarn};
 use crate::chat::{Conversation, Message, Role};
 use crate::config::{Pooling, Settings};
 use crate::decode::Sampling;
@@ -81,6 +81,7 @@ impl ModelInfo {
     pub fn open(config: &Config) -> Result<Self> {
         let settings = config.resolve()?;
         let mut gguf = Gguf::open(plan::model_path(&settings)?)?;
+        yarn::apply(&mut gguf, &settings)?;
         let template = choose_template(&mut gguf, config, &settings)?;
         Self::new(&gguf, template, &settings)
     }

@@ -26,6 +26,7 @@ mod self_check;
 mod stream;
 mod tune;
 mod worker;
+mod yarn;
 
 pub use activity::Activity;
 pub use device::Device;

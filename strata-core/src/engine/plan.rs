@@ -3,9 +3,9 @@
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 
-use super::cards;
 use super::lora::Adapters;
 use super::memory::{Fitter, Need};
+use super::{cards, yarn};
 use crate::backend::{Loader, Progress};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuLoader;
@@ -29,7 +29,7 @@ pub struct Plan {
     pub vocabulary: usize,
     /// Positions in a conversation.
     pub context: usize,
-    /// Positions that the model was trained for.
+    /// Positions that the model was trained for, times `yarn_factor`.
     pub trained_context: usize,
     /// Conversations that are answered at once.
     pub parallel: usize,
@@ -93,7 +93,9 @@ impl Files {
         mistakes::check_is_model(&model)?;
         let draft = settings.mtp.as_deref().filter(|_| settings.spec > 1).map(Gguf::open).transpose();
         let adapters = Adapters::open(settings, &mut model)?;
-        Ok(Self { model, draft: draft.map_err(|error| error.about("mtp"))?, adapters })
+        let mut draft = draft.map_err(|error| error.about("mtp"))?;
+        [&mut model].into_iter().chain(&mut draft).try_for_each(|file| yarn::apply(file, settings))?;
+        Ok(Self { model, draft, adapters })
     }
 
     /// Tells these weights from others.
@@ -151,7 +153,8 @@ impl<'a> Planner<'a> {
         let trained_context = count("context_length")?;
         if let Some(context) = settings.max_context.filter(|&context| (1..context).contains(&trained_context)) {
             log.warn(format_args!(
-                "max_context is {context}, but the model was trained for {trained_context} positions"
+                "max_context is {context}, but the model was trained for {trained_context} positions; yarn_factor \
+                 stretches those"
             ));
         }
         // A file without layers gets its error as it is declared.

@@ -26,6 +26,7 @@ const IRRELEVANT: &[&str] = &[
     "conversation_dir_mib",
     "lora",
     "lora_scale",
+    "yarn_factor",
 ];
 
 /// What any conversation must fit to be restored.
