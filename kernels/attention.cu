@@ -23,13 +23,20 @@ DEVICE u32 widen(u32 bytes, int pair, u32 scales) {
                            scales);
 }
 
+// The same for the low four bits of each half of a word.
+DEVICE u32 widen_nibbles(u32 codes, u32 scales) {
+    return multiply_halves(subtract_halves((codes & 0x000f000f) | 0x64006400, 0x64086408), scales);
+}
+
 // Eight values of a record, as they are loaded and then as four pairs of halves.
-template <bool Int8> struct Eight {
+template <int Bits> struct Eight {
     Words4 words = {};
 
     DEVICE void load(const u8* record, int first, int width) {
         if (first >= width) return;
-        if constexpr (Int8) {
+        if constexpr (Bits == 4) {
+            words = {{((const u32*)record)[first / 8], 0, ((const u16*)(record + width / 2))[first / 32]}};
+        } else if constexpr (Bits == 8) {
             u64 bytes = *(const u64*)(record + first);
             words = {{(u32)bytes, (u32)(bytes >> 32), ((const u16*)(record + width))[first / 64]}};
         } else {
@@ -37,7 +44,10 @@ template <bool Int8> struct Eight {
         }
     }
 
-    DEVICE u32 pair(int i) const { return Int8 ? widen(words.w[i / 2], i % 2, words.w[2] * 0x10001) : words.w[i]; }
+    DEVICE u32 pair(int i) const {
+        if constexpr (Bits == 4) return widen_nibbles(words.w[0] >> nibble_shift(2 * i), words.w[2] * 0x10001);
+        return Bits == 8 ? widen(words.w[i / 2], i % 2, words.w[2] * 0x10001) : words.w[i];
+    }
 };
 
 // Steps take turns with two sets of scores and records, so that each needs one barrier.
@@ -48,7 +58,7 @@ template <int ScoredWidth> struct Shared {
 };
 
 // `Full` heads, of HEAD_WIDTH and without a soft cap, have code of their own, with no branch between its matmuls.
-template <bool Int8, bool Full, int ScoredWidth>
+template <int Bits, bool Full, int ScoredWidth>
 DEVICE void attend_positions(const AttentionArgs& args, Shared<ScoredWidth>& shared) {
     constexpr bool WIDE = ScoredWidth > HEAD_WIDTH;
     int row = args.first_row + block_z(), g = lane_id() / 4, t = lane_id() % 4;
@@ -88,7 +98,7 @@ DEVICE void attend_positions(const AttentionArgs& args, Shared<ScoredWidth>& sha
     for (int step = first_seen, turn = 0; step < end_seen; step += ATTEND_POSITIONS, turn ^= 1) {
         auto record = [&](int index) { return in_global_memory(shared.records[turn][index]); };
         float* scores = shared.scores[turn];
-        Eight<Int8> keys[2][HEAD_WIDTH / 32], values[4][4];
+        Eight<Bits> keys[2][HEAD_WIDTH / 32], values[4][4];
         auto load_keys = [&](int first) {
 #pragma unroll
             for (int i = 0; i < HEAD_WIDTH / 16; i++) {
@@ -107,8 +117,8 @@ DEVICE void attend_positions(const AttentionArgs& args, Shared<ScoredWidth>& sha
                 values[i / 4][i % 4].load(record(i / 4 * 16 + 4 * t + i % 4) + args.cache.key_bytes,
                                           own_column + 8 * g, value_width);
         };
-        // Only bytes leave registers enough to load both at once.
-        if (Int8 && !WIDE) load_values();
+        // Only codes leave registers enough to load both at once.
+        if (Bits < 16 && !WIDE) load_values();
         if (thread_id() < ATTEND_POSITIONS && step + ATTEND_POSITIONS < end_seen)
             shared.records[turn ^ 1][thread_id()] = find_record(step + ATTEND_POSITIONS);
 
@@ -126,7 +136,7 @@ DEVICE void attend_positions(const AttentionArgs& args, Shared<ScoredWidth>& sha
                                keys[half][i / 2].pair(i % 2 * 2 + 1));
             }
         }
-        if (!Int8 || WIDE) load_values();
+        if (Bits == 16 || WIDE) load_values();
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             int index = 16 * warp_id() + i / 4 * 8 + 2 * t + i % 2;
@@ -193,16 +203,16 @@ DEVICE void attend_positions(const AttentionArgs& args, Shared<ScoredWidth>& sha
     }
 }
 
-template <bool Int8> DEVICE void attend(const AttentionArgs& args) {
+template <int Bits> DEVICE void attend(const AttentionArgs& args) {
     SHARED Shared<HEAD_WIDTH> shared;
     bool is_full = args.key_width == HEAD_WIDTH && args.value_width == HEAD_WIDTH && args.soft_cap == 0;
-    if (is_full) attend_positions<Int8, true>(args, shared);
-    else attend_positions<Int8, false>(args, shared);
+    if (is_full) attend_positions<Bits, true>(args, shared);
+    else attend_positions<Bits, false>(args, shared);
 }
 
-template <bool Int8> DEVICE void attend_wide(const AttentionArgs& args) {
+template <int Bits> DEVICE void attend_wide(const AttentionArgs& args) {
     SHARED Shared<SCORED_WIDTH> shared;
-    attend_positions<Int8, false>(args, shared);
+    attend_positions<Bits, false>(args, shared);
 }
 
 // What a head's sink adds to the softmax's sum, whose terms are relative to the score `top`.
@@ -216,10 +226,12 @@ DEVICE const float* gates_of(const AttentionArgs& args, int row, int head) {
 }  // namespace
 
 // Grid: splits; tiles of heads for each KV head; rows.
-KERNEL(attend_fp16, 32 * WARPS, 2, AttentionArgs) { attend<false>(args); }
-KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend<true>(args); }
-KERNEL(attend_wide_fp16, 32 * WARPS, 2, AttentionArgs) { attend_wide<false>(args); }
-KERNEL(attend_wide_int8, 32 * WARPS, 2, AttentionArgs) { attend_wide<true>(args); }
+KERNEL(attend_fp16, 32 * WARPS, 2, AttentionArgs) { attend<16>(args); }
+KERNEL(attend_int8, 32 * WARPS, 3, AttentionArgs) { attend<8>(args); }
+KERNEL(attend_int4, 32 * WARPS, 3, AttentionArgs) { attend<4>(args); }
+KERNEL(attend_wide_fp16, 32 * WARPS, 2, AttentionArgs) { attend_wide<16>(args); }
+KERNEL(attend_wide_int8, 32 * WARPS, 2, AttentionArgs) { attend_wide<8>(args); }
+KERNEL(attend_wide_int4, 32 * WARPS, 2, AttentionArgs) { attend_wide<4>(args); }
 
 // Grid: heads, rows. A thread for each of a head's values.
 KERNEL(merge_splits, WIDE_HEAD, 1, AttentionArgs) {

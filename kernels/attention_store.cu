@@ -1,5 +1,5 @@
 // Prepares a pass's rows for attention: norms and rotates their queries in place, and stores their keys and values in
-// the KV cache, as halves or as bytes. With an indexer it also makes the key of each block that the pass completes.
+// the KV cache, as halves or as codes. With an indexer it also makes the key of each block that the pass completes.
 //
 // A warp takes one head of one row, and holds it in shared memory meanwhile.
 #include "common/kv_cache.h"
@@ -66,8 +66,47 @@ DEVICE void turn(const RopeTable& rope, float* head, int position) {
     warp_sync();
 }
 
-template <int Widest> DEVICE void store_record(u8* record, const float* head, int width, bool int8) {
-    if (!int8) {
+// An orthogonal transform of each largest run of a power of two. It keeps the scores, and spreads a key's few large
+// values over all its codes.
+DEVICE void hadamard(float* head, int width) {
+    for (int span = 1; span < (width & -width); span *= 2) {
+        for (int pair = lane_id(); pair < width / 2; pair += 32) {
+            int first = 2 * pair - (pair & (span - 1));
+            float a = head[first], b = head[first + span];
+            head[first] = (a + b) * 0.70710678f;
+            head[first + span] = (a - b) * 0.70710678f;
+        }
+        warp_sync();
+    }
+}
+
+// A lane makes a word of codes, and four lanes share a scale. The value that is furthest from zero gets the code -8.
+DEVICE void store_nibbles(u8* record, const float* head, int width) {
+    for (int first = 8 * lane_id(); first - 8 * lane_id() < width; first += 8 * 32) {
+        float values[8];
+        // Its bits with the sign last.
+        u32 furthest = 0, word = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            values[i] = first < width ? head[first + i] : 0;
+            furthest = greater(furthest, as_bits(values[i]) << 1 | as_bits(values[i]) >> 31);
+        }
+        furthest = greater(furthest, shuffle_xor(furthest, 1));
+        furthest = greater(furthest, shuffle_xor(furthest, 2));
+        u16 bits = float_to_half(as_float(furthest >> 1 | furthest << 31) * -0.125f);
+        float scale = half_to_float(bits), inverse = scale != 0 ? 1 / scale : 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            word |= (u32)(8 + lesser(greater(round_even(values[i] * inverse), -8.0f), 7.0f)) << nibble_shift(i);
+        if (first >= width) continue;
+        ((u32*)record)[first / 8] = word;
+        if (first % 32 == 0) ((u16*)(record + width / 2))[first / 32] = bits;
+    }
+}
+
+template <int Widest> DEVICE void store_record(u8* record, const float* head, int width, int stored_bits) {
+    if (stored_bits == 4) return store_nibbles(record, head, width);
+    if (stored_bits == 16) {
         for (int i = lane_id(); i < width; i += 32) ((u16*)record)[i] = float_to_half(head[i]);
         return;
     }
@@ -131,15 +170,16 @@ template <int Widest> DEVICE void store_row(const AttentionArgs& args, const Rop
     float* head = (float*)heads[warp_id()];
     int job = block_x() * WARPS + warp_id(), row = args.first_row + block_y(), kv_heads = args.cache.kv_heads;
     PassRow place = args.pass.rows[row];
-    auto turn_in_place = [&](float* query, int width, const NormWeights& norm) {
+    auto turn_in_place = [&](float* query, int width, const NormWeights& norm, bool meets_nibbles) {
         normalise(head, Head(query, width), width, norm);
         turn(rope, head, place.position);
+        if (meets_nibbles) hadamard(head, width);
         Head(head, width).store(query, width);
     };
 
     if (job < args.heads)
         return turn_in_place(args.query + ((i64)row * args.heads + job) * query_stride(args), args.key_width,
-                             args.query_norm);
+                             args.query_norm, args.cache.bits == 4);
     job -= args.heads;
     if (job < 2 * kv_heads) {
         const KvLayer& cache = args.cache;
@@ -150,13 +190,14 @@ template <int Widest> DEVICE void store_row(const AttentionArgs& args, const Rop
         Head values((is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
         normalise(head, values, width, is_value ? args.value_norm : args.key_norm);
         if (!is_value) turn(rope, head, place.position);
-        return store_record<Widest>(key + is_value * cache.key_bytes, head, width, cache.int8);
+        if (!is_value && cache.bits == 4) hadamard(head, width);
+        return store_record<Widest>(key + is_value * cache.key_bytes, head, width, cache.bits);
     }
     job -= 2 * kv_heads;
     const Indexer& indexer = args.indexer;
     if (job < indexer.heads)
         turn_in_place(indexer.query + ((i64)row * indexer.heads + job) * indexer.head_width, indexer.head_width,
-                      indexer.query_norm);
+                      indexer.query_norm, false);
     else if (indexer.query && job == indexer.heads)
         store_block_key(args, rope, head, row, place);
 }

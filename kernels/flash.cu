@@ -211,7 +211,11 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
 // One value of a record of the KV cache, as a half.
 DEVICE u16 stored_half(const KvLayer& cache, const u8* record, int width, int column) {
     if (!record || column >= width) return 0;
-    if (!cache.int8) return ((const u16*)record)[column];
+    if (cache.bits == 16) return ((const u16*)record)[column];
+    if (cache.bits == 4) {
+        int code = ((const u32*)record)[column / 8] >> nibble_shift(column) & 15;
+        return float_to_half((code - 8) * half_to_float(((const u16*)(record + width / 2))[column / 32]));
+    }
     return float_to_half((record[column] - 128) * half_to_float(((const u16*)(record + width))[column / 64]));
 }
 }  // namespace

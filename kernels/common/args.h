@@ -311,8 +311,9 @@ struct KvLayer {
     // For a sliding window, whose entries are part of the recurrent state.
     SlotMemory state;
     int pages_per_slot;
-    // A key or a value is halves, or else bytes less 128 followed by a half scale for each 64.
-    int int8, key_bytes, value_bytes;
+    // A key or a value is halves, or 8-bit codes less 128 and then a half scale for each 64, or 4-bit codes less 8 and
+    // then one for each 32. Keys of 4 bits and their queries have been through a Hadamard transform.
+    int bits, key_bytes, value_bytes;
     int kv_heads;
     // Unless 0, a row sees only this many positions, and their entries lie in a ring of `ring` positions.
     int window;

@@ -4,6 +4,9 @@
 
 DEVICE int kv_bytes(const KvLayer& cache) { return cache.kv_heads * (cache.key_bytes + cache.value_bytes); }
 
+// Where a 4-bit code lies in its word. Neighbours are 16 bits apart, so that one mask makes a pair of halves of them.
+DEVICE int nibble_shift(int column) { return (column & 1) * 16 + (column & 6) * 2; }
+
 DEVICE const KvPage& page_of(const KvLayer& cache, int slot, u32 position) {
     return cache.pages[slot * cache.pages_per_slot + position / PAGE_POSITIONS];
 }

@@ -48,10 +48,28 @@ pub enum KvChoice {
     F32,
     Fp16,
     Int8,
+    Int4,
 }
 
-const KV: Choice<KvChoice> =
-    Choice(&[("auto", KvChoice::Auto), ("f32", KvChoice::F32), ("fp16", KvChoice::Fp16), ("int8", KvChoice::Int8)]);
+impl KvChoice {
+    /// Of a stored value without its scale, where `auto` is FP16.
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Int4 => 4,
+            Self::Int8 => 8,
+            Self::Auto | Self::Fp16 => 16,
+            Self::F32 => 32,
+        }
+    }
+}
+
+const KV: Choice<KvChoice> = Choice(&[
+    ("auto", KvChoice::Auto),
+    ("f32", KvChoice::F32),
+    ("fp16", KvChoice::Fp16),
+    ("int8", KvChoice::Int8),
+    ("int4", KvChoice::Int4),
+]);
 
 /// Which tokens' hidden states make an embedding.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

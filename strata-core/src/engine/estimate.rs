@@ -77,12 +77,9 @@ impl Estimate {
         let on_gpu = hardware.vram_bytes.is_some();
         let context = context(settings, model.trained_context as usize);
 
-        let value_bytes = match settings.kv {
-            KvChoice::Int8 => 1,
-            KvChoice::Auto | KvChoice::Fp16 => 2,
-            KvChoice::F32 => 4,
-        };
-        let entry_bytes = model.cache_values.saturating_mul(value_bytes);
+        // Only beside 4 bits do the scales count.
+        let value_bits = settings.kv.bits() as u64 + u64::from(settings.kv == KvChoice::Int4);
+        let entry_bytes = model.cache_values.saturating_mul(value_bits) / 8;
         let is_paged = on_gpu && (1..context).contains(&settings.kv_resident);
         let is_in_ram = is_paged || !on_gpu;
         // A pool in VRAM is sure of one context, and takes more from the experts only while that is in use.

@@ -11,22 +11,26 @@ use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
 use crate::Result;
 use crate::backend::{AttentionShape, Memory, MemoryShape};
-use crate::config::KvChoice;
 
 /// The positions that VRAM has lines for, if the entries lie in RAM.
 pub fn resident_positions(Context { settings, capacity, gpu, .. }: &Context) -> Option<usize> {
     Some(settings.kv_resident).filter(|resident| (1..capacity.context).contains(resident) && !gpu.device().integrated)
 }
 
-/// Of a head's key or value. Bytes are followed by room for the scales of the widest head that their kernels take.
-fn record_bytes(context: &Context, shape: &AttentionShape, width: usize) -> usize {
-    let scales = if shape.is_wide() { 16 } else { 8 };
-    if context.settings.kv == KvChoice::Int8 { width + scales } else { 2 * width }
+/// Of a head's key and of its value. Together they are whole 16-byte words.
+fn record_bytes(context: &Context, shape: &AttentionShape) -> [usize; 2] {
+    let [key, value] = [shape.key_width, shape.value_width].map(|width| match context.settings.kv.bits() {
+        4 => (width / 2 + 2 * width.div_ceil(32)).next_multiple_of(4),
+        // There is room for the scales of the widest head that their kernels take.
+        8 => width + if shape.is_wide() { 16 } else { 8 },
+        _ => 2 * width,
+    });
+    [key, (key + value).next_multiple_of(16) - key]
 }
 
 /// The keys and values of one position in one layer.
 pub fn kv_bytes(context: &Context, shape: &AttentionShape) -> usize {
-    shape.kv_heads * (record_bytes(context, shape, shape.key_width) + record_bytes(context, shape, shape.value_width))
+    shape.kv_heads * record_bytes(context, shape).iter().sum::<usize>()
 }
 
 /// The positions in a sliding window's ring: the window, and the rows that are stored before the first of them attends.
@@ -53,7 +57,7 @@ pub struct KvCache {
 impl KvCache {
     /// Takes the VRAM for tables and lines. Any RAM comes with [`KvCache::allocate_ram`].
     pub fn new(cursor: &mut Cursor, context: &Context) -> Self {
-        let Context { declared, capacity, settings, .. } = context;
+        let Context { declared, capacity, .. } = context;
         let resident = resident_positions(context);
         let count = resident.unwrap_or(0);
         let pages_per_slot = capacity.pages_per_slot();
@@ -64,12 +68,13 @@ impl KvCache {
         let (mut entry_page, mut key_page, mut next_tags) = (Cursor::at(0), Cursor::at(0), tags);
         let place = |shape: &MemoryShape| {
             let MemoryShape::Attention(shape) = shape else { return Default::default() };
+            let [key_bytes, value_bytes] = record_bytes(context, shape);
             let layer = KvLayer {
                 pages: tables,
                 pages_per_slot: pages_per_slot as i32,
-                int8: (settings.kv == KvChoice::Int8).into(),
-                key_bytes: record_bytes(context, shape, shape.key_width) as i32,
-                value_bytes: record_bytes(context, shape, shape.value_width) as i32,
+                bits: context.settings.kv.bits() as i32,
+                key_bytes: key_bytes as i32,
+                value_bytes: value_bytes as i32,
                 kv_heads: shape.kv_heads as i32,
                 ..KvLayer::default()
             };

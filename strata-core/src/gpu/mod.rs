@@ -73,7 +73,7 @@ impl Context {
     fn open(settings: &Settings, capacity: Capacity, log: &Log) -> Result<Self> {
         let gpu = driver::open(settings)?;
         let settings = &settings.for_architecture(&gpu.device().arch, log);
-        ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores the KV cache as fp16 or int8");
+        ensure!(settings.kv != KvChoice::F32, Config, "kv is f32, but a GPU stores the KV cache as fp16, int8 or int4");
         // Always these four streams in this order, because HIP maps streams to hardware queues by their order.
         let stream = Stream::new(&gpu)?;
         let sides = [Stream::new(&gpu)?, Stream::new(&gpu)?];

@@ -26,6 +26,7 @@ struct Softmax<'a> {
     cache: KvCache,
     soft_cap: Option<f32>,
     queries: &'a [f32],
+    expanded: &'a mut [f32],
     scores: &'a mut [f32],
     sums: &'a mut [f32],
     largest: [f32; QUERIES],
@@ -35,7 +36,8 @@ struct Softmax<'a> {
 impl Softmax<'_> {
     /// Meets the first `count` entries of a page, of which each query sees `seen(query)`.
     fn meet(&mut self, page: &[f32], count: usize, seen: impl Fn(usize) -> Range<usize>) {
-        let Self { simd, cache, .. } = *self;
+        let simd = self.simd;
+        let (cache, page) = self.cache.readable(simd, page, count, self.expanded);
         cache.score(simd, self.scores, self.queries, page, count);
         let rows = self.scores.chunks_exact_mut(PAGE).zip(self.sums.chunks_exact_mut(cache.padded_value_width()));
         for (query, (scores, sums)) in rows.enumerate() {
@@ -99,6 +101,7 @@ impl Runner<'_> {
                 let rotation = row_of(rotations, index, layer.rope.pairs());
                 let (own_key, latent) = key.split_at_mut(key_width);
                 place_head(own_key, row_of(keys, own, key_width), key_norm, &layer.rope, rotation);
+                cache.transform(own_key);
                 place_head(value, row_of(values, own, value_width), value_norm, &layer.rope, &[]);
                 latent.copy_from_slice(&value[..latent.len()]);
                 // SAFETY: each task has its own head.
@@ -148,66 +151,74 @@ impl Runner<'_> {
         let out = Disjoint::new(&mut out);
         let (pages, page_start) = self.memories.kv_pages(layer);
 
-        let scratch = [QUERIES * scored_width, QUERIES * PAGE, QUERIES * sum_width, cache.page_len()];
-        self.compute.for_each_with(workspace.tasks.len(), scratch, |task, [queries, scores, sums, gathered]| {
-            let Task { kv_head, rows: ref own_rows, ref heads } = workspace.tasks[task];
-            let own = own_rows.clone().flat_map(|row| heads.clone().map(move |head| (row, row * shape.heads + head)));
-            let count = own_rows.len() * heads.len();
-            let queries = &mut queries[..count * scored_width];
-            for (query, (row, head)) in queries.chunks_exact_mut(scored_width).zip(own.clone()) {
-                let rotation = row_of(&workspace.rotations, row, layer.rope.pairs());
-                let (query, latent) = query.split_at_mut(key_width);
-                latent.copy_from_slice(row_of(latent_queries, head, latent.len()));
-                place_head(query, &inputs[head * input_width..][..key_width], norm, &layer.rope, rotation);
-            }
-            simd.scale(queries, layer.scale);
-            let sums = &mut sums[..count * sum_width];
-            sums.fill(0.0);
+        let scratch =
+            [QUERIES * scored_width, QUERIES * PAGE, QUERIES * sum_width, cache.page_len(), cache.expanded_len()];
+        self.compute.for_each_with(
+            workspace.tasks.len(),
+            scratch,
+            |task, [queries, scores, sums, gathered, expanded]| {
+                let Task { kv_head, rows: ref own_rows, ref heads } = workspace.tasks[task];
+                let own =
+                    own_rows.clone().flat_map(|row| heads.clone().map(move |head| (row, row * shape.heads + head)));
+                let count = own_rows.len() * heads.len();
+                let queries = &mut queries[..count * scored_width];
+                for (query, (row, head)) in queries.chunks_exact_mut(scored_width).zip(own.clone()) {
+                    let rotation = row_of(&workspace.rotations, row, layer.rope.pairs());
+                    let (query, latent) = query.split_at_mut(key_width);
+                    latent.copy_from_slice(row_of(latent_queries, head, latent.len()));
+                    place_head(query, &inputs[head * input_width..][..key_width], norm, &layer.rope, rotation);
+                    cache.transform(query);
+                }
+                simd.scale(queries, layer.scale);
+                let sums = &mut sums[..count * sum_width];
+                sums.fill(0.0);
 
-            let scores = &mut scores[..count * PAGE];
-            // It is finite, so that a page of which a query sees nothing leaves it as it was.
-            let largest = [f32::MIN; QUERIES];
-            let mut softmax = Softmax { simd, cache, soft_cap, queries, scores, sums, largest, totals: [0.0; QUERIES] };
-            if let Some(sinks) = sinks {
-                softmax.largest = from_fn(|query| sinks[heads.start + query % heads.len()]);
-                softmax.totals.fill(1.0);
-            }
-            let first = rows[own_rows.start];
-            let page = |page| &pages[page_start(first.slot, page, kv_head)..][..cache.page_len()];
-            if let Some(indexer) = shape.indexer.filter(|indexer| indexer::is_sparse(indexer, &first)) {
-                let blocks = row_of(&workspace.chosen_blocks, own_rows.start, indexer.chosen_blocks);
-                let mut positions = indexer::seen(&indexer, blocks, first.position).peekable();
-                while positions.peek().is_some() {
-                    let mut count = 0;
-                    for position in positions.by_ref().take(PAGE) {
-                        cache.copy((gathered, count), (page(position / PAGE), position % PAGE));
-                        count += 1;
+                let scores = &mut scores[..count * PAGE];
+                // It is finite, so that a page of which a query sees nothing leaves it as it was.
+                let largest = [f32::MIN; QUERIES];
+                let mut softmax =
+                    Softmax { simd, cache, soft_cap, queries, expanded, scores, sums, largest, totals: [0.0; QUERIES] };
+                if let Some(sinks) = sinks {
+                    softmax.largest = from_fn(|query| sinks[heads.start + query % heads.len()]);
+                    softmax.totals.fill(1.0);
+                }
+                let first = rows[own_rows.start];
+                let page = |page| &pages[page_start(first.slot, page, kv_head)..][..cache.page_len()];
+                if let Some(indexer) = shape.indexer.filter(|indexer| indexer::is_sparse(indexer, &first)) {
+                    let blocks = row_of(&workspace.chosen_blocks, own_rows.start, indexer.chosen_blocks);
+                    let mut positions = indexer::seen(&indexer, blocks, first.position).peekable();
+                    while positions.peek().is_some() {
+                        let mut count = 0;
+                        for position in positions.by_ref().take(PAGE) {
+                            cache.copy((gathered, count), (page(position / PAGE), position % PAGE));
+                            count += 1;
+                        }
+                        softmax.meet(gathered, count, |_| 0..count);
                     }
-                    softmax.meet(gathered, count, |_| 0..count);
+                } else {
+                    let seen = |query: usize| {
+                        let end = first.position + query / heads.len() + 1;
+                        shape.window.map_or(0, |window| end.saturating_sub(window))..end
+                    };
+                    let end = seen(count - 1).end;
+                    for index in seen(0).start / PAGE..end.div_ceil(PAGE) {
+                        let in_page = |position: usize| position.saturating_sub(index * PAGE).min(PAGE);
+                        let seen_here = |query| in_page(seen(query).start)..in_page(seen(query).end);
+                        softmax.meet(page(index), in_page(end), seen_here);
+                    }
                 }
-            } else {
-                let seen = |query: usize| {
-                    let end = first.position + query / heads.len() + 1;
-                    shape.window.map_or(0, |window| end.saturating_sub(window))..end
-                };
-                let end = seen(count - 1).end;
-                for index in seen(0).start / PAGE..end.div_ceil(PAGE) {
-                    let in_page = |position: usize| position.saturating_sub(index * PAGE).min(PAGE);
-                    let seen_here = |query| in_page(seen(query).start)..in_page(seen(query).end);
-                    softmax.meet(page(index), in_page(end), seen_here);
-                }
-            }
 
-            for ((sums, total), (_, head)) in softmax.sums.chunks(sum_width).zip(softmax.totals).zip(own) {
-                // SAFETY: each task has its own heads of its own rows.
-                let out = unsafe { out.write(head * value_width, value_width) };
-                let factor = total.recip();
-                update!(simd, _ in out, sum in sums => sum * factor);
-                if layer.gated {
-                    let gates = &inputs[head * input_width + key_width..];
-                    update!(simd, value in out, gate in gates => value * sigmoid(gate));
+                for ((sums, total), (_, head)) in softmax.sums.chunks(sum_width).zip(softmax.totals).zip(own) {
+                    // SAFETY: each task has its own heads of its own rows.
+                    let out = unsafe { out.write(head * value_width, value_width) };
+                    let factor = total.recip();
+                    update!(simd, _ in out, sum in sums => sum * factor);
+                    if layer.gated {
+                        let gates = &inputs[head * input_width + key_width..];
+                        update!(simd, value in out, gate in gates => value * sigmoid(gate));
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 }

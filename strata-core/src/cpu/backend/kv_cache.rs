@@ -3,6 +3,8 @@
 //! Both lie in tiles whose 16 lanes are outputs: a tile of keys is 16 positions for each dimension in turn, and a tile
 //! of values is 16 dimensions for each position in turn. One kernel then serves both, and sums nothing across lanes.
 
+mod int4;
+
 use std::array::from_fn;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -25,19 +27,23 @@ pub enum KvFormat {
     F16,
     /// With a scale for each key and each value.
     Int8,
+    /// With a scale for each 32 values. A page is [expanded](KvCache::readable) before it is multiplied.
+    Int4,
 }
 
 impl KvFormat {
-    const fn bytes(self) -> usize {
+    /// Of so many values, without their scales.
+    const fn bytes(self, values: usize) -> usize {
         match self {
-            Self::F32 => 4,
-            Self::F16 => 2,
-            Self::Int8 => 1,
+            Self::F32 => 4 * values,
+            Self::F16 => 2 * values,
+            Self::Int8 => values,
+            Self::Int4 => values / 2,
         }
     }
 }
 
-/// The layout of a head's page: keys, values and, in 8 bits, the scales of each.
+/// The layout of a head's page: keys, values and, if they are quantised, the scales of each.
 #[derive(Clone, Copy)]
 pub struct KvCache {
     format: KvFormat,
@@ -57,7 +63,7 @@ impl KvCache {
 
     /// The f32 words that a page of keys or of values takes.
     fn words(self, width: usize) -> usize {
-        PAGE * width.next_multiple_of(TILE) * self.format.bytes() / size_of::<f32>()
+        self.format.bytes(PAGE * width.next_multiple_of(TILE)) / size_of::<f32>()
     }
 
     fn scales_offset(self) -> usize {
@@ -65,7 +71,12 @@ impl KvCache {
     }
 
     pub fn page_len(self) -> usize {
-        self.scales_offset() + if self.format == KvFormat::Int8 { 2 * PAGE } else { 0 }
+        let scales = match self.format {
+            KvFormat::F32 | KvFormat::F16 => 0,
+            KvFormat::Int8 => 2 * PAGE,
+            KvFormat::Int4 => self.int4_scale_words(),
+        };
+        self.scales_offset() + scales
     }
 
     /// Where dimension 0 of an entry's key lies; the others follow a tile's width apart.
@@ -84,6 +95,7 @@ impl KvCache {
             KvFormat::F16 => self.encode(page, entry, [key, value], |_, out: &mut [u16], values| {
                 out.reinterpret_cast_mut::<half::f16>().convert_from_f32_slice(values);
             }),
+            KvFormat::Int4 => self.store_int4(page, entry, [key, value]),
             KvFormat::Int8 => {
                 let largest =
                     |values: &[f32]| values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
@@ -123,6 +135,7 @@ impl KvCache {
         match self.format {
             KvFormat::F32 => self.copy_as::<f32>(to, from),
             KvFormat::F16 => self.copy_as::<u16>(to, from),
+            KvFormat::Int4 => self.copy_int4(to, from),
             KvFormat::Int8 => {
                 for scales in [0, PAGE].map(|part| self.scales_offset() + part) {
                     to.0[scales + to.1] = from.0[scales + from.1];
@@ -204,6 +217,7 @@ impl Tiles<'_> {
                 KvFormat::F32 => with!(F32),
                 KvFormat::F16 => with!(F16),
                 KvFormat::Int8 => with!(Int8),
+                KvFormat::Int4 => unreachable!("its pages are expanded first"),
             };
         }
     }
@@ -220,7 +234,7 @@ impl Tiles<'_> {
     ) -> usize {
         // As many vectors at once as the registers hold sums for.
         let together = if L::WIDTH == 8 && N == 4 { 2 } else { 4 };
-        let line_bytes = TILE * self.format.bytes();
+        let line_bytes = self.format.bytes(TILE);
         let outputs = self.count * TILE;
         let bytes = &cast_slice::<f32, u8>(self.words)[..self.count * self.lines * line_bytes];
         let factors = &factors[..N * self.lines];
@@ -228,8 +242,7 @@ impl Tiles<'_> {
         for first in (0..outputs).step_by(together * L::WIDTH) {
             // Past the end, the last vector is simply computed again.
             let starts: [usize; 4] = from_fn(|vector| (first + vector * L::WIDTH).min(outputs - L::WIDTH));
-            let offsets =
-                starts.map(|start| start / TILE * self.lines * line_bytes + start % TILE * self.format.bytes());
+            let offsets = starts.map(|start| start / TILE * self.lines * line_bytes + self.format.bytes(start % TILE));
             let mut totals = [[lanes.float(0.0); 4]; N];
             for (row, totals) in totals.iter_mut().enumerate() {
                 for vector in 0..together {
@@ -241,7 +254,7 @@ impl Tiles<'_> {
                 for vector in 0..together {
                     let start = offsets[vector] + line * line_bytes;
                     // SAFETY: the vector lies within a line of one of the tiles.
-                    let bytes = unsafe { bytes.get_unchecked(start..start + L::WIDTH * self.format.bytes()) };
+                    let bytes = unsafe { bytes.get_unchecked(start..start + self.format.bytes(L::WIDTH)) };
                     if N < 4 && (vector * L::WIDTH).is_multiple_of(TILE) {
                         prefetch(bytes.as_ptr().wrapping_add(AHEAD));
                     }
@@ -269,7 +282,7 @@ impl Tiles<'_> {
         match self.format {
             KvFormat::F32 => lanes.load_words(bytes).as_floats(),
             KvFormat::F16 => lanes.load_f16(bytes),
-            KvFormat::Int8 => lanes.load_i8(bytes).to_floats(),
+            KvFormat::Int8 | KvFormat::Int4 => lanes.load_i8(bytes).to_floats(),
         }
     }
 }

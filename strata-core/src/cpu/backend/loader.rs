@@ -106,6 +106,7 @@ impl CpuLoader {
             KvChoice::Auto | KvChoice::F32 => KvFormat::F32,
             KvChoice::Fp16 => KvFormat::F16,
             KvChoice::Int8 => KvFormat::Int8,
+            KvChoice::Int4 => KvFormat::Int4,
         };
         Memories::plan(memories.iter().map(|shape| (*shape, sizes(shape, format))), self.capacity, format)
     }

@@ -18,7 +18,9 @@ fn logits(settings: &Settings, fixture: &str, length: usize, step: usize) -> Vec
 
 #[test]
 fn neither_instructions_threads_passes_nor_the_ram_budget_change_a_bit() {
-    for (fixture, kv) in [("qwen4exp-tiny", KvChoice::Int8), ("qwen35moe-tiny", KvChoice::Fp16)] {
+    for (fixture, kv) in
+        [("qwen4exp-tiny", KvChoice::Int8), ("qwen4exp-tiny", KvChoice::Int4), ("qwen35moe-tiny", KvChoice::Fp16)]
+    {
         let plain = Settings { kv, threads: Some(1), ..cpu() };
         let variants = [
             (Settings { simd: SimdChoice::Avx2, threads: Some(3), ..plain.clone() }, PAGE + 9, 100),

@@ -10,7 +10,7 @@ use super::operation::{KvLayout, Operation};
 use super::workload::{Output, Workload};
 use crate::Result;
 use crate::backend::*;
-use crate::config::{KvChoice, Prefill, Settings};
+use crate::config::{Prefill, Settings};
 use crate::error::ensure;
 
 /// Keeps a batch small enough for any card.
@@ -87,7 +87,7 @@ impl Batch {
             route_resident: 0.0,
             route_tail_skip: 0,
             prefill: Prefill::Fixed(PAGE),
-            kv: if kv.int8 { KvChoice::Int8 } else { KvChoice::Fp16 },
+            kv: kv.format,
             kv_resident: if kv.paged { RESIDENT_POSITIONS } else { 0 },
             ..settings.clone()
         }

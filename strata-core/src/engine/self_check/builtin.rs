@@ -5,12 +5,14 @@
 
 use super::operation::*;
 use crate::backend::*;
+use crate::config::KvChoice;
 use crate::quant::Format::{self, *};
 
 /// The shortest row that every format can hold.
 const WIDTH: usize = 256;
-const FP16: KvLayout = KvLayout { int8: false, paged: false };
-const INT8: KvLayout = KvLayout { int8: true, paged: false };
+const FP16: KvLayout = KvLayout::in_vram(KvChoice::Fp16);
+const INT8: KvLayout = KvLayout::in_vram(KvChoice::Int8);
+const INT4: KvLayout = KvLayout::in_vram(KvChoice::Int4);
 
 pub fn operations() -> Vec<Operation> {
     [projections(), tiles(), networks(), residual(), sequences(), described()].concat()
@@ -105,6 +107,7 @@ fn sequences() -> Vec<Operation> {
         Operation::Ngram(Streams { count: 2, width: 160 }, 4, 3),
         Operation::Attention(llama(plain), KvLayout { paged: true, ..FP16 }),
         Operation::Attention(llama(plain), INT8),
+        Operation::Attention(llama(plain), KvLayout { paged: true, ..INT4 }),
         Operation::Attention(qwen(12, None), FP16),
         Operation::Attention(qwen(2, Some(indexer)), KvLayout { paged: true, ..INT8 }),
     ]
@@ -159,6 +162,7 @@ fn described() -> Vec<Operation> {
         Operation::Attention(normed, INT8),
         Operation::Attention(with_sinks(AttentionShape { window: Some(20), ..plain }), FP16),
         Operation::Attention(wide, FP16),
+        Operation::Attention(llama(AttentionShape { value_width: 288, heads: 1, ..latent }), INT4),
         Operation::Attention(Attention { value_norm: Some(rms_norm(512)), ..llama(latent) }, INT8),
     ]
 }

@@ -6,6 +6,7 @@
 use std::fmt;
 
 use crate::backend::*;
+use crate::config::KvChoice;
 use crate::quant::Format;
 
 pub const VECTOR: Vector = Vector { id: 0, len: 0 };
@@ -59,11 +60,24 @@ impl Mixture {
 }
 
 /// How the KV cache is stored.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy)]
 pub struct KvLayout {
-    pub int8: bool,
+    /// One that a GPU has.
+    pub format: KvChoice,
     /// Whether it lies in RAM, as with `kv_resident`.
     pub paged: bool,
+}
+
+impl Default for KvLayout {
+    fn default() -> Self {
+        Self::in_vram(KvChoice::Fp16)
+    }
+}
+
+impl KvLayout {
+    pub const fn in_vram(format: KvChoice) -> Self {
+        Self { format, paged: false }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -149,7 +163,7 @@ impl fmt::Display for Operation {
                     AttentionShape { window: Some(_), .. } => "sliding-window",
                     _ => "dense",
                 };
-                let format = if kv.int8 { "int8" } else { "fp16" };
+                let format = format!("{:?}", kv.format).to_lowercase();
                 let place = if kv.paged { " in RAM" } else { "" };
                 write!(out, "{kind} attention ({} heads of {}, {format} KV{place})", shape.heads, shape.scored_width())
             }

@@ -20,7 +20,8 @@ const MOST_CHOSEN_BLOCKS: usize = 6;
 pub fn operations(settings: &Settings) -> Result<Vec<Operation>> {
     let gguf = Gguf::open(model_path(settings)?)?;
     let draft = settings.mtp.as_deref().map(Gguf::open).transpose()?;
-    let kv = KvLayout { int8: settings.kv == KvChoice::Int8, paged: settings.kv_resident > 0 };
+    let format = if matches!(settings.kv, KvChoice::Auto | KvChoice::F32) { KvChoice::Fp16 } else { settings.kv };
+    let kv = KvLayout { format, paged: settings.kv_resident > 0 };
     let mut survey = Survey { kv, ..Survey::default() };
     Outline::new(&gguf, draft.as_ref(), true, &mut survey)?.run(&mut survey)?;
     Ok(survey.found)

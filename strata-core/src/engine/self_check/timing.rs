@@ -119,7 +119,7 @@ fn bytes_read(operation: &Operation, context: usize) -> usize {
         Operation::DeltaNet(shape, _) => shape.value_heads * shape.head_width.pow(2) * size_of::<f32>(),
         Operation::Attention(Attention { shape, .. }, kv) => {
             let positions = shape.window.map_or(context, |window| window.min(context));
-            positions * shape.kv_heads * (shape.key_width + shape.value_width) * if kv.int8 { 1 } else { 2 }
+            positions * shape.kv_heads * (shape.key_width + shape.value_width) * kv.format.bits() / 8
         }
         _ => weights,
     }

@@ -307,7 +307,7 @@ impl Workload {
             ..blank.clone()
         };
         let attend = move |ops: &mut dyn Ops, out| ops.attention(Some(out), &inputs, &layer);
-        self.then_with_copies(heads * value_width, [if kv.int8 { BYTES } else { HALF }; 2], attend)
+        self.then_with_copies(heads * value_width, [if kv.format.bits() < 16 { BYTES } else { HALF }; 2], attend)
     }
 
     fn indexer(&mut self, shape: IndexerShape, rope: &Rope) -> Result<(IndexInputs, HeadNorms)> {

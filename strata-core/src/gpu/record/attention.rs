@@ -84,11 +84,13 @@ impl Recorder<'_> {
                 let blocks = seen.div_ceil(ATTEND_POSITIONS).min(ATTEND_SPLITS);
                 kernels.page_in.launch(self.stream, Grid::new([blocks, rows, 1], 256), args)?;
             }
-            let attend = match (shape.is_wide(), args.cache.int8 != 0) {
-                (false, false) => &kernels.attend_fp16,
-                (false, true) => &kernels.attend_int8,
-                (true, false) => &kernels.attend_wide_fp16,
-                (true, true) => &kernels.attend_wide_int8,
+            let attend = match (shape.is_wide(), args.cache.bits) {
+                (false, 4) => &kernels.attend_int4,
+                (false, 8) => &kernels.attend_int8,
+                (false, _) => &kernels.attend_fp16,
+                (true, 4) => &kernels.attend_wide_int4,
+                (true, 8) => &kernels.attend_wide_int8,
+                (true, _) => &kernels.attend_wide_fp16,
             };
             match flash {
                 Some(flash) => self.flash(args, flash, sparse.is_some())?,

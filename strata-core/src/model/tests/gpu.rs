@@ -169,6 +169,22 @@ fn an_eight_bit_kv_cache_follows_the_cpus() {
 }
 
 #[test]
+fn a_four_bit_kv_cache_follows_the_cpus_in_windows_and_in_ram() {
+    on_every_gpu(&FIXTURES[..2], |gpu, name| {
+        let tokens = &tokens(name)[..48];
+        let logits = |settings: &Settings, step| {
+            read(&mut open(&Settings { kv: KvChoice::Int4, ..settings.clone() }, name), 0, tokens, 0, step)
+        };
+        let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+        let (on_cpu, on_gpu) = (logits(&cpu(), 16), logits(gpu, 16));
+        let oracle = expected(name, "logits.f32");
+        let (apart, cost) = (distance(&on_gpu, &on_cpu), distance(&on_cpu, &oracle));
+        assert!(apart < cost / 2.0, "{name}: {apart} from the CPU, which is {cost} from the oracle");
+        assert_close(&logits(&Settings { kv_resident: 7, ..gpu.clone() }, 12), &on_gpu, 0.0, name);
+    });
+}
+
+#[test]
 fn skipping_the_tail_trades_misses_for_a_change_and_does_nothing_without_misses() {
     for gpu in gpus() {
         let outcome = |settings: &Settings| {
