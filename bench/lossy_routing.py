@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Measure what the lossy routing switches cost: the KL divergence of a model's predictions from those without them.
+"""Measure what lossy settings cost: the KL divergence of a model's predictions from those without them.
 
-They act only on a GPU that lacks some experts, so give a small `expert_cache` with --set. Needs numpy.
+The routing switches act only on a GPU that lacks some experts, so give a small `expert_cache` with --set. Needs numpy.
 """
 
 import json
@@ -22,12 +22,13 @@ def log_probabilities(strata: Strata, ids: list[int], settings: str) -> np.ndarr
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("text", type=Path)
+    parser.add_argument("--switch", action="append", help="a setting to measure in place of the routing switches")
     args = parser.parse_args()
 
     strata = Strata(args.strata, args.model, ["prefill=4", *args.set])
     ids = json.loads(strata.output("tokenize", "", given=args.text.read_text()))
     exact = log_probabilities(strata, ids, "")
-    for switch in SWITCHES:
+    for switch in args.switch or SWITCHES:
         lossy = log_probabilities(strata, ids, switch)
         divergence = float(np.mean(np.sum(np.exp(exact) * (exact - lossy), axis=1)))
         agreement = float(np.mean(exact.argmax(axis=1) == lossy.argmax(axis=1)))
