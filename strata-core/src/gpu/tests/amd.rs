@@ -55,7 +55,7 @@ fn a_slow_stream_changes_nothing() {
     let answer = |settings| rig.answer(&rig.open(settings).unwrap(), ANSWER_TOKENS).unwrap();
     let expected = answer(&[]);
     // The main stream has a hundred times the work of the side stream and of the copies.
-    for (stream, microseconds) in [(0, 200), (1, 5000), (2, 5000)] {
+    for (stream, microseconds) in [(0, 200), (1, 5000), (3, 5000)] {
         rig.simulator.set(Knob::DelayedStream, stream);
         rig.simulator.set(Knob::DelayMicroseconds, microseconds);
         assert_eq!(answer(&[("graphs", "false")]), expected, "stream {stream}");

@@ -12,8 +12,8 @@ use crate::gpu::driver::testing;
 
 /// The simulator's numbers for the streams of each card's kernels, and for that of the second card's copies.
 const FIRST_STREAM: i64 = 0;
-const SECOND_STREAM: i64 = 3;
-const SECOND_COPIES: i64 = 4;
+const SECOND_STREAM: i64 = 4;
+const SECOND_COPIES: i64 = 5;
 
 fn two_cards() -> Simulator {
     let simulator = Simulator::default();

@@ -10,7 +10,7 @@ fn every_mode_is_logged_and_gives_the_same_answer_while_copies_lag() {
     strata_sim::needs_simulator!();
     let run = |settings: &[(&str, &str)]| {
         let rig = Rig::new(Simulator::default(), FIXTURES[0]);
-        rig.simulator.set(Knob::DelayedStream, 2);
+        rig.simulator.set(Knob::DelayedStream, 3);
         rig.simulator.set(Knob::DelayMicroseconds, 300);
         let engine = rig.open(settings).unwrap();
         let answers = [(); 2].map(|()| rig.answer(&engine, 10).unwrap());
