@@ -310,7 +310,7 @@ typedef struct {
     /// Whether it provides for reasoning, and whether strata_request_set_thinking changes the prompt.
     bool thinking;
     bool thinking_switch;
-    /// Whether the model can be shown images. None can in this version.
+    /// Whether the model can be shown images, which takes the setting "mmproj".
     bool images;
     /// The values in an embedding, or 0 if the model gives none.
     size_t embedding_dimensions;
@@ -474,6 +474,21 @@ strata_status strata_request_add_message(strata_request *request,
                                          const char *role,
                                          const char *content,
                                          strata_error **error);
+
+/// Appends a PNG, JPEG, WebP or GIF file to the last message, or starts one from the user if that is neither the user's
+/// nor a tool's. The bytes are copied. The model needs the setting "mmproj".
+strata_status strata_request_add_image(strata_request *request, const uint8_t *bytes, size_t size, strata_error **error);
+
+/// The same for pixels: rows from the top that start `stride` bytes apart, with a byte each of red, green and blue.
+strata_status strata_request_add_pixels(strata_request *request,
+                                        const uint8_t *rgb,
+                                        size_t width,
+                                        size_t height,
+                                        size_t stride,
+                                        strata_error **error);
+
+/// Appends text to a message in the same way, such as a question after its image.
+strata_status strata_request_add_text(strata_request *request, const char *text, strata_error **error);
 
 /// Records the reasoning behind the last message, or starts a message if that is not the assistant's.
 strata_status strata_request_add_reasoning(strata_request *request, const char *reasoning, strata_error **error);

@@ -54,12 +54,16 @@ template <int Widest> DEVICE void normalise(float* head, LaneValues<Widest> x, i
     warp_sync();
 }
 
-DEVICE void turn(const RopeTable& rope, float* head, int position) {
+DEVICE void turn(const RopeTable& rope, float* head, int position, const int (&lags)[3]) {
     for (int pair = lane_id(); pair < rope.pairs; pair += 32) {
         int first = rope.neighbours ? 2 * pair : pair,
             second = first + (rope.neighbours ? 1 : rope.pairs);
         float a = head[first] * rope.magnitude, b = head[second] * rope.magnitude, sine, cosine;
-        sine_and_cosine(sine, cosine, rope.turns[pair], position);
+        int lag = lags[0];
+#pragma unroll
+        for (int axis = 1; axis < 3; axis++)
+            if (pair % 3 == axis && pair / 3 < rope.sections[axis]) lag = lags[axis];
+        sine_and_cosine(sine, cosine, rope.turns[pair], position - lag);
         head[first] = a * cosine - b * sine;
         head[second] = a * sine + b * cosine;
     }
@@ -152,7 +156,7 @@ DEVICE void store_block_key(const AttentionArgs& args, const RopeTable& rope, fl
         }
         for (float& value : mean.f) value /= size;
         normalise(head, mean, width, indexer.key_norm);
-        turn(rope, head, start);
+        turn(rope, head, start, place.block_lags);
         BlockKey key(args, place.slot, start / size);
         for (int quad = lane_id(); quad < width / 4; quad += 32) key[quad] = ((const Floats4*)head)[quad];
     }
@@ -172,7 +176,7 @@ template <int Widest> DEVICE void store_row(const AttentionArgs& args, const Rop
     PassRow place = args.pass.rows[row];
     auto turn_in_place = [&](float* query, int width, const NormWeights& norm, bool meets_nibbles) {
         normalise(head, Head(query, width), width, norm);
-        turn(rope, head, place.position);
+        turn(rope, head, place.position, place.lags);
         if (meets_nibbles) hadamard(head, width);
         Head(head, width).store(query, width);
     };
@@ -189,7 +193,7 @@ template <int Widest> DEVICE void store_row(const AttentionArgs& args, const Rop
         u8* key = kv_at(cache, place.slot, place.position) + kv_head * (cache.key_bytes + cache.value_bytes);
         Head values((is_value ? args.value : args.key) + ((i64)row * kv_heads + kv_head) * width, width);
         normalise(head, values, width, is_value ? args.value_norm : args.key_norm);
-        if (!is_value) turn(rope, head, place.position);
+        if (!is_value) turn(rope, head, place.position, place.lags);
         if (!is_value && cache.bits == 4) hadamard(head, width);
         return store_record<Widest>(key + is_value * cache.key_bytes, head, width, cache.bits);
     }

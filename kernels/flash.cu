@@ -24,7 +24,7 @@ DEVICE u32 bits_below(int count) { return count >= 32 ? ~0u : (1u << greater(cou
 DEVICE u32 seen_bits(const FlashArgs& args, int row, int first) {
     const AttentionArgs& layer = args.attention;
     int position = args.position + row;
-    u32 bits = bits_below(position + 1 - first);
+    u32 bits = bits_below(lesser(position + 1, args.end) - first);
     if (layer.cache.window) bits &= ~bits_below(position + 1 - layer.cache.window - first);
     return args.marks ? bits & args.marks[row * args.mark_words + first / RUN] : bits;
 }
@@ -149,11 +149,17 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
         for (u32 i = 0; i < Step * width / 8; i += FLASH_THREADS)
             copy_past_cache(place(i, (u32)thread_id()), pieces + i + thread_id());
     };
+    // Whether `i` only adds a constant to a thread's own place.
+    constexpr bool IS_EVEN = FLASH_THREADS % (Width / 8) == 0;
     // Each key before a piece's own adds its padding.
     auto key_place = [&](u32 i, u32 own) {
+        if (!IS_EVEN) own += i, i = 0;
         return keys + i + own + (Wide ? quotient(i + own, key_width / 8) : i / (Width / 8) + own / (Width / 8));
     };
-    auto value_place = [&](u32 i, u32 own) { return &values[i / 4 % Width + own / 4][i / 4 / Width * 4 + own % 4]; };
+    auto value_place = [&](u32 i, u32 own) {
+        if (!IS_EVEN) i += own, own %= 4;
+        return &values[i / 4 % Width + own / 4][i / 4 / Width * 4 + own % 4];
+    };
     if (begin < end) copy(args.keys, key_width, begin, key_place);
 
     Lines<Width, Tiles, Step> lines(args, first_line + 16 * Tiles * warp_id(), group, Wide ? args.first_column : 0);
@@ -186,7 +192,7 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
                 }
             }
         if (layer.soft_cap > 0) lines.cap(scores);
-        if (args.marks || step + Step > earliest || step <= latest - window) lines.mask(scores, step);
+        if (args.marks || step + Step > lesser(earliest, args.end) || step <= latest - window) lines.mask(scores, step);
         await_copies();
         block_sync();
         if (step + Step < end) copy(args.keys, key_width, step + Step, key_place);
@@ -222,6 +228,7 @@ DEVICE u16 stored_half(const KvLayer& cache, const u8* record, int width, int co
 
 // Grid: groups of lines, KV heads.
 KERNEL(flash_64, FLASH_THREADS, 2, FlashArgs) { attend_segment<64, 2, 64>(args); }
+KERNEL(flash_80, FLASH_THREADS, 2, FlashArgs) { attend_segment<80, 2, 64>(args); }
 KERNEL(flash_128, FLASH_THREADS, 2, FlashArgs) { attend_segment<128, 1, 64>(args); }
 KERNEL(flash_256, FLASH_THREADS, 2, FlashArgs) { attend_segment<256, 1, 32>(args); }
 // Dynamic shared memory holds a step's keys.

@@ -157,6 +157,8 @@ struct PassRow {
     int slot, position, source;
     // Its place in `PassHeader::runs`.
     int run;
+    // How far each axis of its rotary position is behind `position`; and the same for the start of its indexer's block.
+    int lags[3], block_lags[3], unused[2];
 };
 
 // The rows of one conversation in a pass.
@@ -401,7 +403,8 @@ struct RopeTable {
     // Whether a pair is (2i, 2i + 1), and not (i, i + pairs).
     int neighbours;
     float magnitude;
-    int unused;
+    // The pairs that turn with each axis. The axes take turns, and the first has all that are left.
+    int sections[3];
     // Each pair's turns per position, in units of 2^-64.
     u64 turns[ROPE_PAIRS];
 };
@@ -724,4 +727,45 @@ struct WidenArgs {
     Ptr<float> out;
     Weights weights;
     Activations x;
+};
+
+// An image's patches.
+struct PatchGrid {
+    int rows, columns;
+};
+
+struct PositionArgs {
+    Ptr<float> out;
+    // Halves: `side` by `side` entries of `width`.
+    Ptr<u16> table;
+    PatchGrid grid;
+    int side, width;
+};
+
+struct PatchArgs {
+    Activations out;
+    Ptr<u8> pixels;
+    PatchGrid grid;
+    float mean[3], deviation[3];
+    // The pixels along a patch's side, and the values in a row of `out`.
+    int side, padded;
+};
+
+// For the steps before and after a vision encoder's flash attention.
+struct HeadArgs {
+    Activations out;
+    Ptr<float> x, bias;
+    // For each row or column of patches, a cosine and a sine for a quarter of a head's values.
+    Ptr<float> rotations;
+    // For each head, `capacity` of `padded` halves each.
+    Ptr<u16> queries, keys, values;
+    PatchGrid grid;
+    int heads, head_width, padded, capacity;
+};
+
+// `out = gelu(x + bias)`, with zeros from `width` to `padded`.
+struct GeluArgs {
+    Activations out;
+    Ptr<float> x, bias;
+    int width, padded, is_erf, unused;
 };

@@ -79,7 +79,9 @@ pub unsafe fn text_list<'a>(texts: *const *const c_char, count: usize) -> Result
     unsafe { list("texts", texts.cast(), count) }
 }
 
-unsafe fn list<'a, T>(name: &str, items: *const T, count: usize) -> Result<&'a [T]> {
+/// # Safety
+/// `items` is null, or points to `count` items that stay unchanged for `'a`.
+pub unsafe fn list<'a, T>(name: &str, items: *const T, count: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
         1..=MAX_ITEMS => {

@@ -33,7 +33,7 @@ pub struct strata_model_info {
     /// Whether it provides for reasoning, and whether strata_request_set_thinking changes the prompt.
     thinking: bool,
     thinking_switch: bool,
-    /// Whether the model can be shown images. None can in this version.
+    /// Whether the model can be shown images, which takes the setting "mmproj".
     images: bool,
     /// The values in an embedding, or 0 if the model gives none.
     embedding_dimensions: usize,

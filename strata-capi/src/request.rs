@@ -3,11 +3,17 @@
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
-use strata_core::{Constraint, Conversation, Error, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
+use strata_core::{
+    Constraint, ContentPart, Conversation, Error, Image, Input, Message, Request, Result, Role, Tool, ToolCall,
+    ToolChoice,
+};
 
-use crate::arguments::{Text, given, invalid, token_list};
+use crate::arguments::{Text, given, invalid, list, token_list};
 use crate::error::{ErrorOut, call, make, quietly, strata_status};
 use crate::results::release_display;
+
+/// Wider than a row of any image. One that was negative before its cast is far wider.
+const MAX_STRIDE: usize = 1 << 24;
 
 /// A prompt and how to answer it. It belongs to no engine, and can be changed and submitted again and again.
 /// Sampling options that are not set are those that the model's file suggests. Ranges are checked on submission.
@@ -64,6 +70,16 @@ impl strata_request {
     fn messages(&mut self) -> &mut Vec<Result<Message>> {
         self.request.input = Input::default();
         &mut self.messages
+    }
+
+    /// Appends to the last message if it is the user's or a tool's, or else to a new one of the user's.
+    fn add_part(&mut self, part: ContentPart) {
+        let messages = self.messages();
+        let takes_it = |message: &Message| matches!(message.role, Role::User | Role::Tool);
+        let last = messages.pop_if(|last| last.as_ref().is_ok_and(takes_it));
+        let mut message = last.and_then(Result::ok).unwrap_or_else(|| Message::new(Role::User, ""));
+        message.content.push(part);
+        messages.push(Ok(message));
     }
 
     /// Changes the last message if it is the assistant's, or else a new one that is.
@@ -157,6 +173,54 @@ pub extern "C" fn strata_request_add_message(
         request.messages().push(role.map(|role| Message::new(role, content)));
         Ok(())
     })
+}
+
+/// Appends a PNG, JPEG, WebP or GIF file to the last message, or starts one from the user if that is neither the user's
+/// nor a tool's. The bytes are copied. The model needs the setting "mmproj".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_request_add_image(
+    request: Edited,
+    bytes: *const u8,
+    size: usize,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        // SAFETY: the caller gives `size` bytes.
+        let image = Image::from_bytes(unsafe { list("bytes", bytes, size) }?)?;
+        request.add_part(ContentPart::Image(image));
+        Ok(())
+    })
+}
+
+/// The same for pixels: rows from the top that start `stride` bytes apart, with a byte each of red, green and blue.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn strata_request_add_pixels(
+    request: Edited,
+    rgb: *const u8,
+    width: usize,
+    height: usize,
+    stride: usize,
+    error: ErrorOut,
+) -> strata_status {
+    edit(request, error, |request| {
+        Image::check_size(width, height)?;
+        if !(3 * width..=MAX_STRIDE).contains(&stride) {
+            return Err(invalid(format_args!("the argument `stride` is {stride}, not {} to {MAX_STRIDE}", 3 * width)));
+        }
+        let mut pixels = Vec::with_capacity(3 * width * height);
+        for row in 0..height {
+            // SAFETY: the caller gives `height` rows. A null pointer is refused at the first.
+            pixels.extend_from_slice(unsafe { list("rgb", rgb.wrapping_add(row * stride), 3 * width) }?);
+        }
+        request.add_part(ContentPart::Image(Image::from_pixels(width, height, pixels)?));
+        Ok(())
+    })
+}
+
+/// Appends text to a message in the same way, such as a question after its image.
+#[unsafe(no_mangle)]
+pub extern "C" fn strata_request_add_text(request: Edited, text: Text, error: ErrorOut) -> strata_status {
+    edit(request, error, |request| text.required("text").map(|text| request.add_part(ContentPart::Text(text.into()))))
 }
 
 /// Records the reasoning behind the last message, or starts a message if that is not the assistant's.

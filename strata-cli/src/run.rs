@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use clap::Args;
-use strata_core::{Error, Input, Message, Request, Response, Result, Role};
+use strata_core::{Error, Image, Input, Message, Request, Response, Result, Role};
 
 use crate::constraint::Form;
 use crate::sampling::Sampling;
@@ -24,6 +24,9 @@ pub struct Arguments {
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
+    /// A PNG, JPEG, WebP or GIF file to show before the prompt; it may be given several times
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["request", "raw"])]
+    image: Vec<PathBuf>,
     /// Print one OpenAI-style response
     #[arg(long)]
     json: bool,
@@ -38,6 +41,7 @@ pub struct Arguments {
 
 pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
     let constraint = arguments.form.constraint()?;
+    let images = arguments.image.iter().map(|path| Image::open(path)).collect::<Result<Vec<_>>>()?;
     let (engine, mut request) = match &arguments.prompt {
         // The wait for piped text passes while the model loads.
         Some(prompt) if !prompt.is_empty() => {
@@ -45,10 +49,13 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
             let engine = context.open()?;
             let text = piped::read_if_any(start)?;
             let text = text.trim_end_matches(['\r', '\n']);
-            (engine, arguments.ask(if text.is_empty() { prompt.clone() } else { format!("{text}\n\n{prompt}") }))
+            (
+                engine,
+                arguments.ask(if text.is_empty() { prompt.clone() } else { format!("{text}\n\n{prompt}") }, images),
+            )
         }
         _ => {
-            let request = arguments.read()?;
+            let request = arguments.read(images)?;
             (context.open()?, request)
         }
     };
@@ -66,23 +73,25 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
 }
 
 impl Arguments {
-    fn read(&self) -> Result<Request> {
+    fn read(&self, images: Vec<Image>) -> Result<Request> {
         if let Some(path) = &self.request {
             let about_file = |error: Error| Error::new(error.kind(), format!("{}: {error}", console::name(path)));
             return Request::from_json(&console::read(path)?).map_err(about_file);
         }
         let prompt = piped::read()?;
-        if prompt.is_empty() {
+        if prompt.is_empty() && images.is_empty() {
             return Err(invalid("the prompt is empty; give one as an argument, on standard input or with --request"));
         }
-        Ok(self.ask(prompt))
+        Ok(self.ask(prompt, images))
     }
 
-    fn ask(&self, prompt: String) -> Request {
+    fn ask(&self, prompt: String, images: Vec<Image>) -> Request {
         if self.raw {
             return Request::new(Input::Text(prompt));
         }
         let system = self.system.iter().map(|text| Message::new(Role::System, text));
-        Request::new(Input::Chat(Vec::from_iter(system.chain([Message::new(Role::User, prompt)])).into()))
+        Request::new(Input::Chat(
+            Vec::from_iter(system.chain([Message::new(Role::User, prompt).after_images(images)])).into(),
+        ))
     }
 }

@@ -263,6 +263,16 @@ fn a_short_name_is_located_by_the_installer_beside_the_command() {
 }
 
 #[test]
+fn run_shows_the_model_an_image_if_it_has_an_encoder() {
+    let run = |words: &str| strata(&format!("run hi {TINY} --json --max-tokens 1 --set image_min_tokens=1 {words}"));
+    let tokens = |words: &str| json(run(words))["usage"]["prompt_tokens"].as_u64().unwrap();
+    let (encoder, image) = ("--set mmproj=fixtures/qwen4exp-tiny/mmproj.gguf", "--image fixtures/images/wide.png");
+    assert!(tokens(&format!("{encoder} {image}")) > tokens(encoder) + 2);
+    assert_exit(run(image), 2, &["mmproj"]);
+    assert_exit(run(&format!("{encoder} --image Cargo.toml")), 2, &["Cargo.toml", "not a PNG"]);
+}
+
+#[test]
 fn tokenize_keeps_control_strings_as_text() {
     let ids = |text| json(with_input(strata(&format!("tokenize {TINY}")), text)).as_array().unwrap().len();
     assert_eq!(["", "hello", "hello\n"].map(ids), [0, 1, 2]);

@@ -24,7 +24,7 @@ pub fn scratch_path(path: &Path) -> PathBuf {
 pub fn input_files(config: &Config) -> Result<Vec<PathBuf>> {
     let settings = config.resolve()?;
     let mut files = Vec::from_iter(config.path().map(Path::to_owned));
-    for model in [settings.model, settings.mtp].into_iter().flatten() {
+    for model in [settings.model, settings.mtp, settings.mmproj].into_iter().flatten() {
         // Whoever needs a model that does not open says why.
         if let Ok(gguf) = Gguf::open(&model) {
             files.extend(gguf.snapshots().iter().map(|file| file.shard.path.clone()));

@@ -12,7 +12,7 @@ mod config;
 pub use config::{Architecture, Config, Effect, Setting, Source};
 
 mod convert;
-pub use convert::{Precision, Survey, check_checkpoint, checkpoint_files, convert};
+pub use convert::{Precision, Survey, check_checkpoint, checkpoint_files, convert, convert_encoder};
 
 mod cpu;
 
@@ -38,6 +38,9 @@ mod gguf;
 mod gpu;
 pub use gpu::driver::Stamp;
 pub use gpu::{GemmCase, GemmTable, GemmTuning};
+
+mod images;
+pub use images::Image;
 
 mod input;
 

@@ -15,7 +15,7 @@ const ORDER: &[&[&str]] = &[
     &["experts"],
     &["backend", "text"],
     &["chat", "gguf"],
-    &["quant", "config", "pool"],
+    &["quant", "config", "pool", "images"],
     &["os", "input"],
     &["error", "log"],
 ];

@@ -95,6 +95,10 @@ void null_arguments(strata_config *config, strata_engine *engine, strata_request
     refuses_null(strata_request_new, out<strata_request *>());
     refuses_null(strata_request_from_json, STORY(1), out<strata_request *>());
     refuses_null(strata_request_add_message, request, "user", "Hi");
+    const uint8_t pixel[] = {1, 2, 3}, *const rgb = pixel;
+    refuses_null(strata_request_add_image, request, rgb, 3);
+    refuses_null(strata_request_add_pixels, request, rgb, 1, 1, 3);
+    refuses_null(strata_request_add_text, request, "a");
     refuses_null(strata_request_add_reasoning, request, "Hm");
     refuses_null(strata_request_add_tool_call, request, "1", "f", "{}");
     refuses_null(strata_request_add_tool_result, request, "1", "ok");

@@ -11,7 +11,8 @@ use crate::sampling::Sampling;
 use crate::{complaint, invalid};
 
 /// How each is typed, and what it does.
-const COMMANDS: [(&str, &str); 10] = [
+const COMMANDS: [(&str, &str); 11] = [
+    ("/image FILE", "Show the model a picture with the next question"),
     ("/retry", "Answer the last question again"),
     ("/undo", "Forget the last turn"),
     ("/clear", "Start afresh"),
@@ -29,6 +30,7 @@ const KEYS: &str = "For several lines, paste them, press Alt-Enter, end a line w
 
 #[derive(Debug, PartialEq)]
 pub enum Command<'a> {
+    Image(&'a str),
     Retry,
     Undo,
     Clear,
@@ -48,6 +50,7 @@ impl<'a> Command<'a> {
         let (name, rest) = first_word(turn);
         let is_word = |word: &str| word == "?" || !word.is_empty() && word.chars().all(|c| c.is_ascii_alphabetic());
         Some(match (name.strip_prefix('/').filter(|word| is_word(word))?, rest) {
+            ("image", file) => Self::Image(file),
             ("retry", "") => Self::Retry,
             ("undo", "") => Self::Undo,
             ("clear", "") => Self::Clear,

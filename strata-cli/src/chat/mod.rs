@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
 use signal_hook::consts::SIGINT;
-use strata_core::{Done, Engine, Error, ErrorKind, FinishReason, Message, Result, Role};
+use strata_core::{Done, Engine, Error, ErrorKind, FinishReason, Image, Message, Result, Role};
 
 use self::command::Command;
 use self::input::Input;
@@ -35,6 +35,8 @@ struct Chat<'a> {
     engine: Engine,
     arguments: &'a Arguments,
     transcript: Transcript,
+    /// For the next question.
+    images: Vec<Image>,
     /// Where it was last saved, or loaded from.
     file: Option<PathBuf>,
     is_interactive: bool,
@@ -49,7 +51,15 @@ pub fn chat(context: &Context, arguments: &Arguments) -> Result<()> {
     transcript.options.check(engine.plan().vocabulary)?;
 
     let is_interactive = io::stdin().is_terminal();
-    let mut chat = Chat { engine, arguments, transcript, file: None, is_interactive, interrupted: Arc::default() };
+    let mut chat = Chat {
+        engine,
+        arguments,
+        transcript,
+        images: Vec::new(),
+        file: None,
+        is_interactive,
+        interrupted: Arc::default(),
+    };
     let mut input = Input::Lines;
     if is_interactive {
         input = Input::terminal(!arguments.no_history)?;
@@ -80,6 +90,7 @@ impl Chat<'_> {
     fn obey(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Help => console::note(command::help()),
+            Command::Image(name) => self.attach(name)?,
             Command::Retry => return self.retry(),
             Command::Undo => {
                 self.transcript.undo()?;
@@ -87,6 +98,7 @@ impl Chat<'_> {
             }
             Command::Clear => {
                 self.transcript.clear();
+                self.images.clear();
                 self.file = None;
                 console::remark("The conversation is cleared.");
             }
@@ -116,8 +128,18 @@ impl Chat<'_> {
         Ok(())
     }
 
+    fn attach(&mut self, name: &str) -> Result<()> {
+        let path = command::path(name).ok_or_else(|| invalid("name a file: /image FILE"))?;
+        if !self.engine.info().capabilities().images {
+            return Err(invalid("the model reads only text; set `mmproj` to its vision encoder"));
+        }
+        self.images.push(Image::open(&path)?);
+        console::remark(&format!("{} goes with the next question.", path.display()));
+        Ok(())
+    }
+
     fn ask(&mut self, question: &str) -> Result<()> {
-        self.transcript.add_question(question);
+        self.transcript.add_question(Message::new(Role::User, question).after_images(self.images.drain(..)));
         self.answer()
     }
 

@@ -46,11 +46,11 @@ impl Transcript {
     }
 
     /// It takes the place of a question that got no answer.
-    pub fn add_question(&mut self, text: &str) {
+    pub fn add_question(&mut self, question: Message) {
         if !self.is_answered() {
             self.turns.pop();
         }
-        self.turns.push(vec![Message::new(Role::User, text)]);
+        self.turns.push(vec![question]);
     }
 
     pub fn add_answer(&mut self, answer: Message) {
@@ -134,7 +134,7 @@ mod tests {
         let mut transcript = Transcript::default();
         transcript.set_system(Some("0123456789"));
         let mut ask = |question: &str| {
-            transcript.add_question(question);
+            transcript.add_question(Message::new(Role::User, question));
             let dropped = transcript.fit(100, |request| Ok(texts(request).concat().len())).unwrap();
             let sent = texts(&transcript.request());
             if question.len() < 90 {

@@ -183,17 +183,28 @@ pub struct Rope {
     pub pairing: Pairing,
     /// Multiplies each cosine and sine, as YaRN asks.
     pub magnitude: f32,
+    /// The pairs that turn with each axis of a position. The axes take turns, and the first has all that are left.
+    pub sections: [usize; 3],
 }
 
 impl Rope {
     /// The unscaled table, whose frequencies fall from 1 toward `1 / base`.
     pub fn new(pairs: usize, base: f32, pairing: Pairing) -> Self {
         let frequencies = (0..pairs).map(|pair| f64::from(base).powf(-(pair as f64) / pairs as f64)).collect();
-        Self { frequencies, pairing, magnitude: 1.0 }
+        Self { frequencies, pairing, magnitude: 1.0, sections: [0; 3] }
     }
 
     pub fn pairs(&self) -> usize {
         self.frequencies.len()
+    }
+
+    /// The cosine and sine of each pair's angle, at a position whose axes have these [`Lags`](super::Lags).
+    pub fn rotation(&self, position: usize, lags: [u32; 3]) -> impl Iterator<Item = [f32; 2]> {
+        self.frequencies.iter().enumerate().map(move |(pair, frequency)| {
+            let axis = if pair / 3 < self.sections[pair % 3] { pair % 3 } else { 0 };
+            let (sin, cos) = ((position - lags[axis] as usize) as f64 * frequency).sin_cos();
+            [cos as f32 * self.magnitude, sin as f32 * self.magnitude]
+        })
     }
 }
 

@@ -60,6 +60,7 @@ pub struct Declared {
     /// What a GPU has no VRAM for: the networks that it computes as experts, and the ids of the matrices that stay in RAM.
     pub sliced_ffns: Vec<(Ffn, Moe)>,
     pub in_ram: BTreeSet<usize>,
+    pub encoder: Option<super::EncoderShape>,
 }
 
 impl Declared {

@@ -4,6 +4,7 @@
 //! [`Pass`] takes some rows (tokens) through the coarse operations of [`Ops`].
 //! A row's result has the same bits whatever else is in its window.
 
+mod encoder;
 mod experts;
 mod fault;
 mod layers;
@@ -13,6 +14,7 @@ mod ops;
 mod pages;
 mod pass;
 
+pub use encoder::*;
 pub use experts::*;
 pub use fault::FaultLatch;
 pub use layers::*;
@@ -156,6 +158,10 @@ pub trait Backend: Send {
 
     /// [`Backend::run`] for [`Stage::Target`].
     fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()>;
+
+    /// Takes an image through the declared vision encoder, and returns the last output. No chunk may be paused, and the
+    /// results of the last passes are lost.
+    fn encode(&mut self, pass: &EncoderPass, program: EncoderProgram) -> Result<Vec<f32>>;
 
     /// Copies out a buffer's first rows as the last target pass left them.
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()>;

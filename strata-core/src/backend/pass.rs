@@ -27,6 +27,15 @@ pub struct Row {
     pub tentative: bool,
     /// The row of an earlier pass that [`Ops::gather`](super::Ops::gather) reads for this one.
     pub source: usize,
+    pub lags: Lags,
+}
+
+/// How far each of the three axes of a rotary position is behind the position. They are 0 until there has been an image.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Lags {
+    pub own: [u32; 3],
+    /// Those of the first position in the row's block of the indexer.
+    pub block: [u32; 3],
 }
 
 /// Which part of the model a pass runs.
@@ -123,9 +132,13 @@ impl Pass<'_> {
 
     /// For a backend to call wherever it can give a pass up. The slot then keeps only its KV before the pass.
     pub fn check_cancelled(&self) -> Result<()> {
-        ensure!(!self.cancelled.is_some_and(|flag| flag.load(Ordering::Relaxed)), Cancelled, "the pass was cancelled");
-        Ok(())
+        check_cancelled(self.cancelled)
     }
+}
+
+pub fn check_cancelled(cancelled: Option<&AtomicBool>) -> Result<()> {
+    ensure!(!cancelled.is_some_and(|flag| flag.load(Ordering::Relaxed)), Cancelled, "the pass was cancelled");
+    Ok(())
 }
 
 /// A token and its logit.

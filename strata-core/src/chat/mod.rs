@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde_json::{Map, Value};
 
 use crate::error::{ensure, error};
-use crate::{Error, Result};
+use crate::{Error, Image, Result};
 pub(crate) use pairing::order_results;
 
 const MAX_MESSAGES: usize = 1 << 16;
@@ -83,6 +83,31 @@ impl FromStr for Role {
 pub enum ContentPart {
     /// Text. Control strings such as `<|im_end|>` within it stay text.
     Text(String),
+    /// A picture, for a model that has the setting `mmproj`.
+    Image(Image),
+}
+
+impl ContentPart {
+    pub(crate) fn text(&self) -> Option<&String> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+/// Joins the texts that stand next to each other, and drops those that are empty.
+pub(crate) fn join_parts(parts: impl IntoIterator<Item = ContentPart>, separator: &str) -> Vec<ContentPart> {
+    let mut joined = Vec::new();
+    for part in parts.into_iter().filter(|part| !part.text().is_some_and(String::is_empty)) {
+        match (joined.last_mut(), part) {
+            (Some(ContentPart::Text(last)), ContentPart::Text(text)) => last.extend([separator, &text]),
+            (_, part) => joined.push(part),
+        }
+    }
+    if joined.is_empty() { vec![ContentPart::Text(String::new())] } else { joined }
+}
+
+/// What the model reads in place of an attachment that it cannot take.
+pub(crate) fn unseen(what: &str) -> String {
+    format!("[{what} was attached here. You cannot see it, as you read only text.]")
 }
 
 /// One message of a conversation.
@@ -124,9 +149,20 @@ impl Message {
         Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, text) }
     }
 
+    /// The same message with these images before all that it says.
+    pub fn after_images(mut self, images: impl IntoIterator<Item = Image>) -> Self {
+        self.content.splice(0..0, images.into_iter().map(ContentPart::Image));
+        self
+    }
+
     /// Its texts, with a line break between them, as in llama.cpp and vLLM.
     pub fn text(&self) -> String {
-        join(self.content.iter().map(|ContentPart::Text(text)| text), "\n")
+        join(self.content.iter().filter_map(ContentPart::text), "\n")
+    }
+
+    /// Its images, in order.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.content.iter().filter_map(|part| if let ContentPart::Image(image) = part { Some(image) } else { None })
     }
 }
 

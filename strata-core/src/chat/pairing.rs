@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
-use super::{Message, Role, ToolCall};
+use super::{ContentPart, Message, Role, ToolCall};
 
 /// Stands for a missing result that others follow, which would otherwise move up into its place.
 const NO_RESULT: &str = "This call has no result.";
@@ -74,7 +74,9 @@ pub fn order_results(messages: &[Message]) -> Vec<Indexed<'_>> {
 /// The user hands over a result that has no place of its own, and says what it answers.
 fn from_user(result: &Message) -> Message {
     let id = call_id(result).unwrap_or_default();
-    Message::new(Role::User, format!("A further result, for the tool call {id}:\n{}", result.text()))
+    let mut message = Message::new(Role::User, format!("A further result, for the tool call {id}:\n{}", result.text()));
+    message.content.extend(result.images().cloned().map(ContentPart::Image));
+    message
 }
 
 fn call_id(result: &Message) -> Option<&str> {

@@ -132,6 +132,12 @@ settings! {
     /// A GGUF file with the model's MTP head, the draft model of speculative decoding, if the model's own file has
     /// none.
     mtp: Option<PathBuf> = "", Location, Same, for_model;
+    /// A GGUF file with the model's vision encoder, which lets it see images.
+    mmproj: Option<PathBuf> = "", Location, Same, for_model;
+    /// An image that would make fewer tokens than this is enlarged. A token stands for 32 by 32 pixels.
+    image_min_tokens: usize = "64", Whole(1..=4096), Lossy;
+    /// An image that would make more is scaled down.
+    image_max_tokens: usize = "4096", Whole(1..=8192), Lossy;
     /// The name that responses and the server's list give the model, in place of the one in its file.
     model_name: Option<String> = "", Text("a name"), Same, for_model;
     /// A Jinja file to use in place of the model's own chat template.

@@ -9,6 +9,7 @@ use super::source::{Mxfp4, Source, Stored, View};
 use crate::Result;
 use crate::error::ensure;
 use crate::gguf::Value;
+use crate::model::Encoder;
 use crate::quant::Format;
 
 const MAX_LAYERS: usize = 1024;
@@ -193,6 +194,8 @@ impl<'a> Layout<'a> {
         let mut survey = Survey {
             cache_values: self.cache_values as u64,
             trained_context: self.config.require("max_position_embeddings")?,
+            takes_images: Encoder::ARCHITECTURES.contains(&self.architecture)
+                && self.config.peek("vision_config").is_object(),
             ..Survey::default()
         };
         for Tensor { name, shape, source, .. } in self.tensors.iter().filter(|tensor| tensor.care != Care::Exact) {

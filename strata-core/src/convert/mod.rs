@@ -3,6 +3,7 @@
 mod blocks;
 mod config;
 mod encode;
+mod encoder;
 mod families;
 mod fit;
 mod layout;
@@ -22,6 +23,7 @@ use std::{panic, thread};
 
 use self::config::Config;
 pub(crate) use self::encode::encode;
+pub use self::encoder::convert_encoder;
 use self::families::lay_out;
 use self::layout::{Care, Layout, Tensor};
 pub use self::safetensors::checkpoint_files;
@@ -108,7 +110,7 @@ fn read_config(folder: &Path, writer: &mut Writer) -> Result<Config> {
 /// told the bytes of weights written and their total.
 ///
 /// The checkpoint is checked before `output` is created, but a failure to read or write leaves it incomplete.
-pub fn convert(folder: &Path, output: &Path, precision: Precision, mut progress: impl FnMut(u64, u64)) -> Result<()> {
+pub fn convert(folder: &Path, output: &Path, precision: Precision, progress: impl FnMut(u64, u64)) -> Result<()> {
     let mut writer = Writer::default();
     let config = read_config(folder, &mut writer)?;
     let mut checkpoint = Checkpoint::open(folder, options::fp8_block(&config))?;
@@ -121,8 +123,20 @@ pub fn convert(folder: &Path, output: &Path, precision: Precision, mut progress:
     for (key, value) in keys {
         writer.key(format!("{architecture}.{key}"), value);
     }
+    write_tensors(writer, &tensors, &snapshots, output, precision, progress)
+}
+
+/// Writes a file with the writer's keys. `snapshots` are those of the checkpoint.
+fn write_tensors(
+    mut writer: Writer,
+    tensors: &[Tensor],
+    snapshots: &[Snapshot],
+    output: &Path,
+    precision: Precision,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<()> {
     let mut total = 0;
-    for tensor in &tensors {
+    for tensor in tensors {
         writer.tensor(&tensor.name, &tensor.shape, precision.format(tensor));
         total += precision.format(tensor).bytes(tensor.shape.iter().product()) as u64;
     }
@@ -131,7 +145,7 @@ pub fn convert(folder: &Path, output: &Path, precision: Precision, mut progress:
     let mut data = writer.create(output)?;
     let mut batch = Vec::new();
     let mut written = 0;
-    for tensor in &tensors {
+    for tensor in tensors {
         let format = precision.format(tensor);
         let columns = tensor.shape[0];
         let batch_rows = threads * VALUES_PER_THREAD.div_ceil(columns);

@@ -39,8 +39,13 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
+pub const PREPROCESSOR: &str = "preprocessor_config.json";
+
 /// The parts of a model for images and sound have one of these in their names.
 const OTHER_MEDIA: [&str; 4] = ["visual.", "vision", "audio", "multi_modal_projector."];
+
+/// Gives the name by which a tensor is taken, or none for one of another part of the model.
+type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 struct Entry {
     dtype: Dtype,
@@ -60,7 +65,7 @@ pub struct Checkpoint {
 
 /// Every file of a checkpoint that a conversion reads, or would read if it were there.
 pub fn checkpoint_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let texts = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", INDEX];
+    let texts = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PREPROCESSOR, INDEX];
     Ok(texts.iter().map(|name| folder.join(name)).chain(weight_files(folder)?).collect())
 }
 
@@ -74,21 +79,28 @@ fn weight_files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
 
 impl Checkpoint {
     pub fn open(folder: &Path, fp8_block: Option<[usize; 2]>) -> Result<Self> {
+        let is_of_language = |name: &str| !OTHER_MEDIA.iter().any(|part| name.contains(part));
+        Self::open_part(folder, fp8_block, &|name| is_of_language(name).then(|| name.replace("language_model.", "")))
+    }
+
+    /// The tensors of the vision encoder instead.
+    pub fn open_encoder(folder: &Path) -> Result<Self> {
+        Self::open_part(folder, None, &|name| Some(name.split_once("visual.")?.1.into()))
+    }
+
+    fn open_part(folder: &Path, fp8_block: Option<[usize; 2]>, rename: Rename) -> Result<Self> {
         let mut checkpoint = Self { fp8_block, ..Self::default() };
         for path in weight_files(folder)? {
-            checkpoint.add_file(&path).map_err(|error| error.about(path.display()))?;
+            checkpoint.add_file(&path, rename).map_err(|error| error.about(path.display()))?;
         }
         Ok(checkpoint)
     }
 
-    fn add_file(&mut self, path: &Path) -> Result<()> {
+    fn add_file(&mut self, path: &Path, rename: Rename) -> Result<()> {
         let snapshot = Snapshot::open(path).map_err(|cause| error!(File, "{cause}"))?;
         let (start, header) = read_header(&snapshot)?;
         for (name, TensorInfo { dtype, shape, data_offsets }) in header.tensors() {
-            if OTHER_MEDIA.iter().any(|part| name.contains(part)) {
-                continue;
-            }
-            let name = name.replace("language_model.", "");
+            let Some(name) = rename(&name) else { continue };
             ensure!(!shape.contains(&0), File, "tensor {name} is empty: its shape is {shape:?}");
             ensure!(!self.contains(&name), File, "tensor {name} is also in another file of the checkpoint");
             let offset = start + data_offsets.0 as u64;

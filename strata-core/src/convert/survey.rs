@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::Result;
 use crate::gguf::Gguf;
+use crate::model::Encoder;
 
 /// The matrices whose outputs go into the KV cache.
 const CACHED: [&str; 3] = [".attn_k.weight", ".attn_v.weight", ".attn_kv_a_mqa.weight"];
@@ -26,6 +27,8 @@ pub struct Survey {
     pub draft_head: bool,
     /// Whether it has a chat template.
     pub chat: bool,
+    /// Whether Strata runs a vision encoder with this architecture, and for a checkpoint whether it has one.
+    pub takes_images: bool,
 }
 
 impl Survey {
@@ -36,6 +39,7 @@ impl Survey {
         let mut survey = Self {
             trained_context: gguf.get(&format!("{architecture}.context_length"))?.unwrap_or(0),
             chat: gguf.has("tokenizer.chat_template"),
+            takes_images: Encoder::ARCHITECTURES.contains(&architecture.as_str()),
             ..Self::default()
         };
         let pattern =

@@ -1,5 +1,6 @@
 //! Small made-up checkpoints, converted and read back.
 
+mod encoder;
 mod families;
 mod tokenizers;
 

@@ -120,7 +120,7 @@ impl Drafter {
             if drafts.chain.len() < drafts.limit && tokens > 0.0 {
                 let position = conversation.held + drafts.chain.len() - 1;
                 drafts.head_row = Some(self.rows.len());
-                self.rows.push((Row { slot: conversation.slot, position, tentative: false, source }, last.token));
+                self.rows.push((Row { slot: conversation.slot, position, source, ..Row::default() }, last.token));
                 expected += tokens;
             }
         }

@@ -71,6 +71,8 @@ struct Size {
     bytes: usize,
     /// About the length of its text.
     text: usize,
+    /// Images are shared, but for the contents of their URLs.
+    images: usize,
 }
 
 impl Size {
@@ -95,7 +97,8 @@ impl Size {
     fn add_message(&mut self, message: &Message) {
         let optional = [&message.reasoning, &message.tool_call_id, &message.name].into_iter().flatten();
         self.add_fields(&message.template_fields, 2 + optional.clone().count() + message.tool_calls.len().min(1));
-        optional.chain(message.content.iter().map(|ContentPart::Text(text)| text)).for_each(|text| self.add_text(text));
+        optional.chain(message.content.iter().filter_map(ContentPart::text)).for_each(|text| self.add_text(text));
+        self.images += message.images().map(|image| 2 * image.bytes().len()).sum::<usize>();
         for call in &message.tool_calls {
             self.add_object(3);
             self.add_object(2);
@@ -148,7 +151,7 @@ pub fn rendering(source: &Source, request: &Request, most_text: usize) -> usize 
         Source::Text(text) => size.add_text(text),
         Source::Tokens(tokens) => size.bytes += size_of_val(*tokens),
     }
-    COPIES_WHILE_RENDERING * size.bytes + TOKENIZING * size.text.min(most_text)
+    COPIES_WHILE_RENDERING * size.bytes + TOKENIZING * size.text.min(most_text) + size.images
 }
 
 /// What holds the reply to its form: the grammar, its mask, and the schemas that type a call's arguments.

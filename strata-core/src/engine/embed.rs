@@ -83,7 +83,7 @@ impl Engine {
         let first = prompts.remove(0);
         let (reply, vectors) = sync_channel(1);
         let embedding = Embedding::new(pooling, dimensions, options.normalize, prompts, cancellation.clone(), reply);
-        self.enqueue(self.scope, first, Task::Embed(Box::new(embedding)))?;
+        self.enqueue(self.scope, first, Default::default(), Task::Embed(Box::new(embedding)))?;
         let Ok(vectors) = vectors.recv() else {
             cancellation.check()?;
             return Err(self.inner.thread.queue.wait_for_closing());

@@ -12,6 +12,8 @@ use crate::config::{Pooling, Settings};
 use crate::decode::Sampling;
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
+use crate::images::Placement;
+use crate::model::Encoder;
 use crate::os::read_text;
 use crate::text::{Cancellation, Chat, Language, Prompt, TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Template, Tokenizer};
 use crate::{Config, Result};
@@ -58,6 +60,7 @@ pub struct ModelInfo {
     pub embedding_dimensions: Option<usize>,
     pub(super) pooling: Option<Pooling>,
     pub(super) language: Arc<Language>,
+    pub(super) encoder: Option<Arc<Encoder>>,
 }
 
 /// What a model was made for, as far as its file tells.
@@ -72,7 +75,7 @@ pub struct Capabilities {
     pub thinking: bool,
     /// [`Request::thinking`] changes the prompt.
     pub thinking_switch: bool,
-    /// It can be shown images. None can, as Strata has no vision encoder.
+    /// It can be shown images, as the setting `mmproj` names its vision encoder.
     pub images: bool,
 }
 
@@ -83,10 +86,15 @@ impl ModelInfo {
         let mut gguf = Gguf::open(plan::model_path(&settings)?)?;
         yarn::apply(&mut gguf, &settings)?;
         let template = choose_template(&mut gguf, config, &settings)?;
-        Self::new(&gguf, template, &settings)
+        Self::new(&gguf, template, Encoder::open(&settings, &gguf)?, &settings)
     }
 
-    pub(super) fn new(gguf: &Gguf, template: Result<Template>, settings: &Settings) -> Result<Self> {
+    pub(super) fn new(
+        gguf: &Gguf,
+        template: Result<Template>,
+        encoder: Option<Arc<Encoder>>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let architecture: String = gguf.require("general.architecture")?;
         let count = |key: &str| gguf.get::<usize>(&format!("{architecture}.{key}"));
         let suggested = |name: &str, most: f32| {
@@ -117,6 +125,7 @@ impl ModelInfo {
             system_prompt: settings.system_prompt.clone(),
             embedding_dimensions: pooling.and(count("embedding_length")?),
             pooling,
+            encoder,
             architecture,
         })
     }
@@ -138,7 +147,7 @@ impl ModelInfo {
         let thinking_switch = with_thinking != without;
         let thinking = thinking_switch || mentions(self.language.reasoning_end()) || mentions("<think>");
         let tools = mentions("tools") || chat && self.keys.contains_key(TOOLS_TEMPLATE_KEY);
-        Capabilities { chat, tools, thinking, thinking_switch, images: false }
+        Capabilities { chat, tools, thinking, thinking_switch, images: self.encoder.is_some() }
     }
 
     pub(super) fn sampling(&self, seed: u64) -> Sampling {
@@ -148,9 +157,10 @@ impl ModelInfo {
         Sampling { temperature, top_k, top_p, min_p, seed, ..unfiltered }
     }
 
-    /// A request's chat, with what the settings give where it is silent.
-    pub(super) fn chat(&self, request: &Request, conversation: Conversation) -> Chat {
+    /// A request's chat, with what the settings give where it is silent, and its images.
+    pub(super) fn chat(&self, request: &Request, conversation: Conversation) -> Result<(Chat, Vec<Placement>)> {
         let mut chat = request.chat(conversation);
+        let images = self.take_images(&mut chat.messages)?;
         chat.thinking = chat.thinking.or(self.thinking);
         if let Some(text) = &self.system_prompt
             && !chat.messages.is_empty()
@@ -158,7 +168,7 @@ impl ModelInfo {
         {
             chat.messages.insert(0, Message::new(Role::System, text));
         }
-        chat
+        Ok((chat, images))
     }
 
     pub(crate) fn render_source(
@@ -168,15 +178,16 @@ impl ModelInfo {
         cancellation: &Cancellation,
     ) -> Result<Prompt> {
         let tokenizer = self.tokenizer();
-        Ok(match source {
+        let (text, tokens) = match source {
             Source::Chat(conversation) => {
-                self.language.render_until(&self.chat(request, conversation), cancellation)?
+                let (chat, mut images) = self.chat(request, conversation)?;
+                let Prompt { text, tokens, .. } = self.language.render_until(&chat, cancellation)?;
+                return Ok(Prompt { text, tokens: self.place_images(tokens, &mut images)?, images });
             }
-            Source::Text(text) => {
-                Prompt { text: text.into(), tokens: tokenizer.encode_prompt_until(text, None, cancellation)? }
-            }
-            Source::Tokens(tokens) => Prompt { text: tokenizer.decode(tokens, true)?, tokens: tokens.into() },
-        })
+            Source::Text(text) => (text.into(), tokenizer.encode_prompt_until(text, None, cancellation)?),
+            Source::Tokens(tokens) => (tokenizer.decode(tokens, true)?, tokens.into()),
+        };
+        Ok(Prompt { text, tokens, images: Vec::new() })
     }
 }
 

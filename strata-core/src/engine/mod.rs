@@ -10,6 +10,7 @@ mod device;
 mod embed;
 mod estimate;
 mod event;
+mod images;
 mod info;
 mod launch;
 mod lora;
@@ -48,9 +49,10 @@ use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::budget::Budget;
+use self::images::CheckedImages;
 use self::launch::{Loading, Thread};
 use self::plan::Files;
-use self::queue::{Job, Order, Task};
+use self::queue::{Images, Job, Order, Task};
 use self::score::Scoring;
 use crate::config::Settings;
 use crate::error::{Detail, ensure, error};
@@ -88,6 +90,7 @@ struct Inner {
     reuses_prefixes: bool,
     /// In bytes.
     longest_token: usize,
+    checked_images: CheckedImages,
 }
 
 impl Engine {
@@ -105,7 +108,7 @@ impl Engine {
         let template = info::choose_template(&mut files.model, config, &settings)?;
         let files = Arc::new(files);
         let loading = Loading::start(files.clone(), settings.clone(), log.clone())?;
-        let info = ModelInfo::new(&files.model, template, &settings)?;
+        let info = ModelInfo::new(&files.model, template, files.encoder.clone(), &settings)?;
         mistakes::unfinished_download(&files.model).into_iter().for_each(|warning| log.warn(warning));
         drop(files);
         let (thread, plan, budget) = loading.finish(&mut progress)?;
@@ -114,7 +117,8 @@ impl Engine {
         let longest_token = tokens.map(|token| info.tokenizer().bytes(token).len()).max().unwrap_or(0);
         let reuses_prefixes = settings.prompt_cache != Some(0);
         let reproducible = settings.reproducible;
-        let inner = Inner { thread, plan, budget, info, reproducible, reuses_prefixes, longest_token };
+        let checked_images = CheckedImages::default();
+        let inner = Inner { thread, plan, budget, info, reproducible, reuses_prefixes, longest_token, checked_images };
         Ok(Self { inner: Arc::new(inner), scope: Scope::default() })
     }
 
@@ -196,7 +200,12 @@ impl Engine {
             "draft logits need a draft head; the model has none, or spec = 1 left it out"
         );
         let (reply, scores) = sync_channel(1);
-        self.enqueue(self.scope, tokens.to_vec(), Task::Score(Box::new(Scoring::new(options, reply))))?;
+        self.enqueue(
+            self.scope,
+            tokens.to_vec(),
+            Images::default(),
+            Task::Score(Box::new(Scoring::new(options, reply))),
+        )?;
         scores.recv().map_err(|_| self.inner.thread.queue.wait_for_closing())?
     }
 
@@ -227,9 +236,10 @@ impl Engine {
         }
     }
 
-    fn enqueue(&self, scope: Scope, prompt: Vec<u32>, task: Task) -> Result<()> {
+    fn enqueue(&self, scope: Scope, mut prompt: Vec<u32>, images: Images, task: Task) -> Result<()> {
         let turn_ends = (1..=prompt.len()).filter(|&end| self.tokenizer().ends_turn(prompt[end - 1])).collect();
-        self.inner.thread.queue.push(Job { scope, prompt, turn_ends, task })
+        images.list.iter().for_each(|image| image.mark(&mut prompt));
+        self.inner.thread.queue.push(Job { scope, prompt, images, turn_ends, task })
     }
 }
 

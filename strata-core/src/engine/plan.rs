@@ -2,16 +2,17 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::lora::Adapters;
 use super::memory::{Fitter, Need};
 use super::{cards, yarn};
-use crate::backend::{Loader, Progress};
+use crate::backend::{Footprint, Loader, Progress};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuLoader;
 use crate::error::{ensure, error};
 use crate::gguf::{Gguf, mistakes};
-use crate::model::Model;
+use crate::model::{Encoder, Model};
 use crate::{ErrorKind, Log, Result, os};
 
 /// The most positions that `max_context = auto` gives.
@@ -84,6 +85,7 @@ impl Plan {
 pub struct Files {
     pub model: Gguf,
     pub draft: Option<Gguf>,
+    pub encoder: Option<Arc<Encoder>>,
     adapters: Adapters,
 }
 
@@ -95,7 +97,8 @@ impl Files {
         let adapters = Adapters::open(settings, &mut model)?;
         let mut draft = draft.map_err(|error| error.about("mtp"))?;
         [&mut model].into_iter().chain(&mut draft).try_for_each(|file| yarn::apply(file, settings))?;
-        Ok(Self { model, draft, adapters })
+        let encoder = Encoder::open(settings, &model)?;
+        Ok(Self { model, draft, encoder, adapters })
     }
 
     /// Tells these weights from others.
@@ -196,16 +199,18 @@ impl<'a> Planner<'a> {
 
     /// Only if it succeeds does it set the settings that are `fitted`.
     fn on(&self, mut loader: Box<dyn Loader>, fitted: &mut Settings, on_gpu: bool) -> Result<(Option<Model>, Plan)> {
-        let Self { files: Files { model: gguf, draft, .. }, fitter, .. } = self;
+        let Self { files: Files { model: gguf, draft, encoder, .. }, fitter, .. } = self;
         let key_bytes = [gguf].into_iter().chain(draft).map(Gguf::key_bytes).sum::<usize>() as u64;
         let mut settings = fitter.wishes.clone();
         let mut log = self.log.clone();
         let (model, mut need) = loop {
             // What there is to say about the files is said only the first time.
             let model = Model::declare(gguf, draft.as_ref(), settings.spec > 1, loader, &std::mem::take(&mut log))?;
+            let model = model.with_encoder(encoder.clone(), &settings);
             let context = context(&settings, self.trained_context);
             let smaller = match model.footprint() {
                 Ok(footprint) => {
+                    let footprint = Footprint { ram: footprint.ram + model.image_bytes(), ..footprint };
                     let need = Need { footprint, context, vocabulary: model.vocabulary(), key_bytes, on_gpu };
                     let Some(smaller) = fitter.shrink_model(&need, &settings) else { break (model, need) };
                     smaller
@@ -225,7 +230,9 @@ impl<'a> Planner<'a> {
         let mut loaded = None;
         if let Some(progress) = self.progress.filter(|_| missing_ram_bytes == 0) {
             // The load has divided the VRAM that was free by then.
-            need.footprint = loaded.insert(model.load(progress)?).backend().footprint();
+            let model = loaded.insert(model.load(progress)?);
+            need.footprint = model.backend().footprint();
+            need.footprint.ram += model.image_bytes();
         }
         let name = model_name(gguf, &settings)?;
         *fitted = fitter.fit_caches(&need, &settings);

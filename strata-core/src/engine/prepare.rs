@@ -11,6 +11,7 @@ use super::stream::Channel;
 use super::{Engine, Inner, Request, Stream, demand};
 use crate::Result;
 use crate::decode::Sampler;
+use crate::images::Placement;
 use crate::text::{Cancellation, Chat, Prompt, Reply, ScopeId};
 
 /// An answer without `max_tokens` reserves RAM for this many tokens at first, and more as it goes.
@@ -61,9 +62,11 @@ impl Engine {
         let rules = demand::rules(&source, request, plan.vocabulary);
         reservation.grow_to(rules + demand::rendering(&source, request, (plan.context + 1) * longest_token))?;
         let scope = self.salted_scope(request.cache_salt.as_deref());
-        let (prompt, reply, echo) = self.prepare(source, request, scope.id(), cancellation)?;
+        let (prompt, placements, reply, echo) = self.prepare(source, request, scope.id(), cancellation)?;
         cancellation.check()?;
         self.check_prompt(&prompt, usize::from(request.max_tokens != Some(0)))?;
+
+        let images = self.read_images(scope, placements, cancellation)?;
 
         let context_left = plan.context - prompt.len();
         let expected_tokens = request.max_tokens.unwrap_or(EXPECTED_TOKENS).min(context_left);
@@ -77,24 +80,26 @@ impl Engine {
         let mut answer =
             Answer::new(request, language.clone(), sampler, reply, context_left, channel.clone(), reservation);
         answer.echo = echo;
-        self.enqueue(scope, prompt, Task::Answer(Box::new(answer)))?;
+        self.enqueue(scope, prompt, images, Task::Answer(Box::new(answer)))?;
         Ok(Stream::new(channel, self.clone()))
     }
 
-    /// The prompt, the reader of its reply, and the text to echo.
+    /// The prompt, its images, the reader of its reply, and the text to echo.
     fn prepare(
         &self,
         source: Source,
         request: &Request,
         scope: &ScopeId,
         cancellation: &Cancellation,
-    ) -> Result<(Vec<u32>, Reply, String)> {
+    ) -> Result<(Vec<u32>, Vec<Placement>, Reply, String)> {
         let rules = request.rules();
         let (tokens, echo) = match source {
             Source::Chat(conversation) => {
-                let chat = Chat { context: Some(self.plan().context), ..self.info().chat(request, conversation) };
+                let (chat, mut images) = self.info().chat(request, conversation)?;
+                let chat = Chat { context: Some(self.plan().context), ..chat };
                 let (tokens, reply) = self.language().chat_until(&chat, &rules, Some(scope), cancellation)?;
-                return Ok((tokens, reply, if request.echo { chat.prefill()? } else { String::new() }));
+                let tokens = self.info().place_images(tokens, &mut images)?;
+                return Ok((tokens, images, reply, if request.echo { chat.prefill()? } else { String::new() }));
             }
             Source::Text(text) => (
                 self.tokenizer().encode_prompt_until(text, Some(scope), cancellation)?,
@@ -106,6 +111,6 @@ impl Engine {
             }
             Source::Tokens(tokens) => (tokens.into(), None),
         };
-        Ok((tokens, self.language().completion_until(&rules, cancellation)?, echo.unwrap_or_default()))
+        Ok((tokens, Vec::new(), self.language().completion_until(&rules, cancellation)?, echo.unwrap_or_default()))
     }
 }

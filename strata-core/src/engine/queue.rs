@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use super::activity::Monitor;
 use super::answer::Answer;
+use super::budget::Reservation;
 use super::lock;
 use super::pooling::Embedding;
 use super::score::Scoring;
 use crate::error::ensure;
+use crate::model::PromptImage;
 use crate::prefill::Scope;
 use crate::{Error, Result};
 
@@ -56,6 +58,8 @@ pub struct Statistics {
     pub cpu_expert_time: Duration,
     /// Bytes of experts that were read from the model's files, as RAM lacked them.
     pub bytes_from_files: u64,
+    /// Images that went through the vision encoder.
+    pub images_encoded: u64,
     /// Whether the engine has given its VRAM back.
     pub vram_released: bool,
 }
@@ -102,9 +106,17 @@ pub struct Transfer {
     pub reply: SyncSender<Result<usize>>,
 }
 
+/// A prompt's images, and the RAM that they hold.
+#[derive(Default)]
+pub struct Images {
+    pub list: Vec<PromptImage>,
+    pub reservation: Option<Reservation>,
+}
+
 pub struct Job {
     pub scope: Scope,
     pub prompt: Vec<u32>,
+    pub images: Images,
     /// The positions after the prompt's end-of-turn tokens.
     pub turn_ends: Vec<usize>,
     pub task: Task,

@@ -113,7 +113,7 @@ fn write_drafts(
     if rows.last().is_some_and(|(row, _)| row.position + 1 == unchained) {
         let mut source = (rows.len() - 1) % MAX_WINDOW;
         for position in unchained..all {
-            let row = Row { slot: conversation.slot, position, tentative: false, source: std::mem::take(&mut source) };
+            let row = Row { slot: conversation.slot, position, source: std::mem::take(&mut source), ..Row::default() };
             run(Stage::Chain, &[(row, conversation.tokens[position + 1])])?;
         }
     }

@@ -51,9 +51,7 @@ pub fn check_is_model(gguf: &Gguf) -> Result<()> {
     let what = match (kind?.as_deref(), architecture?.as_deref()) {
         (Some("adapter"), _) => "an adapter; give it as `lora`, beside its model",
         (Some("imatrix"), _) => "an importance matrix for quantising; give the model's own file",
-        (Some("mmproj"), _) | (_, Some("clip")) => {
-            "a vision encoder, which Strata does not use; give the model's own file"
-        }
+        (Some("mmproj"), _) | (_, Some("clip")) => "a vision encoder; give it as `mmproj`, beside its model",
         _ if !has_tensor("") => "a header with no weights; give the model's own file",
         _ if has_tensor(".nextn.") && !has_tensor("blk.0.") => "only a draft head; give it as `mtp`, beside its model",
         _ => return Ok(()),

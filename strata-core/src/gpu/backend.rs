@@ -1,7 +1,7 @@
 //! [`Loader`] and [`Backend`] for one GPU.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Context;
 use super::args::{BEST_LOGITS, PAGE_POSITIONS, TENTATIVE, WINDOW};
@@ -168,6 +168,10 @@ impl Drop for GpuBackend {
     }
 }
 
+fn take_turn(context: &Context) -> MutexGuard<'static, ()> {
+    TURNS[context.settings.gpu[0] % TURNS.len()].lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Runs a pass. After any error but the GPU's own, the next pass can run.
 fn run_or_recover(
     loaded: &mut Loaded,
@@ -176,7 +180,7 @@ fn run_or_recover(
     pass: &Pass,
     program: Program,
 ) -> Result<()> {
-    let _turn = TURNS[context.settings.gpu[0] % TURNS.len()].lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = take_turn(context);
     let Err(cause) = loaded.run(context, cpu, pass, program) else { return Ok(()) };
     if cause.kind() == ErrorKind::Device {
         loaded.offload.abandon();
@@ -231,6 +235,13 @@ impl Backend for GpuBackend {
             loaded.paused = target.pauses().then_some(slot);
         }
         Ok(())
+    }
+
+    fn encode(&mut self, pass: &EncoderPass, program: EncoderProgram) -> Result<Vec<f32>> {
+        self.on_gpu(|loaded, context, cpu| {
+            let _turn = take_turn(context);
+            loaded.encode(context, cpu.pool(), pass, program)
+        })
     }
 
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {

@@ -88,7 +88,9 @@ impl Headers {
                 let own = run.first_row as usize..(run.first_row + run.rows) as usize;
                 for (place, row) in rows[own.clone()].iter_mut().zip(&pass.rows[range.start + own.start..]) {
                     let (position, source) = (row.position as i32, row.source as i32);
-                    *place = PassRow { slot: run.slot, position, source, run: header.run_count };
+                    let [lags, block_lags] = [row.lags.own, row.lags.block].map(|lags| lags.map(|lag| lag as i32));
+                    let (slot, run) = (run.slot, header.run_count);
+                    *place = PassRow { slot, position, source, run, lags, block_lags, unused: [0; 2] };
                 }
                 header.runs[header.run_count as usize] = run;
                 header.run_count += 1;

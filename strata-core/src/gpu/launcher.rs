@@ -143,6 +143,7 @@ kernels! {
         expand_kv(FlashArgs),
         mark_chosen(FlashArgs),
         flash_64(FlashArgs),
+        flash_80(FlashArgs),
         flash_128(FlashArgs),
         flash_256(FlashArgs),
         flash_wide(FlashArgs),
@@ -158,6 +159,11 @@ kernels! {
         expand(ExpandArgs),
         widen_rows(WidenArgs),
         coarsen(ShortlistArgs),
+        resize_positions(PositionArgs),
+        cut_patches(PatchArgs),
+        split_heads(HeadArgs),
+        join_heads(HeadArgs),
+        gelu(GeluArgs),
     }
 }
 

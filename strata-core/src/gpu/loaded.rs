@@ -12,6 +12,7 @@ use self::slots::Slots;
 use super::Context;
 use super::args::WINDOW;
 use super::driver::{DeviceMemory, Graph, Stream};
+use super::encoder::{self, Encoding, MatrixStream};
 use super::header::Headers;
 use super::inputs::InputBuffers;
 use super::micro_batch::{MICRO_BATCH_ROWS, Part, Splitter};
@@ -21,8 +22,10 @@ use super::pointer::{Cursor, Ptr};
 use super::record::{PassContext, Recorded, Recorder};
 use super::summaries::Summaries;
 use super::weights::Uploader;
-use crate::backend::{Buffer, Footprint, Pass, PassShape, Program, Progress, Stage, Summary};
-use crate::error::ensure;
+use crate::backend::{
+    Buffer, EncoderPass, EncoderProgram, Footprint, Pass, PassShape, Program, Progress, Stage, Summary,
+};
+use crate::error::{ensure, error};
 use crate::experts::ExpertCompute;
 use crate::pool::Pool;
 use crate::{ErrorKind, Result};
@@ -44,6 +47,10 @@ pub struct Loaded {
     pub footprint: Footprint,
     pub max_rows: usize,
     prefill: Option<PrefillWorkspace>,
+    /// The most that the expert cache can lend to a workspace.
+    workspace_bytes: usize,
+    /// For a vision encoder.
+    matrices: Option<MatrixStream>,
     /// The slot whose chunk waits in that workspace for its next layers.
     pub paused: Option<usize>,
     /// Whether the last target pass, and the last draft pass, left their results in the prefill workspace.
@@ -65,13 +72,15 @@ impl Loaded {
         progress: Progress,
     ) -> Result<Self> {
         let Context { gpu, stream, declared, .. } = context;
-        let Plan { fixed_bytes, region_bytes, slots, pool: pool_plan, max_rows, footprint } =
+        let Plan { fixed_bytes, region_bytes, workspace_bytes, slots, pool: pool_plan, max_rows, footprint } =
             Plan::new(context, vocabulary, retained.profile.as_ref())?.with_expert_cards(context)?;
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
         let input_buffers = InputBuffers::new(context, max_rows)?;
         let headers = Headers::new(context, max_rows)?;
         let summaries = Summaries::new(gpu, context.capacity.window_rows)?;
+        let matrices =
+            declared.encoder.map(|shape| MatrixStream::new(gpu, encoder::matrix_halves(&shape))).transpose()?;
         layout.logits.summaries = summaries.summaries;
         layout.shortlists = summaries.shortlists;
         stream.fill(fixed.address(), 0, fixed_bytes)?;
@@ -102,6 +111,8 @@ impl Loaded {
             offload,
             max_rows,
             prefill: None,
+            workspace_bytes,
+            matrices,
             paused: None,
             in_prefill: [false; 2],
             splitter: Splitter::default(),
@@ -303,6 +314,31 @@ impl Loaded {
             self.in_prefill = [false; 2];
         }
         Ok(())
+    }
+
+    /// Encodes an image in memory that it borrows, in place of a chunk's workspace.
+    pub fn encode(
+        &mut self,
+        context: &Context,
+        pool: &mut Pool,
+        pass: &EncoderPass,
+        program: EncoderProgram,
+    ) -> Result<Vec<f32>> {
+        let matrices = self.matrices.as_mut().filter(|_| self.paused.is_none());
+        let matrices = matrices.ok_or_else(|| error!(Internal, "no image can be encoded now"))?;
+        let bytes = encoder::Workspace::bytes(&pass.shape, pass.patches());
+        ensure!(
+            bytes <= self.workspace_bytes,
+            OutOfMemory,
+            "the image needs {} MiB of VRAM, but the model leaves {}; lower image_max_tokens or max_context",
+            bytes.div_ceil(1 << 20),
+            self.workspace_bytes >> 20
+        );
+        (self.prefill, self.in_prefill) = (None, [false; 2]);
+        let start = self.offload.borrow_workspace(context, bytes)?;
+        let workspace = encoder::Workspace::new(&mut Cursor::at(start), &pass.shape, pass.patches());
+        let embeddings = Encoding::run(context, pool, matrices, workspace, pass, program);
+        self.offload.borrow_workspace(context, 0).and(embeddings)
     }
 
     pub fn read_buffer(&self, stream: &Stream, buffer: Buffer, out: &mut [f32]) -> Result<()> {

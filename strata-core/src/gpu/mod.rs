@@ -6,6 +6,7 @@ mod blocks;
 mod declared;
 mod dense;
 pub mod driver;
+mod encoder;
 mod expert_gpu;
 mod feed_forward;
 mod flash;

@@ -3,6 +3,7 @@
 use super::Context;
 use super::args::{LOGIT_SLICE, Shortlist, SummaryArgs, WINDOW};
 use super::blocks::{BlockShape, PoolPlan};
+use super::encoder;
 use super::expert_gpu::on_card;
 use super::kv_cache::KvCache;
 use super::micro_batch::{MICRO_BATCH_ROWS, MICRO_BATCHES};
@@ -87,6 +88,8 @@ pub struct Plan {
     pub fixed_bytes: usize,
     /// The expert slots, and after them whatever a chunk needs beyond what it borrows from them.
     pub region_bytes: usize,
+    /// The most of them that a chunk or an image may borrow.
+    pub workspace_bytes: usize,
     pub slots: VramTier,
     pub pool: PoolPlan,
     pub max_rows: usize,
@@ -171,7 +174,10 @@ impl Plan {
             _ => Profile::uniform(&layers),
         };
 
-        let all_fit = expert_bytes + PrefillWorkspace::bytes(context, wanted_rows.min(FAST_CHUNK), false) < usable;
+        declared.encoder.as_ref().map(encoder::flash_width).transpose()?;
+        let image_bytes = declared.encoder.map_or(0, |shape| encoder::Workspace::bytes(&shape, shape.most_patches));
+        let fast_bytes = PrefillWorkspace::bytes(context, wanted_rows.min(FAST_CHUNK), false).max(image_bytes);
+        let all_fit = expert_bytes + fast_bytes < usable;
         let most_slots = if all_fit { experts } else { experts.saturating_sub(1) };
         let slots = settings.expert_cache.map_or(most_slots, |slots| slots.min(most_slots));
         // Unless all fit, every expert is in RAM, and an APU's slots would be a second copy in the same memory.
@@ -195,7 +201,8 @@ impl Plan {
         let mut sizes = std::iter::successors(Some(wanted_rows), smaller);
         let max_rows =
             sizes.find(|&rows| kept + PrefillWorkspace::bytes(context, rows, streams) <= usable).unwrap_or(least_rows);
-        let workspace_bytes = PrefillWorkspace::bytes(context, max_rows, streams);
+        let workspace_bytes =
+            PrefillWorkspace::bytes(context, max_rows, streams).max(image_bytes.min(usable.saturating_sub(kept)));
         let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + shared_bytes + workspace_bytes)
             .min(usable + shared_bytes);
         let kept_end = region_bytes - workspace_bytes;
@@ -218,7 +225,7 @@ impl Plan {
             experts,
             offloaded_dense: declared.bytes_in_ram() as u64,
         };
-        Ok(Self { fixed_bytes, region_bytes, slots, pool, max_rows, footprint })
+        Ok(Self { fixed_bytes, region_bytes, workspace_bytes, slots, pool, max_rows, footprint })
     }
 }
 

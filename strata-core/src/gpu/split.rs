@@ -207,6 +207,10 @@ impl Backend for Split {
         self.fault.guard(|| self.cards.iter_mut().try_for_each(run_card))
     }
 
+    fn encode(&mut self, pass: &EncoderPass, program: EncoderProgram) -> Result<Vec<f32>> {
+        self.last(|backend| backend.encode(pass, program))
+    }
+
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {
         self.last(|backend| backend.read_buffer(buffer, out))
     }

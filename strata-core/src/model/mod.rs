@@ -16,6 +16,7 @@ mod rope;
 pub mod tests;
 mod transformer;
 mod unbound;
+mod vision;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,9 +28,12 @@ use self::lookup::Table;
 use self::ngram::NgramTable;
 pub use self::outline::Outline;
 use self::transformer::{Mtp, Stack};
+pub use self::vision::{Encoder, ImageId, PromptImage, is_image_token};
+use self::vision::{Vision, WithImages, as_text};
 use crate::backend::{
     Backend, Embeddings, Footprint, Head, Loader, MAX_TENTATIVE, MAX_WINDOW, Ops, Pass, Progress, Row, Stage, Target,
 };
+use crate::config::Settings;
 use crate::error::{ensure, error};
 use crate::gguf::{Gguf, Snapshot};
 use crate::{Log, Result};
@@ -93,6 +97,7 @@ pub struct Model<Device = Box<dyn Backend>> {
     bound: Bound,
     /// Where the MTP head has its own.
     draft_embeddings: Option<Table>,
+    vision: Option<Vision>,
     files: Vec<Arc<Snapshot>>,
     // Kept from pass to pass, so that decoding allocates nothing.
     rows: Vec<Row>,
@@ -126,11 +131,20 @@ impl Model<Box<dyn Loader>> {
             backend,
             bound,
             draft_embeddings,
+            vision: None,
             files: [gguf].into_iter().chain(draft_file).flat_map(Gguf::snapshots).cloned().collect(),
             rows: Vec::new(),
             is_chunk: false,
             is_short_prompt: false,
         })
+    }
+
+    /// Lets it take images, if there is an encoder.
+    pub fn with_encoder(mut self, encoder: Option<Arc<Encoder>>, settings: &Settings) -> Self {
+        let Some(encoder) = encoder else { return self };
+        self.backend.declared().encoder = Some(encoder.shape);
+        self.bound.ngrams.iter_mut().for_each(|ngrams| ngrams.pad = encoder.pad);
+        Self { vision: Some(Vision::new(encoder, settings)), ..self }
     }
 
     pub fn footprint(&self) -> Result<Footprint> {
@@ -142,11 +156,11 @@ impl Model<Box<dyn Loader>> {
     }
 
     pub fn load(self, progress: Progress) -> Result<Model> {
-        let Self { backend, bound, draft_embeddings, files, rows, is_chunk, is_short_prompt } = self;
+        let Self { backend, bound, draft_embeddings, vision, files, rows, is_chunk, is_short_prompt } = self;
         let loaded = backend.load(bound.embeddings.len(), progress);
         // A file that changed is the cause of any failure.
         let backend = files.iter().try_for_each(|file| file.check()).and(loaded)?;
-        Ok(Model { backend, bound, draft_embeddings, files, rows, is_chunk, is_short_prompt })
+        Ok(Model { backend, bound, draft_embeddings, vision, files, rows, is_chunk, is_short_prompt })
     }
 }
 
@@ -164,6 +178,20 @@ impl<Device> Model<Device> {
         self.bound.target.layers.len()
     }
 
+    /// The most RAM that it holds of images, beside what the backend takes to encode one.
+    pub fn image_bytes(&self) -> u64 {
+        self.vision.as_ref().map_or(0, |vision| vision.most_bytes as u64)
+    }
+
+    pub fn images_encoded(&self) -> u64 {
+        self.vision.as_ref().map_or(0, |vision| vision.encoded)
+    }
+
+    /// Says where the images of a slot's conversation are, and returns those that it had.
+    pub fn replace_images(&mut self, slot: usize, images: Vec<PromptImage>) -> Vec<PromptImage> {
+        self.vision.as_mut().map_or_else(Vec::new, |vision| vision.replace(slot, images))
+    }
+
     /// Whether [`Model::draft`] can be called.
     pub fn has_draft(&self) -> bool {
         self.bound.mtp.is_some()
@@ -177,7 +205,7 @@ impl Model {
 
     /// Takes the runs' new tokens through the target as one pass. `outputs` counts rows over all runs.
     pub fn forward(&mut self, runs: &[Run], outputs: Range<usize>) -> Result<()> {
-        self.select(runs)?;
+        self.select(runs, None)?;
         self.is_chunk = self.has_long_run();
         self.is_short_prompt = false;
         self.run(Stage::Target, 0..self.layers(), outputs, None)
@@ -193,7 +221,7 @@ impl Model {
         outputs: Range<usize>,
         cancelled: Option<&AtomicBool>,
     ) -> Result<()> {
-        self.select(&[run])?;
+        self.select(&[run], cancelled)?;
         self.is_chunk = true;
         self.is_short_prompt = is_short_prompt;
         self.run(Stage::Target, layers, outputs, cancelled)
@@ -205,16 +233,27 @@ impl Model {
     }
 
     /// Sets the rows of the next target pass, and their inputs.
-    fn select(&mut self, runs: &[Run]) -> Result<()> {
+    fn select(&mut self, runs: &[Run], cancelled: Option<&AtomicBool>) -> Result<()> {
         self.rows.clear();
         for &Run { slot, tokens, start, tentative } in runs {
             ensure!(!tentative || tokens.len() - start <= MAX_TENTATIVE, Internal, "too many tentative rows");
-            self.rows.extend((start..tokens.len()).map(|position| Row { slot, position, tentative, source: 0 }));
+            self.rows.extend((start..tokens.len()).map(|position| Row { slot, position, tentative, ..Row::default() }));
+            if let Some(vision) = &mut self.vision {
+                // The draft layer takes the token after the last as well.
+                vision.encode(self.backend.as_mut(), slot, start..tokens.len() + 1, cancelled)?;
+            }
         }
-        self.bound
-            .embeddings
-            .select(runs.iter().flat_map(|run| &run.tokens[run.start..]).map(|&token| token as usize))?;
+        let pad = self.place_rows();
+        let tokens = runs.iter().flat_map(|run| &run.tokens[run.start..]);
+        self.bound.embeddings.select(tokens.map(|&token| as_text(token, pad) as usize))?;
         self.bound.ngrams.as_mut().map_or(Ok(()), |ngrams| ngrams.select(runs))
+    }
+
+    /// Gives the rows their rotary positions, and returns the token that stands for an image's.
+    fn place_rows(&mut self) -> u32 {
+        let Some(vision) = &self.vision else { return u32::MAX };
+        self.rows.iter_mut().for_each(|row| vision.place(row));
+        vision.encoder.pad
     }
 
     /// Says which tokens the pass after the next will take: those from `start` on.
@@ -247,8 +286,9 @@ impl Model {
         self.rows.clear();
         self.rows.extend(rows.iter().map(|&(row, _)| row));
         self.is_chunk = self.has_long_run();
+        let pad = self.place_rows();
         let embeddings = self.draft_embeddings.as_mut().unwrap_or(&mut self.bound.embeddings);
-        embeddings.select(rows.iter().map(|&(_, token)| token as usize))?;
+        embeddings.select(rows.iter().map(|&(_, token)| as_text(token, pad) as usize))?;
         self.run(stage, 0..0, outputs, None)
     }
 
@@ -274,6 +314,8 @@ impl Model {
             Stage::Head => none,
             Stage::Draft | Stage::Chain => self.draft_embeddings.as_ref().unwrap_or(&self.bound.embeddings),
         };
+        let vision = self.vision.as_ref();
+        let embeddings = &WithImages { text: embeddings, vision, rows: &self.rows, ahead: stage.is_draft().into() };
         let ngrams = self.bound.ngrams.as_ref().filter(|_| stage == Stage::Target).map_or(none, |table| table);
         let pass = Pass {
             stage,

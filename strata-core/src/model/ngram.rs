@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use super::Run;
 use super::binder::Binder;
 use super::lookup::Table;
+use super::vision::as_text;
 use crate::Result;
 use crate::backend::{Buffer, Embeddings, Linear, MemoryShape, Ngram, Ops};
 use crate::gguf::{ReadAhead, Rows};
@@ -14,6 +15,8 @@ pub struct NgramTable {
     table: Table,
     /// Without one, a token reads the row of its own number.
     hash: Option<NgramHash>,
+    /// The token that stands for an image's.
+    pub pad: u32,
     indices: Vec<usize>,
     /// Rows to read ahead once the next look-up has its own.
     later: RefCell<Vec<Rows>>,
@@ -57,7 +60,14 @@ impl NgramTable {
     }
 
     pub fn of_tokens(table: Table) -> Self {
-        Self { table, hash: None, indices: Vec::new(), later: RefCell::default(), read_ahead: RefCell::default() }
+        Self {
+            table,
+            hash: None,
+            pad: 0,
+            indices: Vec::new(),
+            later: RefCell::default(),
+            read_ahead: RefCell::default(),
+        }
     }
 
     /// The values of one token's embedding, over all heads.
@@ -76,7 +86,8 @@ impl NgramTable {
         (start..tokens.len()).for_each(|last| self.add_token(tokens[..=last].iter().rev().copied()));
     }
 
-    fn add_token(&mut self, mut latest_first: impl Iterator<Item = u32>) {
+    fn add_token(&mut self, latest_first: impl Iterator<Item = u32>) {
+        let mut latest_first = latest_first.map(|token| as_text(token, self.pad));
         match &self.hash {
             Some(hash) => hash.rows(latest_first, &mut self.indices),
             None => self.indices.extend(latest_first.next().map(|token| token as usize)),

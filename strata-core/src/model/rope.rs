@@ -63,8 +63,17 @@ pub fn scaled(binder: &mut Binder, width: usize, convention: Convention) -> Resu
     Ok(Rope {
         frequencies: plain.frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / divisor).collect(),
         magnitude: magnitude * binder.scale_or("rope.scaling.attn_factor", 1.0)?,
+        sections: sections(binder)?,
         ..plain
     })
+}
+
+/// The pairs that turn with each of an image's axes. Text has its position on all three.
+fn sections(binder: &Binder) -> Result<[usize; 3]> {
+    let sections: Vec<usize> = binder.optional("rope.dimension_sections")?.unwrap_or_default();
+    let fourth = "the key rope.dimension_sections asks for arithmetic that Strata does not have";
+    binder.check(sections.iter().skip(3).all(|&pairs| pairs == 0), fourth)?;
+    Ok(std::array::from_fn(|axis| sections.get(axis).map_or(0, |&pairs| pairs.min(1 << 20))))
 }
 
 /// DeepSeek's YaRN multiplies the whole of each score by this, in place of RoPE's magnitude.

@@ -2,6 +2,7 @@
 
 mod families;
 mod gpu;
+mod images;
 pub mod repack;
 mod unbound;
 
@@ -112,7 +113,7 @@ pub fn read(model: &mut Model, slot: usize, tokens: &[u32], start: usize, step: 
 
 /// The MTP head's logits as the oracle lays them out.
 fn read_drafts(model: &mut Model, tokens: &[u32], step: usize) -> Vec<f32> {
-    let row = |position: usize, source| (Row { slot: 0, position, tentative: false, source }, tokens[position + 1]);
+    let row = |position: usize, source| (Row { position, source, ..Row::default() }, tokens[position + 1]);
     let fed_by_target = tokens.len() - 1 - CHAINED;
     let mut logits = Vec::new();
     let mut last = 0;
@@ -226,7 +227,7 @@ fn a_row_of_the_widest_window_has_the_bits_that_it_has_alone() {
             append_logits(&mut model, rows, &mut target);
             let draft_row = |source| {
                 let (slot, position) = (slots.start + source / RUN, source % RUN);
-                (Row { slot, position, tentative: false, source }, text(slot)[position + 1])
+                (Row { slot, position, tentative: false, source, lags: Default::default() }, text(slot)[position + 1])
             };
             model.draft(Stage::Draft, &Vec::from_iter((0..rows).map(draft_row)), 0..rows).unwrap();
             append_logits(&mut model, rows, &mut draft);

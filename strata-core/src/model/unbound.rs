@@ -106,8 +106,6 @@ fn is_neutral(gguf: &Gguf, architecture: &str, name: &str) -> Result<bool> {
     let key = &full(name);
     let is_one_of = |neutral: &[f32]| gguf.require::<f32>(key).map(|value| neutral.contains(&value));
     match name {
-        // Text has its position on three axes, and 0 on the fourth.
-        "rope.dimension_sections" => Ok(gguf.require::<Vec<usize>>(key)?.get(3).is_none_or(|&pairs| pairs == 0)),
         "attention.sliding_window" => {
             let context = gguf.get(&full("context_length"))?.unwrap_or(usize::MAX);
             Ok(!(1..context).contains(&gguf.require(key)?))

@@ -38,7 +38,7 @@ impl Conversation {
     /// The draft layer's inputs for the held positions from `start`, which was row `first_row` of the last target pass.
     pub fn draft_rows(&self, start: usize, first_row: usize) -> impl Iterator<Item = (Row, u32)> {
         let rows = (start..self.held).zip(first_row..);
-        let rows = rows.map(|(position, source)| Row { slot: self.slot, position, tentative: false, source });
+        let rows = rows.map(|(position, source)| Row { slot: self.slot, position, source, ..Row::default() });
         rows.zip(self.tokens.iter().copied().skip(start + 1))
     }
 

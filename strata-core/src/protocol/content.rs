@@ -1,16 +1,17 @@
-//! The content of a message in any of the APIs, as the text that the model reads. A client sends its whole history
-//! with each turn, so to refuse a part once would end the conversation.
+//! The content of a message in any of the APIs, as the texts and images that the model reads. A client sends its
+//! whole history with each turn, so to refuse a part once would end the conversation.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::fields::OneOrMany;
-use crate::chat::join;
+use crate::chat::{join, join_parts, unseen};
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{ContentPart, Error, Image, Result};
 
 /// Claude Code opens its system prompt with this and some `key=value;` pairs, which change from request to request.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+const IMAGE: &str = "An image";
 const REASONING: [&str; 3] = ["thinking", "redacted_thinking", "reasoning"];
 /// Fields that mean something only to the server that wrote them.
 const OPAQUE: [&str; 6] = ["cache_control", "data", "encrypted_content", "encrypted_index", "result", "signature"];
@@ -18,32 +19,49 @@ const OPAQUE: [&str; 6] = ["cache_control", "data", "encrypted_content", "encryp
 pub type Content = OneOrMany<Part>;
 
 impl Content {
-    pub fn texts(self) -> Vec<String> {
-        self.into_vec().into_iter().map(|Part(text)| text).collect()
+    pub fn parts(self) -> impl Iterator<Item = ContentPart> {
+        self.into_vec().into_iter().map(|Part(part)| part)
     }
 
+    pub fn joined_parts(self, separator: &str) -> Vec<ContentPart> {
+        join_parts(self.parts(), separator)
+    }
+
+    /// For a field that has no place for images.
     pub fn joined(self, separator: &str) -> String {
-        join(&self.texts(), separator)
+        let text = |part| if let ContentPart::Text(text) = part { text } else { unseen(IMAGE) };
+        join(&Vec::from_iter(self.parts().map(text)), separator)
     }
 }
 
-/// A part of any type, as text.
+/// A part of any type, as an image or as text.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-pub struct Part(pub String);
+pub struct Part(pub ContentPart);
 
 impl TryFrom<Value> for Part {
     type Error = Error;
 
     fn try_from(part: Value) -> Result<Self> {
         if let Value::String(text) = part {
-            return Ok(Self(text));
+            return Ok(Self(ContentPart::Text(text)));
         }
         let kind = part["type"].as_str().unwrap_or_default();
         let is_bare = attachment(kind).is_some() && part.as_object().is_some_and(|fields| fields.len() == 1);
         ensure!(!is_bare, InvalidInput, "this part of the type {kind} has no content");
-        Ok(Self(text_of(&part)))
+        let is_image = attachment(kind) == Some(IMAGE);
+        Ok(Self(if is_image { ContentPart::Image(image(&part)) } else { ContentPart::Text(text_of(&part)) }))
     }
+}
+
+/// One that names a stored file has no URL, and is refused as any other that would have to be fetched.
+fn image(part: &Value) -> Image {
+    let source = &part["source"];
+    let urls = [&part["image_url"]["url"], &part["image_url"], &source["url"], &part["url"], &part["image"]];
+    Image::from_url(match source["data"].as_str().or(part["data"].as_str()) {
+        Some(data) => format!("data:{};base64,{data}", source["media_type"].as_str().unwrap_or_default()),
+        None => urls.into_iter().find_map(Value::as_str).unwrap_or_default().into(),
+    })
 }
 
 pub fn text_of(part: &Value) -> String {
@@ -51,7 +69,7 @@ pub fn text_of(part: &Value) -> String {
     let unreadable = |what: &str| {
         let names = [&part["title"], &part["filename"], &part["file"]["filename"]];
         let name = names.into_iter().find(|name| name.is_string()).map(|name| format!(" named {name}"));
-        format!("[{what}{} was attached here. You cannot see it, as you read only text.]", name.unwrap_or_default())
+        unseen(&format!("{what}{}", name.unwrap_or_default()))
     };
     let source = &part["source"];
     match part {
@@ -78,7 +96,7 @@ pub fn text_of(part: &Value) -> String {
 
 fn attachment(kind: &str) -> Option<&'static str> {
     match kind {
-        "image" | "image_url" | "input_image" | "computer_screenshot" => Some("An image"),
+        "image" | "image_url" | "input_image" | "computer_screenshot" => Some(IMAGE),
         "audio" | "audio_url" | "input_audio" => Some("A recording"),
         "video" | "video_url" | "input_video" => Some("A video"),
         "document" | "file" | "input_file" => Some("A file"),

@@ -18,6 +18,6 @@ impl Engine {
     /// tokens. What is not cached is prefilled first. The file appears whole or not at all, and other requests wait
     /// while it is written.
     pub fn save_conversation(&self, request: &Request, path: &Path) -> Result<usize> {
-        self.save_prompt(request.cache_salt.as_deref(), self.render(request)?.tokens, path)
+        self.save_prompt(request.cache_salt.as_deref(), self.render(request)?, path)
     }
 }

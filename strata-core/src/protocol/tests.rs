@@ -86,7 +86,7 @@ fn a_function_call_is_a_tool_call() {
 }
 
 #[test]
-fn every_kind_of_part_becomes_text() {
+fn every_kind_of_part_but_an_image_becomes_text() {
     let unseen = |what: &str| format!("[{what} was attached here. You cannot see it, as you read only text.]");
     let base64 = json!({"type": "base64", "media_type": "image/png", "data": "QUJD".repeat(100)});
     let text = json!([{"type": "text", "text": "B"}]);
@@ -94,8 +94,6 @@ fn every_kind_of_part_becomes_text() {
         (json!({"type": "text"}), String::new()),
         (json!({"text": "A"}), "A".into()),
         (json!({"type": "refusal", "refusal": "No"}), "No".into()),
-        (json!({"type": "image", "source": base64}), unseen("An image")),
-        (json!({"type": "image_url", "image_url": {"url": "data:"}}), unseen("An image")),
         (json!({"type": "input_audio", "input_audio": {"data": ""}}), unseen("A recording")),
         (json!({"type": "file", "file": {"filename": "a.pdf"}}), unseen("A file named \"a.pdf\"")),
         (json!({"type": "document", "source": base64}), unseen("A file")),

@@ -71,11 +71,18 @@ impl Request {
     }
 }
 
+fn part(part: &ContentPart) -> Value {
+    match part {
+        ContentPart::Text(text) => json!({"type": "text", "text": text}),
+        ContentPart::Image(image) => json!({"type": "image_url", "image_url": {"url": image.to_url()}}),
+    }
+}
+
 fn message(message: &Message) -> Value {
     let content = match &message.content[..] {
         [] => Value::Null,
         [ContentPart::Text(text)] => json!(text),
-        parts => parts.iter().map(|ContentPart::Text(text)| json!({"type": "text", "text": text})).collect(),
+        parts => parts.iter().map(part).collect(),
     };
     let call = |ToolCall { id, name, arguments }: &ToolCall| {
         let function = json!({"name": name, "arguments": arguments});

@@ -11,6 +11,7 @@ mod embeddings;
 mod faults;
 mod files;
 mod gguf;
+mod images;
 mod info;
 mod lora;
 mod prefixes;

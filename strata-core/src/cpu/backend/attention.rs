@@ -18,10 +18,10 @@ use crate::quant::TILE;
 use crate::quant::arithmetic::{sigmoid, soft_cap};
 
 /// The most queries in a task. They read each page from the cache.
-const QUERIES: usize = 16;
+pub const QUERIES: usize = 16;
 
 /// Some queries' weighted sums over the KV entries that they have met.
-struct Softmax<'a> {
+pub struct Softmax<'a> {
     simd: Simd,
     cache: KvCache,
     soft_cap: Option<f32>,
@@ -33,9 +33,29 @@ struct Softmax<'a> {
     totals: [f32; QUERIES],
 }
 
-impl Softmax<'_> {
+impl<'a> Softmax<'a> {
+    /// For `count` queries, which have met nothing yet.
+    pub fn new(
+        simd: Simd,
+        cache: KvCache,
+        count: usize,
+        queries: &'a [f32],
+        [scores, sums, expanded]: [&'a mut [f32]; 3],
+    ) -> Self {
+        let (scores, sums) = (&mut scores[..count * PAGE], &mut sums[..count * cache.padded_value_width()]);
+        sums.fill(0.0);
+        // It is finite, so that a page of which a query sees nothing leaves it as it was.
+        let largest = [f32::MIN; QUERIES];
+        Self { simd, cache, soft_cap: None, queries, expanded, scores, sums, largest, totals: [0.0; QUERIES] }
+    }
+
+    /// Each query's sums, and the factor that they still lack.
+    pub fn results(&self) -> impl Iterator<Item = (&[f32], f32)> {
+        self.sums.chunks(self.cache.padded_value_width()).zip(self.totals.map(f32::recip))
+    }
+
     /// Meets the first `count` entries of a page, of which each query sees `seen(query)`.
-    fn meet(&mut self, page: &[f32], count: usize, seen: impl Fn(usize) -> Range<usize>) {
+    pub fn meet(&mut self, page: &[f32], count: usize, seen: impl Fn(usize) -> Range<usize>) {
         let simd = self.simd;
         let (cache, page) = self.cache.readable(simd, page, count, self.expanded);
         cache.score(simd, self.scores, self.queries, page, count);
@@ -170,14 +190,8 @@ impl Runner<'_> {
                     cache.transform(query);
                 }
                 simd.scale(queries, layer.scale);
-                let sums = &mut sums[..count * sum_width];
-                sums.fill(0.0);
-
-                let scores = &mut scores[..count * PAGE];
-                // It is finite, so that a page of which a query sees nothing leaves it as it was.
-                let largest = [f32::MIN; QUERIES];
                 let mut softmax =
-                    Softmax { simd, cache, soft_cap, queries, expanded, scores, sums, largest, totals: [0.0; QUERIES] };
+                    Softmax { soft_cap, ..Softmax::new(simd, cache, count, queries, [scores, sums, expanded]) };
                 if let Some(sinks) = sinks {
                     softmax.largest = from_fn(|query| sinks[heads.start + query % heads.len()]);
                     softmax.totals.fill(1.0);
@@ -208,10 +222,9 @@ impl Runner<'_> {
                     }
                 }
 
-                for ((sums, total), (_, head)) in softmax.sums.chunks(sum_width).zip(softmax.totals).zip(own) {
+                for ((sums, factor), (_, head)) in softmax.results().zip(own) {
                     // SAFETY: each task has its own heads of its own rows.
                     let out = unsafe { out.write(head * value_width, value_width) };
-                    let factor = total.recip();
                     update!(simd, _ in out, sum in sums => sum * factor);
                     if layer.gated {
                         let gates = &inputs[head * input_width + key_width..];

@@ -8,7 +8,7 @@ use super::convolution::ring_offset;
 use super::kv_cache::{KvFormat, Tiles};
 use super::memories::{Memories, kv_page_len};
 use super::ops::Runner;
-use super::rope::{place_head, rotation};
+use super::rope::place_head;
 use super::rows::row_of;
 use crate::Result;
 use crate::backend::{Attention, AttentionInputs, HeadNorms, IndexInputs, IndexerShape, PAGE, Row};
@@ -60,7 +60,10 @@ impl Runner<'_> {
                 for position in first..=row.position {
                     self.simd.add_scaled(mean, &ring[ring_offset(width, block, position)..], (block as f32).recip());
                 }
-                turns.iter_mut().zip(rotation(&layer.rope, first)).for_each(|(place, turn)| *place = turn);
+                turns
+                    .iter_mut()
+                    .zip(layer.rope.rotation(first, row.lags.block))
+                    .for_each(|(place, turn)| *place = turn);
                 place_head(key, mean, Some(norm), &layer.rope, turns);
                 let index = row.position % PAGE / block;
                 let start = place.page(&self.memories.tables, row.slot, row.position / PAGE)

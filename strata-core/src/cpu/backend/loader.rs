@@ -7,7 +7,7 @@ use super::memories::{Memories, Sizes, kv_page_len, ring_pages};
 use super::ops::{Buffers, Offload, Workspace};
 use super::watch::Watch;
 use super::weights::Weights;
-use super::{CpuBackend, delta_net, indexer};
+use super::{CpuBackend, delta_net, encoder, indexer};
 use crate::backend::*;
 use crate::config::{KvChoice, Prefill, Settings};
 use crate::cpu::Compute;
@@ -48,7 +48,8 @@ impl CpuLoader {
     /// What a load would take, and the experts that it would hold.
     fn plan(&self, vocabulary: usize) -> Result<(Footprint, RamBudget)> {
         let Declared { matrices, vectors, expert_layers, .. } = &self.declared;
-        let fixed = (Weights::bytes(matrices, vectors) + self.working_bytes(vocabulary)) as u64;
+        let for_images = self.declared.encoder.as_ref().map_or(0, encoder::most_bytes);
+        let fixed = (Weights::bytes(matrices, vectors) + self.working_bytes(vocabulary) + for_images) as u64;
         let available = self.capacity.ram;
         let demand = |layer: &ExpertLayer| Demand {
             experts: layer.sources.len(),

@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod delta_net;
+mod encoder;
 mod head;
 mod indexer;
 mod kv_cache;
@@ -30,7 +31,8 @@ use self::weights::Weights;
 use super::Compute;
 use crate::Result;
 use crate::backend::{
-    Backend, Buffer, Capacity, Counters, Footprint, MemoryUse, Occupancy, PAGE, Pass, Program, Summary, Target,
+    Backend, Buffer, Capacity, Counters, EncoderPass, EncoderProgram, Footprint, MemoryUse, Occupancy, PAGE, Pass,
+    Program, Summary, Target,
 };
 use crate::error::ensure;
 
@@ -90,6 +92,10 @@ impl Backend for CpuBackend {
             self.set_paused(Some(pass.rows[0].slot));
         }
         Ok(())
+    }
+
+    fn encode(&mut self, pass: &EncoderPass, program: EncoderProgram) -> Result<Vec<f32>> {
+        encoder::Encoding::run(&mut self.compute, pass, program)
     }
 
     fn read_buffer(&mut self, buffer: Buffer, out: &mut [f32]) -> Result<()> {

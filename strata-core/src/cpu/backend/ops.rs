@@ -82,10 +82,10 @@ impl Workspace {
 /// A norm with its weights at hand.
 #[derive(Clone, Copy)]
 pub struct Normaliser<'a> {
-    simd: Simd,
-    norm: Norm,
-    weight: Option<&'a [f32]>,
-    bias: Option<&'a [f32]>,
+    pub simd: Simd,
+    pub norm: Norm,
+    pub weight: Option<&'a [f32]>,
+    pub bias: Option<&'a [f32]>,
 }
 
 impl Normaliser<'_> {

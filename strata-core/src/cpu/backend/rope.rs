@@ -3,14 +3,6 @@
 use super::ops::{Normaliser, Runner};
 use crate::backend::{Pairing, Rope};
 
-/// The cosine and sine of each pair's angle at a position.
-pub fn rotation(rope: &Rope, position: usize) -> impl Iterator<Item = [f32; 2]> {
-    rope.frequencies.iter().map(move |frequency| {
-        let (sin, cos) = (position as f64 * frequency).sin_cos();
-        [cos as f32 * rope.magnitude, sin as f32 * rope.magnitude]
-    })
-}
-
 /// Sets `out` to a head's values, normalised if there is a norm, and turned by `rotation`, which may be empty.
 pub fn place_head(out: &mut [f32], head: &[f32], norm: Option<Normaliser>, rope: &Rope, rotation: &[[f32; 2]]) {
     match norm {
@@ -32,7 +24,9 @@ impl Runner<'_> {
         if self.workspace.rope.as_ref() != Some(rope) {
             self.workspace.rope = Some(rope.clone());
             self.workspace.rotations.clear();
-            self.workspace.rotations.extend(self.pass.rows.iter().flat_map(|row| rotation(rope, row.position)));
+            self.workspace
+                .rotations
+                .extend(self.pass.rows.iter().flat_map(|row| rope.rotation(row.position, row.lags.own)));
         }
     }
 }

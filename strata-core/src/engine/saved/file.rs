@@ -17,6 +17,7 @@ use super::identity::{Bounds, Identity};
 use crate::backend::{Backend, PAGE};
 use crate::error::{ensure, error};
 use crate::files::NewFile;
+use crate::model::is_image_token;
 use crate::prefill::{Archive, Cache, Export, Prefix};
 use crate::{Error, Result};
 
@@ -117,10 +118,13 @@ impl SavedFile {
         ensure!(tokens <= context, File, "it has {tokens} tokens, more than the context of {context}");
         let (ids, seed) = read_block(&file, seed, place(tokens * size_of::<u32>()))?;
         prefix.tokens = bytemuck::pod_collect_to_vec(&ids);
-        if tokens == 0 || prefix.tokens.iter().any(|&token| token as usize >= vocabulary) {
+        if tokens == 0 || prefix.tokens.iter().any(|&token| token as usize >= vocabulary && !is_image_token(token)) {
             return Err(damaged());
         }
         if saved != *identity {
+            // The file has no pixels to compute an image's state from.
+            prefix.tokens.truncate(prefix.tokens.iter().take_while(|&&token| !is_image_token(token)).count());
+            ensure!(!prefix.tokens.is_empty(), File, "it starts with an image, and another kind of engine saved it");
             return Ok(Self { prefix, path: path.into(), file, seed, blocks: None });
         }
         let blocks = Some(state_blocks(identity, &prefix).map(&mut place).collect());

@@ -27,6 +27,8 @@ const IRRELEVANT: &[&str] = &[
     "lora",
     "lora_scale",
     "yarn_factor",
+    "image_min_tokens",
+    "image_max_tokens",
 ];
 
 /// What any conversation must fit to be restored.

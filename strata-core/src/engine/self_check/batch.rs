@@ -5,6 +5,7 @@ use std::mem::discriminant;
 use std::ops::Range;
 
 use super::compare::{Reading, SINGLE};
+use super::encoder;
 use super::inputs::conversation;
 use super::operation::{KvLayout, Operation};
 use super::workload::{Output, Workload};
@@ -44,6 +45,8 @@ enum Kind {
 /// A pass, with the new positions of the first conversation and of the second. Both have the same inputs.
 type Step = (Kind, [Range<usize>; 2]);
 
+type Trial = Box<dyn Fn(Box<dyn Loader>) -> Result<Vec<Reading>>>;
+
 pub struct Batch(pub Vec<Operation>);
 
 impl Batch {
@@ -64,7 +67,7 @@ impl Batch {
         let first = &self.0[0];
         let is_alike = match (first, operation) {
             // A backend has one vocabulary, and one layout of the KV cache.
-            (Operation::Head(_) | Operation::Attention(..), _) => false,
+            (Operation::Head(_) | Operation::Attention(..) | Operation::Encoder(_), _) => false,
             (Operation::Tiles(..), Operation::Tiles(..)) => true,
             (Operation::Moe(first), Operation::Moe(other)) if first.all_in_vram != other.all_in_vram => false,
             _ => discriminant(first) == discriminant(operation) && first.input_width() == operation.input_width(),
@@ -127,11 +130,20 @@ impl Batch {
     }
 
     /// Makes up the weights and the inputs. The result runs them on a backend, and reads every output after every pass.
-    pub fn prepare(&self, extent: Extent) -> Result<impl Fn(Box<dyn Loader>) -> Result<Vec<Reading>>> {
+    pub fn prepare(&self, extent: Extent) -> Result<Trial> {
+        match self.0[0] {
+            Operation::Encoder(head_width) => Ok(Box::new(encoder::prepare(head_width, extent == Extent::Full)?)),
+            _ => Ok(Box::new(self.prepare_passes(extent)?)),
+        }
+    }
+
+    fn prepare_passes(&self, extent: Extent) -> Result<impl Fn(Box<dyn Loader>) -> Result<Vec<Reading>> + use<>> {
         let steps = self.steps(extent);
         let positions = steps.iter().map(|(_, [first, _])| first.end).max().unwrap_or(0);
         let width = self.0[0].input_width();
         let vocabulary = if let Operation::Head(head) = self.0[0] { head.matrix.rows } else { 0 };
+        let indexer = if let Operation::Attention(layer, _) = &self.0[0] { layer.shape.indexer } else { None };
+        let block = indexer.map_or(1, |indexer| indexer.block);
         let mut workload = Workload::new(&self.0)?;
         let inputs = conversation(positions, width, &mut workload.choices)?;
         Ok(move |mut loader: Box<dyn Loader>| {
@@ -139,7 +151,7 @@ impl Batch {
             let mut backend = loader.load(vocabulary.max(1), &|_, _| Ok(()))?;
             let mut readings = Vec::new();
             for step @ &(kind, _) in &steps {
-                let rows = &rows(step);
+                let rows = &rows(step, block);
                 ensure!(rows.len() <= backend.max_rows(), OutOfMemory, "too little VRAM is free for the self-check");
                 let x = Vec::from_iter(rows.iter().flat_map(|row| &inputs[row.position * width..][..width]).copied());
                 let pass = Pass {
@@ -162,13 +174,17 @@ impl Batch {
     }
 }
 
-fn rows((kind, positions): &Step) -> Vec<Row> {
+/// `block` is the positions in a block of the indexer.
+fn rows((kind, positions): &Step, block: usize) -> Vec<Row> {
     let tentative = matches!(kind, Kind::Drafts(_));
     let run = |slot: usize| positions[slot].clone().map(move |position| (slot, position));
     // A draft pass gathers the target's rows in reverse.
     let sources = (0..positions.iter().map(Range::len).sum()).rev();
     let places = run(0).chain(run(1)).zip(sources);
-    places.map(|((slot, position), source)| Row { slot, position, tentative, source }).collect()
+    // As within an image, each axis of a rotary position is behind by an amount of its own.
+    let behind = |position: usize| [2, 3, 5].map(|share| (position / share) as u32);
+    let lags = |position| Lags { own: behind(position), block: behind(position - position % block) };
+    places.map(|((slot, position), source)| Row { slot, position, tentative, source, lags: lags(position) }).collect()
 }
 
 fn run_pass(backend: &mut dyn Backend, workload: &Workload, pass: Pass, readings: &mut Vec<Reading>) -> Result<()> {

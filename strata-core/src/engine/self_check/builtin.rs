@@ -15,7 +15,8 @@ const INT8: KvLayout = KvLayout::in_vram(KvChoice::Int8);
 const INT4: KvLayout = KvLayout::in_vram(KvChoice::Int4);
 
 pub fn operations() -> Vec<Operation> {
-    [projections(), tiles(), networks(), residual(), sequences(), described()].concat()
+    [projections(), tiles(), networks(), residual(), sequences(), described(), [64, 72].map(Operation::Encoder).into()]
+        .concat()
 }
 
 fn small_ffn(formats: [Format; 3]) -> Ffn {
@@ -94,7 +95,7 @@ fn sequences() -> Vec<Operation> {
     let plain = AttentionShape::full(6, 2, 64);
     // Qwen's heads are the widest, which have code of their own.
     let qwen = |heads, indexer| Attention {
-        rope: Rope::new(32, 1e7, Pairing::Halves),
+        rope: Rope { sections: [11, 11, 10], ..Rope::new(32, 1e7, Pairing::Halves) },
         gated: true,
         query_norm: Some(rms_norm(256)),
         key_norm: Some(rms_norm(256)),
@@ -133,7 +134,7 @@ fn described() -> Vec<Operation> {
     };
     let ungated = Some(SharedExpert { ffn: tiny_ffn(), gate: None });
     let frequencies = (0..20).map(|pair| 0.9 / f64::from(1 + pair * pair)).collect();
-    let rope = Rope { frequencies, pairing: Pairing::Halves, magnitude: 1.2 };
+    let rope = Rope { frequencies, pairing: Pairing::Halves, magnitude: 1.2, sections: [8, 8, 4] };
     let plain = AttentionShape::full(6, 2, 64);
     let with_sinks = |shape| Attention { sinks: Some(VECTOR), ..llama(shape) };
     let normed = Attention {

@@ -6,6 +6,7 @@
 mod batch;
 mod builtin;
 mod compare;
+mod encoder;
 mod inputs;
 mod operation;
 mod survey;

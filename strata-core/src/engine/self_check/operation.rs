@@ -103,6 +103,8 @@ pub enum Operation {
     Ngram(Streams, usize, usize),
     /// A prompt's matmul on each tile that a tuning table or the default could choose for it, and whether it is routed.
     Tiles(Matrix, bool),
+    /// A block of a vision encoder with four heads of this width, between its first and last steps.
+    Encoder(usize),
 }
 
 /// The shape of a residual.
@@ -168,6 +170,7 @@ impl fmt::Display for Operation {
                 write!(out, "{kind} attention ({} heads of {}, {format} KV{place})", shape.heads, shape.scored_width())
             }
             Self::Ngram(Streams { count, width }, ..) => write!(out, "the n-gram layer ({count}x{width})"),
+            Self::Encoder(width) => write!(out, "a vision encoder (heads of {width})"),
             Self::Tiles(_, true) => write!(out, "the prompt tiles for experts ({matrices})"),
             Self::Tiles(_, false) => write!(out, "the prompt tiles for a dense matrix ({matrices})"),
         }

@@ -97,7 +97,7 @@ impl Workload {
             Operation::DeltaNet(shape, gate) => self.add_delta_net(shape, gate),
             Operation::Attention(ref blank, kv) => self.add_attention(blank, kv),
             Operation::Ngram(streams, taps, dilation) => self.add_ngram(streams, taps, dilation),
-            Operation::Tiles(..) => unreachable!("tiles are compared with each other"),
+            Operation::Tiles(..) | Operation::Encoder(_) => unreachable!("it takes no passes"),
         }
     }
 

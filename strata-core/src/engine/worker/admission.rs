@@ -9,7 +9,7 @@ use crate::Result;
 use crate::backend::pool_is_full;
 use crate::decode::Sequence;
 use crate::engine::answer::Answer;
-use crate::engine::queue::{Job, Task};
+use crate::engine::queue::{Images, Job, Task};
 use crate::engine::saved::SavedFile;
 use crate::prefill::{Cache, Conversation, Prefill, Prefix, Prompt};
 
@@ -78,7 +78,7 @@ impl Worker {
             job.prompt = tokens;
         }
 
-        let Job { scope, prompt: tokens, turn_ends, task } = job;
+        let Job { scope, prompt: tokens, images, turn_ends, task } = job;
         let reusable = match task {
             // A pooled state needs every position, and must not depend on earlier requests.
             Task::Embed(_) => 0,
@@ -98,6 +98,7 @@ impl Worker {
         let Some(mut prefill) = self.cache.begin(backend, &mut self.store, prompt, &busy)? else {
             return Ok(Admission::NoMemory);
         };
+        self.replace_images(prefill.conversation.slot, std::mem::take(images));
         match task {
             Task::Answer(answer) => match answer.suspended {
                 Some((suspension, _)) => suspension.resume(&mut prefill, answer.tokens()),
@@ -131,7 +132,9 @@ impl Worker {
         self.log.debug(format_args!("the KV pool is full, so an answer waits after {} tokens", answer.tokens()));
         answer.suspended = Some((Cache::suspend(&mut conversation), tally));
         answer.scores_prompt = false;
+        let images = self.replace_images(conversation.slot, Images::default());
         self.waiting.push_front(Job {
+            images,
             scope: conversation.scope,
             prompt: conversation.tokens.clone(),
             turn_ends: Vec::new(),

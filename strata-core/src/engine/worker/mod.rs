@@ -2,14 +2,15 @@
 
 mod admission;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
+use super::budget::Reservation;
 use super::pooling::Embedding;
-use super::queue::{Job, Order, Queue, Task, Transfer};
+use super::queue::{Images, Job, Order, Queue, Task, Transfer};
 use super::saved::{self, Bounds, Identity, Occasion, Store};
 use super::stream::Channel;
 use super::{Done, Plan, report};
@@ -46,6 +47,8 @@ pub struct Worker {
     /// Prompts take turns, a pass at a time.
     prefills: VecDeque<(Prefill, Task)>,
     sequences: Vec<Sequence<Answer>>,
+    /// For each slot, the RAM of the images that the model has for it.
+    image_ram: HashMap<usize, Option<Reservation>>,
     /// The streams of the answers that were admitted. A panic may drop an answer that is in no list just then.
     channels: Vec<Weak<Channel>>,
     /// How long prompts have held up the answers, and what is left of the answers' turn.
@@ -89,6 +92,7 @@ impl Worker {
             may_admit: false,
             prefills: VecDeque::new(),
             sequences: Vec::new(),
+            image_ram: HashMap::new(),
             channels: Vec::new(),
             stalled: Duration::ZERO,
             turn: Duration::ZERO,
@@ -238,7 +242,13 @@ impl Worker {
         if let Some(prompt) = embedding.next_input() {
             self.end(conversation);
             self.may_admit = true;
-            self.queue.push_again(Job { scope, prompt, turn_ends: Vec::new(), task: Task::Embed(embedding) });
+            self.queue.push_again(Job {
+                scope,
+                prompt,
+                images: Images::default(),
+                turn_ends: Vec::new(),
+                task: Task::Embed(embedding),
+            });
         } else {
             self.release(conversation);
             embedding.end(Ok(()));
@@ -256,6 +266,7 @@ impl Worker {
         let pass =
             ready.and_then(|()| prefill.pass(&mut self.model, self.chunking, first_output, task.cancelled(), time));
         let least_time = prefill.least_time();
+        self.queue.count(|totals| totals.images_encoded = self.model.images_encoded());
         let rows = pass.and_then(|pass| {
             let Some(pass) = pass else { return Ok(0) };
             match task {
@@ -392,7 +403,14 @@ impl Worker {
         }
     }
 
+    /// Gives the model a slot's images, and takes back those that it had.
+    fn replace_images(&mut self, slot: usize, Images { list, reservation }: Images) -> Images {
+        let reservation = self.image_ram.insert(slot, reservation).flatten();
+        Images { list: self.model.replace_images(slot, list), reservation }
+    }
+
     fn end(&mut self, conversation: Conversation) {
+        self.replace_images(conversation.slot, Images::default());
         if let Err(error) = self.cache.end(self.model.backend(), conversation) {
             self.contain(&error);
         }

@@ -2,6 +2,7 @@
 
 mod blas;
 mod blas_trial;
+mod halves;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ mod tuner;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub use halves::multiply_halves;
 use sha2::{Digest, Sha256};
 pub use tile_check::TileCheck;
 pub use tuner::{GemmCase, GemmTable, GemmTuning};

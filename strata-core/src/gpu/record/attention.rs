@@ -16,6 +16,7 @@ impl From<&Rope> for RopeTable {
             pairs: rope.pairs() as i32,
             neighbours: (rope.pairing == Pairing::Neighbours).into(),
             magnitude: rope.magnitude,
+            sections: rope.sections.map(|pairs| pairs as i32),
             ..Self::default()
         };
         for (turns, frequency) in table.turns.iter_mut().zip(rope.frequencies.iter()) {

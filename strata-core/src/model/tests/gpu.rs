@@ -142,7 +142,7 @@ fn drafts_follow_a_chunk() {
         let mut model = open(gpu, name);
         let tokens = tokens(name);
         let rows = 40;
-        let row = |position| (Row { slot: 0, position, tentative: false, source: position }, tokens[position + 1]);
+        let row = |position| (Row { position, source: position, ..Row::default() }, tokens[position + 1]);
         model.forward(&[Run { slot: 0, tokens: &tokens[..rows], start: 0, tentative: false }], 0..0).unwrap();
         model.draft(Stage::Draft, &(0..rows - 1).map(row).collect::<Vec<_>>(), 0..0).unwrap();
         model.draft(Stage::Draft, &[row(rows - 1)], 0..1).unwrap();

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::chat::join;
+use crate::chat::{join, join_parts};
 use crate::error::{ensure, error};
 use crate::protocol::content::{Content, Part};
 use crate::protocol::fields::{OneOrMany, as_text, unpack};
 use crate::protocol::json::read;
 use crate::protocol::options::options;
-use crate::{Conversation, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
+use crate::{ContentPart, Conversation, Input, Message, Request, Result, Role, Tool, ToolCall, ToolChoice};
 
 const BETWEEN_BLOCKS: &str = "\n\n";
 
@@ -153,13 +153,13 @@ impl Turn {
             Speaker::Assistant => Role::Assistant,
             Speaker::System => Role::System,
         };
-        let mut texts = Vec::new();
+        let mut parts = Vec::new();
         let mut thoughts = Vec::new();
         let mut tool_calls = Vec::new();
         let before = messages.len();
         for block in self.content.unwrap_or_default().into_vec() {
             match block {
-                Block::Other(Part(text)) => texts.push(text),
+                Block::Other(Part(part)) => parts.push(part),
                 Block::Thinking { thinking, signature } => {
                     thoughts.extend(thinking.filter(|text| !text.is_empty()).or_else(|| unpack(&signature?)));
                 }
@@ -167,38 +167,35 @@ impl Turn {
                 Block::ToolUse { id, name, input } => tool_calls.push(ToolCall::new(as_text(id), name, as_text(input))),
                 Block::ToolResult { tool_use_id, content, is_error } => {
                     let blocks = content.unwrap_or_default().into_vec().into_iter();
-                    let mut text = paragraphs(blocks.map(|block| block.text(deferred)).collect());
-                    if is_error == Some(true) && !text.starts_with("Error") {
-                        text.insert_str(0, "Error: ");
+                    let mut content = join_parts(blocks.map(|block| block.part(deferred)), BETWEEN_BLOCKS);
+                    if is_error == Some(true) && !content[0].text().is_some_and(|text| text.starts_with("Error")) {
+                        content = join_parts([ContentPart::Text("Error: ".into())].into_iter().chain(content), "");
                     }
-                    messages.push(Message::tool_result(as_text(tool_use_id), text));
+                    messages.push(Message { content, ..Message::tool_result(as_text(tool_use_id), "") });
                 }
             }
         }
-        let reasoning = Some(paragraphs(thoughts)).filter(|reasoning| !reasoning.is_empty());
-        if !texts.is_empty() || reasoning.is_some() || !tool_calls.is_empty() || messages.len() == before {
-            messages.push(Message { reasoning, tool_calls, ..Message::new(role, paragraphs(texts)) });
+        let reasoning = Some(join(&thoughts, BETWEEN_BLOCKS)).filter(|reasoning| !reasoning.is_empty());
+        if !parts.is_empty() || reasoning.is_some() || !tool_calls.is_empty() || messages.len() == before {
+            let content = join_parts(parts, BETWEEN_BLOCKS);
+            messages.push(Message { content, reasoning, tool_calls, ..Message::new(role, "") });
         }
     }
 }
 
 impl ResultBlock {
-    fn text(self, deferred: &mut HashMap<&str, &Tool>) -> String {
+    fn part(self, deferred: &mut HashMap<&str, &Tool>) -> ContentPart {
         match self {
-            Self::Other(Part(text)) => text,
-            Self::ToolReference { tool_name } => match deferred.remove(tool_name.as_str()) {
+            Self::Other(Part(part)) => part,
+            Self::ToolReference { tool_name } => ContentPart::Text(match deferred.remove(tool_name.as_str()) {
                 Some(Tool { name, description, parameters, .. }) => {
                     let definition = json!({"name": name, "description": description, "parameters": parameters});
                     format!("You can now call this tool:\n{definition}")
                 }
                 None => format!("You can now call the tool {tool_name}."),
-            },
+            }),
         }
     }
-}
-
-fn paragraphs(texts: Vec<String>) -> String {
-    join(&texts, BETWEEN_BLOCKS)
 }
 
 fn tool((index, wire): (usize, WireTool)) -> Result<Tool> {

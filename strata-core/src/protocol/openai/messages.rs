@@ -100,8 +100,10 @@ impl Request {
             conversation.tools.push(tool(index, json)?);
         }
         let system = conversation.messages.iter_mut().filter(|message| message.role == Role::System);
-        for ContentPart::Text(text) in system.flat_map(|message| &mut message.content) {
-            if let Some(rest) = without_billing_header(text) {
+        for part in system.flat_map(|message| &mut message.content) {
+            if let ContentPart::Text(text) = part
+                && let Some(rest) = without_billing_header(text)
+            {
                 *text = rest;
             }
         }
@@ -119,10 +121,10 @@ fn message(place: &str, json: &Value) -> Result<Message> {
         calls.push(WireCall::Function { id: None, function: read(format_args!("{place}.function_call"), &call)? });
     }
     let reasoning = wire.reasoning_content.map(|parts| parts.joined("\n"));
-    let texts = wire.content.unwrap_or_default().texts().into_iter().chain(wire.refusal);
+    let parts = wire.content.unwrap_or_default().parts().chain(wire.refusal.map(ContentPart::Text));
     Ok(Message {
         role: wire.role.parse().map_err(|error: crate::Error| error.about(place))?,
-        content: texts.map(ContentPart::Text).collect(),
+        content: parts.collect(),
         reasoning: reasoning
             .or_else(|| json["reasoning"].as_str().map(Into::into))
             .or_else(|| reasoning_in(&json["content"])),

@@ -12,7 +12,7 @@ use crate::protocol::fields::{as_text, unpack};
 use crate::protocol::json::read;
 use crate::protocol::options::options;
 use crate::protocol::tool_choice::{function_name, tool_choice};
-use crate::{ContentPart, Conversation, Input, Message, NextTurn, Request, Result, Role, ToolCall};
+use crate::{Conversation, Input, Message, NextTurn, Request, Result, Role, ToolCall};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -114,7 +114,8 @@ fn append(place: &str, item: &Value, chat: &mut Conversation, tools: &mut Tools)
         Item::FunctionCall(call) => push_call(messages, as_text(call.arguments.clone()), call),
         Item::CustomToolCall(call) => push_call(messages, json!({CUSTOM_INPUT: call.input}).to_string(), call),
         Item::FunctionCallOutput { call_id, output } => {
-            messages.push(Message::tool_result(as_text(call_id), output.unwrap_or_default().joined("\n")));
+            let content = output.unwrap_or_default().joined_parts("\n");
+            messages.push(Message { content, ..Message::tool_result(as_text(call_id), "") });
         }
         Item::AdditionalTools { tools: more } => {
             more.into_iter().for_each(|tool| tools.add(tool, None, &mut chat.tools))
@@ -124,13 +125,13 @@ fn append(place: &str, item: &Value, chat: &mut Conversation, tools: &mut Tools)
         }
         Item::Other(message) => {
             let WireMessage { role, content } = read(place, &message)?;
-            let text = content.unwrap_or_default().joined("\n");
+            let content = content.unwrap_or_default().joined_parts("\n");
             match role.parse().map_err(|error: crate::Error| error.about(place))? {
                 Role::Assistant => {
                     let turn = assistant_turn(messages, |turn| turn.content.is_empty() || !turn.tool_calls.is_empty());
-                    turn.content.push(ContentPart::Text(text));
+                    turn.content.extend(content);
                 }
-                role => messages.push(Message::new(role, text)),
+                role => messages.push(Message { content, ..Message::new(role, "") }),
             }
         }
     }

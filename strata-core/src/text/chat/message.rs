@@ -6,13 +6,16 @@ use serde_json::{Map, Value, json};
 
 use super::{arguments, escape};
 use crate::Result;
-use crate::chat::{self, Role, Tool, ToolCall};
+use crate::chat::{self, ContentPart, Role, Tool, ToolCall, join_parts};
 use crate::error::ensure;
 use crate::text::format::CallIds;
 use crate::text::tokenizer::Markers;
 
 /// What the model wrote, in a message of the assistant's.
 const REPLY_FIELDS: [&str; 4] = ["content", "reasoning_content", "reasoning", "thinking"];
+
+/// What Qwen's templates write for an image. The engine repeats the pad for each of its tokens.
+const IMAGE: &str = "<|vision_start|><|image_pad|><|vision_end|>";
 
 #[derive(Clone)]
 pub(super) struct Message {
@@ -68,6 +71,12 @@ impl Message {
         };
         Self { index: self.index, fields: self.fields.as_object().into_iter().flatten().map(field).collect() }
     }
+}
+
+/// A message's escaped texts with the markers of its images between them, if it has any.
+pub(super) fn content_with_images(message: &chat::Message, markers: &Markers) -> Option<String> {
+    let write = |part: ContentPart| part.text().map_or(IMAGE.into(), |text| escape::text(text, markers));
+    message.images().next().map(|_| join_parts(message.content.iter().cloned(), "\n").into_iter().map(write).collect())
 }
 
 /// Gives the calls, and the results that follow them in order, ids of the form that the model knows.

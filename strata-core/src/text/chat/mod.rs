@@ -22,6 +22,7 @@ use super::tools::Signature;
 use crate::Result;
 use crate::chat::{Message, NextTurn, Tool, ToolChoice, check_counts};
 use crate::error::{ensure, error};
+use crate::images::Placement;
 
 /// A conversation, with the options that bear on its prompt.
 #[derive(Debug, Clone, Default)]
@@ -89,6 +90,7 @@ impl Chat {
 pub struct Prompt {
     /// What the template wrote. Encoding it again would turn the markers within messages into their tokens.
     pub text: String,
-    /// The tokens, in which such strings stay text.
+    /// The tokens, in which such strings stay text. An image has one pad for each token that it becomes.
     pub tokens: Vec<u32>,
+    pub(crate) images: Vec<Placement>,
 }

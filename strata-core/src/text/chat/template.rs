@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::escape::{self, Unescaped};
 use super::fallback::{Fallback, Inputs};
 use super::jinja::{Program, TOO_MUCH_WORK};
-use super::message::{Message, rename_calls, tool_json};
+use super::message::{Message, content_with_images, rename_calls, tool_json};
 use super::probe::Probe;
 use super::variables::{self, Variables};
 use super::{Chat, Prompt, prefill, trials};
@@ -119,7 +119,7 @@ impl Template {
         let counts = |range, _| unescaped.is_marker(range);
         let tokens = tokenizer.encode_where(&unescaped.text, LeadingSpace::UnlessPresent, scope, cancellation, counts);
         cancellation.check()?;
-        let prompt = Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text };
+        let prompt = Prompt { tokens: tokenizer.with_bos(tokens), text: unescaped.text, images: Vec::new() };
         Ok(Rendered { prompt, opening, may_reason: is_open_to_it && is_wanted })
     }
 
@@ -179,9 +179,12 @@ fn inputs(
     tokenizer: &Tokenizer,
     cancellation: &Cancellation,
 ) -> Result<Inputs> {
+    let markers = tokenizer.markers();
     let mut messages = Vec::with_capacity(history.len());
+    let mut with_images = Vec::new();
     for (index, message) in order_results(history) {
         cancellation.check()?;
+        with_images.extend(content_with_images(&message, markers).map(|content| (messages.len(), content)));
         messages.push(Message::new(index, &message)?);
     }
     rename_calls(&mut messages, tokenizer.format.call_ids);
@@ -199,13 +202,11 @@ fn inputs(
     let least_bytes = kept.map(|message| message.content().trim().len()).sum();
     tokenizer.check_bytes(least_bytes, chat.context.unwrap_or(usize::MAX))?;
 
-    let markers = tokenizer.markers();
     let escaped = |message: Message| cancellation.check().map(|()| message.escaped(markers));
+    let mut messages = messages.into_iter().map(escaped).collect::<Result<Vec<_>>>()?;
+    with_images.into_iter().for_each(|(place, content)| messages[place].fields["content"] = content.into());
     let tools = chat.tools.iter().filter(|tool| !tool.deferred && chat.tool_choice != ToolChoice::None);
-    Ok(Inputs {
-        messages: messages.into_iter().map(escaped).collect::<Result<_>>()?,
-        tools: tools.map(|tool| escape::with_tag_keys(&tool_json(tool), markers)).collect(),
-    })
+    Ok(Inputs { messages, tools: tools.map(|tool| escape::with_tag_keys(&tool_json(tool), markers)).collect() })
 }
 
 /// Whether the template objects to the chat, so that another form of it might pass.

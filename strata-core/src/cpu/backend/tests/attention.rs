@@ -33,7 +33,12 @@ impl Case {
             };
             if with_all {
                 layer = Attention {
-                    rope: Rope { frequencies: [0.7, 0.01, 0.3].into(), pairing: Pairing::Halves, magnitude: 1.3 },
+                    rope: Rope {
+                        frequencies: [0.7, 0.01, 0.3].into(),
+                        sections: [0; 3],
+                        pairing: Pairing::Halves,
+                        magnitude: 1.3,
+                    },
                     scale: 0.3,
                     soft_cap: Some(2.0),
                     sinks: Some(loader.declare_vector(SINKS.into())),
