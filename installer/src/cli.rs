@@ -287,8 +287,8 @@ fn print_paths(paths: impl IntoIterator<Item = PathBuf>) -> Result<()> {
     paths.into_iter().try_for_each(|path| print(&format!("{}\n", path.display())))
 }
 
-fn print_model(ModelFiles { model, draft }: ModelFiles) -> Result<()> {
-    print_paths([model].into_iter().chain(draft))
+fn print_model(ModelFiles { model, draft, encoder }: ModelFiles) -> Result<()> {
+    print_paths([model].into_iter().chain(draft).chain(encoder))
 }
 
 fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
@@ -302,7 +302,9 @@ fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
     let files =
         fetched.or_else(|error| event(json!({"event": "error", "message": format!("{error:#}")})).and(Err(error)))?;
     if network.audience == Audience::Program {
-        return event(json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft}));
+        return event(
+            json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft, "mmproj": files.encoder}),
+        );
     }
     print_model(files)
 }

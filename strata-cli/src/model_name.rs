@@ -16,13 +16,16 @@ pub fn choose(config: &mut Config, model: &str) -> Result<()> {
     let files = if is_path || expand_home(model.as_ref()).is_file() { None } else { locate(model)? };
     let mut files = files.as_deref().unwrap_or_default().lines();
     config.set("model", files.next().unwrap_or(model))?;
-    match files.next() {
-        Some(draft_head) if config.get("mtp")?.source == Source::Default => config.set("mtp", draft_head),
-        _ => Ok(()),
+    for file in files {
+        let key = if file.rsplit('/').next().is_some_and(|name| name.contains("mmproj")) { "mmproj" } else { "mtp" };
+        if config.get(key)?.source == Source::Default {
+            config.set(key, file)?;
+        }
     }
+    Ok(())
 }
 
-/// A line with the model's file and perhaps one with its draft head's, unless the installer is not there.
+/// A line with the model's file and one each for any draft head and encoder, unless the installer is not there.
 fn locate(name: &str) -> Result<Option<String>> {
     let beside = env::current_exe().ok().map(|own| own.with_file_name(SETUP)).filter(|path| path.is_file());
     let mut command = Command::new(beside.as_deref().unwrap_or(Path::new(SETUP)));

@@ -64,7 +64,7 @@ fn check_files(prefix: &Path) -> Result<String> {
 }
 
 fn check_model(config: &RunConfig, settings: &Config) -> Result<String> {
-    for model in ["model", "mtp"].iter().flat_map(|key| config.paths(key)) {
+    for model in ["model", "mtp", "mmproj"].iter().flat_map(|key| config.paths(key)) {
         if let Some(damaged) = integrity::find_damage(&model, Scope::All)? {
             let name = damaged.display();
             return Err(refusal!("{name} is damaged: its hash has changed\nhint: delete it and {RERUN}"));

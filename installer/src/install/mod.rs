@@ -45,7 +45,7 @@ const ANSWER_TOKENS: usize = 2048;
 /// A model of more than this was chosen for a card, and is no use on the CPU instead.
 const LARGE_BYTES: u64 = 5_000_000_000;
 /// Settings that are wrong for any model but the one that they were made for.
-const MODEL_KEYS: [&str; 3] = ["model", "mtp", "expert_profile"];
+const MODEL_KEYS: [&str; 4] = ["model", "mtp", "mmproj", "expert_profile"];
 
 /// The prefix that this program is installed in, or else the default one.
 pub fn default_prefix() -> Result<PathBuf> {
@@ -112,8 +112,9 @@ impl<'a> Setup<'a> {
         let Some(model) = self.config.paths("model").pop() else { return Ok(None) };
         let own_name = self.config.memo("source").filter(|_| self.config.is_written_by(Writer::Plan, "model"));
         let name = own_name.map_or_else(|| files::path_text(&model), |name| Ok(name.to_owned()))?;
-        let files = ModelFiles { model, draft: self.config.paths("mtp").pop() };
-        let is_there = files.draft.iter().chain([&files.model]).all(|file| file.exists());
+        let files =
+            ModelFiles { model, draft: self.config.paths("mtp").pop(), encoder: self.config.paths("mmproj").pop() };
+        let is_there = files.draft.iter().chain(&files.encoder).chain([&files.model]).all(|file| file.exists());
         Ok(Some((name, is_there.then_some(files))))
     }
 
@@ -283,6 +284,9 @@ impl<'a> Setup<'a> {
         let mut entries = vec![Entry::new("model", &model, "`strata-setup --model` installs another")];
         if let Some(draft) = &files.draft {
             entries.push(Entry::new("mtp", files::path_text(draft)?, "its draft head"));
+        }
+        if let Some(encoder) = &files.encoder {
+            entries.push(Entry::new("mmproj", files::path_text(encoder)?, "its vision encoder"));
         }
         if plan.device.card.is_some() && plan.model.survey.expert_bytes > 0 {
             let profile = format!("{}.profile", files::cache_key([model]));

@@ -13,7 +13,7 @@ use crate::run_config::RunConfig;
 
 pub const FOLDER: &str = "installs";
 /// The settings that can name something in the cache.
-const PATH_KEYS: [&str; 4] = ["model", "mtp", "library_dirs", "kernel_dir"];
+const PATH_KEYS: [&str; 5] = ["model", "mtp", "mmproj", "library_dirs", "kernel_dir"];
 
 #[derive(Serialize, Deserialize)]
 pub struct Install {

@@ -2,6 +2,7 @@
 
 pub mod catalogue;
 pub mod elsewhere;
+mod encoder;
 mod hub;
 pub mod integrity;
 mod name;
@@ -40,12 +41,14 @@ pub struct Model {
     pub summary: Summary,
     origin: Origin,
     draft: Option<Source>,
+    encoder: Option<Source>,
 }
 
 /// The files of a model that is ready to run.
 pub struct ModelFiles {
     pub model: PathBuf,
     pub draft: Option<PathBuf>,
+    pub encoder: Option<PathBuf>,
 }
 
 pub fn precision(word: &str) -> Result<Precision, &'static str> {
@@ -93,29 +96,43 @@ impl Model {
         let name = chosen.unwrap_or(name);
         let draft = draft.or(entry.and_then(|entry| entry.draft.as_deref()));
         match draft.map(|draft| Origin::find_asking(draft, network)).transpose()? {
-            None => Self::judge(name, origin, None),
-            Some((Origin::Gguf(draft), _)) => Self::judge(name, origin, Some(draft)),
+            None => Self::judge(name, origin, None, Origin::encoder),
+            Some((Origin::Gguf(draft), _)) => Self::judge(name, origin, Some(draft), Origin::encoder),
             Some(_) => Err(refusal!("a draft head must be a GGUF file")),
         }
     }
 
     /// Files that are already here, which came from `name`.
     pub fn installed(name: String, files: ModelFiles) -> Result<Self> {
-        Self::judge(name, Origin::Gguf(Source::Local(files.model)), files.draft.map(Source::Local))
+        let ModelFiles { model, draft, encoder } = files;
+        Self::judge(name, Origin::Gguf(Source::Local(model)), draft.map(Source::Local), |_| {
+            Ok(encoder.map(Source::Local))
+        })
     }
 
-    fn judge(name: String, origin: Origin, draft: Option<Source>) -> Result<Self> {
-        let (source, survey) = match &origin {
+    fn judge(
+        name: String,
+        origin: Origin,
+        draft: Option<Source>,
+        find_encoder: impl FnOnce(&Origin) -> Result<Option<Source>>,
+    ) -> Result<Self> {
+        let (source, mut survey) = match &origin {
             Origin::Gguf(source) => (source, survey_gguf(source, draft.as_ref())?),
             Origin::Converted { checkpoint, precision, .. } => (checkpoint, checkpoint.survey(*precision)?),
         };
-        let download_bytes = draft.iter().chain([source]).map(Source::download_bytes).sum();
-        Ok(Self { summary: Summary { name, survey, download_bytes }, origin, draft })
+        let mut encoder = None;
+        if survey.takes_images && matches!(origin, Origin::Gguf(_)) {
+            let unusable = |error| eprintln!("warning: {error:#}, so the model will not see images");
+            encoder = find_encoder(&origin)?.filter(|encoder| check_encoder(source, encoder).map_err(unusable).is_ok());
+            survey.takes_images = encoder.is_some();
+        }
+        let download_bytes = draft.iter().chain(&encoder).chain([source]).map(Source::download_bytes).sum();
+        Ok(Self { summary: Summary { name, survey, download_bytes }, origin, draft, encoder })
     }
 
     /// Refuses a model that the disks cannot take.
     pub fn require_room(&self) -> Result<()> {
-        let mut growth = Vec::from_iter(self.draft.iter().flat_map(Source::growth));
+        let mut growth = Vec::from_iter(self.draft.iter().chain(&self.encoder).flat_map(Source::growth));
         match &self.origin {
             Origin::Gguf(source) => growth.extend(source.growth()),
             Origin::Converted { checkpoint, output, .. } => {
@@ -127,6 +144,7 @@ impl Model {
 
     pub fn fetch(&self, audience: Audience) -> Result<ModelFiles> {
         self.require_room()?;
+        let mut encoder = self.encoder.as_ref().map(Source::fetch).transpose()?;
         let model = match &self.origin {
             Origin::Gguf(source) => source.fetch()?,
             Origin::Converted { checkpoint, precision, output } => {
@@ -135,10 +153,13 @@ impl Model {
                     checkpoint.convert(output, *precision, audience)?;
                     integrity::remember(output)?;
                 }
+                if self.summary.survey.takes_images {
+                    encoder = encoder::convert(checkpoint, output, audience)?;
+                }
                 output.clone()
             }
         };
-        Ok(ModelFiles { model, draft: self.draft.as_ref().map(Source::fetch).transpose()? })
+        Ok(ModelFiles { model, draft: self.draft.as_ref().map(Source::fetch).transpose()?, encoder })
     }
 }
 
@@ -151,9 +172,7 @@ fn survey_gguf(model: &Source, draft: Option<&Source>) -> Result<Survey> {
     let scratch = files::plain_scratch()?;
     let model = model.headers(scratch.path())?;
     let draft = draft.map(|draft| draft.headers(scratch.path())).transpose()?;
-    // The message is to name the hub's files, and not their stand-ins.
-    let reword = |error: String| error.replace(&format!("{}/", scratch.path().display()), "");
-    check_loadable(&model, draft.as_deref()).map_err(|error| refusal!("{}", reword(error.to_string())))?;
+    check_stand_ins(&model, ("mtp", draft.as_deref()), scratch.path())?;
     let mut survey = Survey::of_gguf(&model)?;
     if let Some(draft) = draft.as_deref().map(Survey::of_gguf).transpose()? {
         survey.dense_bytes += draft.dense_bytes + draft.expert_bytes;
@@ -162,13 +181,25 @@ fn survey_gguf(model: &Source, draft: Option<&Source>) -> Result<Survey> {
     Ok(survey)
 }
 
+fn check_encoder(model: &Source, encoder: &Source) -> Result<()> {
+    let scratch = files::plain_scratch()?;
+    let encoder = encoder.headers(scratch.path())?;
+    check_stand_ins(&model.headers(scratch.path())?, ("mmproj", Some(&encoder)), scratch.path())
+}
+
+/// The message names the hub's files, and not their stand-ins in `scratch`.
+fn check_stand_ins(model: &Path, companion: (&str, Option<&Path>), scratch: &Path) -> Result<()> {
+    let reword = |error: String| error.replace(&format!("{}/", scratch.display()), "");
+    check_loadable(model, companion).map_err(|error| refusal!("{}", reword(error.to_string())))
+}
+
 /// Has the loader's own code check every key and tensor. Whether the model fits is for the plan to say.
-fn check_loadable(model: &Path, draft: Option<&Path>) -> Result<()> {
+fn check_loadable(model: &Path, (key, companion): (&str, Option<&Path>)) -> Result<()> {
     let mut config = run_config::defaults();
     config.set("backend", "cpu")?;
     config.set("max_context", "64")?;
     config.set("model", &files::path_text(model)?)?;
-    config.set("mtp", &files::path_text(draft.unwrap_or(Path::new("")))?)?;
+    config.set(key, &files::path_text(companion.unwrap_or(Path::new("")))?)?;
     match strata_core::Plan::new(&config, &Log::default()) {
         Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error.into()),
         _ => Ok(strata_core::Tokenizer::open(&config).map(drop)?),
@@ -302,6 +333,9 @@ pub fn convert(source: &str, output: &Path, precision: Precision, network: &Netw
     };
     let output = files::typed_path(output)?;
     checkpoint.convert(&output, precision, network.audience)?;
+    if checkpoint.survey(precision)?.takes_images {
+        encoder::convert(&checkpoint, &output, network.audience)?;
+    }
     // If it took the place of a cached model, that one's hash no longer holds.
     files::remove(&integrity::note_of(&output)?)
 }

@@ -19,6 +19,7 @@ pub const CONFIG: &str = "config.json";
 const TEXTS: [&str; 3] = [CONFIG, "tokenizer.json", "tokenizer_config.json"];
 const INDEX: &str = "model.safetensors.index.json";
 const TEMPLATE: &str = "chat_template.jinja";
+pub const PREPROCESSOR: &str = "preprocessor_config.json";
 /// How much of a remote file is read for its header: first enough for any published model, then the format's limit.
 const HEADER_TRIES: [u64; 2] = [16 << 20, 256 << 20];
 
@@ -31,7 +32,9 @@ pub enum Source {
 
 /// Whether conversion may read a file of this name.
 pub fn is_of_checkpoint(file: &str) -> bool {
-    TEXTS.contains(&file) || [INDEX, TEMPLATE].contains(&file) || file.ends_with(".safetensors") && !file.contains('/')
+    TEXTS.contains(&file)
+        || [INDEX, TEMPLATE, PREPROCESSOR].contains(&file)
+        || file.ends_with(".safetensors") && !file.contains('/')
 }
 
 impl Source {
@@ -54,7 +57,7 @@ impl Source {
         };
         let texts = TEXTS.map(|name| repository.require(name));
         let mut found = texts.into_iter().collect::<Result<Vec<_>>>()?;
-        found.extend(repository.find(TEMPLATE)?.into_iter().chain(weights));
+        found.extend(repository.find(TEMPLATE)?.into_iter().chain(repository.find(PREPROCESSOR)?).chain(weights));
         Ok(Some(Self::Hub(repository.clone(), found)))
     }
 

@@ -8,7 +8,8 @@ use strata_core::Survey;
 use super::hub::Repository;
 use super::source::{Source, is_of_checkpoint};
 use super::{
-    ModelFiles, Origin, catalogue, conversion, elsewhere, existing, hub_name, hub_name_of, lasting_name, name,
+    ModelFiles, Origin, catalogue, check_encoder, conversion, elsewhere, encoder, existing, hub_name, hub_name_of,
+    lasting_name, name,
 };
 use crate::error::{Ambiguous, refusal};
 use crate::files;
@@ -40,10 +41,17 @@ pub fn locate(text: &str, network: &Network) -> Result<ModelFiles> {
         Err(error) if is_here || error.is::<Ambiguous>() => Err(error),
         Err(_) => Err(missing()),
     };
-    Ok(ModelFiles { model: file(source)?, draft: entry.and_then(|entry| file(entry.draft.as_ref()?).ok()) })
+    let model = file(source)?;
+    let encoder = match Survey::of_gguf(&model).is_ok_and(|survey| survey.takes_images) {
+        true => Origin::find(source, &glance(network))?.encoder()?,
+        false => None,
+    };
+    let encoder = encoder.filter(|encoder| check_encoder(&Source::Local(model.clone()), encoder).is_ok());
+    let encoder = encoder.as_ref().map(Source::fetch).transpose()?;
+    Ok(ModelFiles { model, draft: entry.and_then(|entry| file(entry.draft.as_ref()?).ok()), encoder })
 }
 
-/// All that setup has fetched or converted for a model. A draft head stays while another pack needs it.
+/// All that setup has fetched or converted for a model. A draft head or an encoder stays while another pack needs it.
 pub fn stored_files(text: &str, network: &Network) -> Result<Vec<PathBuf>> {
     let entry = catalogue::find(text.trim());
     let held = elsewhere::find(text.trim()).filter(|_| entry.is_none());
@@ -78,16 +86,20 @@ fn of_source(source: &str, network: &Network) -> Result<Vec<PathBuf>> {
     let precision = super::precision(name.variant.as_deref().unwrap_or("q8_0")).ok().filter(|_| name.file.is_none());
     let converted = precision.map(|precision| conversion(&name.place(), precision, &network)).transpose()?;
     let is_checkpoint = precision.is_some() && begun.iter().any(|file| file.ends_with(".safetensors"));
-    let names = match &name.file {
+    let mut names = match &name.file {
         Some(file) => name::shards(file),
-        None if is_checkpoint => begun.into_iter().filter(|file| is_of_checkpoint(file)).collect(),
+        None if is_checkpoint => begun.iter().filter(|file| is_of_checkpoint(file)).cloned().collect(),
         None => match name::choose(&name.place(), &begun, name.variant.as_deref()) {
             Err(error) if error.is::<Ambiguous>() => return Err(error),
             chosen => chosen.map(name::shards).unwrap_or_default(),
         },
     };
     let converted = converted.filter(|(_, is_there)| *is_there).map(|(path, _)| path);
-    Ok(repository.stored(&names).into_iter().chain(converted).collect())
+    if begun.iter().all(|file| names.contains(file) || name::model_stem(file).is_none()) {
+        names.extend(encoder::choose(&begun).cloned());
+    }
+    let encoder = converted.as_deref().map(encoder::of_conversion).filter(|path| path.exists());
+    Ok(repository.stored(&names).into_iter().chain(converted).chain(encoder).collect())
 }
 
 /// The sizes of a GGUF model, or why the engine would refuse it.

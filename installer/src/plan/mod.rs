@@ -197,6 +197,9 @@ impl<'a> Plan<'a> {
             false => ("repeats of earlier text", "the model has no draft head"),
         };
         self.choices.push(Line::new("Drafting", drafts, reason));
+        if survey.takes_images {
+            self.choices.push(Line::new("Images", "the vision encoder", "it takes memory only while it reads one"));
+        }
     }
 
     fn add_card_settings(&mut self, card: &Card) {

@@ -67,7 +67,7 @@ pub fn run(config: &RunConfig, kernel_dir: &Path) -> Result<Report> {
     fs_err::write(&copy, config.to_string())?;
     // The copy lies elsewhere, so its relative paths are given again.
     let mut paths = vec![format!("kernel_dir={}", kernel_dir.display())];
-    for key in ["library_dirs", "gemm_tuning", "rocblas_tuning", "model", "mtp"] {
+    for key in ["library_dirs", "gemm_tuning", "rocblas_tuning", "model", "mtp", "mmproj"] {
         let list = Vec::from_iter(config.paths(key).iter().map(|path| path.display().to_string()));
         paths.extend((!list.is_empty()).then(|| format!("{key}={}", list.join(":"))));
     }

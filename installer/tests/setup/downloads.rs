@@ -269,3 +269,20 @@ fn a_stale_variable_is_ignored_or_named() {
     machine.set("CC", "gcc-4 -m64");
     machine.run("download some/model").succeeds().says("note: TMPDIR is").says("note: CC is gcc-4 -m64");
 }
+
+#[test]
+fn a_vision_encoder_comes_and_goes_with_its_model() {
+    let (machine, server, model) = hub(Sandbox::new());
+    let encoder = |name| fs::read(strata_sim::repository().join("fixtures").join(name).join("mmproj.gguf")).unwrap();
+    let unfit = encoder("qwen35-tiny");
+    let published = [(FILE, &*model), ("mmproj-BF16.gguf", &unfit), ("mmproj-F16.gguf", &encoder("qwen4exp-tiny"))];
+    server.add_repository("some/model", &published[..2]);
+    machine.run("download some/model").succeeds().says("will not see images");
+    server.add_repository("some/model", &published);
+    let files = machine.run("download some/model").succeeds().stdout;
+    let fetched = files.lines().nth(1).unwrap();
+    assert!(fs::read(fetched).unwrap() == encoder("qwen4exp-tiny"));
+    assert_eq!(machine.run("locate some/model").succeeds().stdout, files);
+    machine.run("remove --yes some/model").succeeds();
+    assert!(fs::read(fetched).is_err());
+}
