@@ -5,9 +5,10 @@
 # ENGINE is strata, peer or peer-prompt, which has llama.cpp's best options for prompts and for several streams.
 # MACHINE is the free VRAM: 12, 24 or all. pc12 and pc24 are gaming PCs, with 6 cores, AVX2 and nothing that sm_90 adds.
 # STREAMS and CONTEXT change what they say, and RACE holds more options for race.py.
+# MMPROJ names the file of make_standin_mmproj.py, and then screenshots are timed too.
 set -euo pipefail
 if (($# < 4)); then
-  sed -n '2,7s/^# //p' "$0" >&2
+  sed -n '2,8s/^# //p' "$0" >&2
   exit 2
 fi
 strata=$1 peer=$2 model=$3 streams=${STREAMS:-1} context=${CONTEXT:-36864}
@@ -23,6 +24,7 @@ for case in "$@"; do
   read -ra ours <<<"--set ${settings//+/ --set }"
   theirs=${changes:+--${changes//+/ --}}
   read -ra changed <<<"${theirs//=/ }"
+  [[ -z ${MMPROJ:-} ]] || options+=(--images 5) ours+=(--set "mmproj=$MMPROJ") changed+=(--mmproj "$MMPROJ")
   cached=(-cmoe -lm none -fit off --moe-cache-mib)
   command=("$peer" -m "$model" -np "$streams" -c "$context" -ctk q8_0 -ctv q8_0 -fa on -cram 0 -ctxcp 0 -bs -ngl 99 -t "$cores")
   case $engine/$vram in
