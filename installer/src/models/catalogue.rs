@@ -93,11 +93,13 @@ pub fn nearest(typed: &str) -> Option<&'static str> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
     use crate::models::name::HubName;
 
     #[test]
-    fn the_engine_runs_every_architecture() {
+    fn it_has_just_the_architectures_that_the_engine_runs() {
         let mut model = std::fs::read(strata_sim::released("granite.gguf")).unwrap();
         for at in 0..model.len() {
             if model[at..].starts_with(b"granitemoe") {
@@ -108,9 +110,8 @@ mod tests {
         std::fs::write(&unknown, model).unwrap();
         let refusal = crate::models::survey_of(unknown.path()).unwrap_err().to_string();
         let (_, known) = refusal.split_once("Strata runs ").expect(&refusal);
-        for Entry { architecture, .. } in ENTRIES.iter() {
-            assert!(known.split(", ").any(|name| name == architecture), "{architecture}");
-        }
+        let listed = BTreeSet::from_iter(ENTRIES.iter().map(|entry| &*entry.architecture));
+        assert_eq!(listed, BTreeSet::from_iter(known.split(", ")));
     }
 
     #[test]

@@ -206,7 +206,7 @@ fn sixteen_gb_of_ram() {
     let machine = Sandbox::new();
     machine.host("debian", 16);
     machine.nvidia(&[RTX_3060]);
-    assert_eq!(snapshot("sixteen_gb_of_ram", &machine)["model"], "qwen3-30b");
+    assert_eq!(snapshot("sixteen_gb_of_ram", &machine)["model"], "gemma-4-26b");
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn the_recommendation_follows_the_machine() {
         (24, Some(8), "qwen3.6-35b"),
         (8, Some(24), "qwen3.6-35b"),
         (8, Some(8), "qwen3.5-9b"),
-        (32, None, "qwen3-30b"),
+        (32, None, "glm-4.7-flash"),
         (8, None, "qwen3-4b"),
     ] {
         let machine = Sandbox::new();
