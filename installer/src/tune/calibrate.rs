@@ -15,7 +15,8 @@ const LEAST_GAIN: f64 = 1.03;
 
 /// The best value and its gain, if that is enough.
 fn winner(findings: Vec<Finding>) -> Option<(String, f64)> {
-    let gains = findings.into_iter().filter_map(|finding| Some((finding.value, finding.gain.ok()?)));
+    let sure = findings.into_iter().filter(|finding| finding.always_wins);
+    let gains = sure.filter_map(|finding| Some((finding.value, finding.gain.ok()?)));
     gains.filter(|&(_, gain)| gain > LEAST_GAIN).max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
@@ -36,6 +37,9 @@ pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
         let key = switch.key;
         if file.is_users(key) {
             eprintln!("  {key} stays as you set it");
+            continue;
+        }
+        if key == "spec_min_p" && settled.contains(&("spec", "1".into())) {
             continue;
         }
         let findings = switch.contest(&settled, |phase, choices| bench.measure(phase, choices))?;
@@ -63,7 +67,7 @@ pub fn run(prefix: &Path, tokens: u16) -> Result<()> {
     }
     bench.unload();
     if entries.is_empty() {
-        println!("No setting gains more than 3%.");
+        println!("No setting clearly gains more than 3%.");
     }
     keep(prefix, &baseline, &entries)?;
     if plan.on_gpu {
@@ -114,6 +118,8 @@ mod tests {
         assert_eq!(contest(|value, _| (speed(value, 104.0, 110.0), "")), (Some("b".into()), "-ab-ab-ab".into()));
         assert_eq!(contest(|value, _| (speed(value, 102.9, 90.0), "")).0, None);
         assert_eq!(contest(|_, turn| (if turn == 1 { 200.0 } else { 100.0 }, "")).0, None, "one lucky run");
+        let noisy = [100.0, 150.0, 90.0, 160.0, 150.0, 90.0, 100.0, 150.0, 90.0];
+        assert_eq!(contest(|_, turn| (noisy[turn], "")).0, None, "the settings so far were as fast once");
         let wrong = |value: &str, _| (speed(value, 104.0, 200.0), if value == "b" { "other" } else { "" });
         assert_eq!(contest(wrong), (Some("a".into()), "-ab-a-a".into()));
     }

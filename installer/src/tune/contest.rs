@@ -162,10 +162,12 @@ impl Switch {
                 }
             }
         }
+        let fastest = references.iter().copied().fold(0.0, f64::max);
         let baseline = median(references);
         let finding = |(value, speeds): (&String, Result<Vec<f64>>)| {
+            let always_wins = speeds.as_ref().is_ok_and(|speeds| speeds.iter().all(|&speed| speed > fastest));
             let gain = speeds.map(|speeds| median(speeds) / baseline);
-            Finding { key, value: value.clone(), phase, baseline, gain }
+            Finding { key, value: value.clone(), phase, baseline, gain, always_wins }
         };
         Ok(rivals.into_iter().map(finding).collect())
     }
@@ -185,13 +187,18 @@ pub struct Finding {
     baseline: f64,
     /// How many times as fast it is, or why that cannot be said.
     pub gain: Result<f64>,
+    /// Whether its slowest run beat the fastest without it. Otherwise a gain may be noise.
+    pub always_wins: bool,
 }
 
 impl Display for Finding {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { key, value, phase, baseline, .. } = self;
         match &self.gain {
-            Ok(gain) => write!(out, "{key} = {value}: {gain:.2}x of {baseline:.1} tokens/s in {phase}"),
+            Ok(gain) => {
+                let doubt = if *gain > 1.0 && !self.always_wins { ", within the noise" } else { "" };
+                write!(out, "{key} = {value}: {gain:.2}x of {baseline:.1} tokens/s in {phase}{doubt}")
+            }
             Err(error) => write!(out, "{key} = {value} is left out: {error:#}"),
         }
     }
