@@ -57,7 +57,7 @@ struct Quarter {
 KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
     SHARED Chunk chunk;
     if (block_y() >= args.pass.header->run_count) return await_inputs();
-    DeltaHead head(args, block_y(), block_x());
+    DeltaHead head(args, block_y(), block_x(), false);
     const PassRun& run = head.run;
     // Eight neighbouring lanes have the same keys, so that shared memory serves them at once.
     int width = args.head_width, column = 8 * warp_id() + lane_id() % 8, first_key = lane_id() / 8 * 32;

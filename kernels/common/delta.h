@@ -8,15 +8,18 @@ enum { QUERY = 0, KEY = 1, VALUE = 2, LOG_ROW = 2 * DELTA_WIDTH + 4 };
 struct DeltaHead {
     const DeltaArgs& args;
     PassRun run;
-    int key_head, number;
+    int number;
     float* memory;
 
-    // `index` counts the value heads so that they take the key heads in turns.
-    DEVICE DeltaHead(const DeltaArgs& args, int run_index, int index)
-        : args(args), run(args.pass.header->runs[run_index]),
-          key_head(index - quotient(index, args.key_heads) * args.key_heads),
-          number(args.neighbours ? key_head * args.neighbours + quotient(index, args.key_heads) : index),
+    // With `in_turns`, `index` counts the value heads so that they take the key heads in turns, whatever their order.
+    DEVICE DeltaHead(const DeltaArgs& args, int run_index, int index, bool in_turns = true)
+        : args(args), run(args.pass.header->runs[run_index]), number(in_turns ? number_of(args, index) : index),
           memory(state_of(args.memory, run.slot) + (i64)number * args.head_floats) {}
+
+    static DEVICE int number_of(const DeltaArgs& args, int index) {
+        int turn = quotient(index, args.key_heads);
+        return args.neighbours ? (index - turn * args.key_heads) * args.neighbours + turn : index;
+    }
 
     // The matrix lies as a window's threads read it: four to a column, each with 32 keys in eight loads.
     DEVICE float* matrix(int column, int key) const {
@@ -32,6 +35,8 @@ struct DeltaHead {
 
     DEVICE int channel(int own) const {
         int kind = quotient(own, args.head_width);
+        int runs = quotient(number, args.neighbours ? args.neighbours : args.key_heads);
+        int key_head = args.neighbours ? runs : number - runs * args.key_heads;
         return (kind * (args.key_heads - 1) + (kind == VALUE ? number : key_head)) * args.head_width + own;
     }
 
