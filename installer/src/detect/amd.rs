@@ -67,14 +67,12 @@ fn nodes(system: &System) -> Vec<Node> {
     let mut folders = system.entries(NODES, "");
     folders.sort_by_key(|folder| files::file_name(folder).parse::<u32>().ok());
     let mut nodes = Vec::new();
-    let mut cpus_before = 0;
     // A container cannot read those of the cards that it was not given.
-    for (properties, folder) in folders.into_iter().filter_map(|it| Some((system.text(it.join("properties"))?, it))) {
+    let readable = folders.into_iter().filter_map(|it| Some((system.text(it.join("properties"))?, it)));
+    for (place, (properties, folder)) in readable.enumerate() {
         let number = |key| property(&properties, key).filter(|&value| value > 0);
-        let (Some(version), Some(_)) = (number("gfx_target_version"), number("simd_count")) else {
-            cpus_before += 1;
-            continue;
-        };
+        let (Some(version), Some(_)) = (number("gfx_target_version"), number("simd_count")) else { continue };
+        let cpus_before = place - nodes.len();
         let render_node = format!("/dev/dri/renderD{}", number("drm_render_minor").unwrap_or_default()).into();
         nodes.push(Node { folder, version: Version::of_driver(version), properties, render_node, cpus_before });
     }
