@@ -1,15 +1,61 @@
-//! What an engine is doing, for a live view. The worker publishes it, so a reader never waits for a pass.
+//! An engine's totals, and what it is doing. The worker publishes that, so a reader never waits for a pass.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::{Engine, Statistics, lock};
+use super::lock;
 use crate::backend::{ExpertUse, MemoryUse, Occupancy};
 use crate::decode::Tally;
 use crate::prefill::Scope;
 
 /// The least time between two updates of a busy engine. Figures for single windows would tell of an answer's text.
 const INTERVAL: Duration = Duration::from_secs(1);
+
+/// An engine's totals since it opened.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Requests that have a slot now.
+    pub active: usize,
+    /// Requests that wait for one now.
+    pub queued: usize,
+    /// Bytes of `request_memory_mib` that requests have reserved now.
+    pub request_bytes: usize,
+    /// Answers that have ended, those that were cancelled after their first token included.
+    pub answers: u64,
+    /// Requests that ended in an error after they were accepted.
+    pub failures: u64,
+    /// Tokens in the prompts of those answers, and in the inputs of embeddings.
+    pub prompt_tokens: u64,
+    /// Of those, found in the cache.
+    pub cached_tokens: u64,
+    /// Tokens in those answers.
+    pub completion_tokens: u64,
+    /// Drafts that joined a window.
+    pub drafts_offered: u64,
+    /// Drafts that were right.
+    pub drafts_accepted: u64,
+    /// Time spent on prompts.
+    pub prompt_time: Duration,
+    /// Time spent on windows and drafts.
+    pub decode_time: Duration,
+    /// Uses of an expert that was in VRAM. This and the next five count only while decoding.
+    pub experts_from_vram: u64,
+    /// Uses of an expert that the GPU read over PCIe.
+    pub experts_from_link: u64,
+    /// Uses of an expert that the CPU computed.
+    pub experts_from_cpu: u64,
+    /// Experts swapped into VRAM.
+    pub expert_swaps: u64,
+    /// Time in which the CPU computed experts for a GPU.
+    pub cpu_expert_time: Duration,
+    /// Bytes of experts that were read from the model's files, as RAM lacked them.
+    pub bytes_from_files: u64,
+    /// Images that went through the vision encoder.
+    pub images_encoded: u64,
+    /// Whether the engine has given its VRAM back.
+    pub vram_released: bool,
+}
 
 /// An engine's work and memory. While it is busy, they are updated once a second.
 #[derive(Debug, Clone, PartialEq)]
@@ -80,19 +126,17 @@ impl Monitor {
         let mut state = lock(&self.0);
         *state = State { totals, occupancy, published: Some(Instant::now()), was_read: false, users: state.users };
     }
-}
 
-impl Engine {
-    /// What the engine is doing, and where its memory went.
-    pub fn activity(&self) -> Activity {
-        let Statistics { active, queued, request_bytes, .. } = self.statistics();
-        let mut state = lock(&self.inner.thread.queue.monitor.0);
+    /// The latest figures as `scope` may see them, with the queue as it is `now`.
+    pub fn read(&self, scope: Scope, now: Statistics) -> Activity {
+        let Statistics { active, queued, request_bytes, .. } = now;
+        let mut state = lock(&self.0);
         state.was_read = true;
         Activity {
             totals: Statistics { active, queued, request_bytes, ..state.totals },
             vram: state.occupancy.vram,
             ram: state.occupancy.ram,
-            experts: state.users.are_only(self.scope).then(|| state.occupancy.experts.clone()),
+            experts: state.users.are_only(scope).then(|| state.occupancy.experts.clone()),
         }
     }
 }

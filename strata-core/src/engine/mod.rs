@@ -29,14 +29,13 @@ mod tune;
 mod worker;
 mod yarn;
 
-pub use activity::Activity;
+pub use activity::{Activity, Statistics};
 pub use device::Device;
 pub use embed::{EmbedOptions, Embeddings};
 pub use estimate::{Estimate, Hardware, Offload};
 pub use event::{Done, Event, FinishReason, Timings, Token, Usage};
 pub use info::{Capabilities, ModelInfo};
 pub use plan::Plan;
-pub use queue::Statistics;
 pub use request::{Input, Request};
 pub use score::{ScoreOptions, Scores};
 pub use self_check::self_check;
@@ -159,6 +158,11 @@ impl Engine {
     /// The totals so far.
     pub fn statistics(&self) -> Statistics {
         Statistics { request_bytes: self.inner.budget.held(), ..self.inner.thread.queue.statistics() }
+    }
+
+    /// What the engine is doing, and where its memory went.
+    pub fn activity(&self) -> Activity {
+        self.inner.thread.queue.monitor.read(self.scope, self.statistics())
     }
 
     /// The fault that stopped the engine for good, such as a failed GPU or a changed model file, if there was one.

@@ -7,7 +7,7 @@ use std::sync::mpsc::SyncSender;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::activity::Monitor;
+use super::activity::{Monitor, Statistics};
 use super::answer::Answer;
 use super::budget::Reservation;
 use super::lock;
@@ -17,52 +17,6 @@ use crate::error::ensure;
 use crate::model::PromptImage;
 use crate::prefill::Scope;
 use crate::{Error, Result};
-
-/// An engine's totals since it opened.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Statistics {
-    /// Requests that have a slot now.
-    pub active: usize,
-    /// Requests that wait for one now.
-    pub queued: usize,
-    /// Bytes of `request_memory_mib` that requests have reserved now.
-    pub request_bytes: usize,
-    /// Answers that have ended, those that were cancelled after their first token included.
-    pub answers: u64,
-    /// Requests that ended in an error after they were accepted.
-    pub failures: u64,
-    /// Tokens in the prompts of those answers, and in the inputs of embeddings.
-    pub prompt_tokens: u64,
-    /// Of those, found in the cache.
-    pub cached_tokens: u64,
-    /// Tokens in those answers.
-    pub completion_tokens: u64,
-    /// Drafts that joined a window.
-    pub drafts_offered: u64,
-    /// Drafts that were right.
-    pub drafts_accepted: u64,
-    /// Time spent on prompts.
-    pub prompt_time: Duration,
-    /// Time spent on windows and drafts.
-    pub decode_time: Duration,
-    /// Uses of an expert that was in VRAM. This and the next five count only while decoding.
-    pub experts_from_vram: u64,
-    /// Uses of an expert that the GPU read over PCIe.
-    pub experts_from_link: u64,
-    /// Uses of an expert that the CPU computed.
-    pub experts_from_cpu: u64,
-    /// Experts swapped into VRAM.
-    pub expert_swaps: u64,
-    /// Time in which the CPU computed experts for a GPU.
-    pub cpu_expert_time: Duration,
-    /// Bytes of experts that were read from the model's files, as RAM lacked them.
-    pub bytes_from_files: u64,
-    /// Images that went through the vision encoder.
-    pub images_encoded: u64,
-    /// Whether the engine has given its VRAM back.
-    pub vram_released: bool,
-}
 
 /// What is done with a prompt after its prefill.
 pub enum Task {

@@ -1,7 +1,6 @@
 //! Who computes the missed experts of a prefill chunk, so that PCIe and the CPU are both busy throughout.
 
 use super::pcie::PcieShare;
-use super::store::{ExpertStore, HeldRam};
 
 /// What each row after the first adds to the CPU's time for an expert.
 const COST_OF_A_ROW: f32 = 0.25;
@@ -32,6 +31,11 @@ impl PrefillBalance {
     /// A layer has been routed, before what was sent ahead had come or after it.
     pub fn measure_ahead(&mut self, pcie_was_idle: bool) {
         self.ahead = (self.ahead * if pcie_was_idle { AHEAD_STEP } else { AHEAD_STEP.recip() }).clamp(0.05, 1.0);
+    }
+
+    /// How many experts to send ahead, into a ring with room for `room`.
+    pub fn ahead(&self, room: usize) -> usize {
+        (self.ahead * room as f32).ceil() as usize
     }
 
     /// Shares the misses of a layer in which `rows[e]` rows use expert `e`. The CPU takes those with the fewest.
@@ -68,21 +72,6 @@ pub struct CpuShare {
 pub struct SharedMisses {
     pub on_cpu: Vec<usize>,
     pub over_pcie: Vec<usize>,
-}
-
-impl<Ram: HeldRam> ExpertStore<Ram> {
-    /// The missing experts that a layer is likeliest to use, for a ring with room for `room`.
-    pub fn likely_misses(&self, layer: usize, room: usize, from_files: bool) -> Vec<usize> {
-        let ram = &self.ram[layer];
-        let may_go =
-            |&expert: &usize| self.vram.offset(layer, expert).is_none() && (from_files || ram.offset(expert).is_some());
-        let mut misses = Vec::from_iter((0..ram.experts()).filter(may_go));
-        misses.sort_by(|&a, &b| self.vram.score(layer, b).total_cmp(&self.vram.score(layer, a)));
-        misses.truncate((self.prefill.ahead * room as f32).ceil() as usize);
-        // Neighbours share a copy.
-        misses.sort_unstable();
-        misses
-    }
 }
 
 #[cfg(test)]

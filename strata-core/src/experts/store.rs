@@ -173,6 +173,19 @@ impl<Ram: HeldRam> ExpertStore<Ram> {
         self.pcie.enqueue(fetches, now)
     }
 
+    /// The missing experts that a layer is likeliest to use, for a ring with room for `room`.
+    pub fn likely_misses(&self, layer: usize, room: usize, from_files: bool) -> Vec<usize> {
+        let ram = &self.ram[layer];
+        let may_go =
+            |&expert: &usize| self.vram.offset(layer, expert).is_none() && (from_files || ram.offset(expert).is_some());
+        let mut misses = Vec::from_iter((0..ram.experts()).filter(may_go));
+        misses.sort_by(|&a, &b| self.vram.score(layer, b).total_cmp(&self.vram.score(layer, a)));
+        misses.truncate(self.prefill.ahead(room));
+        // Neighbours share a copy.
+        misses.sort_unstable();
+        misses
+    }
+
     /// The slots that a failed window may have left unfilled. RAM holds every expert if there are any.
     pub fn take_unfinished_fetches(&mut self) -> Vec<Load> {
         let mut fetches = std::mem::take(&mut self.admitted);

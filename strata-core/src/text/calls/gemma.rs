@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::compact::CompactJson;
 use super::{escaped, xml};
-use crate::text::reply::partial_start;
+use crate::text::format::partial_start;
 
 pub const QUOTE: &str = "<|\"|>";
 /// A bare key holds none of these.

@@ -238,12 +238,3 @@ impl Reply {
 fn text_part(text: String) -> Option<Part> {
     (!text.is_empty()).then_some(Part::Text(text))
 }
-
-/// Where the longest ending of `text` starts that could still grow into one of `patterns`.
-pub(super) fn partial_start(text: &str, patterns: &[impl AsRef<str>]) -> usize {
-    let longest = patterns.iter().map(|pattern| pattern.as_ref().len()).max().unwrap_or(0);
-    (text.len().saturating_sub(longest)..text.len())
-        .filter(|&start| text.is_char_boundary(start))
-        .find(|&start| patterns.iter().any(|pattern| pattern.as_ref().starts_with(&text[start..])))
-        .unwrap_or(text.len())
-}

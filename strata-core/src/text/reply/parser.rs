@@ -6,11 +6,11 @@
 
 use std::mem;
 
+use super::Part;
 use super::header::Header;
-use super::{Part, partial_start};
 use crate::chat::ToolCall;
 use crate::text::calls::{ArgumentsReader, Outcome, Reader};
-use crate::text::format::{Notation, Opening, ReplyFormat};
+use crate::text::format::{Notation, Opening, ReplyFormat, partial_start};
 use crate::text::tools::{Signature, new_call};
 
 /// Offsets point into [`Parser::held`].

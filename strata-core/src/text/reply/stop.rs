@@ -1,8 +1,8 @@
 //! Ends a text at the first stop string, holding back only what might become one.
 
-use super::partial_start;
 use crate::Result;
 use crate::error::ensure;
+use crate::text::format::partial_start;
 
 const MAX_STRINGS: usize = 256;
 const MAX_BYTES: usize = 1024;
