@@ -2,13 +2,14 @@
 # Races Strata and llama.cpp on one stand-in model, and prints a line of JSON for each result.
 #   race_all.sh STRATA LLAMA_SERVER PACK.gguf CASE...
 # A case is ENGINE/MACHINE/PROMPTS, perhaps followed by /key=value+key=value: Strata's settings, or the peer's options.
-# ENGINE is strata, peer or peer-prompt, which has llama.cpp's best options for prompts and for several streams.
+# ENGINE is strata, peer, peer-prompt, which has llama.cpp's best options for prompts and for several streams, or
+# peer-split, in which llama.cpp chooses the layers that stay in RAM.
 # MACHINE is the free VRAM: 12, 24 or all. pc12 and pc24 are gaming PCs, with 6 cores, AVX2 and nothing that sm_90 adds.
 # STREAMS and CONTEXT change what they say, and RACE holds more options for race.py.
 # MMPROJ names the file of make_standin_mmproj.py, and then screenshots are timed too.
 set -euo pipefail
 if (($# < 4)); then
-  sed -n '2,8s/^# //p' "$0" >&2
+  sed -n '2,9s/^# //p' "$0" >&2
   exit 2
 fi
 strata=$1 peer=$2 model=$3 streams=${STREAMS:-1} context=${CONTEXT:-36864}
@@ -26,9 +27,11 @@ for case in "$@"; do
   read -ra changed <<<"${theirs//=/ }"
   [[ -z ${MMPROJ:-} ]] || options+=(--images 5) ours+=(--set "mmproj=$MMPROJ") changed+=(--mmproj "$MMPROJ")
   cached=(-cmoe -lm none -fit off --moe-cache-mib)
-  command=("$peer" -m "$model" -np "$streams" -c "$context" -ctk q8_0 -ctv q8_0 -fa on -cram 0 -ctxcp 0 -bs -ngl 99 -t "$cores")
+  command=("$peer" -m "$model" -np "$streams" -c "$context" -ctk q8_0 -ctv q8_0 -fa on -cram 0 -ctxcp 0 -bs -t "$cores")
+  [[ $engine == peer-split ]] || command+=(-ngl 99)
   case $engine/$vram in
   strata/*) command=("$strata" serve --model "$model" "${ours[@]}") changed=() ;;
+  peer-split/*) command+=(-lm none -fitt 400 -b 4096 -ub 4096) ;;
   peer/12) command+=("${cached[@]}" 5300 -b 2048 -ub 2048) ;;
   peer-prompt/12) command+=("${cached[@]}" 3300 -b 4096 -ub 4096) ;;
   peer*/24) command+=("${cached[@]}" 15800 -b 4096 -ub 4096) ;;
