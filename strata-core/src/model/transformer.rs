@@ -47,6 +47,7 @@ impl Input {
 }
 
 /// What a branch computes.
+#[allow(clippy::large_enum_variant, reason = "a layer has only two")]
 pub enum Block {
     Attention(Box<AttentionBlock>),
     LatentAttention(Box<LatentBlock>),
