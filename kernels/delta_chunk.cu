@@ -15,20 +15,17 @@
 namespace {
 enum { ROWS = DELTA_STEP, KEY_TILES = DELTA_WIDTH / 16, STEPS_AHEAD = 4 };
 constexpr float SHRINK = 0x1p-8f;
+// NVIDIA has the registers to fetch a key step's operands a step ahead. AMD has not, and multiplies a narrow head's
+// tiles of zeros too, as a branch would keep each tile's load from starting before the product ahead of it.
+constexpr bool FETCHES_AHEAD = PTX_ARCH;
 
-// A 16 by 16 matrix as two B operands: words 0 and 1 hold its first eight rows.
-template <class At> DEVICE Words4 fragment(At at) {
-    auto pair = [&](int row, int column) { return pack_halves(at(row, column), at(row, column + 1)); };
-    int g = lane_id() / 4, t = lane_id() % 4;
-    return {{pair(g, 2 * t), pair(g, 2 * t + 8), pair(g + 8, 2 * t), pair(g + 8, 2 * t + 8)}};
-}
+// A value for each of the step's rows whose sums a lane holds.
+struct alignas(16) LaneRows { float f[LANE_VECTORS]; };
 
-// Which of a step's rows a lane's four sums for one column belong to.
-DEVICE int lane_row(int i) { return lane_id() % 4 * 2 + i % 2 + i / 2 * 8; }
-
-struct KeyStep { Words4 keys[KEY_TILES][32], queries[KEY_TILES][32], turned_keys[KEY_TILES][32]; };
-// The fades are γ_t, and the tails γ_last / γ_t, by `lane_row`.
-struct ValueStep { Words4 solve[32], attend[32]; Floats4 fades[4], tails[4]; };
+typedef GlobalVectors KeyTiles[KEY_TILES];
+struct KeyStep { KeyTiles keys, queries, turned_keys; };
+// The fades are γ_t, and the tails γ_last / γ_t, by `lane_in_row`.
+struct ValueStep { GlobalVectors solve, attend; LaneRows fades[ROW_LANES], tails[ROW_LANES]; };
 static_assert(sizeof(KeyStep) == DELTA_KEY_STEP_BYTES && sizeof(ValueStep) == DELTA_VALUE_STEP_BYTES);
 
 DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) {
@@ -48,43 +45,19 @@ DEVICE void prefetch_step(const DeltaArgs& args, int step, int key_head, int hea
         prefetch(args.values + ((i64)(step * ROWS + own / 2) * args.value_heads + head) * args.head_width + column);
 }
 
-// A lane's share of one of a key step's operands. NVIDIA has the registers to fetch it a step ahead, and AMD has not.
+// One of a key step's operands.
 struct Prefetched {
-#if PTX_ARCH
-    Words4 words[KEY_TILES];
+    const GlobalVectors* source;
+    VectorTile tiles[KEY_TILES];
 
-    DEVICE void fetch(const Words4 (&from)[KEY_TILES][32]) {
+    DEVICE void fetch(const KeyTiles& from) {
+        source = from;
 #pragma unroll
-        for (int tile = 0; tile < KEY_TILES; tile++) words[tile] = from[tile][lane_id()];
+        for (int tile = 0; tile < KEY_TILES && FETCHES_AHEAD; tile++) tiles[tile] = from[tile].get();
     }
 
-    DEVICE Words4 operator[](int tile) const { return words[tile]; }
-#else
-    const Words4 (*tiles)[32];
-
-    DEVICE void fetch(const Words4 (&from)[KEY_TILES][32]) { tiles = from; }
-    DEVICE Words4 operator[](int tile) const { return tiles[tile][lane_id()]; }
-#endif
+    DEVICE VectorTile operator[](int tile) const { return FETCHES_AHEAD ? tiles[tile] : source[tile].get(); }
 };
-
-// Sums for 16 columns and 16 rows or keys, which are also the next product's A operand.
-typedef float Square[2][4];
-
-DEVICE Words4 operand(const Square& sums) {
-    return {{pack_halves(sums[0][0], sums[0][1]), pack_halves(sums[0][2], sums[0][3]),
-             pack_halves(sums[1][0], sums[1][1]), pack_halves(sums[1][2], sums[1][3])}};
-}
-
-DEVICE void add_mma(Square& sums, Words4 a, Words4 b) {
-    mma_halves(sums[0], a, b.w[0], b.w[1]);
-    mma_halves(sums[1], a, b.w[2], b.w[3]);
-}
-
-// Calls `visit(n, i, column, row)` for each of a lane's sums `[n][i]`; the column is 0 or 8 on from the lane's first.
-template <class Visit> DEVICE void each_sum(Visit visit) {
-#pragma unroll
-    for (int j = 0; j < 8; j++) visit(j / 4, j % 4, j % 4 / 2 * 8, j / 4 * 2 + j % 2);
-}
 
 // A warp makes one value head's step. `scratch` is its own.
 DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][ROWS][ROWS + 1],
@@ -119,14 +92,16 @@ DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][RO
     warp_sync();
 
     ValueStep& step = value_step(head.args, block_x(), head.number);
-    step.solve[lane_id()] = fragment([&](int t, int s) { return scratch[KEY][t][s]; });
-    step.attend[lane_id()] = fragment([&](int t, int s) { return scratch[QUERY][t][s]; });
+    step.solve.put([&](int t, int s) { return scratch[KEY][t][s]; });
+    step.attend.put([&](int t, int s) { return scratch[QUERY][t][s]; });
     float last = shuffle(faded, ROWS - 1);
-    Floats4 lanes = four([&](int i) { return shuffle(faded, lane_row(i)); });
-    if (lane_id() < 4) {
-        step.fades[lane_id()] = four([&](int i) { return fast_exp(lanes.f[i]); });
-        step.tails[lane_id()] = four([&](int i) { return fast_exp(last - lanes.f[i]); });
+    LaneRows fades, tails;
+#pragma unroll
+    for (int v = 0; v < LANE_VECTORS; v++) {
+        float own = shuffle(faded, tile_vector(v));
+        fades.f[v] = fast_exp(own), tails.f[v] = fast_exp(last - own);
     }
+    if (tile_row(0) == 0) step.fades[lane_in_row()] = fades, step.tails[lane_in_row()] = tails;
     warp_sync();
 }
 }  // namespace
@@ -171,9 +146,9 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     for (int kind = 0; kind < 2; kind++) grams[kind][t][s] = dots[kind];
     KeyStep& step = key_step(args, block_x(), block_y());
     for (int tile = warp_id(); tile < KEY_TILES; tile += WARPS) {
-        step.keys[tile][lane_id()] = fragment([&](int t, int i) { return value(KEY, t, 16 * tile + i); });
-        step.queries[tile][lane_id()] = fragment([&](int t, int i) { return value(QUERY, t, 16 * tile + i); });
-        step.turned_keys[tile][lane_id()] = fragment([&](int i, int t) { return value(KEY, t, 16 * tile + i); });
+        step.keys[tile].put([&](int t, int i) { return value(KEY, t, 16 * tile + i); });
+        step.queries[tile].put([&](int t, int i) { return value(QUERY, t, 16 * tile + i); });
+        step.turned_keys[tile].put([&](int i, int t) { return value(KEY, t, 16 * tile + i); });
     }
     block_sync();
     for (int other = warp_id(); other < sharing; other += WARPS)
@@ -181,42 +156,38 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
 }
 
 // Grid: groups of columns, value heads. A warp keeps 16 columns of the matrix, and turns their values into outputs.
+// Those columns are the rows of its tiles, so each product's sums are the next one's operand.
 KERNEL(delta_scan, 128, 1, DeltaArgs) {
     DeltaHead head(args, 0, block_y());
     const PassRun& run = head.run;
-    int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS),
-        lane = lane_id();
+    int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS);
     for (int own = block_x() * block_threads() + thread_id(); own < 3 * width; own += grid_x() * block_threads())
         for (int row = greater(0, run.rows + 1 - args.taps); row < run.rows; row++)
             head.remembered(own, (run.position + row) % head.ring_size()) = head.input(head.channel(own), row);
-    int first_column = 16 * (block_x() * block_warps() + warp_id()), own_column = first_column + lane / 4,
-        tiles = divide_up(width, 16);
+    int first_column = 16 * (block_x() * block_warps() + warp_id()), tiles = divide_up(width, 16);
     if (first_column >= width) return;
+    auto column = [&](int r) { return first_column + tile_row(r); };
 
-    Square matrix[KEY_TILES], next_values;
+    TileSums<float> matrix[KEY_TILES], next_values;
     // Each operand is fetched for the next step as soon as this one has used it.
     Prefetched keys, queries, turned_keys;
     auto each_entry = [&](auto visit) {
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++)
-            each_sum([&](int n, int i, int column, int key) {
-                visit(matrix[tile][n][i], own_column + column < width,
-                      head.matrix(own_column + column, 16 * tile + lane_row(key)));
+            each_tile_sum([&](int r, int v) {
+                visit(matrix[tile][r][v], column(r) < width, head.matrix(column(r), 16 * tile + tile_vector(v)));
             });
     };
-    auto value_at = [&](int step, int column, int row) {
-        return args.values + ((i64)(step * ROWS + lane_row(row)) * args.value_heads + head.number) * width +
-               own_column + column;
+    auto value_at = [&](int step, int r, int v) {
+        return args.values + ((i64)(step * ROWS + tile_vector(v)) * args.value_heads + head.number) * width + column(r);
     };
-    Words4 solve, attend;
-    Floats4 fades, tails;
+    VectorTile solve, attend;
+    LaneRows fades, tails;
     auto fetch_value_step = [&](int step) {
         const ValueStep& next = value_step(args, step, head.number);
-        solve = next.solve[lane], attend = next.attend[lane], fades = next.fades[lane % 4],
-        tails = next.tails[lane % 4];
-        each_sum([&](int n, int i, int column, int row) {
-            next_values[n][i] = own_column + column < width ? *value_at(step, column, row) : 0;
-        });
+        solve = next.solve.get(), attend = next.attend.get();
+        fades = next.fades[lane_in_row()], tails = next.tails[lane_in_row()];
+        each_tile_sum([&](int r, int v) { next_values[r][v] = column(r) < width ? *value_at(step, r, v) : 0; });
     };
     each_entry([](float& entry, bool inside, const float* stored) { entry = inside ? *stored : 0; });
     keys.fetch(key_step(args, 0, key_head).keys);
@@ -230,54 +201,54 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
         const KeyStep& next = key_step(args, following, key_head);
         if (step + STEPS_AHEAD < steps) prefetch_step(args, step + STEPS_AHEAD, key_head, head.number);
         // A step is linear in the matrix and the values. If they overflow as halves, it is taken again with less of both.
-        Square outputs, errors;
+        TileSums<float> outputs, errors;
         float shrunk = 1;
         auto scale_matrix = [&](float factor) { each_entry([&](float& entry, bool, float*) { entry *= factor; }); };
 #pragma unroll 1
         for (;;) {
-            Square known = {};
-            each_sum([&](int n, int i, int, int) { outputs[n][i] = errors[n][i] = 0; });
+            TileSums<float> known = {};
+            each_tile_sum([&](int r, int v) { outputs[r][v] = errors[r][v] = 0; });
 #pragma unroll
             for (int tile = 0; tile < KEY_TILES; tile++) {
-                if (tile >= tiles) break;
-                Words4 a = operand(matrix[tile]);
-                add_mma(known, a, keys[tile]);
-                add_mma(outputs, a, queries[tile]);
+                if (FETCHES_AHEAD && tile >= tiles) break;
+                RowTile columns = as_rows(matrix[tile]);
+                add_halves(known, columns, keys[tile]);
+                add_halves(outputs, columns, queries[tile]);
             }
             keys.fetch(next.keys);
             queries.fetch(next.queries);
-            each_sum([&](int n, int i, int, int row) {
-                known[n][i] = fused(-fades.f[row], known[n][i], next_values[n][i]);
-                outputs[n][i] *= fades.f[row];
+            each_tile_sum([&](int r, int v) {
+                known[r][v] = fused(-fades.f[v], known[r][v], next_values[r][v]);
+                outputs[r][v] *= fades.f[v];
             });
-            add_mma(errors, operand(known), solve);
-            add_mma(outputs, operand(errors), attend);
+            add_halves(errors, as_rows(known), solve);
+            add_halves(outputs, as_rows(errors), attend);
             // An infinite operand spoils every output of its column.
-            if (!ballot((outputs[0][0] + outputs[0][2]) * 0 != 0) || shrunk < 0x1p-112f) break;
+            if (!ballot((outputs[0][0] + outputs[LANE_ROWS - 1][0]) * 0 != 0) || shrunk < 0x1p-112f) break;
             shrunk *= SHRINK;
             scale_matrix(SHRINK);
-            each_sum([&](int n, int i, int, int) { next_values[n][i] *= SHRINK; });
+            each_tile_sum([&](int r, int v) { next_values[r][v] *= SHRINK; });
             keys.fetch(key_step(args, step, key_head).keys);
             queries.fetch(key_step(args, step, key_head).queries);
         }
-        each_sum([&](int n, int i, int, int row) { errors[n][i] *= tails.f[row]; });
-        float fade = shuffle(fades.f[3], 3);
+        each_tile_sum([&](int r, int v) { errors[r][v] *= tails.f[v]; });
+        float fade = shuffle(fades.f[LANE_VECTORS - 1], 31);
         fetch_value_step(following);
 
-        Words4 a = operand(errors);
+        RowTile faded_errors = as_rows(errors);
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++) {
-            if (tile >= tiles) break;
-            each_sum([&](int n, int i, int, int) { matrix[tile][n][i] *= fade; });
-            add_mma(matrix[tile], a, turned_keys[tile]);
+            if (FETCHES_AHEAD && tile >= tiles) break;
+            each_tile_sum([&](int r, int v) { matrix[tile][r][v] *= fade; });
+            add_halves(matrix[tile], faded_errors, turned_keys[tile]);
         }
         turned_keys.fetch(next.turned_keys);
         if (shrunk < 1) {
             scale_matrix(1 / shrunk);
-            each_sum([&](int n, int i, int, int) { outputs[n][i] /= shrunk; });
+            each_tile_sum([&](int r, int v) { outputs[r][v] /= shrunk; });
         }
-        each_sum([&](int n, int i, int column, int row) {
-            if (own_column + column < width) *value_at(step, column, row) = outputs[n][i];
+        each_tile_sum([&](int r, int v) {
+            if (column(r) < width) *value_at(step, r, v) = outputs[r][v];
         });
     }
     each_entry([](float entry, bool inside, float* stored) {

@@ -28,7 +28,9 @@ struct Job {
         first_output = routed.first_output;
     }
 
-    DEVICE int row(const FfnArgs& args, int output) const { return group < 0 ? output : args.routing.sources[output]; }
+    DEVICE int row(const FfnArgs& args, int output) const {
+        return group < 0 ? output : in_global_memory(args.routing.sources)[output];
+    }
 
     DEVICE const u8* data(const Weights& weights) const { return (const u8*)((u64)weights.data + place); }
 };

@@ -119,6 +119,8 @@ template <int Width, int Tiles, int Step> struct Lines {
     }
 
     DEVICE void store() {
+        // Or the partials' addresses would wait in registers all the while.
+        if (!PTX_ARCH) pin_in_register(first);
         for (float& weight : weights) weight = row_reduce(weight, [](float a, float b) { return a + b; });
         each_partial([](float sum, float* stored) { *stored = sum; },
                      [&](int i, float* tail) {
@@ -165,9 +167,11 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
     Lines<Width, Tiles, Step> lines(args, first_line + 16 * Tiles * warp_id(), group, Wide ? args.first_column : 0);
     const u8* own_queries = (const u8*)(args.queries + ((i64)block_y() * args.lines + lines.first) * key_width);
     auto query = [&](int m, int k) { return GlobalRows::at(own_queries + m * 32 * key_width + k * 32, 2 * key_width); };
+    // Whether the queries stay in registers.
+    constexpr bool KEEPS = PTX_ARCH && !Wide;
     GlobalRows queries[Tiles][Width / 16];
 #pragma unroll
-    for (int i = 0; i < Tiles * Width / 16 && !Wide; i++) queries[i % Tiles][i / Tiles] = query(i % Tiles, i / Tiles);
+    for (int i = 0; i < Tiles * Width / 16 && KEEPS; i++) queries[i % Tiles][i / Tiles] = query(i % Tiles, i / Tiles);
 
 #pragma unroll 1
     for (int step = begin; step < end; step += Step) {
@@ -183,7 +187,7 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
             for (int k = 0; k < ROUND; k++) {
                 RowTile own[Tiles];
 #pragma unroll
-                for (int m = 0; m < Tiles; m++) own[m] = (Wide ? query(m, first + k) : queries[m][k]).get();
+                for (int m = 0; m < Tiles; m++) own[m] = (KEEPS ? queries[m][k] : query(m, first + k)).get();
 #pragma unroll
                 for (int n = 0; n < Step / 16; n++) {
                     VectorTile some = load_vectors((const u8*)keys + 16 * n * key_stride + 32 * (first + k), key_stride);
@@ -217,6 +221,7 @@ template <int Width, int Tiles, int Step, bool Wide = false> DEVICE void attend_
 // One value of a record of the KV cache, as a half.
 DEVICE u16 stored_half(const KvLayer& cache, const u8* record, int width, int column) {
     if (!record || column >= width) return 0;
+    record = in_global_memory(record);
     if (cache.bits == 16) return ((const u16*)record)[column];
     if (cache.bits == 4) {
         int code = ((const u32*)record)[column / 8] >> nibble_shift(column) & 15;

@@ -36,27 +36,41 @@ DEVICE void unpack_centred(Span& span, const Weights& weights, const u8* tile, i
         for (u32& word : span.words) word = unpack::less(word, span.offset);
 }
 
-// Starts copying one step of the first `count` vectors. Past their end, the last group repeats.
-template <Scaling S, int Vectors>
-DEVICE void copy_vectors(Shared<S, Vectors>& shared, Activations x, int count, int step, int groups) {
-    u32 piece = (u32)thread_id() % PIECES, is_odd = piece % 2, vector = (u32)thread_id() / PIECES;
+// Lists the copies for one step of the first `count` vectors. Past their end, the last group repeats.
+template <Scaling S, int Vectors, class Copy>
+DEVICE void copy_vectors(Shared<S, Vectors>& shared, Activations x, int count, int step, int groups, Copy copy) {
+    u32 thread = thread_id();
+    if (!PTX_ARCH) pin_in_register(thread);
+    u32 piece = thread % PIECES, is_odd = piece % 2, vector = thread / PIECES;
     u32 group = lesser<u32>(GROUPS * step + piece / 2, groups - 1);
     const u8* codes = (const u8*)x.codes + 32 * group + 16 * is_odd;
     u64 pairs[Vectors / COPIED_AT_ONCE / 2];
 #pragma unroll
     for (int i = 0; i < Vectors / COPIED_AT_ONCE / 2; i++) pairs[i] = ((const u64*)shared.inputs[vector])[i];
 #pragma unroll
-    for (u64 pair : pairs) {
+    for (int i = 0; i < Vectors / COPIED_AT_ONCE / 2; i++) {
+        u64 pair = pairs[i];
         if (vector >= count) break;
-        copy_past_cache(&shared.vectors[vector][piece], (const Words4*)(codes + 32ull * (u32)pair));
+        copy(3 * i, &shared.vectors[vector][piece], (const Words4*)(codes + 32ull * (u32)pair));
         if (u32 second = vector + COPIED_AT_ONCE; second < count)
-            copy_past_cache(&shared.vectors[second][piece], (const Words4*)(codes + 32 * (pair >> 32)));
+            copy(3 * i + 1, &shared.vectors[second][piece], (const Words4*)(codes + 32 * (pair >> 32)));
         // Of the two threads that copy a group, each brings the factors for one of the two vectors.
         const GroupScale* from = x.scales + (group + (u32)(pair >> 32 * is_odd));
         float* to = shared.vector_factors[piece / 2][vector + is_odd * COPIED_AT_ONCE];
-        if constexpr (S == WITH_MINIMA) copy_async((GroupScale*)to, from);
-        else copy_async(to, &from->scale);
+        if constexpr (S == WITH_MINIMA) copy(3 * i + 2, (GroupScale*)to, from);
+        else copy(3 * i + 2, to, &from->scale);
         vector += 2 * COPIED_AT_ONCE;
+    }
+}
+
+template <Scaling S, int Vectors> DEVICE void store_row(Shared<S, Vectors>& shared, const Span& span) {
+#pragma unroll
+    for (int k = 0; k < 32; k += 4)
+        shared.rows[thread_id()][k / 4] = {{span.words[k], span.words[k + 1], span.words[k + 2], span.words[k + 3]}};
+#pragma unroll
+    for (int g = 0; g < GROUPS; g++) {
+        shared.row_factors[0][g][unpacked_row()] = span.scales[g];
+        if constexpr (S > PLAIN) shared.row_factors[1][g][unpacked_row()] = as_float(span.extras[g]);
     }
 }
 
@@ -79,18 +93,19 @@ DEVICE void multiply_step(WarpSums<Vectors>& sums, const Shared<S, Vectors>& sha
     if constexpr (Most > GRAIN)
         if (count <= Most - GRAIN) return multiply_step<S, Vectors, Most - GRAIN>(sums, shared, count, groups);
     constexpr int FACTORS = S == WITH_MINIMA ? 2 : 1;
+    constexpr bool IN_HALVES = S == BY_SIXTEEN || S == ONLY_NVFP4;
     struct alignas(8 * FACTORS) Pair { float factors[2][FACTORS]; };
 #pragma unroll 1
     for (int group = 0; group < groups; group++) {
         RowTile a[ROW_TILES];
 #pragma unroll
         for (int m = 0; m < ROW_TILES; m++)
-            a[m] = load_rows((const u8*)&shared.rows[32 * warp_id() + 16 * m][2 * group], STRIDE);
+            a[m] = load_rows<IN_HALVES>((const u8*)&shared.rows[32 * warp_id() + 16 * m][2 * group], STRIDE);
         OwnRows scales = *(const OwnRows*)&shared.row_factors[0][group][first_own_row()],
                 extras = *(const OwnRows*)&shared.row_factors[S > PLAIN][group][first_own_row()];
 #pragma unroll
         for (int n = 0; 16 * n < Most; n++) {
-            VectorTile b = load_vectors((const u8*)&shared.vectors[16 * n][2 * group], STRIDE);
+            VectorTile b = load_vectors<IN_HALVES>((const u8*)&shared.vectors[16 * n][2 * group], STRIDE);
             int own_vectors = lesser(Most - 16 * n, 16) * LANE_VECTORS / 16;
             Pair pairs[LANE_VECTORS / 2];
 #pragma unroll
@@ -136,21 +151,15 @@ template <Scaling S, int Vectors> DEVICE void multiply_bytes(const GemmArgs& arg
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
         block_sync();
-        copy_vectors(shared, args.x, job.vectors, step, groups);
-        int row = unpacked_row() % TILE;
-        pin_in_register(row);
-        if (step + 2 < steps) prefetch(job.tile + (TILE * (step + 2) + row) * step_bytes);
-        Span span;
-        unpack_centred<S>(span, weights, job.tile, step, row, codebook);
-#pragma unroll
-        for (int k = 0; k < 32; k += 4)
-            shared.rows[thread_id()][k / 4] = {{span.words[k], span.words[k + 1], span.words[k + 2], span.words[k + 3]}};
-#pragma unroll
-        for (int g = 0; g < GROUPS; g++) {
-            shared.row_factors[0][g][unpacked_row()] = span.scales[g];
-            if constexpr (S > PLAIN) shared.row_factors[1][g][unpacked_row()] = as_float(span.extras[g]);
-        }
-        await_copies();
+        auto copies = [&](auto copy) { copy_vectors(shared, args.x, job.vectors, step, groups, copy); };
+        copy_during<Vectors / COPIED_AT_ONCE / 2 * 3>(copies, [&] {
+            int row = unpacked_row() % TILE;
+            pin_in_register(row);
+            if (step + 2 < steps) prefetch(job.tile + (TILE * (step + 2) + row) * step_bytes);
+            Span span;
+            unpack_centred<S>(span, weights, job.tile, step, row, codebook);
+            store_row(shared, span);
+        });
         block_sync();
         multiply_step(sums, shared, job.vectors, lesser<int>(GROUPS, groups - GROUPS * step));
     }

@@ -15,7 +15,10 @@ DEVICE void multiply(const GemmArgs& args) {
     constexpr int STAGE_BYTES = LINES * STRIDE;
     u8 *shared = dynamic_shared<u8>(), *own_piece = shared + job.line * STRIDE + 16 * job.piece;
 #pragma unroll
-    for (int stage = 0; stage < Stages - 1; stage++) job.template copy<STRIDE, 1>(own_piece + stage * STAGE_BYTES, 0);
+    for (int stage = 0; stage < Stages - 1; stage++) {
+        if (PTX_ARCH) job.template copy<STRIDE, 1>(own_piece + stage * STAGE_BYTES, 0);
+        else job.template copy_step_during<STRIDE>(own_piece + stage * STAGE_BYTES, [] {});
+    }
 
     struct Operands {
         RowTile a[DOWN];
@@ -44,21 +47,27 @@ DEVICE void multiply(const GemmArgs& args) {
     for (int steps = job.steps; steps > 0; steps--) {
         int following = stage == (Stages - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
         if (!LOADS_AHEAD) await_step();
+        auto multiply_shares = [&] {
 #pragma unroll
-        for (int share = 0; share < SHARES; share++) {
-            if (!LOADS_AHEAD) job.template copy<STRIDE, SHARES>(own_piece + vacant, share);
-            Operands tiles = LOADS_AHEAD ? next : load(stage, share);
-            if (LOADS_AHEAD && share + 1 < SHARES) {
-                next = load(stage, share + 1);
-                job.template copy<STRIDE, SHARES - 1>(own_piece + vacant, share);
-            } else if (LOADS_AHEAD) {
-                await_step();
-                next = load(following, 0);
+            for (int share = 0; share < SHARES; share++) {
+                if (PTX_ARCH && !LOADS_AHEAD) job.template copy<STRIDE, SHARES>(own_piece + vacant, share);
+                Operands tiles = LOADS_AHEAD ? next : load(stage, share);
+                if (LOADS_AHEAD && share + 1 < SHARES) {
+                    next = load(stage, share + 1);
+                    job.template copy<STRIDE, SHARES - 1>(own_piece + vacant, share);
+                } else if (LOADS_AHEAD) {
+                    await_step();
+                    next = load(following, 0);
+                }
+#pragma unroll
+                for (int i = 0; i < DOWN * ACROSS; i++)
+                    add_halves(sums[i / ACROSS][i % ACROSS], tiles.a[i / ACROSS], tiles.b[i % ACROSS]);
+#pragma unroll
+                for (int i = 0; i < DOWN * ACROSS; i++) settle(sums[i / ACROSS][i % ACROSS][0][0]);
             }
-#pragma unroll
-            for (int i = 0; i < DOWN * ACROSS; i++)
-                add_halves(sums[i / ACROSS][i % ACROSS], tiles.a[i / ACROSS], tiles.b[i % ACROSS]);
-        }
+        };
+        if constexpr (PTX_ARCH) multiply_shares();
+        else job.template copy_step_during<STRIDE>(own_piece + vacant, multiply_shares);
         vacant = stage;
         stage = following;
     }
@@ -67,7 +76,7 @@ DEVICE void multiply(const GemmArgs& args) {
     for (int i = 0; i < ACROSS * LANE_VECTORS; i++) {
         int n = i / LANE_VECTORS, v = i % LANE_VECTORS;
         int vector = job.first_vector + own_vector + 16 * n + tile_vector(v);
-        float* out = job.part.out + (i64)vector * job.rows + job.first_row + own_row;
+        float* out = in_global_memory(job.part.out) + (i64)vector * job.rows + job.first_row + own_row;
         float scale = job.scale(vector);
 #pragma unroll
         for (int j = 0; j < DOWN * LANE_ROWS; j++) {

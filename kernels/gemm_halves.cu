@@ -5,18 +5,18 @@
 #include "common/gemm.h"
 #include "common/halves.h"
 
-enum { STRIDE = 2 * STEP + LINE_PADDING };
+enum { STRIDE = 2 * STEP + LINE_PADDING, PIECES = STEP / 8, COPIED_AT_ONCE = GEMM_ROWS / PIECES };
 
-// Starts copying one step of the first `count` vectors, which start at `inputs`.
-DEVICE void copy_vectors(u8* to, const u16* x, const i64* inputs, int count, int first, int columns) {
-    enum { PIECES = STEP / 8 };
+// Lists the copies for one step of the first `count` vectors, which start at `inputs`.
+template <class Copy>
+DEVICE void copy_vectors(u8* to, const u16* x, const i64* inputs, int count, int first, int columns, Copy copy) {
     int column = first + thread_id() % PIECES * 8;
 #pragma unroll
-    for (int i = 0; i < GEMM_VECTORS; i += GEMM_ROWS / PIECES) {
+    for (int i = 0; i < GEMM_VECTORS; i += COPIED_AT_ONCE) {
         int vector = i + thread_id() / PIECES;
         Words4* piece = (Words4*)(to + vector * STRIDE) + thread_id() % PIECES;
         if (column >= columns) *piece = {};
-        else if (i / 16 * 16 < count) copy_async(piece, (const Words4*)(x + inputs[vector] + column));
+        else if (i / 16 * 16 < count) copy(i / COPIED_AT_ONCE, piece, (const Words4*)(x + inputs[vector] + column));
     }
 }
 
@@ -36,12 +36,14 @@ KERNEL(gemm_halves, GEMM_ROWS, 3, GemmArgs) {
 #pragma unroll 1
     for (int first = 0; first < job.part.weights.columns; first += STEP) {
         block_sync();
-        copy_vectors(x, args.x.halves, inputs, job.vectors, first, job.part.weights.columns);
-        Words4* own = (Words4*)(weights + thread_id() * STRIDE);
-        int row = unpacked_row() % TILE;
-        pin_in_register(row);
-        store_halves(own, job.part.weights, job.tile, first, row);
-        await_copies();
+        auto copies = [&](auto copy) {
+            copy_vectors(x, args.x.halves, inputs, job.vectors, first, job.part.weights.columns, copy);
+        };
+        copy_during<GEMM_VECTORS / COPIED_AT_ONCE>(copies, [&] {
+            int row = unpacked_row() % TILE;
+            pin_in_register(row);
+            store_halves((Words4*)(weights + thread_id() * STRIDE), job.part.weights, job.tile, first, row);
+        });
         block_sync();
 
         int bytes = 2 * lesser<int>(STEP, job.part.weights.columns - first);

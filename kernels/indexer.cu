@@ -48,57 +48,56 @@ KERNEL(score_blocks, 128, 1, AttentionArgs) {
 // For a chunk of one conversation, on the matrix units. Grid: groups of SCORE_KEYS keys; groups of SCORE_ROWS rows.
 // A warp keeps 32 keys in its registers while the rows go by, sixteen at a time.
 KERNEL(score_tiles, SCORE_KEYS, 2, AttentionArgs) {
-    enum { KEY_TILES = 4, STEPS = SCORE_WIDTH / 16 };
+    enum { KEY_TILES = 2, STEPS = SCORE_WIDTH / 16 };
     const Indexer& indexer = args.indexer;
     int first_row = block_y() * SCORE_ROWS, end_row = lesser(args.rows, first_row + SCORE_ROWS);
     PassRow last = args.pass.rows[args.first_row + end_row - 1];
     int blocks = (last.position + 1) / indexer.block, first_key = block_x() * SCORE_KEYS + 32 * warp_id();
-    int g = lane_id() / 4, t = lane_id() % 4, quads = indexer.head_width / 4;
+    int quads = indexer.head_width / 4;
     if (!is_sparse(indexer, last.position) || first_key >= blocks) return;
 
-    // In step s, lane (g, t) supplies quad 4s + t of its keys and of its queries.
-    u32 keys[KEY_TILES][STEPS][2];
+    // Past a head's width the queries repeat, and meet zeros.
+    auto quad_in_head = [&](int step, int q) { return 4 * step + first_quad() + q; };
+    VectorTile keys[KEY_TILES][STEPS];
 #pragma unroll
     for (int n = 0; n < KEY_TILES; n++) {
-        BlockKey key(args, last.slot, lesser(first_key + 8 * n + g, blocks - 1));
+        auto key = [&](int i) {
+            return BlockKey(args, last.slot, lesser(first_key + 16 * n + supplied_vector(i), blocks - 1));
+        };
 #pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            Floats4 quad = key[lesser(4 * step + t, quads - 1)];
-            keys[n][step][0] = 4 * step + t < quads ? pack_halves(quad.f[0], quad.f[1]) : 0;
-            keys[n][step][1] = 4 * step + t < quads ? pack_halves(quad.f[2], quad.f[3]) : 0;
-        }
+        for (int step = 0; step < STEPS; step++)
+            keys[n][step] = vectors_of([&](int i, int q) {
+                Quad quad = as_quad(key(i)[lesser(quad_in_head(step, q), quads - 1)]);
+                return quad_in_head(step, q) < quads ? quad : Quad{};
+            });
     }
 
-    for (int row = first_row + g; row - g < end_row; row += 16) {
-        float scores[KEY_TILES][4] = {};
+    for (int row = first_row; row < end_row; row += 16) {
+        TileSums<float> scores[KEY_TILES] = {};
         for (int head = 0; head < indexer.heads; head++) {
-            auto query = [&](int row) {
-                i64 index = (i64)(args.first_row + lesser(row, end_row - 1)) * indexer.heads + head;
-                return (const Floats4*)indexer.query + index * quads;
-            };
-            const Floats4 *upper = query(row), *lower = query(row + 8);
-            float dots[KEY_TILES][4] = {};
+            TileSums<float> dots[KEY_TILES] = {};
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
-                Floats4 a = upper[lesser(4 * step + t, quads - 1)], b = lower[lesser(4 * step + t, quads - 1)];
-                Words4 queries = {{pack_halves(a.f[0], a.f[1]), pack_halves(b.f[0], b.f[1]),
-                                   pack_halves(a.f[2], a.f[3]), pack_halves(b.f[2], b.f[3])}};
+                RowTile queries = rows_of([&](int r, int q) {
+                    i64 index = (i64)(args.first_row + lesser(row + tile_row(r), end_row - 1)) * indexer.heads + head;
+                    const Floats4* query = (const Floats4*)indexer.query + index * quads;
+                    return as_quad(query[lesser(quad_in_head(step, q), quads - 1)]);
+                });
 #pragma unroll
-                for (int n = 0; n < KEY_TILES; n++) {
-                    // RDNA 3 would else keep every key in its own, far larger, layout.
-                    pin_in_register(keys[n][step][0]), pin_in_register(keys[n][step][1]);
-                    mma_halves(dots[n], queries, keys[n][step][0], keys[n][step][1]);
-                }
+                for (int n = 0; n < KEY_TILES; n++) add_halves(dots[n], queries, keys[n][step]);
             }
 #pragma unroll
-            for (int i = 0; i < 4 * KEY_TILES; i++) scores[i / 4][i % 4] += greater(0.0f, dots[i / 4][i % 4]);
+            for (int n = 0; n < KEY_TILES; n++)
+                each_tile_sum([&](int r, int v) { scores[n][r][v] += greater(0.0f, dots[n][r][v]); });
         }
         // A row has room for whole groups of keys, and reads no score past its own last block.
 #pragma unroll
-        for (int i = 0; i < 2 * KEY_TILES; i++)
-            if (int n = i / 2, half = i % 2; row + 8 * half < end_row)
-                *(u64*)(indexer.scores + (row + 8 * half) * indexer.max_blocks + first_key + 8 * n + 2 * t) =
-                    as_bits(scores[n][2 * half]) | (u64)as_bits(scores[n][2 * half + 1]) << 32;
+        for (int n = 0; n < KEY_TILES; n++)
+            each_tile_sum([&](int r, int v) {
+                if (v % 2 || row + tile_row(r) >= end_row) return;
+                float* pair = indexer.scores + (row + tile_row(r)) * indexer.max_blocks + first_key + 16 * n;
+                *(u64*)(pair + tile_vector(v)) = as_bits(scores[n][r][v]) | (u64)as_bits(scores[n][r][v + 1]) << 32;
+            });
     }
 }
 

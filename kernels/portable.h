@@ -71,6 +71,7 @@ template <class T> DEVICE T shuffle(T value, int lane) {
     return bit_cast<T>(platform::shuffle(bit_cast<u32>(value), lane));
 }
 
+// `mask` is a power of two, and should be a constant.
 template <class T> DEVICE T shuffle_xor(T value, int mask) {
     return bit_cast<T>(platform::shuffle_xor(bit_cast<u32>(value), mask));
 }
@@ -93,6 +94,11 @@ template <class T> DEVICE T load_streaming(const T* address) {
 // Reads and writes 4 or 16 aligned bytes past every cache, for memory that the host uses at the same time.
 template <class T> DEVICE T load_system(const T* address) {
     return bit_cast<T>(platform::load_system((const platform::Bits<T>*)address));
+}
+
+// The same for 16 bytes that the host has finished writing. They may come in pieces, and many loads are in flight.
+template <class T> DEVICE T load_published(const T* address) {
+    return bit_cast<T>(platform::load_published((const platform::Bits<T>*)address));
 }
 
 template <class T> DEVICE void store_system(T* address, typename platform::Same<T>::Type value) {

@@ -208,7 +208,7 @@ KERNEL(combine, 128, 1, MoeArgs) {
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
             if (first + i < args.used && sources[first + i])
-                values[i] = load_system((const Floats4*)(sources[first + i] + column));
+                values[i] = load_published((const Floats4*)(sources[first + i] + column));
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
             if (first + i < args.used) add(weights[first + i], values[i]);

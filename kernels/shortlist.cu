@@ -11,11 +11,14 @@ enum { CLASSES = SHORTLIST_CLASSES, CLASSES_OF_BLOCK = CLASSES / SHORTLIST_BLOCK
 // Calls `take(column, weight)` for a span's 128 columns.
 template <class Take> DEVICE void each_weight(Span& span, int format, Take take) {
 #pragma unroll
-    for (int i = 0; i < 128; i++) {
-        // Or the compiler would keep all the weights from one call for the next.
-        if (i % 4 == 0) pin_in_register(span.words[i / 4]);
-        Sixteen sixteen(span, format, i / 16);
-        take(i, fused((i8)(span.words[i / 4] >> i % 4 * 8), sixteen.scale, -sixteen.minimum));
+    for (int first = 0; first < 128; first += 16) {
+        Sixteen sixteen(span, format, first / 16);
+#pragma unroll
+        for (int i = first; i < first + 16; i++) {
+            // Or the compiler would keep all the weights from one call for the next.
+            if (i % 4 == 0) pin_in_register(span.words[i / 4]);
+            take(i, fused((i8)(span.words[i / 4] >> i % 4 * 8), sixteen.scale, -sixteen.minimum));
+        }
     }
 }
 

@@ -41,10 +41,12 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
         steps_left = line_bytes / (2 * Columns);
     }
 
-    DEVICE float scale(int vector) const { return args.x.half_scales[lesser(vector, args.vectors - 1)]; }
+    DEVICE float scale(int vector) const {
+        return in_global_memory(args.x.half_scales)[lesser(vector, args.vectors - 1)];
+    }
 
-    // Starts one of the next step's shares of copies. `to` is the place of this thread's first piece.
-    template <int Stride, int Shares> DEVICE void copy(u8* to, int share) {
+    // Lists one of the next step's shares of copies. `to` is the place of this thread's first piece.
+    template <int Stride, int Shares, class Copy> DEVICE void list(u8* to, int share, Copy copy) {
         // Or each line's offset would get a register of its own.
         pin_in_register(line_bytes);
 #pragma unroll
@@ -53,9 +55,20 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
             int below = i * LINES_AT_ONCE - (is_row ? 0 : Rows);
             const u8* from = (is_row ? weights : x) + (u64)(u32)below * line_bytes;
             if (below < (is_row ? rows_left : vectors_left))
-                copy_past_cache((Words4*)(to + i * LINES_AT_ONCE * Stride), (const Words4*)from);
+                copy(i, (Words4*)(to + i * LINES_AT_ONCE * Stride), (const Words4*)from);
         }
+    }
+
+    // Starts such a share.
+    template <int Stride, int Shares> DEVICE void copy(u8* to, int share) {
+        list<Stride, Shares>(to, share, [](int, Words4* to, const Words4* from) { copy_past_cache(to, from); });
         if (share == Shares - 1) end_step();
+    }
+
+    // Copies a whole step while `work` is done.
+    template <int Stride, class Work> DEVICE void copy_step_during(u8* to, Work work) {
+        copy_during<COPIES>([&](auto copy) { list<Stride, 1>(to, 0, copy); }, work);
+        end_step();
     }
 
     // With rests, the weights come round twice.

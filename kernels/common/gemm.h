@@ -27,12 +27,6 @@ DEVICE int unpacked_row() {
     return 32 * warp_id() + lane_id() % (32 / OWN_ROWS) * OWN_ROWS + lane_id() / (32 / OWN_ROWS);
 }
 
-// Calls `visit(r, v)` for each of a lane's sums in a tile.
-template <class Visit> DEVICE void each_tile_sum(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 8; i++) visit(i / LANE_VECTORS, i % LANE_VECTORS);
-}
-
 // One block's share. Grid x counts each matrix's groups of rows in turn, and grid y the tiles of vectors.
 // Routing makes tiles of GEMM_VECTORS, so a narrower block takes a part of one, and a wider one takes several.
 template <int Vectors> struct GemmJob {
@@ -79,7 +73,7 @@ template <int Vectors> struct GemmJob {
     template <class Scale> DEVICE void store(const WarpSums<Vectors>& sums, Scale scale) const {
         int row = first_row + first_own_row(), rows = part.weights.rows;
         if (row >= rows) return;
-        float* out = part.out + (i64)(first_output + tile_vector(0)) * rows + row;
+        float* out = in_global_memory(part.out) + (i64)(first_output + tile_vector(0)) * rows + row;
         auto each_vector = [&](auto write) {
 #pragma unroll
             for (int i = 0; i < Vectors / 16 * LANE_VECTORS; i++) {
@@ -102,6 +96,6 @@ template <int Vectors> struct GemmJob {
 // Copies the format's codebook to `scratch`.
 DEVICE const u32* stage_codebook(void* scratch, const Weights& weights) {
     for (int i = thread_id(); i < weights.codebook_words / 4; i += block_threads())
-        ((Words4*)scratch)[i] = ((const Words4*)weights.codebook)[i];
+        ((Words4*)scratch)[i] = in_global_memory((const Words4*)weights.codebook)[i];
     return (const u32*)scratch;
 }

@@ -50,6 +50,7 @@ DEVICE void store_float_row(Words4* to, const Weights& weights, const u8* tile, 
 
 // Writes the STEP columns from `first` on of one of a tile's rows.
 DEVICE void store_halves(Words4* to, const Weights& weights, const u8* tile, int first, int row) {
-    if (is_quantised(weights.format)) store_quantised_row(to, weights, tile, first, row, weights.codebook);
+    const u32* codebook = in_global_memory(weights.codebook);
+    if (is_quantised(weights.format)) store_quantised_row(to, weights, tile, first, row, codebook);
     else store_float_row(to, weights, tile, first, row);
 }

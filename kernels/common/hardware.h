@@ -29,12 +29,22 @@ DEVICE int warp_sum(int value) { return ptx::redux_add(value); }
 DEVICE u32 warp_max(u32 value) { return ptx::redux_max(value); }
 #endif
 
+// For a pointer that has been through memory or an integer, after which the compiler no longer knows where it points.
+template <class T> DEVICE T* in_global_memory(T* pointer) {
+#if defined(__CUDA_ARCH__)
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+#else
+    return (T*)platform::global(pointer);
+#endif
+}
+
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory. `await_copies` ends this thread's.
 template <class T> DEVICE void copy_async(T* to, const T* from) {
 #if PTX_ARCH >= 800
     ptx::cp_async(to, from);
 #else
-    *to = *from;
+    *to = *in_global_memory(from);
 #endif
 }
 
@@ -73,12 +83,32 @@ DEVICE void prefetch(const void* address) {
 #endif
 }
 
-// For a pointer that has been through shared memory, after which the compiler no longer knows where it points.
-template <class T> DEVICE T* in_global_memory(T* pointer) {
-#if defined(__CUDA_ARCH__)
-    __builtin_assume(__isGlobal(pointer));
+// Does `work` while some copies to shared memory are on their way, and ends them. `list(copy)` names each one with
+// `copy(number, to, from)`, by a constant number below `Count`. AMD has no asynchronous copies, so there the bytes wait
+// in registers, and the list is gone through a second time to store them.
+template <int Count, class List, class Work> DEVICE void copy_during(List list, Work work) {
+#if PTX_ARCH
+    list([](int, auto* to, auto* from) {
+        if constexpr (sizeof *from == 16) copy_past_cache(to, from);
+        else copy_async(to, from);
+    });
+    work();
+    await_copies();
+#else
+    platform::Vector4 held[Count];
+    list([&](int i, auto*, auto* from) {
+        const u32* words = (const u32*)in_global_memory(from);
+        if constexpr (sizeof *from == 16) held[i] = *(const platform::Vector4*)words;
+        else if constexpr (sizeof *from == 8) held[i].xy = *(const platform::Vector2*)words;
+        else held[i].x = *words;
+    });
+    work();
+    list([&](int i, auto* to, auto*) {
+        if constexpr (sizeof *to == 16) *(platform::Vector4*)to = held[i];
+        else if constexpr (sizeof *to == 8) *(platform::Vector2*)to = held[i].xy;
+        else *(u32*)to = held[i].x;
+    });
 #endif
-    return pointer;
 }
 
 // From sm_90 on, a window's kernel starts while the one before it still runs. Every block calls `await_earlier` before

@@ -254,7 +254,7 @@ DEVICE Sums multiply(float* scratch, const Weights& weights, int tiles, int vect
 
 // A row's sum and any bias, for the matrix at `data`.
 DEVICE float with_bias(float sum, const Weights& weights, const u8* data, int row) {
-    return weights.bias_offset ? sum + ((const float*)(data + weights.bias_offset))[row] : sum;
+    return weights.bias_offset ? sum + in_global_memory((const float*)(data + weights.bias_offset))[row] : sum;
 }
 
 // A block's tiles of a part's matrix.

@@ -49,7 +49,7 @@ DEVICE void start_wgmma(float (&sums)[64], Operand a, Operand b) {
     WGMMA(128, "%64, %65, 1, 1, 1, 0, 0;", "l"(a.descriptor()), "l"(b.descriptor()));
 }
 
-// The same for `Lines` of `b`, with a warp's 16 lines of `a` in registers, laid out as for `mma_halves`.
+// The same for `Lines` of `b`, with a warp's 16 lines of `a` in registers, laid out as a `RowTile`.
 template <int Lines> DEVICE void start_wgmma(float (&sums)[Lines / 2], Words4 a, Operand b) {
 #define IN "r"(a.w[0]), "r"(a.w[1]), "r"(a.w[2]), "r"(a.w[3]), "l"(b.descriptor())
     if constexpr (Lines == 32) WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, 0;", IN);

@@ -9,6 +9,7 @@
 #define DEVICE inline __attribute__((device, always_inline))
 #define SHARED __attribute__((shared))
 #define TABLE static const __attribute__((device))
+#define GLOBAL __attribute__((address_space(1)))
 
 extern SHARED Words4 dynamic_shared_words[];
 template <class T> DEVICE T* dynamic_shared() { return (T*)dynamic_shared_words; }
@@ -90,17 +91,48 @@ DEVICE u64 clock_ns() {
 }
 
 namespace platform {
+typedef u32 Vector2 __attribute__((ext_vector_type(2)));
 typedef u32 Vector4 __attribute__((ext_vector_type(4)));
 
-DEVICE u32 shuffle(u32 bits, int lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, bits); }
-DEVICE u32 shuffle_xor(u32 bits, int mask) { return shuffle(bits, __builtin_amdgcn_mbcnt_lo(~0u, 0) ^ mask); }
+// By way of an integer, or else the compiler would drop the cast and what it says.
+template <class T> DEVICE GLOBAL T* global(T* address) { return (GLOBAL T*)(u64)address; }
 
-template <class T> DEVICE T load_streaming(const T* address) { return __builtin_nontemporal_load(address); }
+// ds_bpermute goes through the LDS hardware and must be waited for, so it serves only where nothing else can.
+DEVICE u32 shuffle(u32 bits, int lane) {
+    if (__builtin_constant_p(lane)) return __builtin_amdgcn_readlane(bits, lane);
+    return __builtin_amdgcn_ds_bpermute(lane * 4, bits);
+}
+
+// DPP works within a row of 16 lanes, as a part of the instruction that uses its result.
+template <int Mask> DEVICE u32 row_xmask(u32 bits) {
+    return __builtin_amdgcn_update_dpp(0u, bits, 0x160 + Mask, 15, 15, true);
+}
+
+DEVICE u32 shuffle_xor(u32 bits, int mask) {
+    switch (mask) {
+    case 1: return row_xmask<1>(bits);
+    case 2: return row_xmask<2>(bits);
+    case 4: return row_xmask<4>(bits);
+    case 8: return row_xmask<8>(bits);
+    default: return __builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, true);
+    }
+}
+
+template <class T> DEVICE T load_streaming(const T* address) { return __builtin_nontemporal_load(global(address)); }
 DEVICE Vector4 load_streaming(const Words4* address) { return load_streaming((const Vector4*)address); }
 
+// Each volatile access is waited for at once. Atomic ones pass the same caches and are not, but take 8 bytes at most.
+DEVICE Words4 load_published(const Words4* address) {
+    u64 low = __atomic_load_n(global((const u64*)address), __ATOMIC_RELAXED);
+    u64 high = __atomic_load_n(global((const u64*)address + 1), __ATOMIC_RELAXED);
+    return {{(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)}};
+}
+
 // Without `volatile`, stores linger in the second-level cache, where the host cannot see them.
-DEVICE u32 load_system(const u32* address) { return *(const volatile u32*)address; }
-DEVICE Vector4 load_system(const Words4* address) { return *(const volatile Vector4*)address; }
-DEVICE void store_system(u32* address, u32 bits) { *(volatile u32*)address = bits; }
-DEVICE void store_system(Words4* address, Words4 bits) { *(volatile Vector4*)address = bit_cast<Vector4>(bits); }
+DEVICE u32 load_system(const u32* address) { return *global((const volatile u32*)address); }
+DEVICE Vector4 load_system(const Words4* address) { return *global((const volatile Vector4*)address); }
+DEVICE void store_system(u32* address, u32 bits) { *global((volatile u32*)address) = bits; }
+DEVICE void store_system(Words4* address, Words4 bits) {
+    *global((volatile Vector4*)address) = bit_cast<Vector4>(bits);
+}
 }  // namespace platform

@@ -114,6 +114,8 @@ DEVICE Words4 load_system(const Words4* address) {
     return bits;
 }
 
+DEVICE Words4 load_published(const Words4* address) { return load_system(address); }
+
 DEVICE void store_system(Words4* address, Words4 bits) {
     asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
                  :

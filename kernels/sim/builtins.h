@@ -13,6 +13,7 @@
 // A stream is a thread, and runs one block at a time.
 #define SHARED static thread_local
 #define TABLE static const
+#define GLOBAL
 
 namespace sim {
 struct SourceLocation {
@@ -44,9 +45,6 @@ BUILTIN int __builtin_amdgcn_workgroup_id_y() { return sim::lane().block->index[
 BUILTIN int __builtin_amdgcn_workgroup_id_z() { return sim::lane().block->index[2]; }
 BUILTIN u32 __builtin_amdgcn_grid_size_x() { return sim::lane().block->grid[0] * sim::lane().block->threads; }
 BUILTIN u32 __builtin_amdgcn_grid_size_y() { return sim::lane().block->grid[1]; }
-BUILTIN u32 __builtin_amdgcn_mbcnt_lo(u32 lanes, u32 base) {
-    return base + __builtin_popcount(lanes & (sim::lane().bit - 1));
-}
 
 // x86 keeps loads in order and stores in order, so only a full fence needs an instruction.
 BUILTIN void __builtin_amdgcn_fence(int order, const char*) {
@@ -62,6 +60,19 @@ BUILTIN u32 __builtin_amdgcn_ds_bpermute(u32 byte_address, u32 value) {
     u32 source = byte_address / 4 % sim::WARP;
     // What a lane that has returned holds is undefined, so it reads as a NaN.
     return sim::lane().warp->present >> source & 1 ? offers[source] : ~0u;
+}
+
+BUILTIN u32 __builtin_amdgcn_readlane(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, value); }
+
+// Only row_xmask, with every row and bank enabled.
+BUILTIN u32 __builtin_amdgcn_update_dpp(u32, u32 value, u32 control, u32, u32, bool) {
+    return __builtin_amdgcn_readlane(value, sim::lane_in_warp() ^ (control - 0x160));
+}
+
+// A nibble for each lane of a row names a lane of the other row.
+BUILTIN u32 __builtin_amdgcn_permlanex16(u32, u32 value, u32 low, u32 high, bool, bool) {
+    u32 lane = sim::lane_in_warp();
+    return __builtin_amdgcn_readlane(value, (~lane & 16) + ((lane & 8 ? high : low) >> lane % 8 * 4 & 15));
 }
 
 BUILTIN u32 __builtin_amdgcn_ballot_w32(bool predicate) {

@@ -33,9 +33,6 @@ enum Status : unsigned {
     LAUNCH_FAILURE = 719,
     FORBIDDEN_IN_CAPTURE = 900,
     CAPTURE_INVALIDATED = 901,
-    CAPTURE_UNJOINED = 904,
-    CAPTURE_ISOLATION = 905,
-    CAPTURED_EVENT = 907,
 };
 
 // The file `knobs` beside the library, mapped so that a test in any process can turn and read them.

@@ -23,35 +23,20 @@ struct Marker {
     Stream* stream = nullptr;
 };
 
-struct Node {
-    Work work;
-    std::vector<size_t> after;
-};
-
 struct Capture {
-    std::vector<Node> nodes;
-    bool spoilt = false, ended = false;
-};
-
-// Where a stream or an event stands in a capture: the nodes that whatever comes next must follow.
-struct Branch {
-    std::shared_ptr<Capture> capture;
-    std::vector<size_t> tails;
-
-    bool is_open() const { return capture && !capture->ended; }
+    std::vector<Work> works;
+    bool spoilt = false;
 };
 
 struct Event {
     bool timed;
     std::shared_ptr<Marker> marker;
-    Branch branch;
     Counted counted;
 };
 
-// A graph runs on one thread, in turn with its forked branches last and first, so that a missing edge shows.
+// Always one line of steps. HIP is slow to run a graph that forks, so a capture takes no event here.
 struct Graph {
-    std::shared_ptr<std::vector<Work>> orders[2];
-    unsigned launches = 0;
+    std::shared_ptr<std::vector<Work>> works;
     Counted counted;
 };
 
@@ -65,7 +50,7 @@ struct Stream {
     std::condition_variable queued;
     bool closing = false;
     std::atomic<bool> was_reset = false;
-    Branch branch;
+    std::unique_ptr<Capture> capture;
     Multiprocessor processor;
     std::thread thread;
     Counted counted;
@@ -121,16 +106,9 @@ void perform(Stream& stream, const Work& work) {
     if (!stream.was_reset && !device_fault) work(stream.processor);
 }
 
-// Lists the nodes that `tails` lead back to, each after those that it follows.
-void order(const Capture& capture, std::vector<size_t> tails, bool forks_first, std::vector<bool>& listed,
-           std::vector<Work>& result) {
-    if (forks_first) std::reverse(tails.begin(), tails.end());
-    for (size_t node : tails) {
-        if (listed[node]) continue;
-        listed[node] = true;
-        order(capture, capture.nodes[node].after, forks_first, listed, result);
-        result.push_back(capture.nodes[node].work);
-    }
+Status refuse_fork(Stream& stream) {
+    stream.capture->spoilt = true;
+    return refuse(FORBIDDEN_IN_CAPTURE, "an event in a capture, which would fork its graph");
 }
 
 Status progress_of(bool done) { return device_fault ? device_fault.load() : done ? SUCCESS : NOT_READY; }
@@ -139,10 +117,8 @@ Status progress_of(bool done) { return device_fault ? device_fault.load() : done
 Status enqueue(Stream* stream, Work work) {
     TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
-    Branch& branch = stream->branch;
-    if (!branch.is_open()) return push(*stream, [stream, work = std::move(work)] { perform(*stream, work); });
-    branch.capture->nodes.push_back({std::move(work), branch.tails});
-    branch.tails = {branch.capture->nodes.size() - 1};
+    if (!stream->capture) return push(*stream, [stream, work = std::move(work)] { perform(*stream, work); });
+    stream->capture->works.push_back(std::move(work));
     return SUCCESS;
 }
 
@@ -192,7 +168,7 @@ EXPORT Status hipStreamQuery(Stream* stream) {
 
 EXPORT Status hipEventCreateWithFlags(Event** result, unsigned flags) {
     TRY(begin_call(OUT_OF_MEMORY));
-    return *result = new Event{!(flags & 2 /* hipEventDisableTiming */), {}, {}, {}}, SUCCESS;
+    return *result = new Event{!(flags & 2 /* hipEventDisableTiming */), {}, {}}, SUCCESS;
 }
 
 EXPORT Status hipEventDestroy(Event* event) { return delete event, SUCCESS; }
@@ -202,8 +178,7 @@ EXPORT Status hipEventRecord(Event* event, Stream* stream) {
     TRY(check_card(event->counted, "an event"));
     TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
-    event->branch = stream->branch.is_open() ? stream->branch : Branch{};
-    if (event->branch.capture) return SUCCESS;
+    if (stream->capture) return refuse_fork(*stream);
     event->marker = std::make_shared<Marker>(Marker{false, {}, stream});
     return push(*stream, [marker = event->marker] {
         Lock lock(streams.mutex);
@@ -215,15 +190,8 @@ EXPORT Status hipEventRecord(Event* event, Stream* stream) {
 EXPORT Status hipStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     TRY(begin_call());
     Lock lock(streams.mutex);
-    Branch &own = stream->branch, &other = event->branch;
-    if (other.is_open()) {
-        if (!own.is_open()) own = {other.capture, {}};
-        own.tails.insert(own.tails.end(), other.tails.begin(), other.tails.end());
-        return SUCCESS;
-    }
-    if (other.capture) return refuse(CAPTURED_EVENT, "waiting for an event that was last recorded in a capture");
+    if (stream->capture) return refuse_fork(*stream);
     if (!event->marker) return SUCCESS;
-    if (own.is_open()) return refuse(CAPTURE_ISOLATION, "a captured stream waits for work outside its capture");
     return push(*stream, [marker = event->marker] {
         Lock lock(streams.mutex);
         if (!marker->passed) flush(marker->stream);
@@ -234,7 +202,6 @@ EXPORT Status hipStreamWaitEvent(Stream* stream, Event* event, unsigned) {
 EXPORT Status hipEventQuery(Event* event) {
     TRY(outside_capture("waiting for an event"));
     Lock lock(streams.mutex);
-    if (event->branch.capture) return refuse(CAPTURED_EVENT, "asking about an event that was recorded in a capture");
     if (event->marker && !event->marker->passed) flush(event->marker->stream);
     return progress_of(!event->marker || event->marker->passed);
 }
@@ -242,7 +209,7 @@ EXPORT Status hipEventQuery(Event* event) {
 EXPORT Status hipEventElapsedTime(float* milliseconds, Event* start, Event* end) {
     Lock lock(streams.mutex);
     for (Event* event : {start, end}) {
-        if (!event->timed || !event->marker || event->branch.capture) return INVALID_HANDLE;
+        if (!event->timed || !event->marker) return INVALID_HANDLE;
         if (!event->marker->passed) return NOT_READY;
     }
     *milliseconds = std::chrono::duration<float, std::milli>(end->marker->time - start->marker->time).count();
@@ -252,26 +219,19 @@ EXPORT Status hipEventElapsedTime(float* milliseconds, Event* start, Event* end)
 EXPORT Status hipStreamBeginCapture(Stream* stream, unsigned) {
     TRY(begin_call());
     Lock lock(streams.mutex);
-    if (stream->branch.is_open()) return ILLEGAL_STATE;
-    stream->branch = {std::make_shared<Capture>(), {}};
-    own_capture = stream->branch.capture.get();
+    if (stream->capture) return ILLEGAL_STATE;
+    stream->capture = std::make_unique<Capture>();
+    own_capture = stream->capture.get();
     return SUCCESS;
 }
 
 EXPORT Status hipStreamEndCapture(Stream* stream, Graph** result) {
     Lock lock(streams.mutex);
-    if (!stream->branch.is_open()) return ILLEGAL_STATE;
-    Capture& capture = *stream->branch.capture;
-    capture.ended = true, own_capture = nullptr;
-    if (capture.spoilt) return CAPTURE_INVALIDATED;
-    Graph graph;
-    for (bool forks_first : {false, true}) {
-        std::vector<bool> listed(capture.nodes.size());
-        auto& works = *(graph.orders[forks_first] = std::make_shared<std::vector<Work>>());
-        order(capture, stream->branch.tails, forks_first, listed, works);
-        if (works.size() != capture.nodes.size()) return refuse(CAPTURE_UNJOINED, "a forked stream was not joined");
-    }
-    return *result = new Graph(graph), SUCCESS;
+    auto capture = std::move(stream->capture);
+    if (!capture) return ILLEGAL_STATE;
+    own_capture = nullptr;
+    if (capture->spoilt) return CAPTURE_INVALIDATED;
+    return *result = new Graph{std::make_shared<std::vector<Work>>(std::move(capture->works)), {}}, SUCCESS;
 }
 
 EXPORT Status hipGraphInstantiateWithFlags(Graph** result, Graph* graph, unsigned long long) {
@@ -287,8 +247,8 @@ EXPORT Status hipGraphLaunch(Graph* graph, Stream* stream) {
     TRY(check_card(graph->counted, "a graph"));
     TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
-    if (stream->branch.is_open()) return refuse(FORBIDDEN_IN_CAPTURE, "launching a graph during a capture");
-    return push(*stream, [stream, host = pthread_self(), works = graph->orders[graph->launches++ % 2]] {
+    if (stream->capture) return refuse(FORBIDDEN_IN_CAPTURE, "launching a graph during a capture");
+    return push(*stream, [stream, host = pthread_self(), works = graph->works] {
         for (const Work& work : *works) {
             if (is_due(knobs->stop_host_in)) stop_thread(host, host_is_stopped);
             perform(*stream, work);

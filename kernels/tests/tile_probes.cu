@@ -39,12 +39,10 @@ template <class T> DEVICE void store(u32* out, const TileSums<T>& sums) {
 KERNEL(probe_byte_tiles, 64, 1, TileArgs) {
     const u8* tiles = stage(args);
     if (thread_id() >= 32) return;
-    RowTile a = load_rows(tiles, STRIDE);
-    VectorTile b = load_vectors(tiles + 16 * STRIDE, STRIDE);
+    const u8* vectors = tiles + 16 * STRIDE;
     TileSums<int> twice = {}, low = {}, high = {};
-    add_bytes(twice, a, b);
-    add_bytes(twice, a, b);
-    add_byte_halves(low, high, a, b);
+    for (int turn = 0; turn < 2; turn++) add_bytes(twice, load_rows(tiles, STRIDE), load_vectors(vectors, STRIDE));
+    add_byte_halves(low, high, load_rows<BY_HALVES>(tiles, STRIDE), load_vectors<BY_HALVES>(vectors, STRIDE));
     store(args.out, twice), store(args.out + 256, low), store(args.out + 512, high);
 }
 
@@ -57,13 +55,11 @@ KERNEL(probe_half_tiles, 64, 1, TileArgs) {
         add_halves(twice, load_rows(tiles, STRIDE), load_vectors(tiles + 16 * STRIDE, STRIDE));
     store(args.out, twice);
 
-    int g = thread_id() / 4, t = thread_id() % 4;
-    auto word = [&](int line, int half) { return args.in[2 * (line + g) + half].w[t]; };
-    for (int first = 0; first < 16; first += 8) {
-        float sum[4] = {1, 1, 1, 1};
-        mma_halves(sum, {{word(0, 0), word(8, 0), word(0, 1), word(8, 1)}}, word(16 + first, 0),
-                            word(16 + first, 1));
-        for (int i = 0; i < 4; i++) args.out[256 + 16 * (g + i / 2 * 8) + first + 2 * t + i % 2] = as_bits(sum[i]);
-    }
+    auto quad = [&](int line, int q) { return ((const Quad*)args.in)[4 * line + first_quad() + q]; };
+    TileSums<float> sums;
+    each_tile_sum([&](int r, int v) { sums[r][v] = 1; });
+    add_halves(sums, rows_of([&](int i, int q) { return quad(tile_row(i), q); }),
+               vectors_of([&](int i, int q) { return quad(16 + supplied_vector(i), q); }));
+    store(args.out + 256, sums);
     if (thread_id() == 0) args.out[512] = WMMA;
 }

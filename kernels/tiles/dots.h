@@ -1,82 +1,60 @@
-// The tiles of tiles.h without matrix units: a lane reads its own rows and vectors whole, and takes dot products.
+// The products of rdna.h on packed dot instructions, for RDNA 2, which has no matrix units.
+//
+// Eight neighbouring lanes want the same eight vectors, and each of them loads one. With DPP8 a dot instruction reads
+// its operand from any of the eight, so a product is 64 such instructions and nothing else. If each lane loaded all of
+// its vectors, the LDS would be the limit.
 #pragma once
 
-namespace tiles {
-typedef _Float16 Halves2 __attribute__((ext_vector_type(2)));
-
-DEVICE float dot2(u32 a, u32 b, float sum) {
-    return __builtin_amdgcn_fdot2(bit_cast<Halves2>(a), bit_cast<Halves2>(b), sum, false);
-}
-}  // namespace tiles
-
-struct RowTile { Words4 halves[LANE_ROWS][2]; };
-
-// A lane's vectors would take 32 registers, so each product reads them as it goes.
-struct VectorTile {
-    const u8* first;
-    int stride;
-};
-
-DEVICE RowTile load_rows(const u8* first, int stride) {
-    RowTile rows;
-#pragma unroll
-    for (int i = 0; i < 2 * LANE_ROWS; i++)
-        rows.halves[i / 2][i % 2] = ((const Words4*)(first + tile_row(i / 2) * stride))[i % 2];
-    return rows;
-}
-
-DEVICE RowTile as_rows(const TileSums<float>& sums) {
-    RowTile rows;
-#pragma unroll
-    for (int i = 0; i < 8 * LANE_ROWS; i++) {
-        int r = i / 8, half = i / 4 % 2;
-        u32 own = pack_halves(sums[r][2 * half], sums[r][2 * half + 1]);
-        rows.halves[r][half].w[i % 4] = shuffle(own, (tiles::lane() & ~3) + i % 4);
-    }
-    return rows;
-}
-
-DEVICE VectorTile load_vectors(const u8* first, int stride) { return {first + tile_vector(0) * stride, stride}; }
+DEVICE int supplied_vector(int) { return tile_vector(lane_id() % 8); }
 
 namespace tiles {
-template <class T, class Dot>
-DEVICE void add_dots(TileSums<T>& low, TileSums<T>& high, const RowTile& a, VectorTile b, Dot dot) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        TileSums<T>& sums = half ? high : low;
-#pragma unroll
-        for (int v = 0; v < LANE_VECTORS; v++) {
-            Words4 words = ((const Words4*)(b.first + (tile_vector(v) - tile_vector(0)) * b.stride))[half];
-#pragma unroll
-            for (int i = 0; i < 4 * LANE_ROWS; i++)
-                sums[i / 4][v] = dot(a.halves[i / 4][half].w[i % 4], words.w[i % 4], sums[i / 4][v]);
-        }
-#pragma unroll
-        for (int i = 0; i < 8; i++) settle(sums[i / LANE_VECTORS][i % LANE_VECTORS]);
-    }
+#if defined(SIMULATOR)
+DEVICE int dot(int a, int b, int sum) { return dot4(a, b, sum); }
+DEVICE float dot(int a, int b, float sum) {
+    return __builtin_amdgcn_fdot2(bit_cast<HalfPair>(a), bit_cast<HalfPair>(b), sum, false);
 }
+
+template <class T> DEVICE void add_half_line(TileSums<T>& sums, HalfLine a, HalfLine b) {
+    const HalfLine* vectors = sim::exchange(b) + lane_id() / 8 * 8;
+    for (int v = 0; v < 8; v++)
+        for (int k = 0; k < 4; k++) sums[0][v] = dot(vectors[v][k], a[k], sums[0][v]);
+}
+#else
+// Adds the products of `a` with the `b` of lane `V` of these eight, and of each later one. Given builtins, the compiler
+// would spend an instruction on each DPP, which only the bytes of RDNA 3 and 4 need.
+template <int V, class T> DEVICE void add_words(T (&sums)[8], int a, int b) {
+    constexpr bool HALVES = __is_same(T, float);
+#define FROM_LANE_V " dpp8:[%3,%3,%3,%3,%3,%3,%3,%3]"
+#define OPERANDS : "+v"(sums[V]) : "v"(b), "v"(a), "n"(V)
+#if defined(__GFX10__)
+    if constexpr (HALVES) asm volatile("v_dot2c_f32_f16_dpp %0, %1, %2" FROM_LANE_V OPERANDS);
+    else asm volatile("v_dot4c_i32_i8_dpp %0, %1, %2" FROM_LANE_V OPERANDS);
+#else
+    [[maybe_unused]] int word;
+    if constexpr (HALVES) asm volatile("v_dot2_f32_f16_e64_dpp %0, %1, %2, %0" FROM_LANE_V OPERANDS);
+    else
+        asm volatile("v_mov_b32_dpp %1, %2" FROM_LANE_V "\nv_dot4_i32_iu8 %0, %1, %4, %0 neg_lo:[1,1,0]"
+                     : "+v"(sums[V]), "=&v"(word)
+                     : "v"(b), "n"(V), "v"(a));
+#endif
+#undef OPERANDS
+#undef FROM_LANE_V
+    if constexpr (V < 7) add_words<V + 1>(sums, a, b);
+}
+
+template <class T> DEVICE void add_half_line(TileSums<T>& sums, HalfLine a, HalfLine b) {
+#pragma unroll
+    for (int k = 0; k < 4; k++) add_words<0>(sums[0], a[k], b[k]);
+}
+#endif
 }  // namespace tiles
 
-DEVICE void add_halves(TileSums<float>& sums, const RowTile& a, VectorTile b) {
-    tiles::add_dots(sums, sums, a, b, [](u32 a, u32 b, float sum) { return tiles::dot2(a, b, sum); });
+DEVICE void add_halves(TileSums<float>& sums, RowTile a, VectorTile b) {
+    tiles::add_half_line(sums, a.halves[0], b.halves[0]);
+    tiles::add_half_line(sums, a.halves[1], b.halves[1]);
 }
 
-DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, const RowTile& a, VectorTile b) {
-    tiles::add_dots(low, high, a, b, [](u32 a, u32 b, int sum) { return dot4(a, b, sum); });
-}
-
-DEVICE void add_bytes(TileSums<int>& sums, const RowTile& a, VectorTile b) { add_byte_halves(sums, sums, a, b); }
-
-// Each lane fetches the words that its four sums need.
-DEVICE void mma_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
-    int own_rows = tiles::lane() & ~3, own_columns = tiles::lane() % 4 * 8;
-#pragma unroll
-    for (int word = 0; word < 8; word++) {
-        int half = word / 4, t = word % 4;
-        u32 rows[2] = {shuffle(a.w[2 * half], own_rows + t), shuffle(a.w[2 * half + 1], own_rows + t)};
-        u32 columns[2] = {shuffle(half ? b1 : b0, own_columns + t), shuffle(half ? b1 : b0, own_columns + 4 + t)};
-#pragma unroll
-        for (int i = 0; i < 4; i++) sum[i] = tiles::dot2(rows[i / 2], columns[i % 2], sum[i]);
-    }
-    for (float& one : sum) settle(one);
+DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, RowTile a, VectorTile b) {
+    tiles::add_half_line(low, a.halves[0], b.halves[0]);
+    tiles::add_half_line(high, a.halves[1], b.halves[1]);
 }

@@ -3,13 +3,36 @@
 
 typedef Words4 RowTile, VectorTile;
 
-DEVICE RowTile load_rows(const u8* first, int stride) {
-    return ptx::ldmatrix_x4(first + tiles::lane() % 16 * stride + tiles::lane() / 16 * 16);
+enum { LANE_QUADS = 1 };
+
+DEVICE int lane_in_row() { return lane_id() % 4; }
+DEVICE int tile_row(int r) { return lane_id() / 4 + 8 * r; }
+DEVICE int tile_vector(int v) { return v / 2 * 8 + lane_in_row() * 2 + v % 2; }
+DEVICE int supplied_vector(int i) { return tile_row(i); }
+DEVICE int first_quad() { return lane_in_row(); }
+
+template <class Combine> DEVICE float row_reduce(float value, Combine combine) {
+    value = combine(value, shuffle_xor(value, 1));
+    return combine(value, shuffle_xor(value, 2));
+}
+
+template <bool = false> DEVICE RowTile load_rows(const u8* first, int stride) {
+    return ptx::ldmatrix_x4(first + lane_id() % 16 * stride + lane_id() / 16 * 16);
 }
 
 // Words 0 and 1 hold the first eight vectors, because an instruction wants them in neighbouring registers.
-DEVICE VectorTile load_vectors(const u8* first, int stride) {
-    return ptx::ldmatrix_x4(first + (tiles::lane() % 8 + tiles::lane() / 16 * 8) * stride + tiles::lane() / 8 % 2 * 16);
+template <bool = false> DEVICE VectorTile load_vectors(const u8* first, int stride) {
+    return ptx::ldmatrix_x4(first + (lane_id() % 8 + lane_id() / 16 * 8) * stride + lane_id() / 8 % 2 * 16);
+}
+
+template <class Supply> DEVICE RowTile rows_of(Supply quad) {
+    Quad upper = quad(0, 0), lower = quad(1, 0);
+    return {{upper.low, lower.low, upper.high, lower.high}};
+}
+
+template <class Supply> DEVICE VectorTile vectors_of(Supply quad) {
+    Quad upper = quad(0, 0), lower = quad(1, 0);
+    return {{upper.low, upper.high, lower.low, lower.high}};
 }
 
 DEVICE RowTile as_rows(const TileSums<float>& sums) {
@@ -28,6 +51,20 @@ struct GlobalRows {
     DEVICE RowTile get() const { return tile; }
 };
 
+struct GlobalVectors {
+    VectorTile lanes[32];
+
+    template <class At> DEVICE void put(At at) {
+        auto word = [&](int i, int v) {
+            return pack_halves(at(supplied_vector(i), tile_vector(v)), at(supplied_vector(i), tile_vector(v) + 1));
+        };
+        lanes[lane_id()] = {{word(0, 0), word(0, 2), word(1, 0), word(1, 2)}};
+    }
+
+    DEVICE VectorTile get() const { return lanes[lane_id()]; }
+};
+
+namespace tiles {
 DEVICE void mma_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
 #if PTX_ARCH >= 800
     ptx::mma_m16n8k16_f16(sum, a, b0, b1);
@@ -37,7 +74,6 @@ DEVICE void mma_halves(float (&sum)[4], Words4 a, u32 b0, u32 b1) {
 #endif
 }
 
-namespace tiles {
 // An instruction takes eight vectors, so `product(sum, n)` is called for the first eight and then for the rest.
 template <class T, class Product> DEVICE void by_eights(TileSums<T>& sums, Product product) {
 #pragma unroll
@@ -62,7 +98,7 @@ DEVICE void add_sixteen_bytes(TileSums<int>& sums, RowTile a, VectorTile b, int 
 }  // namespace tiles
 
 DEVICE void add_halves(TileSums<float>& sums, RowTile a, VectorTile b) {
-    tiles::by_eights(sums, [&](float (&sum)[4], int n) { mma_halves(sum, a, b.w[2 * n], b.w[2 * n + 1]); });
+    tiles::by_eights(sums, [&](float (&sum)[4], int n) { tiles::mma_halves(sum, a, b.w[2 * n], b.w[2 * n + 1]); });
 }
 
 DEVICE void add_byte_halves(TileSums<int>& low, TileSums<int>& high, RowTile a, VectorTile b) {

@@ -1,7 +1,9 @@
 //! The kernels as real GPUs get them. One architecture stands for each family; `TEST_ARCHS` names others.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
 const FAMILIES: &str = "sm_75,sm_89,gfx1030,gfx1100,gfx1201";
@@ -14,6 +16,8 @@ fn architectures(prefix: &str) -> Vec<String> {
 
 /// Builds an architecture's kernels, and lists its modules.
 fn modules(arch: &str) -> Vec<PathBuf> {
+    static BUILDING: Mutex<()> = Mutex::new(());
+    let _alone = BUILDING.lock().unwrap_or_else(PoisonError::into_inner);
     let build = strata_sim::repository().join("target/machine-code").join(arch);
     fs::create_dir_all(&build).unwrap();
     strata_sim::build_kernels(&build, &[("ARCHS", arch), ("TEST_KERNELS", "ON")]);
@@ -27,6 +31,25 @@ fn inspect(tool: &str, option: &str, module: &Path) -> String {
     let output = Command::new(tool).arg(option).arg(module).output().expect("scripts/prepare installs LLVM");
     assert!(output.status.success(), "{tool} cannot read {}", module.display());
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// A kernel's figures, by the columns of `scripts/kernel_report.py`.
+type Counts = HashMap<String, u32>;
+
+/// That script's table for an architecture.
+fn report(arch: &str, options: &[&str]) -> Vec<(String, Counts)> {
+    let kernel_dir = modules(arch)[0].ancestors().nth(2).unwrap().to_owned();
+    let script = strata_sim::repository().join("scripts/kernel_report.py");
+    let output = Command::new(script).arg(kernel_dir).args(options).output().expect("Python is installed");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8(output.stdout).unwrap();
+    let rows: Vec<Vec<_>> =
+        text.lines().filter_map(|line| Some(line.strip_prefix("| ")?.split(" | ").collect())).collect();
+    let counts = |row: &[&str]| {
+        rows[0].iter().zip(row).filter_map(|(column, cell)| Some((column.to_string(), cell.parse().ok()?))).collect()
+    };
+    assert!(rows.len() > 2, "no kernel in:\n{text}");
+    rows[2..].iter().map(|row| (row[0].to_owned(), counts(row))).collect()
 }
 
 /// What is wrong with each kernel in a code object's metadata.
@@ -89,10 +112,59 @@ fn kernels_for_amd_have_their_instructions_and_fit_without_spills() {
             if code.contains("v_wmma") != name.contains(".wmma.") {
                 found.push("hip_wmma does not decide whether it uses WMMA".into());
             }
+            if ["attention.", "flash.", "gemm_"].iter().any(|tiled| name.starts_with(tiled))
+                && code.contains("bpermute")
+            {
+                found.push("lanes exchange through the LDS".into());
+            }
             has_wmma |= name.contains(".wmma.");
             problems.extend(found.iter().map(|problem| format!("{arch}/{name}: {problem}")));
         }
         assert_eq!(has_wmma, !arch.starts_with("gfx10"), "{arch}");
     }
     assert!(problems.is_empty(), "{}", problems.join("\n"));
+}
+
+/// Which of the limits in `docs/amd.md` a hot kernel misses.
+fn missed_limits(arch: &str, name: &str, counts: &Counts) -> Vec<&'static str> {
+    let is_one_of = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    let has_tiles = is_one_of(&["attend", "flash", "delta_scan", "score_tiles", "gemm"]);
+    // One WMMA does the work of up to 64 dot instructions.
+    let products = counts["Matrix"] + counts["Dot"] / 64;
+    // Before RDNA 4, a lane needs four words from another to make an operand of its sums, and DeltaNet makes eleven.
+    let exchanges = if name == "delta_scan" && !arch.starts_with("gfx12") { 4 * 11 + 1 } else { products };
+    let limits = [
+        ("no flat load", counts["Flat loads"] == 0),
+        ("two blocks at once", counts["Blocks"] >= 2),
+        ("products in its main loop", !has_tiles || products > 0),
+        ("one lane exchange for each product", !has_tiles || counts["Exchange"] <= exchanges),
+        ("eight loads in flight", !is_one_of(&["project", "ffn", "combine", "gemm"]) || counts["Loads in flight"] >= 8),
+        (
+            "16 dots for each access to the LDS",
+            !has_tiles || counts["Matrix"] > 0 || counts["Dot"] >= 16 * counts["Shared"],
+        ),
+    ];
+    limits.into_iter().filter(|(_, is_kept)| !is_kept).map(|(limit, _)| limit).collect()
+}
+
+#[test]
+fn hot_kernels_for_amd_keep_to_their_counts() {
+    let mut problems = Vec::new();
+    for arch in architectures("gfx") {
+        for (name, counts) in report(&arch, &[]) {
+            let missed = missed_limits(&arch, &name, &counts);
+            problems.extend(missed.iter().map(|limit| format!("{arch}/{name} should have {limit}: {counts:?}")));
+        }
+    }
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
+}
+
+#[test]
+fn two_blocks_of_a_prompt_kernel_fit_on_a_gaming_card() {
+    let kernels = "gemm_(bytes.*|halves|expanded_lean)|flash_[0-9]+|delta_(prepare|scan)|score_tiles";
+    for arch in ["sm_86", "sm_89", "sm_120"].into_iter().flat_map(architectures) {
+        for (name, counts) in report(&arch, &["--kernels", kernels]) {
+            assert!(counts["Blocks"] >= 2, "{arch}/{name}: {counts:?}");
+        }
+    }
 }

@@ -88,8 +88,8 @@ impl Stream {
         self.owned.driver().wait(self.owned.handle, event.0.handle)
     }
 
-    /// Records what `queue` puts on this stream, instead of running it. Another stream forks off by waiting for an
-    /// event recorded here, and must be joined in the same way. `queue` may not allocate, free or synchronise.
+    /// Records what `queue` puts on this stream, instead of running it. `queue` may not allocate, free or synchronise.
+    /// Nor may it use events, as HIP is slow to run a graph that forks.
     pub fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         self.owned.driver().begin_capture(self.owned.handle)?;
         let queued = queue();

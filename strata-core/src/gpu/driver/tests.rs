@@ -77,23 +77,23 @@ impl Bench {
         self.read(&out)
     }
 
-    /// Captures `a += 1`, then `b = a + 10` on a fork beside `c = a + 100`, and runs it twice.
-    fn forked_graph(&self) -> Result<[u32; 3]> {
+    /// Runs a graph of `a = c + 1` and `c = a + 100` twice, and then `b = a + 10` on another stream.
+    fn replayed_graph(&self) -> Result<[u32; 3]> {
         let side = Stream::new(&self.gpu)?;
         let event = Event::new(&self.gpu)?;
         let [a, b, c] = [self.holding(&[0])?, self.holding(&[0])?, self.holding(&[0])?];
         let graph = self.stream.capture(|| {
             self.add(&self.stream, &a, &c, 1)?;
-            self.stream.record(&event)?;
-            side.wait(&event)?;
-            self.add(&side, &b, &a, 10)?;
-            self.add(&self.stream, &c, &a, 100)?;
-            side.record(&event)?;
-            self.stream.wait(&event)
+            self.add(&self.stream, &c, &a, 100)
         })?;
         assert_eq!(self.read(&a)?, [0], "a capture runs nothing");
         self.stream.launch_graph(&graph)?;
         self.stream.launch_graph(&graph)?;
+        self.stream.record(&event)?;
+        side.wait(&event)?;
+        self.add(&side, &b, &a, 10)?;
+        side.record(&event)?;
+        self.stream.wait(&event)?;
         Ok([self.read(&a)?[0], self.read(&b)?[0], self.read(&c)?[0]])
     }
 }
@@ -246,9 +246,9 @@ fn copies_of_any_length_come_back_and_stay_within_vram() {
 }
 
 #[test]
-fn a_graph_replays_its_forks() {
+fn a_graph_runs_again_and_another_stream_follows_it() {
     for bench in Bench::all() {
-        assert_eq!(bench.forked_graph().unwrap(), [102, 112, 202]);
+        assert_eq!(bench.replayed_graph().unwrap(), [102, 112, 202]);
     }
 }
 

@@ -77,6 +77,7 @@ impl Tile {
     pub const NARROW: Self = Self { name: "bytes_narrow", form: Form::Bytes(GEMM_VECTORS / 2) };
     pub const HALVES: Self = Self { name: "halves", form: Form::Halves };
     pub const EXPANDED: Self = Self::expanded("expanded", EXPANDED);
+    const LEAN: Self = Self::expanded("expanded_lean", EXPANDED_LEAN);
     const DEEP: Self = Self::expanded("expanded_deep", EXPANDED_DEEP);
     const LARGE: Self = Self::expanded("expanded_large", EXPANDED_LARGE);
     const SMALL: Self = Self::expanded("expanded_small", EXPANDED_SMALL);
@@ -93,7 +94,7 @@ impl Tile {
         (Self::WARPGROUP_NARROW, 0.0),
         (Self::LARGE, 2.0),
         (Self::DEEP, 0.7),
-        (Self::EXPANDED, 1.0),
+        (Self::LEAN, 1.0),
         (Self::SMALL, 0.0),
     ];
 
@@ -105,7 +106,7 @@ impl Tile {
         Self::EXPANDED,
         Self::DEEP,
         Self::LARGE,
-        Self::expanded("expanded_lean", EXPANDED_LEAN),
+        Self::LEAN,
         Self::expanded("expanded_tall", EXPANDED_TALL),
         Self::expanded("expanded_short", EXPANDED_SHORT),
         Self::SMALL,

@@ -78,16 +78,12 @@ fn fixed_and_dynamic_shared_memory_count_together() {
 fn mistakes_in_captures_are_refused_and_leave_the_stream_usable() {
     needs_simulator!();
     let bench = bench_on(&Simulator::default()).unwrap();
-    let side = Stream::new(&bench.gpu).unwrap();
     let event = Event::new(&bench.gpu).unwrap();
     let memory = bench.holding(&[0]).unwrap();
     assert!(failure(bench.stream.capture(|| bench.stream.synchronize())).contains("hipStreamQuery"));
-    let unjoined = bench.stream.capture(|| {
-        bench.stream.record(&event)?;
-        side.wait(&event)?;
-        side.fill(memory.address(), 1, 4)
-    });
-    assert!(failure(unjoined).contains("(904)"));
+    // So no test of the engine passes with a graph that forks.
+    assert!(failure(bench.stream.capture(|| bench.stream.record(&event))).contains("hipEventRecord"));
+    assert!(failure(bench.stream.capture(|| bench.stream.wait(&event))).contains("hipStreamWaitEvent"));
     assert!(failure(bench.stream.fill(memory.address(), 1, 5)).contains("not in one allocation"));
     assert_eq!(bench.read(&memory).unwrap(), [0]);
 }
@@ -96,7 +92,7 @@ fn mistakes_in_captures_are_refused_and_leave_the_stream_usable() {
 fn any_call_may_fail_without_a_leak() {
     needs_simulator!();
     let simulator = Simulator::default();
-    let work = || bench_on(&simulator)?.forked_graph();
+    let work = || bench_on(&simulator)?.replayed_graph();
     work().unwrap();
     for call in 1..=simulator.get(Knob::Calls) {
         simulator.set(Knob::FailIn, call);
@@ -119,7 +115,7 @@ fn a_hung_gpu_holds_nobody_up_and_is_released_once_it_is_reset() {
         simulator.set(Knob::Hanging, 0);
         simulator.get(Knob::Objects) == 0
     });
-    bench_on(&simulator).unwrap().forked_graph().unwrap();
+    bench_on(&simulator).unwrap().replayed_graph().unwrap();
 }
 
 /// Has the next copy or kernel run only after a wait for it has timed out.
