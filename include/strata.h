@@ -477,7 +477,10 @@ strata_status strata_request_add_message(strata_request *request,
 
 /// Appends a PNG, JPEG, WebP or GIF file to the last message, or starts one from the user if that is neither the user's
 /// nor a tool's. The bytes are copied. The model needs the setting "mmproj".
-strata_status strata_request_add_image(strata_request *request, const uint8_t *bytes, size_t size, strata_error **error);
+strata_status strata_request_add_image(strata_request *request,
+                                       const uint8_t *bytes,
+                                       size_t size,
+                                       strata_error **error);
 
 /// The same for pixels: rows from the top that start `stride` bytes apart, with a byte each of red, green and blue.
 strata_status strata_request_add_pixels(strata_request *request,
