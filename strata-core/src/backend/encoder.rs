@@ -9,7 +9,7 @@
 
 use std::sync::atomic::AtomicBool;
 
-use super::{Declared, Linear, Matrix, Norm, Pairing, Rope};
+use super::{Declared, EncoderShape, Linear, Matrix, Norm, Pairing, Rope};
 use crate::Result;
 use crate::images::Pixels;
 
@@ -39,43 +39,6 @@ pub trait EncoderOps {
 }
 
 pub type EncoderProgram<'a> = &'a dyn Fn(&mut dyn EncoderOps) -> Result<()>;
-
-/// All that a backend's memory for an image follows from.
-#[derive(Debug, Clone, Copy)]
-pub struct EncoderShape {
-    /// The pixels along a patch's side.
-    pub patch: usize,
-    /// Of the residual.
-    pub width: usize,
-    pub heads: usize,
-    /// Of the widest input or output, for each patch.
-    pub widest: usize,
-    /// The most weights in a matrix.
-    pub largest_matrix: usize,
-    /// The values in all vectors.
-    pub vector_values: usize,
-    /// In the largest image.
-    pub most_patches: usize,
-}
-
-impl EncoderShape {
-    /// `weights` are those of a whole encoder.
-    pub fn new(weights: &Declared, patch: usize, width: usize, heads: usize, most_patches: usize) -> Self {
-        Self {
-            patch,
-            width,
-            heads,
-            widest: weights.buffer_widths.iter().copied().max().unwrap_or(0),
-            largest_matrix: weights.matrices.iter().map(|matrix| matrix.count * matrix.columns).max().unwrap_or(0),
-            vector_values: weights.vectors.iter().map(Vec::len).sum(),
-            most_patches,
-        }
-    }
-
-    pub fn head_width(&self) -> usize {
-        self.width / self.heads
-    }
-}
 
 /// One image on its way through an encoder.
 pub struct EncoderPass<'a> {

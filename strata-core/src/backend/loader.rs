@@ -60,7 +60,7 @@ pub struct Declared {
     /// What a GPU has no VRAM for: the networks that it computes as experts, and the ids of the matrices that stay in RAM.
     pub sliced_ffns: Vec<(Ffn, Moe)>,
     pub in_ram: BTreeSet<usize>,
-    pub encoder: Option<super::EncoderShape>,
+    pub encoder: Option<EncoderShape>,
 }
 
 impl Declared {
@@ -99,6 +99,43 @@ impl Declared {
     /// The largest `size` of any expert layer.
     pub fn most(&self, size: impl Fn(&ExpertLayer) -> usize) -> usize {
         self.expert_layers.iter().map(size).max().unwrap_or(0)
+    }
+}
+
+/// All that a backend's memory for an image follows from.
+#[derive(Debug, Clone, Copy)]
+pub struct EncoderShape {
+    /// The pixels along a patch's side.
+    pub patch: usize,
+    /// Of the residual.
+    pub width: usize,
+    pub heads: usize,
+    /// Of the widest input or output, for each patch.
+    pub widest: usize,
+    /// The most weights in a matrix.
+    pub largest_matrix: usize,
+    /// The values in all vectors.
+    pub vector_values: usize,
+    /// In the largest image.
+    pub most_patches: usize,
+}
+
+impl EncoderShape {
+    /// `weights` are those of a whole encoder.
+    pub fn new(weights: &Declared, patch: usize, width: usize, heads: usize, most_patches: usize) -> Self {
+        Self {
+            patch,
+            width,
+            heads,
+            widest: weights.buffer_widths.iter().copied().max().unwrap_or(0),
+            largest_matrix: weights.matrices.iter().map(|matrix| matrix.count * matrix.columns).max().unwrap_or(0),
+            vector_values: weights.vectors.iter().map(Vec::len).sum(),
+            most_patches,
+        }
+    }
+
+    pub fn head_width(&self) -> usize {
+        self.width / self.heads
     }
 }
 
