@@ -24,9 +24,8 @@ const VOCABULARY_COPIES: u64 = 4;
 const HEADROOM: u64 = 512 * MIB;
 /// The shortest that `max_context = auto` gets.
 const LEAST_CONTEXT: usize = 4096;
-/// What `kv_resident` is set to for a context that VRAM cannot hold.
-const MOST_RESIDENT: usize = 32_768;
-const LEAST_RESIDENT: usize = 2048;
+/// What `kv_resident` is set to in turn for a context that VRAM cannot hold.
+const RESIDENT: [usize; 3] = [32_768, 8192, 2048];
 
 /// How far the caches and the requests' memory may shrink.
 struct Floor {
@@ -117,18 +116,21 @@ impl Fitter {
 
     /// Settings that keep more in RAM, for when VRAM is too small with these. The KV cache goes first: it costs time
     /// only in a long conversation, and weights do for every token.
-    pub fn offload(&self, settings: &Settings) -> Option<Settings> {
+    pub fn offload(&self, settings: &Settings, context: usize) -> Option<Settings> {
         let may_move_weights = !settings.dense_in_ram && self.is_default("dense_in_ram");
         let weights_moved = may_move_weights.then(|| Settings { dense_in_ram: true, ..settings.clone() });
-        self.offload_kv(settings).or(weights_moved)
+        self.with_fewer_resident(settings, context).or(weights_moved)
     }
 
-    /// The same for a long context's KV cache alone.
+    /// The same for the KV cache alone, and only for a long context that the user has asked for.
     pub fn offload_kv(&self, settings: &Settings) -> Option<Settings> {
-        let kv_resident = if settings.kv_resident == 0 { MOST_RESIDENT } else { settings.kv_resident / 4 };
-        let is_long = self.wishes.max_context > Some(MOST_RESIDENT);
-        (is_long && self.is_default("kv_resident") && kv_resident >= LEAST_RESIDENT)
-            .then(|| Settings { kv_resident, ..settings.clone() })
+        self.with_fewer_resident(settings, self.wishes.max_context.filter(|&context| context > RESIDENT[0])?)
+    }
+
+    fn with_fewer_resident(&self, settings: &Settings, context: usize) -> Option<Settings> {
+        let resident = if settings.kv_resident == 0 { context } else { settings.kv_resident };
+        let kv_resident = RESIDENT.into_iter().find(|&fewer| fewer < resident)?;
+        self.is_default("kv_resident").then(|| Settings { kv_resident, ..settings.clone() })
     }
 
     fn is_default(&self, key: &str) -> bool {
@@ -243,13 +245,15 @@ mod tests {
     }
 
     #[test]
-    fn a_long_contexts_kv_leaves_vram_before_any_matrix_and_neither_against_the_users_wish() {
+    fn the_kv_cache_leaves_vram_before_any_matrix_and_neither_against_the_users_wish() {
         let steps = |words| {
             let fitter = Fitter { wishes: config(&[], words).resolve().unwrap(), available: u64::MAX };
-            let steps = std::iter::successors(fitter.offload(&fitter.wishes), |settings| fitter.offload(settings));
+            let next = |settings: &Settings| fitter.offload(settings, settings.max_context.unwrap_or(32_768));
+            let steps = std::iter::successors(next(&fitter.wishes), next);
             Vec::from_iter(steps.map(|settings| (settings.kv_resident, settings.dense_in_ram)))
         };
-        assert_eq!(steps(""), [(0, true)]);
+        assert_eq!(steps("max_context=2048"), [(0, true)]);
+        assert_eq!(steps(""), [(8192, false), (2048, false), (2048, true)]);
         assert_eq!(steps("max_context=262144"), [(32_768, false), (8192, false), (2048, false), (2048, true)]);
         assert_eq!(steps("max_context=262144 kv_resident=0 dense_in_ram=false"), []);
     }

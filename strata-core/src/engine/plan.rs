@@ -216,7 +216,7 @@ impl<'a> Planner<'a> {
                     smaller
                 }
                 Err(error) if on_gpu && error.kind() == ErrorKind::OutOfMemory => {
-                    fitter.offload(&settings).ok_or(error)?
+                    fitter.offload(&settings, context).ok_or(error)?
                 }
                 Err(error) => return Err(error),
             };
