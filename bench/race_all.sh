@@ -6,7 +6,7 @@
 # peer-split, in which llama.cpp chooses the layers that stay in RAM.
 # MACHINE is the free VRAM: 12, 24 or all. pc12 and pc24 are gaming PCs, with 6 cores, AVX2 and nothing that sm_90 adds.
 # STREAMS and CONTEXT change what they say, and RACE holds more options for race.py.
-# MMPROJ names the file of make_standin_mmproj.py, and then screenshots are timed too.
+# MMPROJ names the file of make_standin_mmproj.py, and then screenshots are timed instead.
 set -euo pipefail
 if (($# < 4)); then
   sed -n '2,9s/^# //p' "$0" >&2
