@@ -88,7 +88,7 @@ class Guards(unittest.TestCase):
 
 class Life(unittest.TestCase):
     def test_a_waiting_stream_is_kept_alive_a_full_queue_refuses_and_leaving_cancels(self):
-        with Server(max_queue=1, max_context=262_144) as server:
+        with Server(parallel=1, max_queue=1, max_context=262_144) as server:
             with server.send("/v1/completions", ENDLESS):
                 wait_until(lambda: server.metric("requests_active") == 1)
                 with server.send("/v1/completions", ENDLESS | {"stream": True}) as waiting:

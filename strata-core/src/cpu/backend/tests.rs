@@ -72,7 +72,7 @@ impl Rig {
         let pass = Pass {
             stage: Stage::Target,
             rows: &rows,
-            is_chunk: false,
+            is_chunk: rows.len() > MAX_WINDOW,
             is_short_prompt: false,
             outputs: 0..1,
             embeddings: &[],

@@ -9,9 +9,12 @@ use super::{add_filter, cost, failure, methods, size};
 use crate::text::chat::escape::ESCAPE;
 use crate::text::json::{MAX_INDENT, Style};
 
+type ByKeyword = fn(&State, Value, Kwargs) -> Result<Value, Error>;
+type ByPosition = fn(&State, Value, usize, Option<Value>) -> Result<Value, Error>;
+
 pub fn register(environment: &mut Environment) {
     // Jinja takes every argument by position or by keyword.
-    let by_keyword: [(_, &[_], fn(&State, Value, Kwargs) -> _); 4] = [
+    let by_keyword: [(_, &[_], ByKeyword); 4] = [
         ("sort", &["reverse", "case_sensitive", "attribute"], filters::sort),
         ("min", &["case_sensitive", "attribute"], filters::min),
         ("max", &["case_sensitive", "attribute"], filters::max),
@@ -22,7 +25,7 @@ pub fn register(environment: &mut Environment) {
             filter(state, value.clone(), given.into_keywords())
         });
     }
-    let by_position: [(_, &[_], fn(&State, Value, usize, Option<Value>) -> _); 2] =
+    let by_position: [(_, &[_], ByPosition); 2] =
         [("batch", &["linecount", "fill_with"], filters::batch), ("slice", &["slices", "fill_with"], filters::slice)];
     for (name, names, filter) in by_position {
         add_filter(environment, name, names, move |state, value, given| {
