@@ -92,7 +92,9 @@ impl Loaded {
             done += bytes;
             progress(done, total)
         };
-        let mut uploader = Uploader::new(gpu, stream, pool, &mut advance, total as usize)?;
+        // A lone matrix of a few rows is padded to a tile that is larger than its file, and a buffer must hold that.
+        let staged_bytes = declared.matrices.iter().map(super::weights::tile_bytes).fold(total as usize, usize::max);
+        let mut uploader = Uploader::new(gpu, stream, pool, &mut advance, staged_bytes)?;
         layout.weights.load(declared, &mut uploader)?;
         layout.weights.make_coarse_head(context)?;
         let region = DeviceMemory::new(gpu, region_bytes)?;

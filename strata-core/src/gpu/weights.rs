@@ -235,9 +235,13 @@ impl<'a> Uploader<'a> {
     }
 }
 
+pub fn tile_bytes(source: &Rows) -> usize {
+    packed_bytes(source.format, TILE, source.columns)
+}
+
 /// Cuts a matrix into runs of whole tiles of at most `bytes`, or of one tile.
 fn cut(source: Rows, address: Address, bytes: usize) -> impl Iterator<Item = (Rows, Address)> {
-    let tile_bytes = packed_bytes(source.format, TILE, source.columns);
+    let tile_bytes = tile_bytes(&source);
     let rows = (bytes / tile_bytes).max(1) * TILE;
     (0..source.count).step_by(rows).map(move |first| {
         (source.slice(first..source.count.min(first + rows)), address + (first / TILE * tile_bytes) as Address)
