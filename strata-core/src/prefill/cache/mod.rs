@@ -264,7 +264,10 @@ impl Cache {
     pub fn awaits(&self, prompt: Prompt, cached: usize, prefill: &mut Prefill) -> bool {
         let common = prefill.conversation.common_with(prompt.scope, &prompt.tokens[..prompt.reusable]);
         let position = self.chunking.cut_before(common.min(prefill.prompt_tokens() - 1));
-        let awaits = self.most_checkpoints > 0 && position >= prefill.conversation.held.max(cached + WORTH_AWAITING);
+        let held = prefill.conversation.held;
+        // What `prefill` has read meanwhile does not count, or every wait would end just short of its goal.
+        let start = if cached <= held { cached.min(prefill.cached) } else { cached };
+        let awaits = self.most_checkpoints > 0 && position > cached && position >= held.max(start + WORTH_AWAITING);
         if awaits
             && self.recurrent
             && let Err(index) = prefill.marks.binary_search_by(|mark| position.cmp(mark))
