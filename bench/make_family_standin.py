@@ -51,7 +51,7 @@ def signs(bits: np.ndarray, size: float, fmt: Format) -> np.ndarray:
     # In Q6_K these are the codes 16 and -16, which differ in their top bit.
     planes = bits.astype(np.uint8).reshape(-1, 2, 4, 32)
     blocks = np.zeros((len(planes), Q6_K.size), np.uint8)
-    blocks[:, 128:192] = (0x55 + sum(planes[:, :, n] << (2 * n + 1) for n in range(4))).reshape(-1, 64)
+    blocks[:, 128:192] = (0x55 + np.sum([planes[:, :, n] << (2 * n + 1) for n in range(4)], axis=0)).reshape(-1, 64)
     blocks[:, 192:208] = 1
     blocks[:, 208:] = np.array([size / 16], np.float16).view(np.uint8)
     return blocks.reshape(len(bits), -1)
