@@ -32,6 +32,12 @@ fn hosting() {
 }
 
 #[test]
+fn images() {
+    let encoder = repository("fixtures/qwen4exp-tiny/mmproj.gguf");
+    passes(command(build("strata-capi/tests/c/images.c", Linking::Shared, &SANITIZED)).arg(encoder));
+}
+
+#[test]
 fn null_and_out_of_range_arguments() {
     passes_however_linked("arguments.cpp");
 }

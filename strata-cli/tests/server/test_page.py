@@ -217,6 +217,16 @@ class Page(unittest.TestCase):
         self.assertEqual(self.texts(), [[image, image, {"type": "text", "text": "What is this?"}]])
         expect(self.answer).to_contain_text("One two three.")
 
+    def test_a_pasted_image_reaches_the_vision_encoder(self):
+        seeing = self.enterContext(Server(mmproj=TINY.with_name("mmproj.gguf"), max_context=128))
+        page = self.open(seeing)
+        expect(self.button("Attach images")).to_be_visible()
+        page.evaluate(GIVE_FILE, ["paste", "image/png", PIXEL])
+        expect(page.get_by_label("Remove image")).to_have_count(1)
+        self.ask("What is this?")
+        wait_until(lambda: seeing.metric("prompt_tokens_total") > 0)
+        self.assertGreater(seeing.metric("prompt_tokens_total"), 64)
+
     def test_a_key_is_asked_for_once_and_a_full_context_drops_turns(self):
         page = self.open(self.enterContext(Server("--api-key", "secret", model=models["plain"], max_context=96)))
         page.get_by_role("textbox", name="API key").fill("wrong")

@@ -9,7 +9,7 @@ import unittest
 from pathlib import Path
 
 from scripted import write_model
-from support import TINY, require
+from support import REPOSITORY, TINY, require
 
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D, ALT_ENTER = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x1b\r"
 # The editor turns bracketed paste on as it starts to read.
@@ -135,3 +135,15 @@ class Terminal(unittest.TestCase):
     def test_loading_and_reading_show_their_progress(self):
         self.assertIn("Loading", self.start("--set", "prefill=8", "--max-tokens", "1", model=TINY))
         self.assertRegex(self.enter("A question of some length"), r"Reading the prompt \[#+\.+\] \d+%, \d+ of \d+")
+
+    def test_an_image_goes_with_the_next_question(self):
+        image = REPOSITORY / "fixtures/images/plain.png"
+        self.start()
+        self.assertIn("reads only text", self.enter(f"/image {image}"))
+
+        self.start("--set", f"mmproj={TINY.with_name('mmproj.gguf')}", "--max-tokens", "1", model=TINY)
+        self.assertIn("No such file", self.enter("/image none.png"))
+        self.enter(f"/image {image}")
+        self.assertNotIn("error:", self.enter("What is this?") + self.enter("And now?"))
+        first, second = self.questions()
+        self.assertEqual(([part["type"] for part in first], second), (["image_url", "text"], "And now?"))
