@@ -104,10 +104,7 @@ fn either_card_computes_its_experts_while_the_other_is_held_up() {
     let begun = |experts: [usize; 2], stream, pause, time| {
         let (Bench { mut backend, x, y, .. }, moe) = layer.load(&settings);
         let input = choosing(&experts);
-        let before = simulator.get(Knob::Kernels);
-        delay(&simulator, stream, pause);
-        let start = Instant::now();
-        let pass = thread::spawn(move || {
+        let mut run_pass = move || {
             let rows = [0, 1].map(|position| Row { position, ..Row::default() });
             let pass = Pass {
                 stage: Stage::Target,
@@ -120,7 +117,13 @@ fn either_card_computes_its_experts_while_the_other_is_held_up() {
                 cancelled: None,
             };
             backend.run(&pass, &|ops| ops.embed(x).and_then(|()| ops.moe(y, x, &moe))).unwrap();
-        });
+        };
+        // The first pass also uploads a page table.
+        run_pass();
+        let before = simulator.get(Knob::Kernels);
+        delay(&simulator, stream, pause);
+        let start = Instant::now();
+        let pass = thread::spawn(run_pass);
         let mut begun = 0;
         while let (has_ended, count, true) = (pass.is_finished(), simulator.get(Knob::Kernels), start.elapsed() < time)
         {
