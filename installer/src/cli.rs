@@ -306,7 +306,7 @@ fn download(name: &str, draft: Option<&str>, network: &Network) -> Result<()> {
             json!({"event": "done", "model": files::path_text(&files.model)?, "mtp": files.draft, "mmproj": files.encoder}),
         );
     }
-    print_model(files)
+    print_paths([files.model].into_iter().chain(files.draft))
 }
 
 #[cfg(test)]

@@ -279,10 +279,11 @@ fn a_vision_encoder_comes_and_goes_with_its_model() {
     server.add_repository("some/model", &published[..2]);
     machine.run("download some/model").succeeds().says("will not see images");
     server.add_repository("some/model", &published);
-    let files = machine.run("download some/model").succeeds().stdout;
+    let path = machine.run("download some/model").succeeds().stdout;
+    let files = machine.run("locate some/model").succeeds().stdout;
     let fetched = files.lines().nth(1).unwrap();
     assert!(fs::read(fetched).unwrap() == encoder("qwen4exp-tiny"));
-    assert_eq!(machine.run("locate some/model").succeeds().stdout, files);
+    assert_eq!(files, format!("{path}{fetched}\n"), "scripts take what `download` prints for the model's path");
     machine.run("remove --yes some/model").succeeds();
     assert!(fs::read(fetched).is_err());
 }
