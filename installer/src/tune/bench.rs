@@ -178,7 +178,9 @@ fn decode(engine: &Engine, task: &Task) -> Result<Sample> {
     let mut tokens = 0;
     let mut seconds = 0.0;
     for prompt in PROMPTS {
-        let done = engine.submit(&greedy(Input::Text(prompt.into()), task.tokens, task))?.read_all(|event| {
+        let mut prompt = engine.tokenizer().encode(prompt, false);
+        prompt.truncate(engine.plan().context / 2);
+        let done = engine.submit(&greedy(Input::Tokens(prompt), task.tokens, task))?.read_all(|event| {
             if let Event::Text(text) | Event::Reasoning(text) = event {
                 answers += text;
             }
