@@ -103,8 +103,8 @@ template <int Width, int Tiles, int Step> struct Lines {
 #pragma unroll
         for (int i = 0; i < ROWS; i++) {
             float top = largest[i];
-            each_score(scores, i, [&](float score, int) { top = __builtin_fmaxf(top, score); });
-            top = row_reduce(top, [](float a, float b) { return __builtin_fmaxf(a, b); });
+            each_score(scores, i, [&](float score, int) { top = maximum(top, score); });
+            top = row_reduce(top, [](float a, float b) { return maximum(a, b); });
             if (ballot(top > largest[i])) {
                 float fade = fast_exp2((largest[i] - top) * factor);
                 weights[i] *= fade;

@@ -29,6 +29,15 @@ DEVICE int warp_sum(int value) { return ptx::redux_add(value); }
 DEVICE u32 warp_max(u32 value) { return ptx::redux_max(value); }
 #endif
 
+// One instruction, where `greater` takes two.
+DEVICE float maximum(float a, float b) {
+#if defined(__CUDA_ARCH__)
+    return fmaxf(a, b);
+#else
+    return __builtin_fmaxf(a, b);
+#endif
+}
+
 // For a pointer that has been through memory or an integer, after which the compiler no longer knows where it points.
 template <class T> DEVICE T* in_global_memory(T* pointer) {
 #if defined(__CUDA_ARCH__)
