@@ -146,8 +146,8 @@ fn cmake_builds_under_awkward_paths() {
 fn nvrtc_builds_every_module_with_nothing_on_the_path() {
     let Some(toolkit) = provided("TEST_CUDA") else { return };
     let machine = awkward(&toolkit, "CUDA_HOME");
-    build(&machine, "sm_86").succeeds().says("built by NVRTC");
-    assert_elf(&machine, "sm_86");
+    build(&machine, "sm_75").succeeds().says("built by NVRTC");
+    assert_elf(&machine, "sm_75");
 }
 
 #[test]

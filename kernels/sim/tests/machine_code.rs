@@ -6,7 +6,8 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
-const FAMILIES: &str = "sm_75,sm_89,gfx1030,gfx1100,gfx1201";
+/// The installer's test of NVRTC compiles for Turing.
+const FAMILIES: &str = "sm_89,gfx1030,gfx1100,gfx1201";
 const LDS_BYTES: u64 = 64 << 10;
 
 fn architectures(prefix: &str) -> Vec<String> {
