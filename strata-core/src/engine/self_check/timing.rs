@@ -142,20 +142,14 @@ fn time(batch: &Batch, context: usize, settings: &Settings) -> Result<[Duration;
     let chunk_rows = backend.max_rows().min(CHUNK_ROWS).min(context);
     let inputs = conversation(chunk_rows, width, &mut [])?;
     let mut run = |positions: std::ops::Range<usize>, is_chunk| {
-        let rows = Vec::from_iter(positions.map(|position| Row {
-            slot: 0,
-            position,
-            tentative: false,
-            source: 0,
-            lags: Default::default(),
-        }));
+        let rows = Vec::from_iter(positions.map(|position| Row { position, ..Row::default() }));
         let pass = Pass {
             stage: Stage::Target,
             rows: &rows,
             is_chunk,
             is_short_prompt: false,
             outputs: 0..0,
-            embeddings: &inputs[..rows.len() * width].to_vec(),
+            embeddings: &&inputs[..rows.len() * width],
             ngrams: &[],
             cancelled: None,
         };

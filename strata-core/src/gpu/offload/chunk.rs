@@ -193,15 +193,10 @@ impl ExpertOffload {
     ) -> Result<()> {
         for experts in batches {
             self.start_batches(context, pool.as_deref_mut())?;
-            let streamer = &mut self.streamer;
-            let Some(Batch { part, .. }) = streamer.batches.pop_front_if(|batch| batch.layer == layer) else {
+            if self.read_batch(context, layer, |_| queue(experts.clone()))?.is_none() {
                 queue(experts.clone())?;
                 break;
-            };
-            streamer.started -= 1;
-            context.stream.wait(&streamer.filled[part])?;
-            queue(experts.clone())?;
-            context.stream.record(&streamer.emptied[part])?;
+            }
         }
         // What follows may wait for the disk, so the GPU has all its work first.
         context.stream.flush()?;
@@ -235,16 +230,26 @@ impl ExpertOffload {
         }
         loop {
             self.start_batches(context, Some(pool))?;
-            let streamer = &mut self.streamer;
-            let Some(Batch { part, copies, .. }) = streamer.batches.pop_front_if(|batch| batch.layer == layer) else {
-                return context.stream.flush();
-            };
-            streamer.started -= 1;
-            context.stream.wait(&streamer.filled[part])?;
-            copies.iter().try_for_each(|&(expert, place)| take(expert, place))?;
-            context.stream.record(&streamer.emptied[part])?;
-            self.store.counters.routed_over_pcie += (copies.len() * rows) as u64;
+            let take_all = |batch: &Batch| batch.copies.iter().try_for_each(|&(expert, place)| take(expert, place));
+            let Some(batch) = self.read_batch(context, layer, take_all)? else { return context.stream.flush() };
+            self.store.counters.routed_over_pcie += (batch.copies.len() * rows) as u64;
         }
+    }
+
+    /// Has `queue` read a layer's next batch once it has come, and then frees its part of the ring.
+    fn read_batch(
+        &mut self,
+        context: &Context,
+        layer: usize,
+        queue: impl FnOnce(&Batch) -> Result<()>,
+    ) -> Result<Option<Batch>> {
+        let streamer = &mut self.streamer;
+        let Some(batch) = streamer.batches.pop_front_if(|batch| batch.layer == layer) else { return Ok(None) };
+        streamer.started -= 1;
+        context.stream.wait(&streamer.filled[batch.part])?;
+        queue(&batch)?;
+        context.stream.record(&streamer.emptied[batch.part])?;
+        Ok(Some(batch))
     }
 
     fn line_up_misses(&mut self, ring: Ring, layer: usize) {
