@@ -114,7 +114,7 @@ class Life(unittest.TestCase):
         model.write(TINY.read_bytes())
         model.flush()
         with (
-            Server(model=model.name, max_context=262_144) as server,
+            Server(model=model.name, max_context=262_144, parallel=1) as server,
             server.send("/v1/completions", ENDLESS | {"stream": True}) as active,
         ):
             wait_until(lambda: server.metric("requests_active") == 1)
