@@ -91,10 +91,16 @@ function(add_module source variant definition)
     get_filename_component(name "${source}" NAME_WE)
     set(module "${folder}/${name}${variant}.${extension}")
     set(depfile "${CMAKE_BINARY_DIR}/${arch}-${name}${variant}.d")
-    add_custom_command(OUTPUT "${module}"
-        COMMAND "${compiler}" ${flags} ${all_flags} ${definitions} ${definition} -MD -MF "${depfile}" -MT "${module}"
-            "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
-        DEPENDS "${source}" DEPFILE "${depfile}" COMMENT "Compiling ${name}${variant} for ${arch}" VERBATIM)
+    if(PLAIN_MODULES AND NOT variant)
+        set(original "${PLAIN_MODULES}/${name}.${extension}")
+        add_custom_command(OUTPUT "${module}" COMMAND "${CMAKE_COMMAND}" -E copy "${original}" "${module}"
+            DEPENDS "${original}" VERBATIM)
+    else()
+        add_custom_command(OUTPUT "${module}"
+            COMMAND "${compiler}" ${flags} ${all_flags} ${definitions} ${definition} -MD -MF "${depfile}" -MT "${module}"
+                "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
+            DEPENDS "${source}" DEPFILE "${depfile}" COMMENT "Compiling ${name}${variant} for ${arch}" VERBATIM)
+    endif()
     set(modules ${modules} "${module}" PARENT_SCOPE)
 endfunction()
 

@@ -2,13 +2,15 @@
 #
 # SANITIZE       adds AddressSanitizer, whose shared runtime the process must preload
 # PTX_ARCH       runs the branches of this NVIDIA architecture, as in 890, in place of those for matrix units of ARCHS
+# PLAIN_MODULES  another build's folder of modules, from which those without WMMA are copied instead of compiled
 
 option(SANITIZE "Build the simulator with AddressSanitizer" OFF)
 find_program(CLANG NAMES clang-19 clang REQUIRED)
 
 set(common -shared -fPIC -march=x86-64-v3 -fvisibility=hidden -Wall -Wno-pass-failed -fno-crash-diagnostics)
 if(SANITIZE)
-    list(APPEND common -gline-tables-only -fsanitize=address -fsanitize-address-use-after-return=never
+    # These run one short answer, and optimising them would take far longer.
+    list(APPEND common -O0 -gline-tables-only -fsanitize=address -fsanitize-address-use-after-return=never
         -fno-sanitize-link-runtime)
 endif()
 set(simulator_flags ${common} PARENT_SCOPE)
@@ -17,7 +19,7 @@ set(simulator_flags ${common} PARENT_SCOPE)
 macro(choose_simulator arch)
     string(SUBSTRING ${arch} 3 2 generation)
     set(compiler "${CLANG}")
-    set(flags -x c++ ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -O2 -ffp-contract=off
+    set(flags -x c++ -O2 ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -ffp-contract=off
         -fno-math-errno -fno-strict-aliasing -fno-exceptions -fsanitize=alignment -fno-sanitize-recover=alignment -lm)
     if(PTX_ARCH)
         list(APPEND flags -DPTX_ARCH=${PTX_ARCH})

@@ -10,14 +10,13 @@
 mod fuzz;
 mod kernel_faults;
 
-use std::collections::HashSet;
 use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, OnceLock};
 
 pub use fuzz::{damage, fuzz};
 pub use kernel_faults::KernelTrace;
@@ -29,6 +28,8 @@ pub const FORMS: [&str; 5] = ["sm_75", "sm_89", "gfx1030", "gfx1100", "gfx1201"]
 pub const ROCBLAS_VERSION: &str = "5.0.0.simulated";
 
 const DEFAULT_FORM: &str = "sm_89";
+/// AMD's other forms differ from this one only in their modules for WMMA, so they copy the rest.
+const FORM_WITHOUT_WMMA: &str = "gfx1030";
 /// What the runtime, which is AMD's, claims to be in one of NVIDIA's forms.
 const NVIDIA_DISGUISE: &str = "gfx1100";
 const RUNTIME: &str = "libamdhip64.so.7";
@@ -280,31 +281,36 @@ fn claimed_arch(form: &str) -> &str {
 }
 
 /// Brings a form's modules and the runtime up to date, once per process, and returns the build folder.
-fn built(form: &str) -> PathBuf {
-    static FRESH: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
+fn built(form: &str) -> &'static Path {
+    static FOLDERS: [OnceLock<PathBuf>; FORMS.len()] = [const { OnceLock::new() }; FORMS.len()];
+    let index = FORMS.iter().position(|known| *known == form).unwrap_or_else(|| panic!("{form} is none of {FORMS:?}"));
+    FOLDERS[index].get_or_init(|| build_form(form))
+}
 
-    let (root, sanitize) = (repository(), env::var_os("TEST_SANITIZE").is_some());
+fn build_form(form: &str) -> PathBuf {
+    let sanitize = env::var_os("TEST_SANITIZE").is_some();
+    let ptx_arch = form.strip_prefix("sm_").map_or(String::new(), |number| format!("{number}0"));
+    let has_wmma = ptx_arch.is_empty() && form != FORM_WITHOUT_WMMA;
+    let plain_modules =
+        has_wmma.then(|| text(&built(FORM_WITHOUT_WMMA).join(FORM_WITHOUT_WMMA).join(FORM_WITHOUT_WMMA)));
+
     // Forms that shared a folder would have each other rebuilt, under the feet of tests that use them.
-    let build = root.join(if sanitize { "target/simulator-sanitized" } else { "target/simulator" }).join(form);
-    let mut fresh = FRESH.lock().unwrap_or_else(PoisonError::into_inner);
-    if !fresh.contains(form) {
-        fs::create_dir_all(&build).expect("the target folder is writable");
-        let other_processes = File::create(build.join("lock")).expect("the build folder is writable");
-        other_processes.lock().expect("files can be locked");
-        remove_old_devices(&build.join("devices"));
-        let ptx_arch = form.strip_prefix("sm_").map_or(String::new(), |number| format!("{number}0"));
-        let options = [
-            ("SIMULATOR", "ON"),
-            ("TEST_KERNELS", "ON"),
-            ("SANITIZE", &sanitize.to_string()),
-            ("ARCHS", claimed_arch(form)),
-            ("WMMA", &ptx_arch.is_empty().to_string()),
-            ("PTX_ARCH", &ptx_arch),
-            ("KERNEL_DIR", &text(&build.join(form))),
-        ];
-        build_kernels(&build, &options);
-        fresh.insert(form.to_owned());
-    }
+    let build = repository().join(if sanitize { "target/simulator-sanitized" } else { "target/simulator" }).join(form);
+    fs::create_dir_all(&build).expect("the target folder is writable");
+    let other_processes = File::create(build.join("lock")).expect("the build folder is writable");
+    other_processes.lock().expect("files can be locked");
+    remove_old_devices(&build.join("devices"));
+    let options = [
+        ("SIMULATOR", "ON"),
+        ("TEST_KERNELS", "ON"),
+        ("SANITIZE", &sanitize.to_string()),
+        ("ARCHS", claimed_arch(form)),
+        ("WMMA", &has_wmma.to_string()),
+        ("PTX_ARCH", &ptx_arch),
+        ("PLAIN_MODULES", &plain_modules.unwrap_or_default()),
+        ("KERNEL_DIR", &text(&build.join(form))),
+    ];
+    build_kernels(&build, &options);
     build
 }
 
