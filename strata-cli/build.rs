@@ -1,6 +1,6 @@
 //! Lists the chat page's files for `serve/page.rs`. They are served as they are written, so nothing builds them.
 
-use std::path::Path;
+use std::path::{MAIN_SEPARATOR, Path};
 use std::{env, fs, io};
 
 use walkdir::WalkDir;
@@ -19,7 +19,8 @@ fn main() -> io::Result<()> {
             Some("svg") => "image/svg+xml",
             _ => continue,
         };
-        let name = path.strip_prefix(&page).expect("the walk starts there");
+        let name =
+            path.strip_prefix(&page).expect("the walk starts there").display().to_string().replace(MAIN_SEPARATOR, "/");
         entries += &format!("File {{ name: {name:?}, media_type: {media_type:?}, text: include_str!({path:?}) }},\n");
     }
     let folder = env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");

@@ -6,7 +6,7 @@
 #[path = "build/args.rs"]
 mod args;
 
-use std::path::Path;
+use std::path::{MAIN_SEPARATOR, Path};
 use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
@@ -16,7 +16,7 @@ fn main() -> io::Result<()> {
     let root = Path::new("../kernels");
     let mut names = Vec::new();
     for entry in WalkDir::new(root).max_depth(2) {
-        names.push(entry?.relative_path().display().to_string());
+        names.push(entry?.relative_path().display().to_string().replace(MAIN_SEPARATOR, "/"));
     }
     names.retain(|name| !name.starts_with("sim/") && !name.starts_with("tests/"));
     names.retain(|name| [".cu", ".cuh", ".h"].iter().any(|extension| name.ends_with(extension)));

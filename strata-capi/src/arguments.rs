@@ -1,13 +1,14 @@
 //! Checks what comes from C. Each function takes the argument's name, for its error.
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use strata_core::protocol::parse_json;
 use strata_core::{Error, ErrorKind, Result};
+
+use crate::os;
 
 /// Both are far above any context. A count that was negative before its cast is far above them.
 const MAX_TEXT_BYTES: usize = 64 << 20;
@@ -39,8 +40,9 @@ impl Text {
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
 
-    pub fn path(&self) -> Option<&Path> {
-        self.bytes().map(|bytes| Path::new(OsStr::from_bytes(bytes)))
+    pub fn path(&self) -> Result<Option<&Path>> {
+        let not_text = |cause| invalid(format_args!("the argument `path` is not UTF-8: {cause}"));
+        self.bytes().map(os::path).transpose().map_err(not_text)
     }
 
     pub fn optional(&self, name: &str) -> Result<Option<&str>> {

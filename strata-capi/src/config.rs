@@ -83,7 +83,7 @@ pub extern "C" fn strata_config_load(
     config: Option<&mut MaybeUninit<Box<strata_config>>>,
     error: ErrorOut,
 ) -> strata_status {
-    make("config", config, error, || Config::load(path.path()).map(strata_config::new))
+    make("config", config, error, || Config::load(path.path()?).map(strata_config::new))
 }
 
 /// Sets one value, such as "model", "backend" or "max_context", above every other source.

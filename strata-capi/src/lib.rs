@@ -9,6 +9,7 @@
 #![allow(non_camel_case_types, clippy::enum_variant_names, clippy::missing_safety_doc)]
 
 mod arguments;
+mod os;
 
 // The header follows this order.
 

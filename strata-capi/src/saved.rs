@@ -19,7 +19,7 @@ pub extern "C" fn strata_engine_save_conversation(
 ) -> strata_status {
     call(error, || {
         let request = given("request", request)?.finished()?;
-        let saved = given("engine", engine)?.0.save_conversation(&request, given("path", path.path())?);
+        let saved = given("engine", engine)?.0.save_conversation(&request, given("path", path.path()?)?);
         saved.map(|tokens| offer(token_count, tokens))
     })
 }
@@ -35,7 +35,7 @@ pub extern "C" fn strata_engine_restore_conversation(
     error: ErrorOut,
 ) -> strata_status {
     call(error, || {
-        let restored = given("engine", engine)?.0.restore_conversation(given("path", path.path())?);
+        let restored = given("engine", engine)?.0.restore_conversation(given("path", path.path()?)?);
         restored.map(|tokens| offer(token_count, tokens))
     })
 }

@@ -5,17 +5,16 @@
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
 use strata_core::protocol::Submission;
 use strata_core::{Engine, Error, ErrorKind, Event, Request, Response, Result, Stream};
 
 use crate::arguments::given;
 use crate::error::{ErrorOut, call, make, quietly, strata_status};
 use crate::event::strata_event;
+use crate::os::Signal;
 use crate::results::release_display;
 
 /// The events of one request. They wait until they are read, so a slow reader holds up no other request.
@@ -28,8 +27,8 @@ struct Reader {
     response: Response,
     /// The event that C has borrowed.
     current: Option<strata_event>,
-    /// An eventfd that counts wake-ups, once the host has asked for one.
-    signal: Option<Arc<OwnedFd>>,
+    /// Raised for each event, once the host has asked for one.
+    signal: Option<Arc<Signal>>,
 }
 
 impl strata_stream {
@@ -45,22 +44,17 @@ impl strata_stream {
     fn next(&self, reader: &Reader, timeout: Duration) -> Result<Option<Event>> {
         match (self.events.next_within(timeout)?, &reader.signal) {
             (None, Some(signal)) => {
-                // This fails only if the count is 0 already. An event may have come just before, so look again.
-                rustix::io::read(signal, &mut [0; 8]).ok();
+                signal.clear();
+                // An event may have come just before.
                 let late = self.events.next_within(Duration::ZERO);
                 if !matches!(late, Ok(None)) {
-                    raise(signal);
+                    signal.raise();
                 }
                 late
             }
             (event, _) => Ok(event),
         }
     }
-}
-
-fn raise(signal: &OwnedFd) {
-    // This fails only if the count is too high to rise.
-    rustix::io::write(signal, &1_u64.to_ne_bytes()).ok();
 }
 
 /// Waits for the next event, for at most `timeout_ms`; a negative timeout is none, and 0 only looks.
@@ -110,6 +104,7 @@ pub unsafe extern "C" fn strata_stream_collect_json(
 
 /// A descriptor for poll, epoll or any event loop. It is readable whenever an event may be waiting, until
 /// strata_stream_next returns STRATA_TIMEOUT. It belongs to the stream: do not read or close it.
+/// On Windows, `(HANDLE)(intptr_t)descriptor` is an event that is set at those times, for WaitForMultipleObjects.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn strata_stream_descriptor(
     stream: *mut strata_stream,
@@ -121,14 +116,14 @@ pub unsafe extern "C" fn strata_stream_descriptor(
         let stream = given("stream", unsafe { stream.as_ref() })?;
         let mut reader = stream.reader();
         if let Some(signal) = &reader.signal {
-            return Ok(signal.as_raw_fd());
+            return Ok(signal.descriptor());
         }
-        let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let signal = Signal::new()
             .map_err(|cause| Error::new(ErrorKind::Internal, format!("cannot make a descriptor: {cause}")))?;
         let signal = reader.signal.insert(Arc::new(signal));
         let shared = signal.clone();
-        stream.events.set_waker(move || raise(&shared));
-        Ok(signal.as_raw_fd())
+        stream.events.set_waker(move || shared.raise());
+        Ok(signal.descriptor())
     })
 }
 

@@ -1,19 +1,21 @@
 //! The standard streams and input files. Nothing here panics when a pipe is closed.
 
-use std::env;
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
+use std::sync::LazyLock;
 
-use strata_core::files::expand_home;
+use strata_core::files::{expand_home, read_text, read_text_from};
 use strata_core::{Error, ErrorKind, Level, Log, Result};
 
-use crate::invalid;
+use crate::{invalid, os};
 
 const MOST_INPUT_MIB: u64 = 256;
 const BAR_WIDTH: usize = 16;
 const ERASE_LINE: &str = "\r\x1b[K";
+
+/// Whether stderr is a terminal on which a line can be erased.
+static HAS_ESCAPES: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal() && os::enable_escapes());
 
 /// Writes part of a result, at once.
 pub fn print(text: impl Display) -> Result<()> {
@@ -44,7 +46,7 @@ pub fn aside(text: impl Display) {
 
 /// A line on stderr, in place of any progress.
 pub fn note(text: impl Display) {
-    aside(format_args!("{}{text}\n", if io::stderr().is_terminal() { ERASE_LINE } else { "" }));
+    aside(format_args!("{}{text}\n", if *HAS_ESCAPES { ERASE_LINE } else { "" }));
 }
 
 /// A note that should not stand out.
@@ -54,9 +56,7 @@ pub fn remark(text: &str) {
 
 /// Text for stderr, fainter if that shows colours.
 pub fn dim(text: &str) -> String {
-    let wants_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let has_colour =
-        wants_colour && io::stderr().is_terminal() && env::var_os("TERM").is_some_and(|name| name != "dumb");
+    let has_colour = *HAS_ESCAPES && anstyle_query::term_supports_color() && !anstyle_query::no_color();
     if has_colour { format!("\x1b[2m{text}\x1b[22m") } else { text.into() }
 }
 
@@ -71,7 +71,7 @@ pub fn size(bytes: u64) -> String {
 
 /// On a terminal, shows how far some work has come, until it is done.
 pub fn progress(work: &str, done: u64, total: u64, amount: fn(u64) -> String) {
-    if io::stderr().is_terminal() {
+    if *HAS_ESCAPES {
         let status = (done < total).then(|| {
             let bar = "#".repeat((BAR_WIDTH as u64 * done / total) as usize);
             dim(&format!("{work} [{bar:.<BAR_WIDTH$}] {}%, {} of {}", 100 * done / total, amount(done), amount(total)))
@@ -99,15 +99,12 @@ pub fn name(path: &Path) -> String {
 
 /// The text of a file, or of standard input for `-`.
 pub fn read(path: &Path) -> Result<String> {
-    let read_all = |source: &mut dyn Read| io::read_to_string(source.take((MOST_INPUT_MIB << 20) + 1));
-    let text = if path == "-" {
-        read_all(&mut io::stdin())
-    } else {
-        File::open(expand_home(path)).and_then(|mut file| read_all(&mut file))
-    };
-    match text {
-        Ok(text) if text.len() as u64 <= MOST_INPUT_MIB << 20 => Ok(text),
-        Ok(_) => Err(invalid(format!("{} is longer than the limit of {MOST_INPUT_MIB} MiB", name(path)))),
+    let limit = MOST_INPUT_MIB << 20;
+    match if path == "-" { read_text_from(io::stdin(), limit) } else { read_text(&expand_home(path), limit) } {
+        Ok(text) => Ok(text),
+        Err(cause) if cause.kind() == io::ErrorKind::FileTooLarge => {
+            Err(invalid(format!("{} is longer than the limit of {MOST_INPUT_MIB} MiB", name(path))))
+        }
         Err(cause) => Err(Error::new(ErrorKind::File, format!("cannot read {}: {cause}", name(path)))),
     }
 }

@@ -24,7 +24,7 @@ pub struct Form {
 
 impl Form {
     pub fn constraint(&self) -> Result<Option<Constraint>> {
-        let read = |file: &_| console::read(file).map(|text| text.trim_start_matches('\u{feff}').to_owned());
+        let read = |file: &_| console::read(file);
         Ok(Some(match self {
             Self { json_schema: Some(schema), .. } => {
                 let text = if schema.trim_start().starts_with('{') { schema.clone() } else { read(schema.as_ref())? };

@@ -7,6 +7,7 @@ mod console;
 mod constraint;
 mod facts;
 mod model_name;
+mod os;
 mod piped;
 mod run;
 mod sampling;

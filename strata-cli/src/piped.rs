@@ -3,9 +3,7 @@
 //! A shell's pipeline must be waited for, however slow its producer is. But programs such as ssh and CI runners hand
 //! their children a pipe that they never write to or close.
 
-use std::fs;
 use std::io::{self, BufRead, IsTerminal};
-use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,6 +11,7 @@ use std::time::{Duration, Instant};
 use strata_core::Result;
 
 use crate::console;
+use crate::os::{NO_INPUT, is_from_pipeline};
 
 /// How long a pipe that is no shell's may stay silent.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -22,7 +21,7 @@ pub fn read() -> Result<String> {
     if io::stdin().is_terminal() {
         return Ok(String::new());
     }
-    Ok(console::read("-".as_ref())?.trim_start_matches('\u{feff}').to_owned())
+    console::read("-".as_ref())
 }
 
 /// As [`read`], but gives up on an inherited pipe that has said nothing since `start`.
@@ -34,7 +33,9 @@ pub fn read_if_any(start: Instant) -> Result<String> {
         console::note("waiting for standard input");
         return read();
     }
-    console::warn("standard input is open but silent, so the prompt is answered alone; < /dev/null saves the wait");
+    console::warn(&format!(
+        "standard input is open but silent, so the prompt is answered alone; {NO_INPUT} saves the wait"
+    ));
     Ok(String::new())
 }
 
@@ -45,24 +46,4 @@ fn stirs_before(deadline: Instant) -> bool {
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(io::stdin().lock().fill_buf().is_ok()));
     receiver.recv_timeout(deadline.saturating_duration_since(Instant::now()).max(LEAST_WAIT)).is_ok()
-}
-
-/// A shell keeps neither end of a pipeline's pipe, whereas a program that makes one for its child keeps the other.
-fn is_from_pipeline() -> bool {
-    let input = |process: &str| fs::read_link(format!("/proc/{process}/fd/0")).ok();
-    let Some(pipe) = input("self").filter(|link| link.to_string_lossy().starts_with("pipe:")) else { return false };
-    // Wrappers such as `timeout` only pass the pipe on.
-    let mut ancestors = std::iter::successors(parent("self"), |process| parent(process));
-    let maker = ancestors.find(|process| input(process).as_ref() != Some(&pipe));
-    maker.is_some_and(|maker| holds(&maker, &pipe) == Some(false))
-}
-
-fn parent(process: &str) -> Option<String> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
-}
-
-fn holds(process: &str, pipe: &Path) -> Option<bool> {
-    let descriptors = fs::read_dir(format!("/proc/{process}/fd")).ok()?;
-    Some(descriptors.flatten().any(|descriptor| fs::read_link(descriptor.path()).is_ok_and(|link| link == pipe)))
 }

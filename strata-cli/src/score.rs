@@ -1,10 +1,11 @@
 //! `strata score`: what the model thinks of given tokens.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use same_file::Handle;
 use serde_json::json;
 use strata_core::files::{NewFile, check_output, expand_home, follow_links, input_files, is_same_file};
 use strata_core::{Error, ErrorKind, Result, ScoreOptions};
@@ -45,7 +46,7 @@ pub fn score(context: &Context, arguments: &Arguments) -> Result<()> {
 
 fn read_ids(path: &Path) -> Result<Vec<u32>> {
     let text = console::read(path)?;
-    let words = text.split(|c: char| c.is_whitespace() || "[],\u{feff}".contains(c)).filter(|word| !word.is_empty());
+    let words = text.split(|c: char| c.is_whitespace() || "[],".contains(c)).filter(|word| !word.is_empty());
     let ids = words.enumerate().map(|(index, word)| {
         let name = || console::name(path);
         word.parse().map_err(|_| invalid(format!("{}: entry {} is not a token id: {word:.40}", name(), index + 1)))
@@ -66,13 +67,23 @@ fn output_paths(context: &Context, arguments: &Arguments) -> Result<[Option<Path
     }
     for path in paths.iter().flatten() {
         let mut inputs = input_files(&context.config)?;
-        inputs.push(if arguments.ids == Path::new("-") { "/dev/stdin".into() } else { expand_home(&arguments.ids) });
+        inputs.extend((arguments.ids != *"-").then(|| expand_home(&arguments.ids)));
         check_output(path, &inputs)?;
-        if is_same_file(path, "/dev/stdout".as_ref()) {
+        if arguments.ids == *"-" && is_stream(path, Handle::stdin()) {
+            return Err(invalid(format!(
+                "the output {} would overwrite the input, which it is redirected from",
+                path.display()
+            )));
+        }
+        if is_stream(path, Handle::stdout()) {
             return Err(invalid(format!("{} is also the standard output, which takes the scores", path.display())));
         }
     }
     Ok(paths)
+}
+
+fn is_stream(path: &Path, stream: io::Result<Handle>) -> bool {
+    path.is_file() && matches!((Handle::from_path(path), stream), (Ok(file), Ok(stream)) if file == stream)
 }
 
 /// A file appears only once it is whole, so a failure leaves an earlier result alone. A pipe is written as it comes.

@@ -4,15 +4,18 @@
 //! A program that saves logits, a converted model or a tuning table calls [`check_output`] with its [`input_files`], and
 //! then writes through a [`NewFile`].
 
-use std::fs::{self, File, Metadata, Permissions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use same_file::Handle;
+
+pub use crate::config::read_run_config;
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
-use crate::os::link_chain;
-pub use crate::os::{default_prefix, expand_home, read_text};
+pub use crate::input::{read_text, read_text_from};
+use crate::os::{self, link_chain};
+pub use crate::os::{default_prefix, expand_home, lock, replace, try_lock};
 use crate::{Config, Result};
 
 /// What a file is called until it is whole.
@@ -46,21 +49,19 @@ pub fn check_output(output: &Path, inputs: &[PathBuf]) -> Result<()> {
 /// Whether two paths lead to one regular file, or would once it is made. Devices and pipes can be shared.
 pub fn is_same_file(first: &Path, second: &Path) -> bool {
     match (first.metadata(), second.metadata()) {
-        (Ok(first), Ok(second)) => first.is_file() && is_same_inode(&first, &second),
+        (Ok(one), Ok(other)) => {
+            one.is_file() && other.is_file() && same_file::is_same_file(first, second).unwrap_or(false)
+        }
         (Err(_), Err(_)) => follow_links(first) == follow_links(second),
         _ => false,
     }
-}
-
-fn is_same_inode(first: &Metadata, second: &Metadata) -> bool {
-    first.dev() == second.dev() && first.ino() == second.ino()
 }
 
 /// Where a path leads, even if nothing is there yet.
 pub fn follow_links(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let end = link_chain(&path).last().unwrap_or(path);
-    let in_real_folder = || Some(end.parent()?.canonicalize().ok()?.join(end.file_name()?));
+    let in_real_folder = || Some(dunce::canonicalize(end.parent()?).ok()?.join(end.file_name()?));
     in_real_folder().unwrap_or(end)
 }
 
@@ -76,22 +77,20 @@ pub struct NewFile {
 impl NewFile {
     /// Calls `on_wait` and waits if another process is writing the same path.
     pub fn create(path: &Path, on_wait: impl Fn()) -> Result<Self> {
-        Self::create_with_mode(path, 0o666, on_wait)
+        Self::create_with(path, |path| File::options().write(true).create(true).truncate(false).open(path), on_wait)
     }
 
     /// A file that only its owner can open, at any moment.
     pub(crate) fn create_private(path: &Path) -> Result<Self> {
-        let new = Self::create_with_mode(path, 0o600, || ())?;
-        let restricted = new.file.set_permissions(Permissions::from_mode(0o600));
-        restricted.map(|()| new).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+        Self::create_with(path, os::open_private, || ())
     }
 
-    fn create_with_mode(path: &Path, mode: u32, on_wait: impl Fn()) -> Result<Self> {
+    fn create_with(path: &Path, open: Open, on_wait: impl Fn()) -> Result<Self> {
         let name = path.display();
         let is_special = path.metadata().is_ok_and(|present| !present.is_file());
         ensure!(!is_special, File, "{name} is not a regular file; give the path of a file to write");
         let scratch = scratch_path(path);
-        let file = lock_empty(&scratch, mode, on_wait).map_err(|cause| error!(File, "{name}: {cause}"))?;
+        let file = lock_empty(&scratch, open, on_wait).map_err(|cause| error!(File, "{name}: {cause}"))?;
         Ok(Self { path: path.to_owned(), scratch, file })
     }
 
@@ -106,7 +105,7 @@ impl NewFile {
 
     /// Puts the file in its place.
     pub fn publish(self) -> Result<()> {
-        let renamed = self.file.sync_all().and_then(|()| fs::rename(&self.scratch, &self.path));
+        let renamed = self.file.sync_all().and_then(|()| replace(&self.scratch, &self.path));
         renamed.map_err(|cause| error!(File, "{}: {cause}", self.path.display()))
     }
 }
@@ -120,16 +119,18 @@ impl Drop for NewFile {
     }
 }
 
-fn lock_empty(path: &Path, mode: u32, on_wait: impl Fn()) -> io::Result<File> {
+type Open = fn(&Path) -> io::Result<File>;
+
+fn lock_empty(path: &Path, open: Open, on_wait: impl Fn()) -> io::Result<File> {
     loop {
         if path.is_symlink() {
             fs::remove_file(path)?;
         }
-        let file = File::options().write(true).create(true).truncate(false).mode(mode).open(path)?;
+        let file = open(path)?;
         // Some network drives have no locks, and are written to all the same.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+        if let Err(TryLockError::WouldBlock) = try_lock(&file) {
             on_wait();
-            file.lock()?;
+            lock(&file)?;
         }
         // The writer before may have renamed or removed the file that was opened here.
         if is_named(&file, path) {
@@ -139,7 +140,8 @@ fn lock_empty(path: &Path, mode: u32, on_wait: impl Fn()) -> io::Result<File> {
 }
 
 fn is_named(file: &File, path: &Path) -> bool {
-    matches!((file.metadata(), path.symlink_metadata()), (Ok(open), Ok(named)) if is_same_inode(&open, &named))
+    let open = file.try_clone().and_then(Handle::from_file);
+    !path.is_symlink() && matches!((open, Handle::from_path(path)), (Ok(open), Ok(named)) if open == named)
 }
 
 #[cfg(test)]

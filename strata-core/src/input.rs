@@ -1,7 +1,41 @@
-//! Flags as people type them, and JSON as their programs write it.
+//! Text as people save it, flags as they type them, and JSON as their programs write it.
 
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use encoding_rs::UTF_8;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+/// UTF-8, or UTF-16 after a byte order mark, less that mark. What is neither becomes U+FFFD.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(bytes).0
+}
+
+/// All the text of a source: UTF-8, or UTF-16 after a byte order mark. More than `limit` bytes are an error.
+pub fn read_text_from(source: impl Read, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if source.take(limit.saturating_add(1)).read_to_end(&mut bytes)? as u64 > limit {
+        return Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!("it is longer than the limit of {limit} bytes"),
+        ));
+    }
+    match UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into()),
+        (_, encoding, true) => Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("it is not valid {}; save it as UTF-8", encoding.name()),
+        )),
+    }
+}
+
+/// The text of a file, as [`read_text_from`] reads it.
+pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
+    read_text_from(File::open(path)?, limit)
+}
 
 /// A yes or a no, in any of the ways that people write them.
 pub fn parse_flag(text: &str) -> Option<bool> {
@@ -57,7 +91,20 @@ fn standard_json(text: &str) -> String {
 mod tests {
     use serde_json::json;
 
-    use super::parse_json;
+    use super::*;
+
+    #[test]
+    fn text_reads_the_same_as_notepad_and_powershell_save_it() {
+        let text = "modèle = \"模型😀\"\r\n";
+        let marked = format!("\u{feff}{text}");
+        let [little, big] =
+            [u16::to_le_bytes, u16::to_be_bytes].map(|order| Vec::from_iter(marked.encode_utf16().flat_map(order)));
+        for bytes in [text.as_bytes(), marked.as_bytes(), &little, &big] {
+            assert_eq!((&*read_text_from(bytes, 100).unwrap(), &*decode_lossy(bytes)), (text, text));
+        }
+        assert!(read_text_from(&b"mod\xe8le"[..], 100).unwrap_err().to_string().contains("not valid UTF-8"));
+        assert!(read_text_from(&little[..], 10).unwrap_err().to_string().contains("limit of 10 bytes"));
+    }
 
     #[test]
     fn what_javascript_and_python_write_is_read() {

@@ -1,7 +1,7 @@
 //! A chat's turns, from a line editor or from plain lines.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::{env, io, io::IsTerminal};
 
 use rustyline::completion::Completer;
 use rustyline::config::{Behavior, CompletionType};
@@ -11,7 +11,7 @@ use rustyline::{Cmd, Editor, KeyCode, KeyEvent, Modifiers};
 use strata_core::Result;
 
 use super::command;
-use crate::{console, invalid};
+use crate::{console, invalid, os};
 
 const HISTORY_ENTRIES: usize = 1000;
 const QUOTES: &str = "\"\"\"";
@@ -24,7 +24,7 @@ pub enum Input {
 impl Input {
     pub fn terminal(keeps_history: bool) -> Result<Self> {
         let mut editor = Box::new(editor().map_err(|cause| invalid(format!("cannot use the terminal: {cause}")))?);
-        let history = history_path().filter(|_| keeps_history);
+        let history = os::state_folder().map(|folder| folder.join("chat_history")).filter(|_| keeps_history);
         if let Some(path) = history.as_ref().filter(|path| path.exists())
             && let Err(cause) = editor.load_history(path)
         {
@@ -100,11 +100,6 @@ fn editor() -> rustyline::Result<Editor<Commands, FileHistory>> {
     editor.set_helper(Some(Commands));
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
     Ok(editor)
-}
-
-fn history_path() -> Option<PathBuf> {
-    let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("strata/chat_history"))
 }
 
 /// Completes the commands.

@@ -20,6 +20,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use super::Stopping;
+use crate::os;
 
 /// The most that a connection buffers each way, and so the limit on a request's head.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -97,8 +98,6 @@ pub async fn serve_all(listener: TcpListener, routes: Router, limits: Limits, st
 
 async fn serve_one(mut socket: TcpStream, routes: Router, limits: Limits, user: Arc<()>, stopping: Stopping) {
     socket.set_nodelay(true).ok();
-    // The kernel ends a connection whose client has stopped reading, which frees the answer that it holds.
-    SockRef::from(&socket).set_tcp_user_timeout(Some(limits.timeout * LONG_WAIT)).ok();
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(Connection(Arc::downgrade(&user)));
@@ -107,7 +106,9 @@ async fn serve_one(mut socket: TcpStream, routes: Router, limits: Limits, user: 
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(limits.timeout).max_buf_size(BUFFER_BYTES);
     let served = {
-        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut socket), service));
+        // Ending a connection whose client has stopped reading frees the answer that it holds.
+        let socket = os::with_stall_limit(&mut socket, limits.timeout * LONG_WAIT);
+        let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
         tokio::select! {
             served = connection.as_mut() => served,
             () = stopping.clone().wait() => {

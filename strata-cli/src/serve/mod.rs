@@ -30,7 +30,6 @@ use serde_json::json;
 use strata_core::protocol::{Api, ResponseStore};
 use strata_core::{Config, Error, ErrorKind, Result};
 use tokio::net::{TcpListener, lookup_host};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use self::answer::respond;
@@ -38,7 +37,7 @@ use self::connection::Limits;
 use self::guard::Guard;
 use self::log::RequestLog;
 use self::models::Models;
-use crate::{Context, console, invalid};
+use crate::{Context, console, invalid, os};
 
 /// How long clients have to take their last bytes once the server stops.
 const GRACE: Duration = Duration::from_secs(2);
@@ -99,20 +98,16 @@ struct Server {
     stopping: Stopping,
 }
 
-/// Turns true at SIGTERM or SIGINT.
+/// Turns true when the system asks the server to stop.
 #[derive(Clone)]
 struct Stopping(watch::Receiver<bool>);
 
 impl Stopping {
     fn listen() -> Result<Self> {
-        let mut terminate = signal(SignalKind::terminate()).map_err(internal)?;
-        let mut interrupt = signal(SignalKind::interrupt()).map_err(internal)?;
+        let signal = os::stop_signal().map_err(internal)?;
         let (stop, stopping) = watch::channel(false);
         tokio::spawn(async move {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
+            signal.await;
             stop.send_replace(true);
         });
         Ok(Self(stopping))

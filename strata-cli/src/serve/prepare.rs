@@ -20,6 +20,7 @@ use super::guard::Client;
 use super::log::Entry;
 use super::models::Lease;
 use super::{Server, internal, on_own_thread};
+use crate::os::return_freed_memory;
 
 /// Past its first timeout, a body must arrive at this many bytes a second on average.
 const SLOWEST_RATE: f64 = 16_384.0;
@@ -125,15 +126,6 @@ fn reserve(submission: &mut Submission, bytes: usize) -> Result<(), Failure> {
         ErrorKind::InvalidInput => Failure::new(StatusCode::PAYLOAD_TOO_LARGE, error.to_string()),
         _ => error.into(),
     })
-}
-
-/// glibc keeps what a thread has freed for that thread, so in time each would hold as much as its largest request.
-fn return_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and any thread may call it at any time.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 /// A handler is dropped when its client leaves.

@@ -142,6 +142,16 @@ pub struct Counters {
     pub bytes_from_files: u64,
 }
 
+/// How the VRAM that the system grants compares with what a backend has taken. The last is the most pressing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum VramGrant {
+    Fits,
+    /// It would be faster if it took its VRAM anew: less, so that none is paged, or more.
+    Changed,
+    /// Its VRAM is paged, and it cannot do with so little.
+    TooSmall,
+}
+
 /// A device with a model's weights and its conversations' state.
 ///
 /// After an error of the kind [`Device`](crate::ErrorKind::Device) the backend is dead, and every call that can fail
@@ -207,6 +217,10 @@ pub trait Backend: Send {
 
     /// No work is waiting: workers may sleep, and what was learned may be saved.
     fn rest(&mut self) {}
+
+    fn vram_grant(&self) -> VramGrant {
+        VramGrant::Fits
+    }
 
     /// Frees the VRAM that can be filled again without loading. What the slots hold may be lost.
     fn release_vram(&mut self) -> Result<()> {

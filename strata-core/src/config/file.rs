@@ -1,11 +1,13 @@
 //! The run config: where it is found and how its TOML is read.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use toml_edit::{DocumentMut, Item, Value};
 
-use super::{normal_key, original};
+use super::{TABLE, normal_key, original};
 use crate::error::{ensure, error};
+use crate::input::read_text;
 use crate::{Result, os};
 
 const VERSION: &str = "1";
@@ -28,9 +30,28 @@ pub fn find() -> Option<PathBuf> {
     prefixes.into_iter().flatten().map(|prefix| prefix.join("etc/strata.toml")).find(|path| path.is_file())
 }
 
+/// A run config as TOML. A Windows path that was pasted between double quotes gets the escapes that it lacks.
+pub fn read_run_config(path: &Path) -> io::Result<String> {
+    Ok(read_text(path, MOST_BYTES)?.split_inclusive('\n').map(escape_pasted_paths).collect())
+}
+
+fn escape_pasted_paths(line: &str) -> String {
+    let key = line.split_once('=').map(|(key, _)| normal_key(key));
+    let has_paths = TABLE.iter().any(|row| (row.has_paths)() && key.as_deref() == Some(row.key));
+    let is_pasted = |text: &str| match text.as_bytes() {
+        [drive, b':', b'\\', next, ..] => drive.is_ascii_alphabetic() && *next != b'\\',
+        [b'\\', b'\\', next, rest @ ..] => *next != b'\\' && rest.contains(&b'\\') && !text[2..].contains(r"\\"),
+        _ => false,
+    };
+    let parts = line.split('"').enumerate().map(|(index, text)| match has_paths && index % 2 == 1 && is_pasted(text) {
+        true => text.replace('\\', r"\\"),
+        false => text.into(),
+    });
+    Vec::from_iter(parts).join("\"")
+}
+
 pub fn read(path: &Path) -> Result<Entries> {
-    let text =
-        os::read_text(path, MOST_BYTES).map_err(|cause| error!(Config, "cannot read the run config: {cause}"))?;
+    let text = read_run_config(path).map_err(|cause| error!(Config, "cannot read the run config: {cause}"))?;
     let document: DocumentMut = text.parse().map_err(|cause| error!(Config, "{}", format!("{cause}").trim_end()))?;
 
     if let Some(version) = document.get("version") {
@@ -74,7 +95,7 @@ fn migrate(entries: &mut Entries) {
 
 /// A value as it would be typed after `--set key=`.
 fn text_of(key: &str, item: &Item) -> Result<String> {
-    Ok(parts_of(key, item)?.join(":"))
+    Ok(parts_of(key, item)?.join(os::PATH_SEPARATOR))
 }
 
 /// A list's items, or the one value.

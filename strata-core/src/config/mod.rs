@@ -10,6 +10,7 @@ mod syntax;
 mod table;
 
 pub use architecture::Architecture;
+pub use file::read_run_config;
 pub(crate) use syntax::Prefill;
 pub(crate) use table::{BackendChoice, KvChoice, Pooling, Settings, SimdChoice};
 

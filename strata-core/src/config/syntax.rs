@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use derive_more::Display;
 
 use crate::input::parse_flag;
-use crate::os::expand_home;
+use crate::os::{PATH_SEPARATOR, expand_home};
 
 /// How one setting's value is spelled. It displays as what it accepts.
 pub trait Syntax: std::fmt::Display {
@@ -15,6 +15,10 @@ pub trait Syntax: std::fmt::Display {
     /// Reads trimmed text. Relative paths start at `base`.
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value>;
     fn show(&self, value: &Self::Value) -> String;
+
+    fn has_paths(&self) -> bool {
+        false
+    }
 
     /// Completes "expected ...".
     fn expected(&self) -> String {
@@ -63,7 +67,7 @@ impl<S: Syntax> Syntax for Numbers<S> {
     type Value = Vec<S::Value>;
 
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
-        text.trim_matches(['[', ']']).split([',', ':']).map(|part| self.0.parse(part.trim(), base)).collect()
+        text.trim_matches(['[', ']']).split([',', ':', ';']).map(|part| self.0.parse(part.trim(), base)).collect()
     }
 
     fn show(&self, value: &Self::Value) -> String {
@@ -129,6 +133,10 @@ pub struct Location;
 impl Syntax for Location {
     type Value = Option<PathBuf>;
 
+    fn has_paths(&self) -> bool {
+        true
+    }
+
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
         Some((!text.is_empty()).then(|| base.join(expand_home(text.as_ref()))))
     }
@@ -155,7 +163,7 @@ impl Syntax for Text {
     }
 }
 
-/// Files or folders with colons between them, as in `PATH`.
+/// Files or folders as in `PATH`: with colons between them on Linux, and semicolons on Windows.
 #[derive(Display)]
 #[display("a list of {_0}")]
 pub struct Paths(pub &'static str);
@@ -163,12 +171,16 @@ pub struct Paths(pub &'static str);
 impl Syntax for Paths {
     type Value = Vec<PathBuf>;
 
+    fn has_paths(&self) -> bool {
+        true
+    }
+
     fn parse(&self, text: &str, base: &Path) -> Option<Self::Value> {
-        text.split(':').filter(|part| !part.is_empty()).map(|part| Location.parse(part, base)?).collect()
+        text.split(PATH_SEPARATOR).filter(|part| !part.is_empty()).map(|part| Location.parse(part, base)?).collect()
     }
 
     fn show(&self, value: &Self::Value) -> String {
-        value.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(":")
+        value.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(PATH_SEPARATOR)
     }
 }
 

@@ -91,6 +91,7 @@ pub struct Definition {
     pub assign: fn(&mut Settings, &str, &Path) -> Option<()>,
     pub show: fn(&Settings) -> String,
     pub expected: fn() -> String,
+    pub has_paths: fn() -> bool,
 }
 
 macro_rules! settings {
@@ -122,6 +123,7 @@ macro_rules! settings {
             assign: |settings, text, base| $syntax.parse(text, base).map(|value| settings.$key = value),
             show: |settings| $syntax.show(&settings.$key),
             expected: || $syntax.expected(),
+            has_paths: || $syntax.has_paths(),
         }),+];
     };
 }

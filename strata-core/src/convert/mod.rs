@@ -17,7 +17,6 @@ mod survey;
 mod tests;
 mod vocabulary;
 
-use std::num::NonZero;
 use std::path::Path;
 use std::{panic, thread};
 
@@ -33,6 +32,7 @@ pub use self::survey::Survey;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::gguf::{Snapshot, Writer};
+use crate::os;
 use crate::quant::Format;
 
 /// How many values each thread converts between two writes. This bounds the memory in use.
@@ -141,7 +141,7 @@ fn write_tensors(
         total += precision.format(tensor).bytes(tensor.shape.iter().product()) as u64;
     }
 
-    let threads = thread::available_parallelism().map_or(1, NonZero::get);
+    let threads = os::allowed_threads();
     let mut data = writer.create(output)?;
     let mut batch = Vec::new();
     let mut written = 0;

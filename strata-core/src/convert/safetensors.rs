@@ -1,7 +1,7 @@
 //! A checkpoint folder: its JSON files, and where each tensor of its safetensors files lies.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::FileExt;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,8 +13,9 @@ use super::source::Stored;
 use crate::error::{ensure, error};
 use crate::gguf::mistakes::failed_download;
 use crate::gguf::{Rows, Shard, Snapshot};
+use crate::os::At;
 use crate::quant::Format;
-use crate::{Result, os};
+use crate::{Result, input};
 
 const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit.
@@ -23,7 +24,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 pub fn read_text(path: &Path) -> Result<String> {
-    os::read_text(path, MAX_TEXT_BYTES).map_err(|cause| error!(File, "{}: {cause}", path.display()))
+    input::read_text(path, MAX_TEXT_BYTES).map_err(|cause| error!(File, "{}: {cause}", path.display()))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -171,7 +172,7 @@ fn read_header(Snapshot { shard, length, .. }: &Snapshot) -> Result<(u64, Metada
     let read_to = |end: u64| {
         ensure!(end <= *length, File, "cut short: at least {} bytes are missing; download it again", end - length);
         let mut bytes = vec![0; end as usize];
-        shard.file.read_exact_at(&mut bytes, 0).map_err(|cause| error!(File, "{cause}")).map(|()| bytes)
+        At(&shard.file, 0).read_exact(&mut bytes).map_err(|cause| error!(File, "{cause}")).map(|()| bytes)
     };
     let opening = read_to(4096.min(*length))?;
     let header_bytes = opening.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));

@@ -13,8 +13,8 @@ use crate::decode::Sampling;
 use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 use crate::images::Placement;
+use crate::input::read_text;
 use crate::model::Encoder;
-use crate::os::read_text;
 use crate::text::{Cancellation, Chat, Language, Prompt, TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Template, Tokenizer};
 use crate::{Config, Result};
 

@@ -13,6 +13,7 @@ use super::queue::Queue;
 use super::worker::Worker;
 use crate::config::Settings;
 use crate::error::{ensure, error};
+use crate::os;
 use crate::{Log, Result};
 
 /// The least time between two reports of progress, but for the last.
@@ -43,6 +44,8 @@ impl Loading {
         let mut thread = Thread { queue: queue.clone(), cancelled: Arc::default(), handle: None };
         let (cancelled, (tell, news)) = (thread.cancelled.clone(), channel());
         let run = move || {
+            os::stay_loaded();
+            os::forbid_throttling();
             let progress = |done, total| {
                 let is_awaited = tell.send(News::Progress(done, total)).is_ok();
                 ensure!(is_awaited && !cancelled.load(Ordering::Relaxed), Cancelled, "the load was cancelled");

@@ -6,8 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
-use std::num::NonZero;
-use std::os::unix::fs::FileExt;
+use std::io::Write;
 use std::sync::Arc;
 use std::{panic, thread};
 
@@ -17,6 +16,7 @@ use crate::config::Settings;
 use crate::convert::encode;
 use crate::error::{ensure, error};
 use crate::gguf::{Gguf, Rows, Shard, Tensor};
+use crate::os::{self, At, TEMP_VARIABLE};
 use crate::quant::Format;
 
 const EMBEDDINGS: &str = "token_embd.weight";
@@ -86,7 +86,7 @@ impl Adapters {
 
     /// Computes the merged tensors. No bytes count as loaded yet, but `progress` can cancel.
     pub fn merge(&self, threads: Option<usize>, progress: Progress) -> Result<()> {
-        let threads = threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
+        let threads = threads.unwrap_or_else(os::allowed_threads);
         let total = self.merges.iter().map(|merge| merge.merged.bytes() as u64).sum();
         for merge in &self.merges {
             for matrix in 0..merge.matrices {
@@ -227,11 +227,15 @@ impl Merge {
         let merged = self.merged.slice(block);
         let mut bytes = vec![0; merged.bytes()];
         encode(merged.format, &values, &mut bytes);
-        merged.shard.file.write_all_at(&bytes, merged.offset).map_err(unwritable)
+        At(&merged.shard.file, merged.offset).write_all(&bytes).map_err(unwritable)
     }
 }
 
 fn unwritable(cause: std::io::Error) -> crate::Error {
     let folder = std::env::temp_dir();
-    error!(File, "lora: cannot write the merged weights in {}: {cause}; set TMPDIR to another folder", folder.display())
+    error!(
+        File,
+        "lora: cannot write the merged weights in {}: {cause}; set {TEMP_VARIABLE} to another folder",
+        folder.display()
+    )
 }

@@ -1,11 +1,9 @@
 //! The most RAM that an engine takes, and how the settings that the user left alone give way when there is less.
 
-use std::num::NonZero;
-use std::thread;
-
 use crate::backend::{Capacity, Footprint, PAGE};
 use crate::config::{Settings, Source};
 use crate::decode::window_rows;
+use crate::os;
 use crate::prefill::Cache;
 use crate::text::TOKEN_CACHE_BYTES;
 
@@ -61,7 +59,7 @@ impl Need {
     }
 
     pub fn total(&self, settings: &Settings) -> u64 {
-        let threads = settings.threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
+        let threads = settings.threads.unwrap_or_else(os::allowed_threads);
         let tokenizer = VOCABULARY_COPIES * self.key_bytes + TOKEN_CACHE_BYTES as u64;
         let process = PROCESS_BYTES + threads as u64 * THREAD_BYTES + tokenizer;
         let parts = [self.footprint.ram, self.cache_bytes(settings), self.request_bytes(settings), process];

@@ -46,7 +46,7 @@ pub fn read_packed<'a>(
     matrices: impl IntoIterator<Item = (Rows, &'a mut [u8]), IntoIter: Send>,
     advance: impl FnMut(u64) -> Result<()> + Send,
 ) -> Result<()> {
-    read_pieces(pool, matrices, PIECE_BYTES, &[], advance)
+    read_pieces(pool, matrices, Purpose::Load, advance)
 }
 
 /// The reads of experts that RAM lacks. One serves all layers.
@@ -73,17 +73,23 @@ impl FileTier {
             fetched += bytes;
             Ok(())
         };
-        read_pieces(pool, matrices, READ_BYTES, mappings, count).map(|()| self.bytes_read += fetched)
+        read_pieces(pool, matrices, Purpose::Pass(mappings), count).map(|()| self.bytes_read += fetched)
     }
+}
+
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    Load,
+    Pass(&'a [MappedRows]),
 }
 
 fn read_pieces<'a>(
     pool: &mut Pool,
     matrices: impl IntoIterator<Item = (Rows, &'a mut [u8]), IntoIter: Send>,
-    piece_bytes: usize,
-    mappings: &[MappedRows],
+    purpose: Purpose,
     advance: impl FnMut(u64) -> Result<()> + Send,
 ) -> Result<()> {
+    let piece_bytes = if matches!(purpose, Purpose::Load) { PIECE_BYTES } else { READ_BYTES };
     // Pieces are taken in order, so that the disk is read nearly in sequence.
     let pieces = Mutex::new(matrices.into_iter().flat_map(|(source, out)| cut(source, out, piece_bytes)));
     let progress = Mutex::new((advance, Ok(())));
@@ -93,6 +99,8 @@ fn read_pieces<'a>(
             let bytes = source.bytes() as u64;
             // Each row is then a read of its own.
             let source = if source.gap > 0 { source.for_own_thread() } else { source };
+            let unbuffered = matches!(purpose, Purpose::Load).then(|| MappedRows::unbuffered(&source)).flatten();
+            let mappings = if let Purpose::Pass(mappings) = purpose { mappings } else { unbuffered.as_slice() };
             let read = cut(source, out, READ_BYTES).try_for_each(|(source, out)| read_piece(&source, mappings, out));
             let (advance, outcome) = &mut *lock(&progress);
             *outcome = outcome.clone().and(read).and_then(|()| advance(bytes));

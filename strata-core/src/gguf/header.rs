@@ -1,13 +1,14 @@
 //! Reads one file's header, trusting no count or length before checking it.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use super::value::{self, ARRAY, FromValue, STRING, Value};
 use super::{Snapshot, mistakes};
 use crate::error::{ensure, error};
+use crate::os::At;
 use crate::quant::Format;
 use crate::{Error, Result};
 
@@ -76,7 +77,7 @@ impl Header {
         let snapshot = Snapshot::open(path).map_err(unreadable)?;
         let length = snapshot.length;
 
-        let input = BufReader::with_capacity(1 << 16, &snapshot.shard.file);
+        let input = BufReader::with_capacity(1 << 16, At(&snapshot.shard.file, 0));
         let mut reader = Reader { input, length, position: 0, items: 0 };
         reader.preamble()?;
         let tensor_count = reader.count(MAX_TENSORS, "tensors")?;
@@ -108,7 +109,7 @@ fn unreadable(cause: std::io::Error) -> Error {
 }
 
 struct Reader<'a> {
-    input: BufReader<&'a File>,
+    input: BufReader<At<'a>>,
     length: u64,
     position: u64,
     /// The items of all lists so far.

@@ -1,15 +1,14 @@
 //! Where some rows of a tensor lie on disk.
 
 use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Result;
 use crate::error::error;
-use crate::os::{self, Mapping};
+use crate::os::{self, At, Mapping};
 use crate::quant::Format;
 
 /// One open file of a model.
@@ -91,10 +90,10 @@ impl Rows {
         Some(values[((self.offset - offset) / matrix_bytes) as usize])
     }
 
-    /// The same rows for one thread's many small reads. Those through a shared open file all contend for its count.
+    /// The same rows for one thread's many small reads.
     pub fn for_own_thread(&self) -> Self {
         let Shard { path, file } = &*self.shard;
-        let Ok(file) = File::open(format!("/proc/self/fd/{}", file.as_raw_fd())) else { return self.clone() };
+        let Some(file) = os::reopen(file) else { return self.clone() };
         Self { shard: Arc::new(Shard { path: path.clone(), file }), ..self.clone() }
     }
 
@@ -125,19 +124,25 @@ impl Rows {
         assert!(first * self.row_bytes() + out.len() <= self.bytes());
         let Shard { path, file } = &*self.shard;
         let run = if self.is_one_piece() { usize::MAX } else { self.row_bytes() };
-        (out.chunks_mut(run).zip(first..).try_for_each(|(out, row)| file.read_exact_at(out, self.offset_of(row))))
+        (out.chunks_mut(run).zip(first..).try_for_each(|(out, row)| At(file, self.offset_of(row)).read_exact(out)))
             .map_err(|cause| error!(File, "{}: {cause}", path.display()))
     }
 }
 
-/// A part of a tensor, read where the file cache holds it.
+/// A part of a tensor as memory.
 pub struct MappedRows {
     shard: Arc<Shard>,
     mapping: Mapping,
 }
 
 impl MappedRows {
-    /// Maps the rows from `first` to `last`.
+    /// Rows that are read only once, if it is better to keep them out of the file cache.
+    pub fn unbuffered(rows: &Rows) -> Option<Self> {
+        let mapping = rows.is_one_piece().then(|| Mapping::unbuffered(&rows.shard.file, rows.span()))??;
+        Some(Self { shard: rows.shard.clone(), mapping })
+    }
+
+    /// Maps the rows from `first` to `last` where the file cache holds them.
     pub fn new(first: &Rows, last: &Rows) -> Result<Self> {
         let shard = first.shard.clone();
         let mapping = Mapping::new(&shard.file, first.offset..last.span().end)

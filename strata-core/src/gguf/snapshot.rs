@@ -1,9 +1,7 @@
 //! Notices that an open file has been written to. One that is renamed, replaced or deleted keeps its contents.
 
-use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -12,6 +10,7 @@ use std::time::SystemTime;
 use super::Shard;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::os::{At, change_time, open_model};
 
 const SAMPLES: u64 = 32;
 const SAMPLE_BYTES: usize = 256;
@@ -30,19 +29,19 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let shard = Arc::new(Shard { path: path.to_owned(), file: File::open(path)? });
+        let shard = Arc::new(Shard { path: path.to_owned(), file: open_model(path)? });
         let metadata = shard.file.metadata()?;
         Ok(Self {
             length: metadata.len(),
             modified: metadata.modified()?,
-            status_changed: status_changed(&metadata).into(),
+            status_changed: change_time(&metadata).into(),
             samples: hash_samples(&shard, metadata.len())?,
             is_stale: false.into(),
             shard,
         })
     }
 
-    /// Vouches for every read so far, as Linux moves a file's times before its bytes. It costs one `fstat`.
+    /// Vouches for every read so far, as Linux moves a file's times before its bytes, and Windows lets nobody write.
     pub fn check(&self) -> Result<()> {
         let path = self.shard.path.display();
         let matches = self.matches().map_err(|cause| error!(File, "{path}: {cause}"))?;
@@ -61,26 +60,21 @@ impl Snapshot {
             return Ok(false);
         }
         // A rename or a chmod moves only this time, but so does a copy that sets the other one back.
-        if status_changed(&now) != self.status_changed.load(Ordering::Relaxed) {
+        if change_time(&now) != self.status_changed.load(Ordering::Relaxed) {
             if hash_samples(&self.shard, self.length)? != self.samples {
                 return Ok(false);
             }
-            self.status_changed.store(status_changed(&now), Ordering::Relaxed);
+            self.status_changed.store(change_time(&now), Ordering::Relaxed);
         }
         Ok(true)
     }
-}
-
-/// In nanoseconds.
-fn status_changed(metadata: &Metadata) -> i64 {
-    metadata.ctime().wrapping_mul(1_000_000_000).wrapping_add(metadata.ctime_nsec())
 }
 
 fn hash_samples(shard: &Shard, length: u64) -> io::Result<u64> {
     let mut hasher = DefaultHasher::new();
     let mut bytes = [0; SAMPLE_BYTES];
     for sample in 0..SAMPLES {
-        let count = shard.file.read_at(&mut bytes, length / SAMPLES * sample)?;
+        let count = At(&shard.file, length / SAMPLES * sample).read(&mut bytes)?;
         hasher.write(&bytes[..count]);
     }
     Ok(hasher.finish())

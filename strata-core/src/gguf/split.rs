@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::header::Header;
@@ -87,9 +86,12 @@ pub(super) fn gather(given: Header) -> Result<Vec<Header>> {
 /// A shard may be reached through links, and its siblings may lie beside any link on the way.
 fn find_stem(path: &Path, Place { index, count, .. }: Place) -> Result<PathBuf> {
     let suffix = suffix(index, count);
-    let stems: Vec<PathBuf> = link_chain(path)
-        .filter_map(|path| Some(OsStr::from_bytes(path.as_os_str().as_bytes().strip_suffix(suffix.as_bytes())?).into()))
-        .collect();
+    let stem_of = |path: PathBuf| {
+        let stem = path.as_os_str().as_encoded_bytes().strip_suffix(suffix.as_bytes())?;
+        // SAFETY: the cut is just before ASCII text.
+        Some(PathBuf::from(unsafe { OsStr::from_encoded_bytes_unchecked(stem) }))
+    };
+    let stems = Vec::from_iter(link_chain(path).filter_map(stem_of));
     let has_sibling = |stem: &&PathBuf| shard_path(stem.as_os_str(), (index + 1) % count, count).exists();
     stems.iter().find(has_sibling).or(stems.first()).cloned().ok_or_else(|| {
         let path = path.display();

@@ -10,14 +10,18 @@ use super::expert_gpu::ExpertGpu;
 use super::kv_cache::KvCache;
 use super::loaded::Loaded;
 use super::offload::RetainedState;
-use super::plan::Plan;
+use super::plan::{LEAST_CHUNK, Plan};
 use super::pointer::Cursor;
 use super::weights::{DenseWeights, Uploader};
+use crate::backend::VramGrant;
 use crate::backend::*;
 use crate::config::Settings;
 use crate::error::{ensure, error};
 use crate::experts::{Demand, ExpertCompute, RamDemand};
 use crate::{ErrorKind, Log, Result, os};
+
+/// The expert cache is filled anew once Windows grants one part in this many more.
+const GROWTH_WORTH_A_RELOAD: usize = 8;
 
 const _: () =
     assert!(WINDOW == MAX_WINDOW && TENTATIVE == MAX_TENTATIVE && PAGE_POSITIONS == PAGE && BEST_LOGITS == CANDIDATES);
@@ -65,6 +69,7 @@ impl GpuLoader {
             context: self.context,
             cpu: self.cpu,
             fault: FaultLatch::default(),
+            planned_limit: 0,
             failed_passes: 0,
         };
         backend.fill_vram(progress)?;
@@ -106,6 +111,8 @@ pub(super) struct GpuBackend {
     retained: RetainedState,
     vocabulary: usize,
     footprint: Footprint,
+    /// What Windows granted when the VRAM was taken.
+    planned_limit: usize,
     context: Context,
     cpu: Box<dyn ExpertCompute>,
     fault: FaultLatch,
@@ -115,6 +122,7 @@ pub(super) struct GpuBackend {
 
 impl GpuBackend {
     fn fill_vram(&mut self, progress: Progress) -> Result<()> {
+        self.planned_limit = self.context.gpu.vram_budget().map_or(0, |budget| budget.limit);
         let load = || Loaded::new(&self.context, self.cpu.pool(), self.vocabulary, &mut self.retained, progress);
         let loaded = self.fault.guard(load);
         self.pause();
@@ -306,6 +314,22 @@ impl Backend for GpuBackend {
         if let Some(Err(error)) = self.loaded.as_mut().map(|loaded| loaded.offload.save_profile(&self.context.settings))
         {
             self.context.log.warn(error);
+        }
+    }
+
+    fn vram_grant(&self) -> VramGrant {
+        let Self { context, planned_limit, .. } = self;
+        let (Some(loaded), Some(budget)) = (&self.loaded, context.gpu.vram_budget()) else { return VramGrant::Fits };
+        let own = self.footprint.vram as usize + loaded.slots.allocated_bytes();
+        let is_paged = budget.used > budget.limit && budget.limit < *planned_limit;
+        let could_hold_more = !loaded.offload.holds_all() && context.settings.expert_cache.is_none();
+        if budget.used.saturating_sub(own) + Plan::fewest_bytes(context, self.vocabulary, LEAST_CHUNK) > budget.limit {
+            if is_paged { VramGrant::TooSmall } else { VramGrant::Fits }
+        } else if is_paged || (could_hold_more && budget.limit > planned_limit + planned_limit / GROWTH_WORTH_A_RELOAD)
+        {
+            VramGrant::Changed
+        } else {
+            VramGrant::Fits
         }
     }
 

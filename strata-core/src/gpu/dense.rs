@@ -4,7 +4,6 @@
 //! uses, and the expert store shares them among VRAM, PCIe and the CPU. If that is not enough, `dense_in_ram` lets
 //! other matrices stay in pinned RAM, where the kernels read them.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use super::Context;
@@ -14,6 +13,7 @@ use crate::Result;
 use crate::backend::{Declare, Declared, ExpertRows, Ffn, Moe, Router, Scoring, packed_size};
 use crate::error::error;
 use crate::gguf::{Rows, Shard};
+use crate::os;
 use crate::quant::Format;
 use crate::quant::arithmetic::span;
 
@@ -73,9 +73,11 @@ impl Context {
 impl Declared {
     /// The network of a draft head comes last and stays whole, as it runs several times for each window.
     pub(super) fn slice_ffns(&mut self) -> Result<()> {
-        let path = "/dev/zero";
-        let file = File::open(path).map_err(|cause| error!(File, "{path}: {cause}"))?;
-        let zeros = Arc::new(Shard { path: path.into(), file });
+        let widest = self.ffns.iter().map(|ffn| ffn.gate.columns).max().unwrap_or(0);
+        let file = os::memory_file()
+            .and_then(|file| file.set_len(Format::Q8_0.bytes(MAX_USED * widest) as u64).map(|()| file));
+        let file = file.map_err(|cause| error!(Internal, "cannot make a file in memory: {cause}"))?;
+        let zeros = Arc::new(Shard { path: "zeros".into(), file });
         for index in 0..self.ffns.len().saturating_sub(self.draft_head.is_some().into()) {
             let ffn = self.ffns[index];
             let moe = self.declare_slices(&ffn, &zeros);

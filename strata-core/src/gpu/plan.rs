@@ -129,10 +129,14 @@ fn least_bytes(context: &Context, vocabulary: usize, rows: usize) -> usize {
 }
 
 impl Plan {
+    /// The VRAM that must be free for chunks of up to `rows` rows.
+    pub fn fewest_bytes(context: &Context, vocabulary: usize, rows: usize) -> usize {
+        least_bytes(context, vocabulary, rows) + (context.settings.vram_reserve_mib << 20)
+    }
+
     /// How much more VRAM would have to be free for chunks of up to `rows` rows.
     pub fn missing_bytes(context: &Context, vocabulary: usize, rows: usize) -> Result<usize> {
-        let needed = least_bytes(context, vocabulary, rows) + (context.settings.vram_reserve_mib << 20);
-        Ok(needed.saturating_sub(context.gpu.free_bytes()?))
+        Ok(Self::fewest_bytes(context, vocabulary, rows).saturating_sub(context.gpu.free_bytes()?))
     }
 
     /// Divides what is free now, less `vram_reserve_mib`. What has been `learned` goes before any saved profile.

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::backend::{GpuBackend, GpuLoader};
 use crate::Result;
+use crate::backend::VramGrant;
 use crate::backend::*;
 use crate::error::error;
 use crate::experts::divide_ram;
@@ -271,6 +272,10 @@ impl Backend for Split {
 
     fn rest(&mut self) {
         self.backends().for_each(|backend| backend.rest());
+    }
+
+    fn vram_grant(&self) -> VramGrant {
+        self.cards.iter().map(|card| card.backend.vram_grant()).fold(VramGrant::Fits, Ord::max)
     }
 
     fn release_vram(&mut self) -> Result<()> {

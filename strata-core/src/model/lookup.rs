@@ -1,13 +1,13 @@
 //! Embedding tables. They stay in the file, as a token needs a few rows of gigabytes.
 
 use std::cell::Cell;
-use std::num::NonZero;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::backend::Embeddings;
 use crate::error::ensure;
 use crate::gguf::Rows;
+use crate::os;
 use crate::{Result, quant};
 
 /// With fewer values than this for each, threads cost more than they save.
@@ -79,7 +79,7 @@ fn share_out(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Res
     if useful_threads < 2 {
         return read(rows, scale, indices, out);
     }
-    let share = indices.len().div_ceil(useful_threads.min(thread::available_parallelism().map_or(1, NonZero::get)));
+    let share = indices.len().div_ceil(useful_threads.min(os::allowed_threads()));
     thread::scope(|scope| {
         let parts = indices.chunks(share).zip(out.chunks_mut(share * rows.columns));
         let read = |indices, out| read(&rows.for_own_thread(), scale, indices, out);

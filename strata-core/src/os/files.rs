@@ -1,40 +1,40 @@
-//! Reading files: as text of bounded length, or without waiting for the disk, through the file cache.
+//! Reading and writing at any place in a file, from any number of threads.
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::num::NonZero;
+use std::io::{self, Read, Write};
 use std::ops::Range;
-use std::path::Path;
 
-use memmap2::{Advice, Mmap, MmapOptions};
-use rustix::fs::{self, fadvise};
+use memmap2::{Mmap, MmapOptions};
 
-/// The system cuts a hint down to the disk's read-ahead size, which is seldom less than this.
-const HINT_BYTES: u64 = 128 << 10;
+use super::system;
 
-/// Text as an editor saved it, less its byte order mark. A file of more than `limit` bytes is an error.
-pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if File::open(path)?.take(limit.saturating_add(1)).read_to_end(&mut bytes)? as u64 > limit {
-        return Err(io::Error::other(format!("it is longer than the limit of {limit} bytes")));
-    }
-    Ok(str::from_utf8(&bytes).map_err(io::Error::other)?.trim_start_matches('\u{feff}').to_owned())
-}
+/// A file from an offset on. It leaves the file's own position undefined.
+pub struct At<'a>(pub &'a File, pub u64);
 
-/// Starts reading a range into the file cache. A hint that is refused only makes us slower.
-pub fn will_read(file: &File, range: Range<u64>) {
-    for start in range.clone().step_by(HINT_BYTES as usize) {
-        let _ = fadvise(file, start, NonZero::new(HINT_BYTES.min(range.end - start)), fs::Advice::WillNeed);
+impl Read for At<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        system::read_at(self.0, bytes, self.1).inspect(|&count| self.1 += count as u64)
     }
 }
 
-/// A range of a file, read where the file cache holds it. The file must not shrink meanwhile.
+impl Write for At<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        system::write_at(self.0, bytes, self.1).inspect(|&count| self.1 += count as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A range of a file as memory. The file must not shrink meanwhile.
 pub struct Mapping {
     range: Range<u64>,
     bytes: Mmap,
 }
 
 impl Mapping {
+    /// Read where the file cache holds it.
     pub fn new(file: &File, range: Range<u64>) -> io::Result<Self> {
         // SAFETY: nobody writes a model that is in use.
         let bytes =
@@ -42,29 +42,16 @@ impl Mapping {
         Ok(Self { range, bytes })
     }
 
+    /// A copy that has come straight from the disk, if the file is better read past the file cache.
+    pub fn unbuffered(file: &File, range: Range<u64>) -> Option<Self> {
+        let (start, bytes) = system::read_unbuffered(file, range.clone())?;
+        Some(Self { range: start..range.end, bytes })
+    }
+
     /// A part of the file, once it is in RAM. `None` outside the range, and where touching it might raise a signal.
     pub fn get(&self, part: Range<u64>) -> Option<&[u8]> {
         let start = part.start.checked_sub(self.range.start).filter(|_| part.end <= self.range.end)? as usize;
         let end = (part.end - self.range.start) as usize;
-        self.bytes.advise_range(Advice::PopulateRead, start, end - start).ok()?;
-        Some(&self.bytes[start..end])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use super::*;
-
-    #[test]
-    fn a_mapping_shows_the_file_but_not_what_it_has_lost() {
-        let bytes = Vec::from_iter((0..20_000).map(|at| (at % 251) as u8));
-        let mut file = tempfile::tempfile().unwrap();
-        file.write_all(&bytes).unwrap();
-        let mapping = Mapping::new(&file, 5000..19_000).unwrap();
-        assert_eq!(mapping.get(9000..19_000), Some(&bytes[9000..19_000]));
-        file.set_len(10_000).unwrap();
-        assert_eq!(mapping.get(9000..19_000), None);
+        system::populate(&self.bytes, start..end).then(|| &self.bytes[start..end])
     }
 }

@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, iter};
 
-use procfs_core::FromBufRead;
-use procfs_core::process::{MMapPath, MemoryMaps};
+use super::system;
 
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
@@ -22,30 +21,7 @@ pub fn expand_home(path: &Path) -> PathBuf {
     }
 }
 
-/// Where `strata-setup` installs unless it is given a prefix. `None` if the user has no home folder.
-pub fn default_prefix() -> Option<PathBuf> {
-    Some(env::home_dir()?.join(".local/share/strata"))
-}
-
 /// The folder above the one that holds the running library, or the program that it is linked into.
-///
-/// The kernel is asked, because `dladdr` repeats a name as it was given: relative, a link, or a bare command.
 pub fn installed_prefix() -> Option<PathBuf> {
-    let code = installed_prefix as fn() -> Option<PathBuf> as usize as u64;
-    // The host may have mapped files whose names are not UTF-8.
-    let maps = fs::read("/proc/self/maps").ok()?;
-    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes()).ok()?;
-    let own = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&code))?;
-    let MMapPath::Path(module) = own.pathname else { return None };
-    Some(module.parent()?.parent()?.to_owned())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_prefix_is_two_levels_above_the_running_code() {
-        assert_eq!(installed_prefix().as_deref(), env::current_exe().unwrap().ancestors().nth(2));
-    }
+    Some(system::own_path()?.parent()?.parent()?.to_owned())
 }

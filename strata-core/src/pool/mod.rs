@@ -78,7 +78,7 @@ impl Pool {
     /// A pool of `threads`, counting the caller's; by default one for each physical core that the process may use.
     pub fn new(threads: Option<usize>) -> Result<Self> {
         let mut cores = os::physical_cores();
-        let allowed = thread::available_parallelism().map_or(1, usize::from);
+        let allowed = os::allowed_threads();
         let threads = threads.unwrap_or(cores.len().min(allowed)).max(1);
         // With cores to spare, the scheduler knows better than we do which are free.
         if threads != cores.len() {
@@ -99,6 +99,7 @@ impl Pool {
             let shared = pool.shared.clone();
             let core = cores.get(index).cloned();
             let worker = thread::Builder::new().name(format!("strata-cpu-{index}")).spawn(move || {
+                os::forbid_throttling();
                 core.inspect(os::Core::pin_this_thread);
                 shared.serve(index);
             });

@@ -37,7 +37,7 @@ pub fn parse_json(what: &str, text: &[u8]) -> Result<Value> {
         "{what} has {values} commas and opening brackets, more than the limit of {MAX_JSON_VALUES}"
     );
     // A client that shortens text by bytes may cut a character in two, and then sends that with every later turn.
-    input::parse_json(String::from_utf8_lossy(text).trim_start_matches('\u{feff}'))
+    input::parse_json(&input::decode_lossy(text))
         .map_err(|cause| error!(InvalidInput, "{what} is not valid JSON: {cause}"))
 }
 

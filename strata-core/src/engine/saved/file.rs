@@ -6,8 +6,8 @@
 //! from another file or place does not pass.
 
 use std::fs::File;
+use std::io::Read;
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
@@ -18,6 +18,7 @@ use crate::backend::{Backend, PAGE};
 use crate::error::{ensure, error};
 use crate::files::NewFile;
 use crate::model::is_image_token;
+use crate::os::At;
 use crate::prefill::{Archive, Cache, Export, Prefix};
 use crate::{Error, Result};
 
@@ -101,7 +102,7 @@ impl SavedFile {
         ensure!(path.metadata().map_err(unreadable)?.is_file(), File, "this is not a regular file");
         let file = File::open(path).map_err(unreadable)?;
         let mut preamble = [0; PREAMBLE_BYTES];
-        let is_ours = file.read_exact_at(&mut preamble, 0).is_ok() && preamble.starts_with(&MAGIC);
+        let is_ours = At(&file, 0).read_exact(&mut preamble).is_ok() && preamble.starts_with(&MAGIC);
         ensure!(is_ours, File, "this is not a saved conversation");
         let [version, header_bytes] = bytemuck::pod_read_unaligned::<[u32; 2]>(&preamble[MAGIC.len()..]);
         ensure!(version == VERSION, File, "the file has version {version}, but this Strata reads only {VERSION}");
@@ -161,7 +162,7 @@ impl SavedFile {
 /// A block and its CRC.
 fn read_block(file: &File, seed: u32, (offset, length): (u64, usize)) -> Result<(Vec<u8>, u32)> {
     let mut bytes = vec![0; length + CRC_BYTES];
-    file.read_exact_at(&mut bytes, offset).map_err(unreadable)?;
+    At(file, offset).read_exact(&mut bytes).map_err(unreadable)?;
     let stored = bytes.split_off(length);
     let crc = checksum(seed, offset, &bytes);
     if stored == crc.to_le_bytes() { Ok((bytes, crc)) } else { Err(damaged()) }

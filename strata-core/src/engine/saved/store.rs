@@ -2,9 +2,8 @@
 //!
 //! Several models and processes may share it. Each restores only its own files, but all count against its limit.
 
-use std::fs::{self, DirBuilder, File, Metadata};
+use std::fs::{self, File, Metadata};
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -14,7 +13,7 @@ use crate::backend::Backend;
 use crate::error::error;
 use crate::files::scratch_path;
 use crate::prefill::{Archive, Cache, Export, Prefix, Prompt};
-use crate::{ErrorKind, Log, Result};
+use crate::{ErrorKind, Log, Result, os};
 
 const EXTENSION: &str = "strata-kv";
 /// Fewer tokens are not worth a file, or the reading of one.
@@ -50,7 +49,7 @@ pub struct Store {
 
 impl Store {
     pub fn open(folder: &Path, limit: u64, identity: Identity, bounds: Bounds, log: Log) -> Result<Self> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        let made = os::create_private_folder(folder);
         made.map_err(|cause| error!(Config, "conversation_dir: {}: {cause}", folder.display()))?;
         let mut store = Self { folder: folder.into(), limit, identity, bounds, entries: Vec::new(), log };
         store.make_room(0);
@@ -83,7 +82,7 @@ impl Store {
             match restored {
                 Ok(_) => {
                     // The time only orders the files for eviction.
-                    File::open(path).and_then(|file| file.set_modified(SystemTime::now())).ok();
+                    File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now())).ok();
                     return Ok(());
                 }
                 Err(cause) if cause.kind() == ErrorKind::File => {
@@ -143,7 +142,8 @@ impl Store {
     /// Removes what killed writers left, and the least recently used files until so many more bytes fit.
     fn make_room(&mut self, bytes: u64) {
         let mut files = self.files();
-        let is_abandoned = |path: &Path| !is_whole(path) && File::open(path).is_ok_and(|file| file.try_lock().is_ok());
+        let is_abandoned =
+            |path: &Path| !is_whole(path) && File::open(path).is_ok_and(|file| os::try_lock(&file).is_ok());
         files.retain(|(path, _)| !(is_abandoned(path) && fs::remove_file(path).is_ok()));
         files.sort_by_key(|(_, file)| file.modified().ok());
         let mut total = bytes + files.iter().map(|(_, file)| file.len()).sum::<u64>();
@@ -157,7 +157,6 @@ impl Store {
 
     /// This user's saved conversations, and those being written. Nothing else in the folder is read or removed.
     fn files(&self) -> Vec<(PathBuf, Metadata)> {
-        let user = rustix::process::geteuid().as_raw();
         let is_scratch = |path: &Path| {
             let whole = path.with_extension("");
             is_whole(&whole) && scratch_path(&whole) == path
@@ -165,7 +164,7 @@ impl Store {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let files = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
         files
-            .filter(|(path, file)| file.is_file() && file.uid() == user && (is_whole(path) || is_scratch(path)))
+            .filter(|(path, file)| file.is_file() && (is_whole(path) || is_scratch(path)) && os::is_own(path))
             .collect()
     }
 }

@@ -1,15 +1,13 @@
 //! Made-up weights, in a file that exists only in memory. The same calls give the same weights.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
-
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::operation::format;
 use crate::backend::Matrix;
 use crate::error::error;
 use crate::gguf::{Rows, Shard};
+use crate::os::{At, memory_file};
 use crate::quant::{Format, random_blocks, random_values};
 use crate::{Error, Result};
 
@@ -26,7 +24,7 @@ pub struct WeightFile {
 
 impl WeightFile {
     pub fn new() -> Result<Self> {
-        let file = File::from(memfd_create("strata-check", MemfdFlags::CLOEXEC).map_err(|cause| failed(cause.into()))?);
+        let file = memory_file().map_err(failed)?;
         Ok(Self { shard: Arc::new(Shard { path: "the self-check's weights".into(), file }), length: 0, seed: 0 })
     }
 
@@ -46,8 +44,9 @@ impl WeightFile {
     /// A matrix of these blocks, repeated as often as it takes.
     pub fn append(&mut self, format: Format, count: usize, columns: usize, blocks: &[u8]) -> Result<Rows> {
         let bytes = format.bytes(count * columns);
+        let mut end = At(&self.shard.file, self.length);
         for first in (0..bytes).step_by(blocks.len()) {
-            (&self.shard.file).write_all(&blocks[..blocks.len().min(bytes - first)]).map_err(failed)?;
+            end.write_all(&blocks[..blocks.len().min(bytes - first)]).map_err(failed)?;
         }
         let offset = self.length;
         self.length += bytes as u64;

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::{Worker, first_output};
 use crate::Result;
+use crate::backend::VramGrant;
 use crate::backend::pool_is_full;
 use crate::decode::Sequence;
 use crate::engine::answer::Answer;
@@ -62,6 +63,7 @@ impl Worker {
     fn admit(&mut self, job: &mut Job) -> Result<Admission> {
         let started = Instant::now();
         self.model.check_files()?;
+        self.follow_vram_grant()?;
         self.set_vram_released(false)?;
         if let Task::Restore(transfer) = &job.task
             && job.prompt.is_empty()
@@ -108,6 +110,24 @@ impl Worker {
             Task::Score(_) | Task::Embed(_) => {}
         }
         Ok(Admission::Begun(Box::new(prefill)))
+    }
+
+    /// Between requests, gives the VRAM back if the system now grants another amount. It is then taken anew.
+    fn follow_vram_grant(&mut self) -> Result<()> {
+        if !self.is_empty() {
+            return Ok(());
+        }
+        match self.model.backend().vram_grant() {
+            VramGrant::Fits => {}
+            VramGrant::Changed => {
+                self.log.info("Windows has changed this program's share of VRAM, so the expert cache is filled anew");
+                self.set_vram_released(true)?;
+            }
+            VramGrant::TooSmall => {
+                self.log.warn("other programs have taken VRAM that the model needs, so Windows pages it, which is slow")
+            }
+        }
+        Ok(())
     }
 
     /// Takes the memory for every answer's next window, and suspends the latest answers if there is too little.

@@ -8,8 +8,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Address, Device, Driver, Handle, Kind};
+use crate::Result;
 use crate::error::{ensure, error};
-use crate::{Result, os};
+use crate::os::{self, Adapter, Budget, Segment};
 
 /// A wait polls for this long, which covers a decode window, and then sleeps between polls.
 const EAGER: Duration = Duration::from_millis(20);
@@ -20,6 +21,8 @@ const LONGEST_GAP: Duration = Duration::from_millis(100);
 const HUNG_NAP: Duration = Duration::from_millis(50);
 /// The RAM that an APU leaves to the rest of the engine.
 const HOST_SHARE: u64 = 6 << 30;
+/// One part in this many of Windows's budget for pinned memory is left to the driver's own buffers.
+const PINNING_SPARE: usize = 32;
 
 /// An open GPU. It closes when the last clone, and the last object made on it, is gone.
 #[derive(Clone)]
@@ -27,6 +30,7 @@ pub struct Gpu(Arc<Shared>);
 
 struct Shared {
     driver: Arc<Driver>,
+    adapter: Option<Adapter>,
     timeout: Duration,
     hung: AtomicBool,
     /// Every stream that has not been released.
@@ -44,6 +48,7 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Gpu {
     pub(super) fn new(driver: Driver, timeout: Duration) -> Self {
         Self(Arc::new(Shared {
+            adapter: Adapter::open(driver.device.luid),
             driver: Arc::new(driver),
             timeout,
             hung: AtomicBool::new(false),
@@ -61,7 +66,23 @@ impl Gpu {
         // An APU's driver counts what it may map, whether or not other programs have that RAM.
         let ram = self.device().integrated.then(os::available_memory).flatten();
         let share = ram.map_or(usize::MAX, |ram| (ram - HOST_SHARE.min(ram / 4)) as usize);
-        Ok(self.0.driver.free_bytes()?.min(share))
+        let budgeted = self.vram_budget().map_or(usize::MAX, Budget::left);
+        Ok(self.0.driver.free_bytes()?.min(share).min(budgeted))
+    }
+
+    /// What Windows lets this process keep in VRAM just now.
+    pub fn vram_budget(&self) -> Option<Budget> {
+        self.0.adapter.as_ref()?.budget(Segment::Vram)
+    }
+
+    /// Refuses to pin what Windows has no budget for. Once that is spent, its driver fails allocations of VRAM too.
+    pub(super) fn check_pinning(&self, bytes: usize) -> Result<()> {
+        let Some(budget) = self.0.adapter.as_ref().and_then(|adapter| adapter.budget(Segment::Pinned)) else {
+            return Ok(());
+        };
+        let fits = bytes + budget.limit / PINNING_SPARE <= budget.left();
+        ensure!(fits, OutOfMemory, "Windows lets the GPU reach only {} MiB of RAM", budget.limit >> 20);
+        Ok(())
     }
 
     /// Whether a wait has timed out.

@@ -119,6 +119,7 @@ impl Registration {
     /// The range is writable, and in a [`HostMemory`] that is dropped after the registration.
     pub unsafe fn new(gpu: &Gpu, start: *mut u8, bytes: usize) -> Result<Self> {
         let host = Handle::new(start);
+        gpu.check_pinning(bytes)?;
         gpu.driver().register(host, bytes).map_err(|error| error.about(format_args!("pinning {bytes} bytes")))?;
         let owned = gpu.own(Kind::Registration, host);
         Ok(Self { address: gpu.driver().mapped_address(host)?, _owned: owned })

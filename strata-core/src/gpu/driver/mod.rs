@@ -29,6 +29,7 @@ pub use stream::{Event, Graph, Stream};
 use self::calls::{Driver, Runtime};
 use crate::config::{BackendChoice, Settings};
 use crate::error::error;
+use crate::os::Luid;
 use crate::{Error, ErrorKind, Result};
 
 /// A place in the GPU's address space, which is what a kernel's pointers hold.
@@ -52,6 +53,8 @@ pub struct Device {
     pub integrated: bool,
     /// Whether a display's watchdog resets it when work runs for long: after 2 seconds under Windows and WSL.
     pub has_watchdog: bool,
+    /// Zeros unless Windows drives it.
+    pub luid: Luid,
 }
 
 /// The shape of one launch.
@@ -94,11 +97,6 @@ fn choose(vendor: &str, mut devices: Vec<Device>, index: usize) -> Result<Device
         [] => error!(Config, "no {vendor} GPU: the driver finds no device"),
         list => error!(Config, "gpu is {index}, but the {vendor} GPUs are {}", list.join(", ")),
     })
-}
-
-/// Whether Windows drives the GPUs, as it does for WSL. HIP reports no watchdog even then.
-fn is_wddm() -> bool {
-    cfg!(windows) || std::path::Path::new("/dev/dxg").exists()
 }
 
 /// A driver's object. Only the driver that made one is ever given it, and never after its release.

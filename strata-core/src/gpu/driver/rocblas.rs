@@ -9,11 +9,11 @@ use std::ptr::null_mut;
 
 use super::calls::Runtime;
 use super::hip::api::Object;
-use super::hip::library::Library;
 use super::hip::{Hip, on_device};
 use super::{Address, Gpu, Handle, Stream, tensile, text};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::os::{GpuLibrary, Library};
 
 const AS_IS: c_uint = 111;
 const TRANSPOSED: c_uint = 112;
@@ -77,9 +77,7 @@ pub struct Rocblas {
 impl Rocblas {
     pub fn open(gpu: &Gpu, folders: &[PathBuf]) -> Result<Self> {
         let hip = hip(gpu)?;
-        // The rocBLAS of another ROCm would bring its own runtime along, which knows nothing of our memory.
-        let library =
-            Library::open(&[if hip.major_version()? < 7 { "librocblas.so.4" } else { "librocblas.so.5" }], folders)?;
+        let library = Library::open(GpuLibrary::Rocblas(hip.major_version()?), folders)?;
         tensile::check(&library.path("rocblas_create_handle")?, &gpu.device().arch)?;
         let _current = hip.enter()?;
         let mut version = [0; 256];

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{ensure, error};
+use crate::input::decode_lossy;
 use crate::{Log, Result};
 
 const MOST_BYTES: u64 = 1 << 20;
@@ -57,7 +58,7 @@ impl<S: Subject> Table<S> {
                 .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes))
                 .map_err(|cause| error!(Config, "{cause}"))?;
             ensure!(bytes.len() as u64 <= MOST_BYTES, Config, "a tuning table has at most {MOST_BYTES} bytes");
-            Self::parse(&String::from_utf8_lossy(&bytes), target)
+            Self::parse(&decode_lossy(&bytes), target)
         };
         read().map_err(|error| error.about(path.display()))
     }

@@ -6,9 +6,9 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 
-#[cfg(not(feature = "hip-linked"))]
-use super::library::Library;
 use crate::Result;
+#[cfg(not(feature = "hip-linked"))]
+use crate::os::{GpuLibrary, Library};
 
 pub type Object = *mut c_void;
 
@@ -26,7 +26,9 @@ pub const LAUNCH_END: usize = 3;
 #[derive(Clone, Copy, bytemuck::Zeroable)]
 pub struct Properties {
     pub name: [u8; 256],
-    _identifiers: [u8; 32],
+    _uuid: [u8; 16],
+    pub luid: [u8; 8],
+    _node_mask: [u32; 2],
     pub total_bytes: usize,
     pub shared_bytes: usize,
     _registers: c_int,
@@ -50,7 +52,7 @@ const _: () = {
     assert!(size_of::<Properties>() == 1472 && offset_of!(Properties, total_bytes) == 288);
     assert!(offset_of!(Properties, wave_size) == 308 && offset_of!(Properties, multiprocessors) == 388);
     assert!(offset_of!(Properties, integrated) == 396 && offset_of!(Properties, arch) == 1160);
-    assert!(offset_of!(Properties, pci_bus) == 584);
+    assert!(offset_of!(Properties, pci_bus) == 584 && offset_of!(Properties, luid) == 272);
 };
 
 macro_rules! api {
@@ -63,7 +65,7 @@ macro_rules! api {
         impl Api {
             #[cfg(not(feature = "hip-linked"))]
             pub fn open(folders: &[PathBuf]) -> Result<Self> {
-                let library = Library::open(&["libamdhip64.so.7", "libamdhip64.so.6"], folders)?;
+                let library = Library::open(GpuLibrary::Hip, folders)?;
                 // SAFETY: each type is the function's published signature.
                 unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)+ }) }
             }

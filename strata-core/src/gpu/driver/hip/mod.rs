@@ -1,18 +1,17 @@
 //! AMD's GPUs, on ROCm 6 or later.
 
 pub mod api;
-pub mod library;
 
 use std::ffi::{CStr, c_int};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr::{null_mut, without_provenance_mut};
 
 use api::{Api, Object, Properties};
 
-use super::{Address, Device, Handle, Launch, Outcome, choose, is_wddm, text};
-use crate::Result;
+use super::{Address, Device, Handle, Launch, Outcome, choose, text};
 use crate::config::Architecture;
 use crate::error::error;
+use crate::{Result, os};
 
 /// Calls the runtime: `api.name(..)` as the thread is, `hip, name(..)` with that GPU current.
 macro_rules! call {
@@ -66,7 +65,7 @@ fn describe(api: &Api, ordinal: c_int) -> Result<Device> {
     let mut properties: Properties = bytemuck::Zeroable::zeroed();
     call!(api.hipGetDevicePropertiesR0600(&mut properties, ordinal)).check()?;
     let Properties { pci_domain, pci_bus, pci_device, .. } = properties;
-    let files = format!("/sys/bus/pci/devices/{pci_domain:04x}:{pci_bus:02x}:{pci_device:02x}.0");
+    let pci_address = format!("{pci_domain:04x}:{pci_bus:02x}:{pci_device:02x}.0");
     let is_apu = properties.integrated != 0;
     Ok(Device {
         name: text(&properties.name),
@@ -77,18 +76,11 @@ fn describe(api: &Api, ordinal: c_int) -> Result<Device> {
         wave_size: properties.wave_size as u32,
         total_bytes: properties.total_bytes,
         is_apu,
-        integrated: is_apu && !is_carve_out(properties.total_bytes, files.as_ref()),
-        has_watchdog: properties.kernel_timeout != 0 || is_wddm(),
+        integrated: is_apu && !os::is_carve_out(properties.total_bytes, &pci_address),
+        // HIP reports none under Windows and WSL.
+        has_watchdog: properties.kernel_timeout != 0 || os::is_wddm(),
+        luid: properties.luid,
     })
-}
-
-/// Whether an APU's memory is what the BIOS has set aside. Linux gives HIP either that or a share of its own RAM (GTT).
-fn is_carve_out(total_bytes: usize, device_files: &Path) -> bool {
-    let distance = |name| {
-        let bytes = std::fs::read_to_string(device_files.join(name)).ok()?.trim().parse().ok()?;
-        Some(total_bytes.abs_diff(bytes))
-    };
-    distance("mem_info_vram_total").zip(distance("mem_info_gtt_total")).is_some_and(|(own, shared)| own <= shared)
 }
 
 pub(super) struct Hip {
@@ -144,17 +136,4 @@ impl Drop for Current<'_> {
 
 pub fn on_device(address: Address) -> Object {
     Handle(address as usize).pointer()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_apus_memory_is_its_carve_out_if_hip_reports_that_size() {
-        let device = tempfile::tempdir().unwrap();
-        assert!(!super::is_carve_out(64 << 30, device.path()));
-        for (name, gib) in [("mem_info_vram_total", 64u64), ("mem_info_gtt_total", 31)] {
-            std::fs::write(device.path().join(name), format!("{}\n", gib << 30)).unwrap();
-        }
-        assert_eq!([64 << 30, 31 << 30].map(|bytes| super::is_carve_out(bytes, device.path())), [true, false]);
-    }
 }

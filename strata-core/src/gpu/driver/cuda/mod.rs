@@ -1,25 +1,28 @@
-//! NVIDIA's GPUs, on cudarc's bindings to a `libcuda` that is opened at run time.
+//! NVIDIA's GPUs, on a driver that is opened at run time.
 
-use std::ptr::null_mut;
+pub mod api;
 
-use cudarc::driver::DriverError;
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
+
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*};
 
-use super::{Device, Handle, Launch, Outcome, choose, is_wddm, text};
-use crate::Result;
+use super::{Device, Handle, Launch, Outcome, choose, text};
 use crate::error::{ensure, error};
+use crate::{Result, os};
 
-/// cudarc panics on a missing function, and the bindings are those of CUDA 12.0.
-const OLDEST_VERSION: i32 = 12_000;
 /// The first whose graphs have the edges that let a kernel start early.
 const EARLY_START_VERSION: i32 = 12_030;
 
 /// Calls the driver. With a [`Cuda`] first, that GPU's context is current during the call.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
-        // SAFETY: `start` found a driver that has the function. Handles are live (see `Handle`), and each pointer is
-        // to a local of the size that the function expects or is vouched for by the caller of an unsafe method.
-        $crate::gpu::driver::cuda::outcome(stringify!($name), unsafe { cudarc::driver::sys::$name($($argument),*) })
+        {
+            let function = $crate::gpu::driver::cuda::api::opened().$name;
+            // SAFETY: handles are live (see `Handle`), and each pointer is to a local of the size that the function
+            // expects or is vouched for by the caller of an unsafe method.
+            $crate::gpu::driver::cuda::outcome(stringify!($name), unsafe { function($($argument),*) })
+        }
     };
     ($cuda:expr, $($call:tt)+) => {{
         let _current = $cuda.enter()?;
@@ -28,12 +31,16 @@ macro_rules! call {
 }
 pub(super) use call;
 
-pub(super) fn outcome(call: &'static str, status: sys::CUresult) -> Outcome {
-    let message = match status {
-        sys::CUresult::CUDA_SUCCESS | sys::CUresult::CUDA_ERROR_NOT_READY => String::new(),
-        _ => DriverError(status).error_string().unwrap_or(c"unknown error").to_string_lossy().into_owned(),
+pub(super) fn outcome(call: &'static str, code: u32) -> Outcome {
+    let mut text = null();
+    let message = match code {
+        0 | Outcome::NOT_READY => c"",
+        // SAFETY: the pointer is to a local, which on success points to a static text.
+        _ => unsafe {
+            if (api::opened().cuGetErrorString)(code, &mut text) == 0 { CStr::from_ptr(text) } else { c"unknown error" }
+        },
     };
-    Outcome { call, code: status as u32, message }
+    Outcome { call, code, message: message.to_string_lossy().into() }
 }
 
 pub(super) fn open(index: usize) -> Result<(Cuda, Device)> {
@@ -48,13 +55,8 @@ pub(super) fn open(index: usize) -> Result<(Cuda, Device)> {
 
 /// Starts the driver and lists its GPUs.
 pub fn start() -> Result<Vec<Device>> {
-    // SAFETY: this opens NVIDIA's library, whose initialisers ask nothing of us.
-    ensure!(unsafe { sys::is_culib_present() }, Config, "the driver (libcuda.so.1) is not installed");
+    api::open()?;
     let mut count = 0;
-    let version = driver_version()?;
-    let major = version / 1000;
-    let minor = version % 1000 / 10;
-    ensure!(version >= OLDEST_VERSION, Config, "the driver runs CUDA {major}.{minor}; update it to 525 or later");
     call!(cuInit(0)).check()?;
     call!(cuDeviceGetCount(&mut count)).check()?;
     (0..count).map(describe).collect()
@@ -73,6 +75,11 @@ fn describe(index: i32) -> Result<Device> {
     call!(cuDeviceGet(&mut ordinal, index)).check()?;
     call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, ordinal)).check()?;
     call!(cuDeviceTotalMem_v2(&mut total_bytes, ordinal)).check()?;
+    let mut luid = [0; 8];
+    if let Some(get_luid) = api::opened().cuDeviceGetLuid.filter(|_| os::is_wddm()) {
+        // SAFETY: the pointers are to locals of the size that it expects. It fails for a card in TCC mode.
+        unsafe { get_luid(&mut luid, &mut 0, ordinal) };
+    }
     let attribute = |which| {
         let mut value = 0;
         call!(cuDeviceGetAttribute(&mut value, which, ordinal)).check().map(|()| value as u32)
@@ -89,7 +96,8 @@ fn describe(index: i32) -> Result<Device> {
         total_bytes,
         is_apu: integrated,
         integrated,
-        has_watchdog: attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0 || is_wddm(),
+        has_watchdog: attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0 || os::is_wddm(),
+        luid,
     })
 }
 

@@ -1,6 +1,7 @@
 //! The physical cores that this process may use.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -28,6 +29,14 @@ pub fn physical_cores() -> Vec<Core> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     group(Path::new("/sys/devices/system/cpu"), (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)))
 }
+
+/// The hardware threads that this process may use, within its control group's share.
+pub fn allowed_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// Linux slows no thread for being in the background.
+pub fn forbid_throttling() {}
 
 /// A hardware thread whose siblings are unknown counts as a core.
 fn group(topology: &Path, cpus: impl Iterator<Item = usize>) -> Vec<Core> {
