@@ -1,15 +1,11 @@
 // The simulated GPU's description, its injected failures, and its memory.
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <new>
 #include <string>
 
 #include "runtime.h"
@@ -17,10 +13,10 @@
 namespace sim {
 Knobs* knobs;
 std::atomic<Status> device_fault;
-std::atomic<long> pretended_seconds;
+std::atomic<int64_t> pretended_seconds;
 thread_local int current_card;
 
-bool is_due(std::atomic<long>& countdown) { return countdown > 0 && --countdown == 0; }
+bool is_due(std::atomic<int64_t>& countdown) { return countdown > 0 && --countdown == 0; }
 
 Status begin_call(Status injected) {
     knobs->calls++;
@@ -46,17 +42,11 @@ Status check_card(const Counted& object, const char* what) {
 
 namespace {
 int card_count() { return knobs->second_vram_bytes ? 2 : 1; }
-long vram_of(int card) { return card ? knobs->second_vram_bytes : knobs->vram_bytes; }
+int64_t vram_of(int card) { return card ? knobs->second_vram_bytes : knobs->vram_bytes; }
 
-__attribute__((constructor)) void map_knobs() {
-    Dl_info self;
-    dladdr(&knobs, &self);
-    std::string path = self.dli_fname;
-    int file = open(path.replace(path.rfind('/') + 1, path.npos, "knobs").c_str(), O_RDWR | O_CLOEXEC);
-    if (file < 0) return;
-    knobs = (Knobs*)mmap(nullptr, sizeof(Knobs), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
-}
+__attribute__((constructor)) void map_knobs() { knobs = (Knobs*)map_file(beside_library("knobs"), sizeof(Knobs)); }
+
+constexpr std::align_val_t ALIGNMENT{256};
 
 enum Place { VRAM, PINNED, REGISTERED };
 
@@ -72,14 +62,14 @@ struct Memory {
     std::map<const char*, Region> regions;
     size_t vram_used[2] = {};
 
-    size_t vram_free() const { return std::max<long>(vram_of(current_card) - vram_used[current_card], 0); }
+    size_t vram_free() const { return std::max<int64_t>(vram_of(current_card) - vram_used[current_card], 0); }
 
     bool can_pin(size_t bytes) const {
-        return !knobs->pinning_budget || knobs->pinned_bytes + long(bytes) <= knobs->pinning_budget;
+        return !knobs->pinning_budget || knobs->pinned_bytes + int64_t(bytes) <= knobs->pinning_budget;
     }
 
     void count_pinned(size_t bytes) {
-        knobs->most_pinned_bytes = std::max<long>(knobs->most_pinned_bytes, knobs->pinned_bytes += bytes);
+        knobs->most_pinned_bytes = std::max<int64_t>(knobs->most_pinned_bytes, knobs->pinned_bytes += bytes);
     }
 
     // The region that starts last at or before `address`, if it holds that address.
@@ -96,9 +86,10 @@ Status allocate(void** result, size_t bytes, Place place) {
     TRY(outside_capture("an allocation"));
     std::lock_guard lock(memory.mutex);
     bool fits = place == VRAM ? bytes <= memory.vram_free() : memory.can_pin(bytes);
-    if (!fits || posix_memalign(result, 256, bytes)) return OUT_OF_MEMORY;
+    if (!fits || !(*result = operator new(bytes, ALIGNMENT, std::nothrow))) return OUT_OF_MEMORY;
     memset(*result, POISON, bytes);
     memory.vram_used[current_card] += place == VRAM ? bytes : 0;
+    knobs->vram_used = memory.vram_used[0];
     if (place != VRAM) memory.count_pinned(bytes);
     memory.regions.emplace((char*)*result, Region{bytes, place, {}});
     return SUCCESS;
@@ -111,10 +102,11 @@ Status release(void* start, Place place) {
     auto region = memory.regions.find((char*)start);
     if (region == memory.regions.end() || region->second.place != place) return refuse(INVALID_VALUE, "a bad free");
     memory.vram_used[region->second.counted.card] -= place == VRAM ? region->second.bytes : 0;
+    knobs->vram_used = memory.vram_used[0];
     knobs->pinned_bytes -= place == VRAM ? 0 : region->second.bytes;
     knobs->freed_early += !is_mapped(start, region->second.bytes);
     memory.regions.erase(region);
-    if (place != REGISTERED) free(start);
+    if (place != REGISTERED) operator delete(start, ALIGNMENT);
     return SUCCESS;
 }
 
@@ -173,13 +165,14 @@ EXPORT Status hipGetDevicePropertiesR0600(char* properties, int card) {
     TRY(begin_call());
     memset(properties, 0, 1472);
     strcpy(properties, "Simulated GPU");
+    *(uint64_t*)(properties + 272) = luid_of(card);
     *(size_t*)(properties + 288) = vram_of(card);
     *(size_t*)(properties + 296) = knobs->shared_bytes;
     *(int*)(properties + 308) = knobs->wave_size;
     *(int*)(properties + 388) = 4;  // multiprocessors
     *(int*)(properties + 392) = knobs->watchdog_milliseconds != 0;
     *(int*)(properties + 396) = knobs->integrated;
-    snprintf(properties + 1160, 256, "gfx%lx:xnack-", knobs->arch.load());
+    snprintf(properties + 1160, 256, "gfx%x:xnack-", unsigned(knobs->arch));
     return SUCCESS;
 }
 

@@ -2,8 +2,6 @@
 //
 // A faulty kernel runs as usual, and then a part of what it wrote is changed a little. What it wrote is found by
 // comparing memory before and after, so nothing else should be writing meanwhile. src/kernel_faults.rs drives this.
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstring>
 #include <fstream>
@@ -17,13 +15,6 @@ namespace {
 constexpr size_t STRIDE = 7;
 // Words below this are taken for counts or indices.
 constexpr uint32_t SMALL = 1 << 20;
-
-std::string beside_library(const char* name) {
-    Dl_info self;
-    dladdr(&knobs, &self);
-    std::string path = self.dli_fname;
-    return path.replace(path.rfind('/') + 1, path.npos, name);
-}
 
 // An index is off by one, a float by 6 to 12%, and a packed half or byte by as much or less.
 uint32_t corrupt(uint32_t word) { return word >= SMALL ? word ^ SMALL : word ? word - 1 : 1; }

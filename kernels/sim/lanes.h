@@ -5,6 +5,8 @@
 #pragma once
 
 #define BUILTIN __attribute__((always_inline, no_sanitize("alignment"))) inline
+// Modules are the same ELF files for both systems, as a real GPU's are.
+#define MODULE_ABI __attribute__((sysv_abi))
 
 namespace sim {
 constexpr int WARP = 32;
@@ -14,14 +16,15 @@ constexpr int OFFER_BYTES = 64;
 constexpr int MOST_COPIES = 64;
 // Fresh memory reads as NaN in every floating-point format, and as -1.
 constexpr int POISON = 0xff;
-constexpr unsigned long STACK_BYTES = 1 << 18;
+using Address = __UINTPTR_TYPE__;
+constexpr Address STACK_BYTES = 1 << 18;
 
 // What a module exports for each kernel, as `kernel_<name>`.
 struct Kernel {
     const char* name;
     unsigned most_threads;
     unsigned argument_bytes;
-    void (*run)(const void* arguments);
+    void (MODULE_ABI* run)(const void* arguments);
 };
 
 // Why a lane stopped.
@@ -78,12 +81,12 @@ struct alignas(64) Lane {
 
 // A lane's record tops its stack, so the stack pointer finds it faster than thread-local storage would.
 // The tops are staggered to spread a warp over the cache's sets.
-BUILTIN Lane* lane_of_stack(unsigned long address) {
+BUILTIN Lane* lane_of_stack(Address address) {
     return (Lane*)((address | (STACK_BYTES - 1)) + 1 - address / STACK_BYTES % WARP * 128) - 1;
 }
 
 BUILTIN Lane& lane() {
-    unsigned long rsp;
+    Address rsp;
     asm("mov %%rsp, %0" : "=r"(rsp));
     return *lane_of_stack(rsp);
 }

@@ -2,23 +2,14 @@
 //
 // A warp runs as far as it can before the next one starts, and every other block takes its warps backwards,
 // so a missing barrier gives a wrong answer every time instead of now and then.
-#include <dlfcn.h>
-#include <elf.h>
-#include <sched.h>
-#include <signal.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <list>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "runtime.h"
-
-// The dynamic linker's way to this thread's copy of a module's thread-local variables.
-extern "C" void* __tls_get_addr(const size_t module_and_offset[2]);
 
 namespace sim {
 namespace {
@@ -26,7 +17,7 @@ constexpr size_t ALL_STACKS = (MOST_THREADS + 1) * STACK_BYTES;
 constexpr size_t PAGE = 4096;
 constexpr int EAGER_SPINS = 200;
 
-[[noreturn]] void lane_main() {
+[[noreturn]] MODULE_ABI void lane_main() {
     for (const Block& block = *lane().block;; stop(DONE)) {
         lane().copies.count = lane().copies.group = 0;
         block.kernel->run(block.arguments);
@@ -40,24 +31,10 @@ struct Function {
     const Module* module;
 };
 
-struct Module {
-    // The file stays open so that no other module gets its name.
-    int file = memfd_create("kernels", MFD_CLOEXEC);
-    void* library = nullptr;
-    size_t shared_id = 0, shared_bytes = 0;
+struct Module : Image {
     std::mutex mutex;
     std::list<Function> functions;
     Counted counted;
-
-    ~Module() {
-        if (library) dlclose(library);
-        close(file);
-    }
-
-    void* shared() const {
-        const size_t start[2] = {shared_id, 0};
-        return __tls_get_addr(start);
-    }
 
     void poison_shared() const {
         if (shared_bytes) memset(shared(), POISON, shared_bytes);
@@ -67,27 +44,11 @@ struct Module {
     __attribute__((no_sanitize("address"))) size_t shared_bytes_written() const {
         if (!shared_bytes) return 0;
         size_t written = 0;
-        auto words = (const long*)shared();
-        for (size_t at = 0; at < shared_bytes / sizeof(long); at++) written += words[at] != -1;
-        return written * sizeof(long);
+        auto words = (const int64_t*)shared();
+        for (size_t at = 0; at < shared_bytes / sizeof *words; at++) written += words[at] != -1;
+        return written * sizeof *words;
     }
 };
-
-thread_local bool in_kernel;
-struct sigaction earlier_handler;
-
-// A stray access in a kernel fails its launch, as on a GPU. AddressSanitizer has more to say, so it keeps its handler.
-void on_stray_access(int signal, siginfo_t* information, void* context) {
-    if (in_kernel) fault("an access outside any allocation", nullptr, 0);
-    if (earlier_handler.sa_flags & SA_SIGINFO) return earlier_handler.sa_sigaction(signal, information, context);
-    sigaction(signal, &earlier_handler, nullptr);
-}
-
-__attribute__((constructor)) void catch_stray_accesses() {
-    struct sigaction action {};
-    action.sa_sigaction = on_stray_access, action.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK;
-    if (!dlsym(RTLD_DEFAULT, "__asan_init")) sigaction(SIGSEGV, &action, &earlier_handler);
-}
 
 Status report(const Block& block) {
     std::string place = block.file ? " at " + std::string(block.file) + ":" + std::to_string(block.line) : "";
@@ -97,12 +58,12 @@ Status report(const Block& block) {
 }  // namespace
 
 Multiprocessor::~Multiprocessor() {
-    if (stacks) munmap(stacks, ALL_STACKS);
+    if (stacks) unreserve(stacks, ALL_STACKS);
 }
 
 Status Multiprocessor::run(Block block, size_t shared_bytes) {
-    if (posix_memalign(&block.dynamic_shared, 16, shared_bytes)) return OUT_OF_MEMORY;
-    std::unique_ptr<void, void (*)(void*)> shared(block.dynamic_shared, free);
+    std::unique_ptr<char[]> shared(new char[shared_bytes]);
+    block.dynamic_shared = shared.get();
     prepare(block);
     bool backwards = false;
     auto& [x, y, z] = block.index;
@@ -119,13 +80,9 @@ Status Multiprocessor::run(Block block, size_t shared_bytes) {
 
 // Gives each thread a stack, with a guard page at its bottom, on which it starts at `lane_main`.
 void Multiprocessor::prepare(Block& block) {
-    if (!stacks) {
-        stacks = (char*)mmap(nullptr, ALL_STACKS, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    }
+    if (!stacks) stacks = reserve(ALL_STACKS);
     auto bottom = [&](unsigned thread) { return ((uintptr_t)stacks / STACK_BYTES + 1 + thread) * STACK_BYTES; };
-    for (; guarded < block.threads; guarded++) {
-        mprotect((char*)bottom(guarded) + PAGE, STACK_BYTES - PAGE, PROT_READ | PROT_WRITE);
-    }
+    for (; guarded < block.threads; guarded++) commit((char*)bottom(guarded) + PAGE, STACK_BYTES - PAGE);
     warps.resize((block.threads + WARP - 1) / WARP);
     for (Scheduled& scheduled : warps) {
         scheduled.all = scheduled.linked = 0;
@@ -160,7 +117,7 @@ bool Multiprocessor::run_block(Block& block, bool backwards) {
 void Multiprocessor::pause(int spins) {
     using Clock = std::chrono::steady_clock;
     auto start = Clock::now();
-    spins < EAGER_SPINS ? sched_yield() : usleep(50);
+    spins < EAGER_SPINS ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(50));
     // The kernel is not to blame if this thread gets no core.
     waited += std::min<Clock::duration>(Clock::now() - start, std::chrono::milliseconds(50));
 }
@@ -193,18 +150,9 @@ void Multiprocessor::advance(Block& block, Scheduled& scheduled) {
 
 EXPORT Status hipModuleLoadData(Module** result, const char* image) {
     TRY(begin_call());
-    if (memcmp(image, ELFMAG, SELFMAG) != 0) return INVALID_IMAGE;
-    auto& header = *(const Elf64_Ehdr*)image;
+    if (memcmp(image, "\177ELF", 4) != 0) return INVALID_IMAGE;
     auto module = std::make_unique<Module>();
-    ssize_t bytes = header.e_shoff + header.e_shnum * header.e_shentsize;
-    if (write(module->file, image, bytes) != bytes) return OUT_OF_MEMORY;
-    std::string path = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(module->file);
-    module->library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (!module->library) return refuse(INVALID_IMAGE, "%s", dlerror());
-    dlinfo(module->library, RTLD_DI_TLS_MODID, &module->shared_id);
-    auto segments = (const Elf64_Phdr*)(image + header.e_phoff);
-    for (int at = 0; at < header.e_phnum; at++)
-        if (segments[at].p_type == PT_TLS) module->shared_bytes = segments[at].p_memsz;
+    if (std::string why = module->load(image); !why.empty()) return refuse(INVALID_IMAGE, "%s", why.c_str());
     *result = module.release();
     return SUCCESS;
 }
@@ -212,7 +160,7 @@ EXPORT Status hipModuleLoadData(Module** result, const char* image) {
 EXPORT Status hipModuleUnload(Module* module) { return drain(), delete module, SUCCESS; }
 
 EXPORT Status hipModuleGetFunction(Function** result, Module* module, const char* name) {
-    auto kernel = (const Kernel*)dlsym(module->library, ("kernel_" + std::string(name)).c_str());
+    auto kernel = (const Kernel*)module->find("kernel_" + std::string(name));
     if (!kernel) return NOT_FOUND;
     trace_kernel("loaded", name);
     std::lock_guard lock(module->mutex);

@@ -16,7 +16,7 @@ enum Flaw { NONE, WRONG_VALUE, PAST_THE_END, REFUSES_ODD_TOKENS, WHOLE_TILES_ONL
 struct Solution {
     int index;
     // What events report for it. That dwarfs the real time, so a busy machine cannot change the order.
-    long seconds;
+    int64_t seconds;
     Flaw flaw;
 };
 

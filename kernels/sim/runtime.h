@@ -1,7 +1,5 @@
 // What the parts of the stand-in libamdhip64 share. Each copy of the library is one machine, with one or two GPUs.
 #pragma once
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -11,8 +9,7 @@
 #include <vector>
 
 #include "lanes.h"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "os/os.h"
 
 namespace sim {
 // HIP's own numbers.
@@ -38,10 +35,11 @@ enum Status : unsigned {
 // The file `knobs` beside the library, mapped so that a test in any process can turn and read them.
 // `Knob` in src/lib.rs has the same order, and says what each means.
 struct Knobs {
-    std::atomic<long> arch, wave_size, shared_bytes, vram_bytes, second_vram_bytes, integrated, refuse_pinning,
+    std::atomic<int64_t> arch, wave_size, shared_bytes, vram_bytes, second_vram_bytes, integrated, refuse_pinning,
         refuse_products, fail_in, refuse_in, hang_in, hanging, delayed_stream, delay_microseconds, calls, allocations,
         kernels, blas_solution, tuned_products, trace_kernels, faulty_kernel, defers_launches, pinning_budget,
-        pinned_bytes, most_pinned_bytes, watchdog_milliseconds, stop_host_in, freed_early, objects;
+        pinned_bytes, most_pinned_bytes, watchdog_milliseconds, stop_host_in, freed_early, vram_budget, vram_used,
+        objects;
 };
 
 extern Knobs* knobs;
@@ -50,13 +48,13 @@ extern Knobs* knobs;
 extern std::atomic<Status> device_fault;
 
 // Time that events count although it never passed.
-extern std::atomic<long> pretended_seconds;
+extern std::atomic<int64_t> pretended_seconds;
 
 // Opens a call that can fail: gives the device's fault, or `injected` if it is this call's turn, or SUCCESS.
 Status begin_call(Status injected = LAUNCH_FAILURE);
 
 // Counts a knob down, and tells when it reaches 0.
-bool is_due(std::atomic<long>& countdown);
+bool is_due(std::atomic<int64_t>& countdown);
 
 // Prints why a call is refused, since a status alone would leave the test's author guessing.
 __attribute__((format(printf, 2, 3))) Status refuse(Status status, const char* format, ...);
@@ -96,15 +94,6 @@ bool is_faulty(const char* name);
 
 // Runs a kernel, and then makes a part of its output wrong.
 void run_faultily(const std::function<void()>& kernel);
-
-// Whether Linux may back this address with transparent huge pages, or has done so.
-bool may_use_huge_pages(const void* address);
-
-// Whether the whole range is still in the address space.
-bool is_mapped(const void* start, size_t bytes);
-
-// Stops a thread of the host wherever it is, as SIGSTOP or a slow disk would, for as long as `is_stopped` holds.
-void stop_thread(pthread_t thread, std::atomic<bool>& is_stopped);
 
 // The lanes' stacks of one stream, and the scheduler that runs a grid on them.
 class Multiprocessor {

@@ -1,6 +1,4 @@
 // Streams, each a thread that runs behind its caller, with events, capture and graphs.
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
@@ -42,7 +40,7 @@ struct Graph {
 
 struct Stream {
     // The order of creation among the live streams.
-    long number = 0;
+    int64_t number = 0;
     // The front stays queued while it runs.
     std::deque<std::function<void()>> queue;
     // How many steps at the back of the queue wait for a flush.
@@ -95,13 +93,15 @@ void flush(Stream* stream) {
 
 // A hang ends as with a real driver's reset: the streams that exist then never run anything again.
 void hang() {
-    for (knobs->hanging = 1; knobs->hanging;) usleep(1000);
+    for (knobs->hanging = 1; knobs->hanging;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     Lock lock(streams.mutex);
     for (Stream* stream : streams.all) stream->was_reset = true;
 }
 
 void perform(Stream& stream, const Work& work) {
-    if (knobs->delay_microseconds && knobs->delayed_stream == stream.number) usleep(knobs->delay_microseconds);
+    if (knobs->delay_microseconds && knobs->delayed_stream == stream.number) {
+        std::this_thread::sleep_for(std::chrono::microseconds(knobs->delay_microseconds));
+    }
     if (is_due(knobs->hang_in)) hang();
     if (!stream.was_reset && !device_fault) work(stream.processor);
 }
@@ -248,7 +248,7 @@ EXPORT Status hipGraphLaunch(Graph* graph, Stream* stream) {
     TRY(check_card(stream->counted, "a stream"));
     Lock lock(streams.mutex);
     if (stream->capture) return refuse(FORBIDDEN_IN_CAPTURE, "launching a graph during a capture");
-    return push(*stream, [stream, host = pthread_self(), works = graph->works] {
+    return push(*stream, [stream, host = this_host_thread(), works = graph->works] {
         for (const Work& work : *works) {
             if (is_due(knobs->stop_host_in)) stop_thread(host, host_is_stopped);
             perform(*stream, work);
