@@ -28,8 +28,19 @@ macro(choose_simulator arch)
 endmacro()
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS *.cpp)
+set(headers lanes.h runtime.h os/os.h)
 set(runtime "${CMAKE_BINARY_DIR}/libamdhip64.so.7")
 add_custom_command(OUTPUT "${runtime}"
-    COMMAND "${CLANG}" --driver-mode=g++ -std=c++17 -O1 ${common} -pthread ${runtime_sources} -o "${runtime}"
-    DEPENDS ${runtime_sources} lanes.h runtime.h COMMENT "Compiling the simulator's runtime" VERBATIM)
+    COMMAND "${CLANG}" --driver-mode=g++ -std=c++17 -O1 ${common} -pthread ${runtime_sources} "${CMAKE_CURRENT_SOURCE_DIR}/os/linux.cpp"
+        -o "${runtime}"
+    DEPENDS ${runtime_sources} os/linux.cpp ${headers} COMMENT "Compiling the simulator's runtime" VERBATIM)
 add_custom_target(runtime ALL DEPENDS "${runtime}")
+
+# It is built with MinGW's headers and libraries, and runs the same modules.
+file(GLOB windows_sources CONFIGURE_DEPENDS os/windows*.cpp)
+set(dll "${CMAKE_BINARY_DIR}/amdhip64_7.dll")
+add_custom_command(OUTPUT "${dll}"
+    COMMAND "${CLANG}" --driver-mode=g++ --target=x86_64-w64-windows-gnu -std=c++17 -O1 -shared -static -march=x86-64-v3 -Wall
+        -pthread -fuse-ld=lld -s ${runtime_sources} ${windows_sources} -o "${dll}"
+    DEPENDS ${runtime_sources} ${windows_sources} ${headers} COMMENT "Compiling the simulator's DLL" VERBATIM)
+add_custom_target(windows_runtime DEPENDS "${dll}")

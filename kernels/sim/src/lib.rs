@@ -13,7 +13,7 @@ mod kernel_faults;
 use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, symlink};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::{LazyLock, OnceLock};
@@ -32,7 +32,12 @@ const DEFAULT_FORM: &str = "sm_89";
 const FORM_WITHOUT_WMMA: &str = "gfx1030";
 /// What the runtime, which is AMD's, claims to be in one of NVIDIA's forms.
 const NVIDIA_DISGUISE: &str = "gfx1100";
-const RUNTIME: &str = "libamdhip64.so.7";
+const RUNTIME: &str = if cfg!(windows) { "amdhip64_7.dll" } else { "libamdhip64.so.7" };
+/// The file that [`Simulator::install_rocblas`] makes.
+pub const ROCBLAS: &str = if cfg!(windows) { "rocblas.dll" } else { "librocblas.so.5" };
+/// Where each process keeps its GPUs, below a form's build folder.
+const DEVICES: &str = if cfg!(windows) { WINDOWS_DEVICES } else { "devices" };
+const WINDOWS_DEVICES: &str = "windows-devices";
 
 /// The keys and values that make an engine use one GPU.
 pub type GpuSettings = Vec<(&'static str, String)>;
@@ -66,7 +71,7 @@ pub fn released(name: &str) -> PathBuf {
 
 /// Checks that each of the first release's commands of `program` still has its flags.
 pub fn assert_has_released_flags(program: &Path) {
-    let name = program.file_name().expect("a program has a name").display();
+    let name = program.file_stem().expect("a program has a name").display();
     let list = fs::read_to_string(released(&format!("{name}.flags"))).expect("its flags are listed");
     for line in list.lines() {
         let (flags, command): (Vec<_>, Vec<_>) = line.split(' ').skip(1).partition(|word| word.starts_with('-'));
@@ -89,6 +94,8 @@ pub fn can_simulate() -> bool {
     let obstacle = match *HAS_CLANG {
         // An engine would take AMD's real runtime, once that is loaded, for the simulator's.
         _ if is_real_gpu() => "a real GPU takes its place",
+        _ if cfg!(windows) && build_folder(&forms()[0]).join(RUNTIME).exists() => return true,
+        _ if cfg!(windows) => "scripts/test-windows has not built it",
         false => "clang is not installed",
         true => return true,
     };
@@ -198,6 +205,10 @@ pub enum Knob {
     StopHostIn,
     /// The registrations whose memory was gone before they ended.
     FreedEarly,
+    /// Unless 0, what Windows grants of the first card's VRAM. Allocations past it succeed. Linux has no such budget.
+    VramBudget,
+    /// The first card's VRAM that is allocated now.
+    VramUsed,
     /// The allocations, registrations, streams, events, modules and graphs that exist now.
     Objects,
 }
@@ -207,7 +218,6 @@ pub enum Knob {
 pub struct Simulator {
     folder: PathBuf,
     kernels: PathBuf,
-    knobs: File,
 }
 
 impl Default for Simulator {
@@ -221,12 +231,12 @@ impl Simulator {
     /// A GPU of an architecture such as `gfx1030`, with 4 GiB.
     pub fn of_form(form: &str) -> Self {
         let build = built(form);
-        let devices = build.join("devices").join(process::id().to_string());
+        let devices = build.join(DEVICES).join(process::id().to_string());
         fs::create_dir_all(&devices).expect("the build folder is writable");
         let folder = tempfile::tempdir_in(devices).expect("the build folder is writable").keep();
         fs::copy(build.join(RUNTIME), folder.join(RUNTIME)).expect("the runtime is built");
-        let knobs = File::create_new(folder.join("knobs")).expect("the folder is new");
-        let simulator = Self { folder, kernels: build.join(form), knobs };
+        File::create_new(folder.join("knobs")).expect("the folder is new");
+        let simulator = Self { folder, kernels: build.join(form) };
         let arch = claimed_arch(form).strip_prefix("gfx").and_then(|digits| i64::from_str_radix(digits, 16).ok());
         simulator.set(Knob::Arch, arch.expect("a form is an architecture"));
         simulator.set(Knob::WaveSize, 32);
@@ -262,17 +272,23 @@ impl Simulator {
             let name = format!("TensileLibrary_gfx{:x}.{ending}", self.get(Knob::Arch));
             fs::write(kernels.join(name), "simulated").expect("the build folder is writable");
         }
-        symlink(RUNTIME, self.folder.join("librocblas.so.5")).expect("the build folder is writable");
+        fs::hard_link(self.folder.join(RUNTIME), self.folder.join(ROCBLAS)).expect("the build folder is writable");
     }
 
     pub fn set(&self, knob: Knob, value: i64) {
-        self.knobs.write_all_at(&value.to_ne_bytes(), knob as u64 * 8).expect("the knobs are writable");
+        self.at(knob).write_all(&value.to_ne_bytes()).expect("the knobs are writable");
     }
 
     pub fn get(&self, knob: Knob) -> i64 {
         let mut bytes = [0; 8];
-        self.knobs.read_exact_at(&mut bytes, knob as u64 * 8).expect("the knobs are readable");
+        self.at(knob).read_exact(&mut bytes).expect("the knobs are readable");
         i64::from_ne_bytes(bytes)
+    }
+
+    fn at(&self, knob: Knob) -> File {
+        let mut file = File::options().read(true).write(true).open(self.folder.join("knobs")).expect("it was made");
+        file.seek(SeekFrom::Start(knob as u64 * 8)).expect("it is a regular file");
+        file
     }
 }
 
@@ -284,7 +300,21 @@ fn claimed_arch(form: &str) -> &str {
 fn built(form: &str) -> &'static Path {
     static FOLDERS: [OnceLock<PathBuf>; FORMS.len()] = [const { OnceLock::new() }; FORMS.len()];
     let index = FORMS.iter().position(|known| *known == form).unwrap_or_else(|| panic!("{form} is none of {FORMS:?}"));
-    FOLDERS[index].get_or_init(|| build_form(form))
+    FOLDERS[index].get_or_init(|| if cfg!(windows) { build_folder(form) } else { build_form(form) })
+}
+
+/// On Linux, builds the forms under test with a runtime for Windows beside them.
+pub fn build_for_windows() {
+    for form in forms() {
+        cmake(built(&form), ["--build", ".", "--target", "windows_runtime"]);
+        fs::remove_dir_all(built(&form).join(WINDOWS_DEVICES)).ok();
+    }
+}
+
+/// Forms that shared a folder would have each other rebuilt, under the feet of tests that use them.
+fn build_folder(form: &str) -> PathBuf {
+    let is_sanitized = env::var_os("TEST_SANITIZE").is_some();
+    repository().join(if is_sanitized { "target/simulator-sanitized" } else { "target/simulator" }).join(form)
 }
 
 fn build_form(form: &str) -> PathBuf {
@@ -294,12 +324,11 @@ fn build_form(form: &str) -> PathBuf {
     let plain_modules =
         has_wmma.then(|| text(&built(FORM_WITHOUT_WMMA).join(FORM_WITHOUT_WMMA).join(FORM_WITHOUT_WMMA)));
 
-    // Forms that shared a folder would have each other rebuilt, under the feet of tests that use them.
-    let build = repository().join(if sanitize { "target/simulator-sanitized" } else { "target/simulator" }).join(form);
+    let build = build_folder(form);
     fs::create_dir_all(&build).expect("the target folder is writable");
     let other_processes = File::create(build.join("lock")).expect("the build folder is writable");
     other_processes.lock().expect("files can be locked");
-    remove_old_devices(&build.join("devices"));
+    remove_old_devices(&build.join(DEVICES));
     let options = [
         ("SIMULATOR", "ON"),
         ("TEST_KERNELS", "ON"),
