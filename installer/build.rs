@@ -1,5 +1,4 @@
-//! Packs the project's source into the installer, so that it can build the engine and the kernels anywhere, and
-//! compiles its client of the C library.
+//! Packs the project's source into the installer, so that it can build the engine and the kernels anywhere.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -9,10 +8,16 @@ use walkdir::WalkDir;
 
 const CRATES: [&str; 4] = ["strata-core", "strata-capi", "strata-cli", "installer"];
 const CRATE_PARTS: [&str; 7] = ["Cargo.toml", "build.rs", "build", "src", "data", "page", "templates"];
-const OTHER_PARTS: [&str; 5] = ["Cargo.toml", "Cargo.lock", "LICENSE", "include", "kernels"];
+const OTHER_PARTS: [&str; 6] = [".cargo", "Cargo.toml", "Cargo.lock", "LICENSE", "include", "kernels"];
 
 fn main() -> io::Result<()> {
-    cc::Build::new().file("src/install/answer.c").include("../include").compile("answer");
+    // Without a manifest, Windows treats a program with "setup" in its name as an old installer.
+    if env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|tools| tools == "msvc") {
+        let manifest = env::current_dir()?.join("data/setup.manifest");
+        println!("cargo::rustc-link-arg-bins=/manifest:embed");
+        println!("cargo::rustc-link-arg-bins=/manifestuac:no");
+        println!("cargo::rustc-link-arg-bins=/manifestinput:{}", manifest.display());
+    }
 
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("source.tar");
     let mut archive = tar::Builder::new(File::create(output)?);

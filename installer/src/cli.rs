@@ -10,15 +10,16 @@ use clap_complete::Shell;
 use serde_json::json;
 use strata_core::Precision;
 
-use crate::build::{compiler, package, rtc};
-use crate::detect::System;
+use crate::build::{compiler, rtc};
+use crate::detect::{System, runtime};
 use crate::error::{self, require};
-use crate::install::{self, Request, Setup, doctor, import, service, ship, uninstall, upkeep};
+use crate::install::{self, Request, Setup, doctor, import, ship, uninstall, upkeep};
 use crate::models::{self, Model, ModelFiles};
 use crate::network::Network;
+use crate::os::{self, service};
 use crate::progress::Audience;
 use crate::tune::{bench, calibrate, check, gemm, report};
-use crate::{environment, files};
+use crate::{environment, files, prompt};
 
 /// Installs Strata for this machine: detects, plans, builds, fetches a model and proves the result.
 #[derive(Parser)]
@@ -29,7 +30,7 @@ use crate::{environment, files};
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
-    /// Where to install [default: ~/.local/share/strata]
+    #[arg(help = format!("Where to install [default: {}]", os::DEFAULT_PREFIX))]
     #[arg(long, global = true, value_name = "DIR", help_heading = "General")]
     prefix: Option<PathBuf>,
     #[command(flatten)]
@@ -130,10 +131,9 @@ enum Command {
         #[arg(long, default_value_t = calibrate::USUAL_TOKENS, value_parser = value_parser!(u16).range(8..=4096))]
         tokens: u16,
     },
-    /// Have systemd run `strata serve` whenever you are logged in
-    #[command(after_help = example("service --remove"))]
+    #[command(about = service::ABOUT, after_help = example("service --remove"))]
     Service {
-        /// Stop and remove the service
+        /// Remove the service
         #[arg(long)]
         remove: bool,
     },
@@ -161,10 +161,10 @@ enum Command {
     /// Make a release archive with kernels for each --arch, or else with those that are installed
     #[command(after_help = example("package --arch sm_86,sm_89,gfx1100"))]
     Package {
-        /// A .tar.gz file, or else a folder
-        #[arg(long, value_name = "PATH", default_value = package::ARCHIVE)]
-        out: PathBuf,
-        /// Take the engine from this folder of cargo's, such as target/release, and do not build it
+        /// A .tar.gz or .zip file, or else a folder [default: a .tar.gz for Linux or a .zip for Windows, here]
+        #[arg(long, value_name = "PATH")]
+        out: Option<PathBuf>,
+        /// Take the engine from this folder of cargo's, such as target/release, which may be built for the other system
         #[arg(long, value_name = "DIR")]
         binaries: Option<PathBuf>,
     },
@@ -187,6 +187,7 @@ enum Tune {
 pub enum Step {
     Cmake { generator: String, source: PathBuf, scratch: PathBuf, definitions: Vec<String> },
     Compile { library: PathBuf, source: PathBuf, output: PathBuf, flags: Vec<String> },
+    ListRadeons { folder: PathBuf },
     Check { config: PathBuf, overrides: Vec<String> },
     Time { config: PathBuf, overrides: Vec<String> },
     TimeKernels { config: PathBuf, overrides: Vec<String> },
@@ -200,14 +201,19 @@ pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     // SAFETY: no thread has been started yet.
     unsafe { environment::unset_stale() };
-    match run(arguments) {
+    let is_asking = !arguments.request.yes && matches!(arguments.command, None | Some(Command::Uninstall { .. }));
+    let status = match run(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             environment::blame(&format!("{error:#}")).inspect(|hint| eprintln!("hint: {hint}"));
             error::exit_status(&error).into()
         }
+    };
+    if is_asking && io::stdin().is_terminal() && os::is_console_own() {
+        prompt::pause();
     }
+    status
 }
 
 fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) -> Result<()> {
@@ -215,10 +221,11 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
     let mut network = Network::new(offline, if is_json { Audience::Program } else { Audience::Person });
     network.may_ask = !request.yes && !is_json && io::stdin().is_terminal();
     network.trusts_cache = matches!(command, Some(Command::Plan { .. }));
-    let system = System { root: sysroot.map(fs_err::canonicalize).transpose()? };
+    let system =
+        System { root: sysroot.map(fs_err::canonicalize).transpose()?.map(|root| dunce::simplified(&root).into()) };
     let prefix = || prefix.as_deref().map_or_else(install::default_prefix, files::typed_path);
     let install =
-        |request: &Request| Setup::new(request, &prefix()?, &system, &network)?.with_radeon_found(&system)?.install();
+        |request: &Request| Setup::new(request, &prefix()?, &system, &network)?.with_radeon_found()?.install();
     let Some(command) = command else { return install(&request) };
     match command {
         Command::Plan { json } => {
@@ -246,19 +253,19 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         Command::Check { report } => report::check(&prefix()?, &system, &files::typed_path(&report)?),
         Command::Calibrate { tokens } => calibrate::run(&prefix()?, tokens),
         Command::Report { out, tokens } => report::run(&prefix()?, &system, &files::typed_path(&out)?, tokens),
-        Command::Service { remove: false } => service::install(&prefix()?),
+        Command::Service { remove: false } => service::install(&system, &prefix()?),
         Command::Service { remove: true } => {
-            require!(service::remove(&prefix()?)?, "no service is installed for {}", prefix()?.display());
+            require!(service::remove(&system, &prefix()?)?, "no service is installed for {}", prefix()?.display());
             Ok(())
         }
         Command::Tune(Tune::Gemm(options)) => print(&gemm::command(&prefix()?, options)?),
         Command::Doctor => doctor::run(&prefix()?, &system),
-        Command::Uninstall { purge } => uninstall::run(&prefix()?, request.yes, purge),
+        Command::Uninstall { purge } => uninstall::run(&prefix()?, &system, request.yes, purge),
         Command::Kernels { out } => print_paths(ship::kernels(&request, &files::typed_path(&out)?, &system, &network)?),
         Command::Package { out, binaries } => {
-            let out = files::typed_path(&out)?;
+            let out = out.as_deref().map(files::typed_path).transpose()?;
             let binaries = binaries.as_deref().map(files::typed_path).transpose()?;
-            ship::package(request, &out, binaries.as_deref(), &system, &network).and_then(|()| print_paths([out]))
+            print_paths([ship::package(request, out, binaries.as_deref(), &system, &network)?])
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -272,6 +279,7 @@ fn run(Arguments { command, prefix, mut request, offline, sysroot }: Arguments) 
         Command::Step(Step::Compile { library, source, output, flags }) => {
             rtc::compile(&library, &source, &output, &flags)
         }
+        Command::Step(Step::ListRadeons { folder }) => runtime::print_radeons(&folder),
         Command::Step(Step::Check { config, overrides }) => check::attempt(&config, &overrides),
         Command::Step(Step::Time { config, overrides }) => bench::serve(&config, &overrides),
         Command::Step(Step::TimeKernels { config, overrides }) => report::time_kernels(&config, &overrides),

@@ -4,11 +4,12 @@ use std::env;
 use std::path::Path;
 
 use crate::files::{text_variable, variable};
+use crate::os;
 
 /// Programs that cargo, nvcc or the linker would otherwise find by themselves. A value may go on with arguments.
 const PROGRAMS: [&str; 7] = ["CC", "CXX", "AR", "CARGO", "RUSTC", "RUSTC_WRAPPER", "NVCC_CCBIN"];
 /// Folders that hold too much for setup to choose others.
-const FOLDERS: [&str; 7] = [
+const FOLDERS: [&str; 8] = [
     "HF_HUB_CACHE",
     "HUGGINGFACE_HUB_CACHE",
     "HF_HOME",
@@ -16,6 +17,7 @@ const FOLDERS: [&str; 7] = [
     "XDG_DATA_HOME",
     "CARGO_TARGET_DIR",
     "CARGO_HOME",
+    "LOCALAPPDATA",
 ];
 const NETWORK: [&str; 9] = [
     "HF_ENDPOINT",
@@ -37,8 +39,9 @@ pub unsafe fn unset_stale() {
     let is_found = |value: &str| [value].into_iter().chain(value.split(' ').take(1)).any(|it| which::which(it).is_ok());
     let is_missing = |name: &&str| text_variable(name).is_some_and(|value| !is_found(&value));
     let programs = PROGRAMS.into_iter().filter(is_missing).map(|name| (name, "is no program"));
-    let is_unusable = env::var_os("TMPDIR").is_some_and(|folder| tempfile::tempdir_in(folder).is_err());
-    for (name, fault) in programs.chain(is_unusable.then_some(("TMPDIR", "is no folder that can be written to"))) {
+    let is_unusable = |name: &&str| env::var_os(name).is_some_and(|folder| tempfile::tempdir_in(folder).is_err());
+    let folders = os::TEMP_VARIABLES.iter().copied().filter(is_unusable);
+    for (name, fault) in programs.chain(folders.map(|name| (name, "is no folder that can be written to"))) {
         eprintln!("note: {name} is {}, which {fault}, so it is ignored.", text_variable(name).unwrap_or_default());
         // SAFETY: the caller's promise.
         unsafe { env::remove_var(name) };
@@ -56,6 +59,8 @@ pub fn blame(message: &str) -> Option<String> {
 
 /// Those that bear on a connection, to follow an address. A proxy's value may hold a password, so none is shown.
 pub fn network_variables() -> String {
-    let names = Vec::from_iter(NETWORK.into_iter().filter(|name| variable(name).is_some()));
+    // Windows would find one variable under both its spellings.
+    let is_set = |name: &&str| env::vars_os().any(|(own, value)| own == *name && !value.is_empty());
+    let names = Vec::from_iter(NETWORK.into_iter().filter(is_set));
     if names.is_empty() { String::new() } else { format!(" (with {} set)", names.join(", ")) }
 }

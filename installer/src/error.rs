@@ -41,6 +41,7 @@ pub fn exit_status(error: &anyhow::Error) -> u8 {
             || cause.downcast_ref::<io::Error>().is_some_and(|error| {
                 matches!(error.kind(), NotFound | PermissionDenied | NotADirectory | IsADirectory | AlreadyExists)
                     || matches!(error.kind(), ReadOnlyFilesystem | StorageFull | QuotaExceeded | FileTooLarge)
+                    || error.kind() == InvalidFilename
             })
     };
     if error.chain().any(is_users) { 2 } else { 1 }

@@ -2,28 +2,26 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::{Permissions, TryLockError};
-use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use etcetera::BaseStrategy;
+use etcetera::base_strategy::Xdg;
 use fs_err as fs;
-use rustix::fs::{Access, access};
 use sha2::{Digest, Sha256};
 use strata_core::files::{NewFile, expand_home, scratch_path};
 use walkdir::WalkDir;
 
 use crate::error::{refusal, require};
+use crate::os;
 use crate::progress::{Audience, Progress, size};
 
 /// The longest text that setup reads is `/proc/cpuinfo`, with 2 kB for each thread.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 /// A file this small is hashed in a moment.
 const QUIET_BYTES: u64 = 1 << 30;
-/// What `statfs` calls FAT32, and the largest file that it holds.
-const FAT: rustix::fs::FsWord = 0x4d44;
+/// The largest file that FAT32 holds.
 const LARGEST_ON_FAT: u64 = u32::MAX as u64;
 
 /// An environment variable that is set and not empty.
@@ -36,7 +34,7 @@ pub fn text_variable(name: &str) -> Option<String> {
 }
 
 pub fn no_home() -> anyhow::Error {
-    refusal!("there is no home folder\nhint: set HOME")
+    refusal!("there is no home folder\nhint: set {}", os::HOME_VARIABLE)
 }
 
 /// The folder under which programs keep what they can fetch or build again.
@@ -46,7 +44,7 @@ pub fn user_cache() -> Result<PathBuf> {
 
 /// Where setup keeps builds, compilers and converted models, which all installs share.
 pub fn cache() -> Result<PathBuf> {
-    Ok(typed_path(&user_cache()?)?.join("strata"))
+    Ok(typed_path(&user_cache()?)?.join(os::CACHE))
 }
 
 /// Where it unpacks its own copies of NVRTC and ROCm.
@@ -54,9 +52,10 @@ pub fn toolchains() -> Result<PathBuf> {
     Ok(cache()?.join("toolchains"))
 }
 
-/// Where the Hugging Face hub's own clients keep their token and their cache.
+/// Where the Hugging Face hub's own clients keep their token and their cache, which is `~/.cache` on Windows too.
 pub fn hub_home() -> Result<PathBuf> {
-    variable("HF_HOME").map_or_else(|| Ok(user_cache()?.join("huggingface")), |home| typed_path(home.as_ref()))
+    let usual = || Ok(join(&Xdg::new().map_err(|_| no_home())?.cache_dir(), "huggingface"));
+    variable("HF_HOME").map_or_else(usual, |home| typed_path(home.as_ref()))
 }
 
 pub fn download_folder() -> Result<PathBuf> {
@@ -71,7 +70,22 @@ pub fn path_text(path: &Path) -> Result<String> {
 
 /// A path as the user typed it, made absolute.
 pub fn typed_path(path: &Path) -> Result<PathBuf> {
-    Ok(std::path::absolute(expand_home(path))?.components().collect())
+    Ok(dunce::simplified(&std::path::absolute(expand_home(os::as_typed(path)))?).components().collect())
+}
+
+/// The path of a name with slashes, as the system writes it.
+pub fn join(folder: &Path, name: &str) -> PathBuf {
+    folder.join(name).components().collect()
+}
+
+/// A relative path with slashes, as records and the hub write it on every system.
+pub fn slashed(path: &Path) -> String {
+    Vec::from_iter(path.iter().map(|part| part.to_string_lossy())).join("/")
+}
+
+/// A path with its links followed, if there is something there.
+pub fn real_path(path: &Path) -> PathBuf {
+    dunce::canonicalize(path).unwrap_or_else(|_| path.to_owned())
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
@@ -102,10 +116,31 @@ pub fn create_parent(path: &Path) -> Result<()> {
 /// Removes a file, link or folder, if there is one.
 pub fn remove(path: &Path) -> Result<()> {
     match path.symlink_metadata() {
-        Ok(metadata) if metadata.is_dir() => Ok(fs::remove_dir_all(path)?),
+        // It follows no link, and is how Windows removes one to a folder.
+        Ok(_) if path.is_dir() => Ok(fs::remove_dir_all(path)?),
         Ok(_) => Ok(fs::remove_file(path)?),
         Err(_) => Ok(()),
     }
+}
+
+/// Renames a file over another, even one that is open or running.
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    strata_core::files::replace(from, to)
+        .with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
+}
+
+/// The earlier versions of a file, which [`rename`] had to leave beside it as they were running.
+pub fn replaced(path: &Path) -> Vec<PathBuf> {
+    let start = format!("{}.strata-old-", file_name(path));
+    path.parent().into_iter().flat_map(entries).filter(|other| file_name(other).starts_with(&start)).collect()
+}
+
+/// Copies a file's bytes to the disk, and nothing else: neither its read-only flag nor Windows's mark of the web.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut source = BufReader::with_capacity(1 << 20, fs::File::open(from)?);
+    let mut copy = fs::File::create(to)?;
+    io::copy(&mut source, &mut copy)?;
+    Ok(copy.sync_all()?)
 }
 
 /// Has `make` create a file, link or folder under a scratch name, which then takes the place of `path`.
@@ -116,9 +151,9 @@ pub fn publish(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()
     remove(&scratch)?;
     let outcome = make(&scratch).and_then(|()| {
         if scratch.is_file() && !scratch.is_symlink() {
-            fs::File::open(&scratch)?.sync_all()?;
+            fs::OpenOptions::new().write(true).open(&scratch)?.sync_all()?;
         }
-        Ok(fs::rename(&scratch, path)?)
+        rename(&scratch, path)
     });
     remove(&scratch).and(outcome)
 }
@@ -152,35 +187,38 @@ pub fn make_once(path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<
 
 /// A temporary folder whose path CMake and nvcc can take.
 pub fn plain_scratch() -> Result<tempfile::TempDir> {
-    let parent = Some(env::temp_dir()).filter(|folder| is_plain(folder) && folder.is_dir());
-    let scratch = tempfile::Builder::new().prefix("strata-").tempdir_in(parent.unwrap_or("/tmp".into()));
-    scratch.map_err(|cause| refusal!("{cause}\nhint: set TMPDIR to a folder with a plain path that can be written to"))
+    let scratch = tempfile::Builder::new().prefix("strata-").tempdir_in(os::plain_temp_folder());
+    let variable = os::TEMP_VARIABLES[0];
+    scratch
+        .map_err(|cause| refusal!("{cause}\nhint: set {variable} to a folder with a plain path that can be written to"))
 }
 
-/// Whether a path is absolute and free of all that a shell or a makefile reads as syntax.
-pub fn is_plain(path: &Path) -> bool {
-    let is_safe = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(byte);
-    path.is_absolute() && path.as_os_str().as_encoded_bytes().iter().all(is_safe)
-}
-
-/// Makes `path` hold `bytes`, and leaves it untouched if it does.
-pub fn put(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let has_mode = path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o777 == mode);
-    if has_mode && fs::read(path).is_ok_and(|present| present == bytes) {
+/// Makes `path` hold `bytes` for all to read, and leaves it untouched if it does.
+pub fn put(path: &Path, bytes: &[u8]) -> Result<()> {
+    let is_readable = path.metadata().is_ok_and(|file| os::has_mode(&file, 0o644));
+    if is_readable && fs::read(path).is_ok_and(|present| present == bytes) {
         return Ok(());
     }
     publish_file(path, |scratch| {
-        fs::write(scratch, bytes)?;
-        // Drives such as exFAT have no modes, which matters only for a private file.
-        let is_public = mode & 0o004 != 0;
-        Ok(fs::set_permissions(scratch, Permissions::from_mode(mode))
-            .or_else(|it| is_public.then_some(()).ok_or(it))?)
+        // Drives such as exFAT have no modes.
+        os::set_mode(scratch, 0o644).ok();
+        Ok(fs::write(scratch, bytes)?)
+    })
+}
+
+/// Gives a file of the user's other bytes. It stays as private as it is, and a link to it stays a link.
+pub fn rewrite(path: &Path, bytes: &[u8]) -> Result<()> {
+    let path = real_path(path);
+    publish_file(&path, |scratch| {
+        let mut file = fs::File::create(scratch)?;
+        os::copy_access(&path, scratch)?;
+        Ok(file.write_all(bytes)?)
     })
 }
 
 /// Makes `path` a symbolic link to `target`.
 pub fn put_link(path: &Path, target: &Path) -> Result<()> {
-    publish(path, |scratch| Ok(fs::os::unix::fs::symlink(target, scratch)?))
+    publish(path, |scratch| Ok(os::symlink(target, scratch)?))
 }
 
 /// Gives `take` everything that `reader` holds, piece by piece.
@@ -217,11 +255,14 @@ pub fn cache_key<T: AsRef<[u8]>>(inputs: impl IntoIterator<Item = T>) -> String 
     hex::encode(&hasher.finalize()[..8])
 }
 
+/// `path`, or the nearest folder above it that exists.
+fn nearest_folder(path: &Path) -> Option<&Path> {
+    path.ancestors().find(|folder| folder.is_dir())
+}
+
 /// The bytes free on the disk that holds `path`, or will hold it.
 pub fn free_bytes(path: &Path) -> Option<u64> {
-    let disk = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-    // Some network drives do not know their size.
-    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+    os::free_bytes(nearest_folder(path)?)
 }
 
 pub fn require_space(path: &Path, bytes: u64) -> Result<()> {
@@ -239,11 +280,10 @@ pub struct Growth {
 
 /// Refuses to start on files that their disks cannot take, all together.
 pub fn require_room(files: &[Growth]) -> Result<()> {
-    let disk = |file: &Growth| file.path.ancestors().find_map(|folder| Some(folder.metadata().ok()?.dev()));
+    let disk = |file: &Growth| Some(os::disk_and_inode(nearest_folder(&file.path)?).ok()?.0);
     for file @ Growth { path, .. } in files.iter().filter(|file| file.missing > 0) {
         require_writable_beside(path)?;
-        let kind = path.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok()).map(|disk| disk.f_type);
-        let fits = kind != Some(FAT) || file.size <= LARGEST_ON_FAT;
+        let fits = file.size <= LARGEST_ON_FAT || !nearest_folder(path).is_some_and(os::is_on_fat32);
         require!(
             fits,
             "{} will have {}, but its disk is FAT32, whose files end at 4 GiB",
@@ -264,33 +304,21 @@ pub fn require_writable_beside(file: &Path) -> Result<()> {
 
 /// Refuses a folder in which no file could be made, and makes nothing itself.
 pub fn require_writable(folder: &Path) -> Result<()> {
-    let present = folder.ancestors().find(|above| above.symlink_metadata().is_ok()).unwrap_or(folder);
-    let fault = match access(present, Access::WRITE_OK | Access::EXEC_OK) {
+    let present = folder.ancestors().find(|above| above.symlink_metadata().is_ok());
+    let present =
+        present.ok_or_else(|| refusal!("nothing can be written to {}: its drive is not there", folder.display()))?;
+    let fault = match os::check_writable(present, present == folder) {
         _ if !present.exists() => "is a link that leads nowhere".into(),
         _ if !present.is_dir() => "is no folder".into(),
-        Err(cause) => format!("refuses it: {}", io::Error::from(cause)),
+        Err(cause) => format!("refuses it: {cause}"),
         Ok(()) => return Ok(()),
     };
     Err(refusal!("nothing can be written to {}: {} {fault}", folder.display(), present.display()))
 }
 
 /// Creates `folder`, and keeps other setups away from it until the result is dropped or the process ends.
-/// On a drive that has no locks at all, it does not.
 pub fn lock(folder: &Path) -> Result<std::fs::File> {
-    let take = |file: &std::fs::File| match file.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            announce_wait(folder);
-            file.lock().is_ok()
-        }
-        outcome => outcome.is_ok(),
-    };
     fs::create_dir_all(folder)?;
-    let own = fs::File::open(folder)?.into();
-    if take(&own) {
-        return Ok(own);
-    }
-    // NFS locks only what is open for writing.
-    let file = fs::OpenOptions::new().create(true).append(true).open(folder.join(".strata-lock"))?.into();
-    take(&file);
-    Ok(file)
+    let lock = os::lock_folder(folder, &folder.join(".strata-lock"), || announce_wait(folder));
+    lock.with_context(|| format!("cannot lock {}", folder.display()))
 }

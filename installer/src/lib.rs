@@ -2,7 +2,8 @@
 //!
 //! `detect` gathers facts and `plan` decides; `toolchain`, `build` and `models` fill caches; `tune` proves and tunes;
 //! `install` runs them in order and publishes the result. Each imports only those named before it, but for the
-//! catalogue of models, which `plan` reads. The library serves the command and the tests, and is no API.
+//! catalogue of models, which `plan` reads. `os` holds what is particular to Linux or Windows.
+//! The library serves the command and the tests, and is no API.
 
 mod arch;
 mod build;
@@ -14,7 +15,9 @@ mod files;
 mod install;
 mod models;
 mod network;
+mod os;
 mod plan;
+mod platform;
 mod process;
 mod progress;
 mod prompt;
@@ -24,6 +27,3 @@ mod tree;
 mod tune;
 
 pub use build::library::lay_out_library;
-
-/// The one system that Strata runs on.
-const TARGET: &str = "x86_64-unknown-linux-gnu";

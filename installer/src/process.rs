@@ -1,6 +1,7 @@
 //! Runs other programs, so that a failure shows the lines that matter.
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,13 +9,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
 
-use crate::files;
+use crate::{files, os};
 
 const SHOWN_LINES: usize = 12;
 const STUCK_AFTER: Duration = Duration::from_secs(15);
 
 fn name(command: &Command) -> String {
     files::file_name(command.get_program().as_ref())
+}
+
+/// The program of this name on the `PATH`.
+pub fn find(name: &str) -> Option<PathBuf> {
+    os::find_programs(name).next()
 }
 
 /// What a short command prints on stdout.
@@ -46,7 +52,7 @@ pub fn relevant_lines(log: &str) -> String {
     let lines: Vec<_> = log.lines().filter(|line| !line.trim().is_empty()).collect();
     let reports_error = |line: &&str| {
         let line = line.to_lowercase();
-        ["error:", "error[", "error at", "#error", "fatal", "/ld: "].iter().any(|mark| line.contains(mark))
+        ["error:", "error[", "error at", "#error", "fatal", "error lnk", "/ld: "].iter().any(|mark| line.contains(mark))
     };
     let first = lines.iter().position(reports_error).unwrap_or(lines.len().saturating_sub(SHOWN_LINES));
     lines.iter().skip(first).take(SHOWN_LINES).map(|line| format!("  | {line}")).collect::<Vec<_>>().join("\n")

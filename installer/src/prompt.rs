@@ -25,6 +25,12 @@ pub fn confirm(question: &str, default: bool) -> Result<bool> {
     })
 }
 
+/// Waits before a window closes, so that it can be read.
+pub fn pause() {
+    eprint!("\nPress Enter to close this window.");
+    io::stdin().read_line(&mut String::new()).ok();
+}
+
 /// Lists `choices` under `title`, and asks until the answer is the number of one.
 pub fn choose<'a>(title: &str, choices: &'a [String]) -> Result<&'a str> {
     eprintln!("{title}:");

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use derive_more::Display;
 use strata_core::Config;
+use strata_core::files::read_run_config;
 use toml_edit::{DocumentMut, Item, TableLike, Value};
 
 use crate::detect::{Machine, System, Variables};
 use crate::error::{refusal, require};
-use crate::files;
 use crate::tree::KERNELS;
+use crate::{files, os};
 
 pub const CONFIG: &str = "etc/strata.toml";
 const TEMPLATE: &str = include_str!("../templates/strata.toml");
@@ -66,6 +67,14 @@ fn fingerprint(value: &Value) -> String {
     files::cache_key([text_of(value)])[..6].into()
 }
 
+/// `text` with the line ends of an earlier file. If that had a byte order mark, it gets UTF-8's, without which Windows
+/// PowerShell would read it in the local code page.
+fn in_form_of(earlier: &[u8], text: &str) -> String {
+    let mark = if earlier.first().is_some_and(|byte| !byte.is_ascii()) { "\u{feff}" } else { "" };
+    let has_returns = strata_core::files::read_text_from(earlier, u64::MAX).is_ok_and(|text| text.contains("\r\n"));
+    mark.to_owned() + &text.replace("\r\n", "\n").replace('\n', if has_returns { "\r\n" } else { "\n" })
+}
+
 /// The engine's built-in settings, whatever the environment says.
 pub fn defaults() -> Config {
     let mut config = Config::new();
@@ -82,13 +91,13 @@ pub fn typed(text: &str) -> Value {
 impl RunConfig {
     /// Reads a prefix's config, or starts a new one. One that the engine would refuse is an error.
     pub fn open(prefix: &Path) -> Result<Self> {
-        let path = prefix.join(CONFIG);
+        let path = files::join(prefix, CONFIG);
         if !path.exists() {
             return Ok(Self { path, prefix: prefix.into(), document: TEMPLATE.parse()?, saved: None });
         }
         Config::load(Some(&path))
             .map_err(|error| refusal!("{error}\nhint: correct the file, or delete it for a new one"))?;
-        let document: DocumentMut = files::read_text(&path)?.parse()?;
+        let document: DocumentMut = read_run_config(&path)?.parse()?;
         Ok(Self { path, prefix: prefix.into(), saved: Some(document.to_string()), document })
     }
 
@@ -102,7 +111,7 @@ impl RunConfig {
     }
 
     pub fn kernel_root(&self) -> PathBuf {
-        self.paths("kernel_dir").pop().unwrap_or(self.prefix.join(KERNELS))
+        self.paths("kernel_dir").pop().unwrap_or(files::join(&self.prefix, KERNELS))
     }
 
     /// Writes the file if it has changed, and says whether it had.
@@ -111,10 +120,10 @@ impl RunConfig {
         if self.saved.as_ref() == Some(&text) {
             return Ok(false);
         }
-        // It may be a link into the user's dotfiles, or private.
-        let path = self.path.canonicalize().unwrap_or(self.path.clone());
-        let mode = path.metadata().map_or(0o644, |file| std::os::unix::fs::MetadataExt::mode(&file) & 0o777);
-        files::put(&path, text.as_bytes(), mode)?;
+        match fs_err::read(&self.path) {
+            Ok(earlier) => files::rewrite(&self.path, in_form_of(&earlier, &text).as_bytes())?,
+            Err(_) => files::put(&self.path, text.as_bytes())?,
+        }
         self.saved = Some(text);
         Ok(true)
     }
@@ -284,12 +293,12 @@ impl RunConfig {
         };
         let texts: Vec<_> = match (value.as_array(), value.as_str()) {
             (Some(list), _) => list.iter().filter_map(Value::as_str).collect(),
-            (_, Some(text)) if key == "library_dirs" => text.split(':').collect(),
+            (_, Some(text)) if key == "library_dirs" => text.split(os::PATH_SEPARATOR).collect(),
             (_, text) => text.into_iter().collect(),
         };
         let base = self.path.parent().unwrap_or(&self.path);
         let resolve = |text: &str| {
-            if text.starts_with('~') { files::typed_path(text.as_ref()).ok() } else { Some(base.join(text)) }
+            if text.starts_with('~') { files::typed_path(text.as_ref()).ok() } else { Some(files::join(base, text)) }
         };
         texts.into_iter().map(str::trim).filter(|text| !text.is_empty()).filter_map(resolve).collect()
     }
@@ -348,7 +357,7 @@ mod tests {
     fn a_key_in_another_spelling_is_still_the_users() {
         let prefix = tempfile::tempdir().unwrap();
         let own = "Model = 'm.gguf'\nmax-context = 77\n";
-        files::put(&prefix.path().join(CONFIG), own.as_bytes(), 0o644).unwrap();
+        files::put(&prefix.path().join(CONFIG), own.as_bytes()).unwrap();
         assert_eq!(refreshed(prefix.path(), &[("max_context", 2)]), own);
         let config = RunConfig::open(prefix.path()).unwrap();
         assert_eq!(config.users_settings()["max_context"], "77");
@@ -356,11 +365,28 @@ mod tests {
     }
 
     #[test]
-    fn a_file_saved_on_windows_is_not_rewritten() {
+    fn a_file_saved_on_windows_reads_the_same_and_keeps_its_line_ends() {
         let prefix = tempfile::tempdir().unwrap();
-        let saved = format!("\u{feff}{}", refreshed(prefix.path(), &[("gpu", 1)]).replace('\n', "\r\n"));
-        std::fs::write(prefix.path().join(CONFIG), &saved).unwrap();
-        assert_eq!(refreshed(prefix.path(), &[("gpu", 1)]), saved);
-        assert!(refreshed(prefix.path(), &[("gpu", 2)]).contains("gpu = 2"));
+        let path = prefix.path().join(CONFIG);
+        let [first, second] = [1, 2].map(|gpu| format!("# Zoë's\n{}", refreshed(prefix.path(), &[("gpu", gpu)])));
+        for (mark, line_end, is_utf_16) in [("", "\r\n", false), ("\u{feff}", "\n", false), ("\u{feff}", "\r\n", true)]
+        {
+            let [first, second] = [&first, &second].map(|text| format!("{mark}{}", text.replace('\n', line_end)));
+            let saved =
+                if is_utf_16 { first.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { first.into_bytes() };
+            std::fs::write(&path, &saved).unwrap();
+            let mut config = RunConfig::open(prefix.path()).unwrap();
+            config.refresh(Writer::Plan, &[Entry::new("gpu", 1, "why")]);
+            assert!(!config.save().unwrap() && std::fs::read(&path).unwrap() == saved);
+            assert_eq!(refreshed(prefix.path(), &[("gpu", 2)]), second);
+        }
+    }
+
+    #[test]
+    fn a_windows_path_pasted_between_double_quotes_stays_that_path() {
+        let prefix = tempfile::tempdir().unwrap();
+        files::put(&prefix.path().join(CONFIG), br#"model = "D:\new\tiny.gguf""#).unwrap();
+        refreshed(prefix.path(), &[("gpu", 1)]);
+        assert_eq!(RunConfig::open(prefix.path()).unwrap().users_settings()["model"], r"D:\new\tiny.gguf");
     }
 }

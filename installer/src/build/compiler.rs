@@ -5,16 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use fs_err as fs;
 use serde::Deserialize;
 use strata_core::Architecture;
 
 use crate::arch::{BuildOptions, build_options};
 use crate::detect::toolkits::{Kind, Tool};
-use crate::{TARGET, files, process};
-
-/// nvcc refuses a GCC newer than it knows, so older ones that are installed beside the default are tried too.
-const HOST_COMPILERS: [&str; 5] = ["g++-15", "g++-14", "g++-13", "g++-12", "g++-11"];
+use crate::{files, os, process};
 
 /// `kernels/flags.json`, which CMake reads too.
 #[derive(Deserialize)]
@@ -44,9 +40,8 @@ impl Display for Compiler {
 }
 
 fn generator() -> Option<&'static str> {
-    which::which("cmake").ok()?;
-    let mut known = [("ninja", "Ninja"), ("make", "Unix Makefiles")].into_iter();
-    known.find_map(|(tool, generator)| which::which(tool).is_ok().then_some(generator))
+    process::find("cmake")?;
+    os::toolkits::GENERATORS.iter().find_map(|&(tool, generator)| process::find(tool).map(|_| generator))
 }
 
 impl Compiler {
@@ -56,7 +51,7 @@ impl Compiler {
         let [program, library] = if is_nvidia { [Kind::Nvcc, Kind::Nvrtc] } else { [Kind::Clang, Kind::Hiprtc] };
         let of_kind = |kind| tools.iter().filter(move |tool| tool.kind == kind);
         let generators: Vec<_> = generator().map(Some).into_iter().chain([None]).collect();
-        let older = HOST_COMPILERS.iter().filter(|_| is_nvidia).filter_map(|name| which::which(name).ok());
+        let older = os::toolkits::NVCC_HOSTS.iter().filter(|_| is_nvidia).filter_map(|name| process::find(name));
         let hosts: Vec<_> = [None].into_iter().chain(older.map(Some)).collect();
         let mut all = Vec::new();
         for (tool, host) in of_kind(program).flat_map(|tool| hosts.iter().map(move |host| (tool, host))) {
@@ -69,8 +64,8 @@ impl Compiler {
     /// The same compiler at a plain path, through a link in `scratch` if need be. nvcc hands its own path to a shell.
     pub fn at_plain_path(&self, scratch: &Path) -> Result<Self> {
         let mut plain = self.clone();
-        if let Some(root) = self.tool.path.ancestors().nth(2).filter(|_| !files::is_plain(&self.tool.path)) {
-            fs::os::unix::fs::symlink(root, scratch.join("toolkit"))?;
+        if let Some(root) = self.tool.path.ancestors().nth(2).filter(|_| !os::is_plain(&self.tool.path)) {
+            os::symlink(root, scratch.join("toolkit"))?;
             plain.tool.path = scratch.join("toolkit").join(self.tool.path.strip_prefix(root)?);
         }
         Ok(plain)
@@ -94,7 +89,7 @@ impl Compiler {
         if matches!(self.tool.kind, Kind::Nvrtc | Kind::Hiprtc) {
             command = process::own_step("compile")?;
             // Each opens a sibling by its bare name.
-            command.env("LD_LIBRARY_PATH", self.tool.path.parent().unwrap_or(source));
+            os::add_library_folder(&mut command, self.tool.path.parent().unwrap_or(source));
             command.args([&self.tool.path, source, output]).arg("--");
         } else {
             command.arg(source).arg("-o").arg(output);
@@ -132,7 +127,8 @@ pub fn run_cmake(generator: &str, source: &Path, scratch: &Path, definitions: &[
     let mut tools = cc::Build::new();
     tools.cargo_metadata(false).cargo_warnings(false);
     let mut config = cmake::Config::new(source);
-    config.target(TARGET).host(TARGET).profile("Release").out_dir(scratch).generator(generator).no_build_target(true);
+    let triple = os::PLATFORM.triple();
+    config.target(triple).host(triple).profile("Release").out_dir(scratch).generator(generator).no_build_target(true);
     config.init_c_cfg(tools.clone()).init_cxx_cfg(tools).configure_arg("--no-warn-unused-cli");
     for (name, value) in definitions.iter().filter_map(|definition| definition.split_once('=')) {
         config.define(name, value);

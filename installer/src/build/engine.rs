@@ -9,18 +9,24 @@ use fs_err as fs;
 use super::library::{self, lay_out_library};
 use super::{Workspace, package, workspace};
 use crate::error::{refusal, require};
-use crate::files;
+use crate::os::PLATFORM;
+use crate::platform::Platform;
 use crate::progress::Line;
 use crate::tree::Tree;
+use crate::{files, process};
 
-const RAW_ARCHIVE: &str = "libstrata_capi.a";
 /// The licences, and in a release archive its own README.
 pub const DOCUMENTS: &str = "share/doc/strata";
+
+/// The files of the `strata` command and the library, relative to the prefix.
+fn engine_files() -> impl Iterator<Item = String> {
+    library::files(PLATFORM).chain([PLATFORM.command("strata")])
+}
 
 /// The unpacked release archive or the prefix whose `bin` holds this program, if it is whole.
 pub fn prebuilt() -> Option<PathBuf> {
     let root = std::env::current_exe().ok()?.parent()?.parent()?.to_owned();
-    let is_whole = library::files().chain(["bin/strata".into()]).all(|file| root.join(file).exists());
+    let is_whole = engine_files().all(|file| root.join(file).exists());
     is_whole.then_some(root)
 }
 
@@ -30,22 +36,30 @@ pub fn describe() -> Result<Line> {
         return Ok(Line::new("Engine", format!("from {}", root.display()), "it lies built beside this program"));
     }
     cargo()?;
-    library::require_tools()?;
+    library::require_tools(PLATFORM)?;
     files::require_writable(&files::cache()?)?;
     Ok(Line::new("Engine", "built by cargo, which takes some minutes", "no built library lies beside this program"))
 }
 
 /// Refuses a folder that [`tree_of`] could not use.
 pub fn require_built(binaries: &Path) -> Result<()> {
-    for file in [RAW_ARCHIVE, "strata"].map(|name| binaries.join(name)) {
+    let platform = Platform::of_binaries(binaries);
+    let built = [platform.raw_archive(), &platform.program("strata")].map(|name| binaries.join(name));
+    for file in built.into_iter().chain([setup_for(platform, binaries)?]) {
         require!(file.is_file(), "{} is missing\nhint: run `cargo build --release --workspace`", file.display());
     }
-    library::require_tools()
+    library::require_tools(platform)
+}
+
+/// This program, or for the other system the one among its `binaries`.
+fn setup_for(platform: Platform, binaries: &Path) -> Result<PathBuf> {
+    Ok(if platform == PLATFORM { std::env::current_exe()? } else { binaries.join(platform.program("strata-setup")) })
 }
 
 pub fn cargo() -> Result<Command> {
-    let in_home = || Some(std::env::home_dir()?.join(".cargo/bin/cargo")).filter(|path| path.exists());
-    let found = files::variable("CARGO").map(PathBuf::from).or_else(|| which::which("cargo").ok()).or_else(in_home);
+    let in_home =
+        || Some(std::env::home_dir()?.join(".cargo").join(PLATFORM.command("cargo"))).filter(|path| path.exists());
+    let found = files::variable("CARGO").map(PathBuf::from).or_else(|| process::find("cargo")).or_else(in_home);
     let hint = "install Rust, or run the strata-setup in an unpacked release archive";
     let mut command = Command::new(found.ok_or_else(|| refusal!("cargo was not found\nhint: {hint}"))?);
     // `cargo run` sets these for us. Build scripts watch them, and would take them for a change.
@@ -69,11 +83,11 @@ pub fn tree(offline: bool) -> Result<Tree> {
         return Ok(tree);
     };
     let mut tree = Tree::default();
-    for file in library::files().chain(["bin/strata".into()]) {
-        tree.insert(file.clone(), root.join(file));
+    for file in engine_files() {
+        tree.insert(file.clone(), files::join(&root, &file));
     }
-    tree.insert("bin/strata-setup".into(), std::env::current_exe()?);
-    tree.add_folder(DOCUMENTS, &root.join(DOCUMENTS));
+    tree.insert(PLATFORM.command("strata-setup"), std::env::current_exe()?);
+    tree.add_folder(DOCUMENTS, &files::join(&root, DOCUMENTS));
     Ok(tree)
 }
 
@@ -81,13 +95,14 @@ fn cached_licences(offline: bool) -> Result<PathBuf> {
     let folder =
         files::cache()?.join("licences").join(files::cache_key([fs::read(workspace()?.root.join("Cargo.lock"))?]));
     let name = files::file_name(package::LICENCES.as_ref());
-    files::make_once(&folder, |folder| Ok(fs::write(folder.join(name), package::licences(offline)?)?))?;
+    files::make_once(&folder, |folder| Ok(fs::write(folder.join(name), package::licences(PLATFORM, offline)?)?))?;
     Ok(folder)
 }
 
 /// The same from `binaries`, the folder where cargo has left `strata` and the raw archive.
 pub fn tree_of(binaries: &Path) -> Result<Tree> {
-    let raw_archive = binaries.join(RAW_ARCHIVE);
+    let platform = Platform::of_binaries(binaries);
+    let raw_archive = binaries.join(platform.raw_archive());
     let include = workspace()?.root.join("include");
     let version = |file: &Path| anyhow::Ok(format!("{file:?} {:?}", fs::metadata(file)?.modified()?).into_bytes());
     let mut inputs = vec![version(&raw_archive)?, version(&std::env::current_exe()?)?];
@@ -99,8 +114,8 @@ pub fn tree_of(binaries: &Path) -> Result<Tree> {
 
     let mut tree = Tree::default();
     tree.add_folder("", &linked);
-    tree.insert("bin/strata".into(), binaries.join("strata"));
-    tree.insert("bin/strata-setup".into(), std::env::current_exe()?);
+    tree.insert(platform.command("strata"), binaries.join(platform.program("strata")));
+    tree.insert(platform.command("strata-setup"), setup_for(platform, binaries)?);
     Ok(tree)
 }
 

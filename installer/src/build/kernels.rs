@@ -70,7 +70,7 @@ pub fn probe(arch: &str, compiler: &Compiler) -> Result<()> {
     let scratch = files::plain_scratch()?;
     compile(&sources, arch, compiler, scratch.path(), &scratch.path().join("log"), &|| ()).map_err(|error| {
         // The first of the relevant lines is enough to say why a compiler is passed over.
-        let text = format!("{error:#}").replace(&format!("{}/", scratch.path().display()), "");
+        let text = format!("{error:#}").replace(&*scratch.path().join("").to_string_lossy(), "");
         anyhow!("{}", text.trim().lines().next().unwrap_or_default().trim_start_matches([' ', '|']))
     })
 }
@@ -93,7 +93,7 @@ pub fn build(arch: &str, compiler: &Compiler) -> Result<PathBuf> {
             anyhow!("{compiler} failed to build for {arch}:{error:#}\nThe whole log is {}", log.display())
         })?;
         for module in files::entries(&scratch.path().join(arch)) {
-            files::put(&folder.join(arch).join(files::file_name(&module)), &fs::read(&module)?, 0o644)?;
+            files::put(&folder.join(arch).join(files::file_name(&module)), &fs::read(&module)?)?;
         }
         Ok(())
     })?;

@@ -1,6 +1,7 @@
 //! The release archive: an install without a run config, which needs no Rust and no compiler.
 
 use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,53 +12,86 @@ use serde::Deserialize;
 use serde_json::from_str;
 use strata_core::files::check_output;
 use strata_core::{Architecture, Stamp};
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
 
 use super::engine::{DOCUMENTS, cargo};
 use crate::detect::version_numbers;
-use crate::tree::Tree;
-use crate::{TARGET, files, process};
+use crate::platform::Platform;
+use crate::tree::{self, Tree};
+use crate::{files, process};
 
-pub const ARCHIVE: &str = concat!("strata-", env!("CARGO_PKG_VERSION"), "-linux-x86_64.tar.gz");
 pub const LICENCES: &str = "share/doc/strata/LICENSES.txt";
 
-fn is_archive(output: &Path) -> bool {
-    [".tar.gz", ".tgz"].iter().any(|ending| files::file_name(output).ends_with(ending))
+/// Writes a tree into a file, below a folder of this name.
+type Archiver = fn(&Tree, &str, fs::File) -> Result<()>;
+
+/// The one for an output's name, unless that is a folder's.
+fn archiver(output: &Path) -> Option<Archiver> {
+    let known: [(_, Archiver); 3] = [(".tar.gz", write_tar), (".tgz", write_tar), (".zip", write_zip)];
+    known.into_iter().find(|(ending, _)| files::file_name(output).ends_with(ending)).map(|(_, archiver)| archiver)
+}
+
+fn write_tar(tree: &Tree, title: &str, file: fs::File) -> Result<()> {
+    let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
+    archive.mode(tar::HeaderMode::Deterministic);
+    archive.follow_symlinks(false);
+    tree.iter().try_for_each(|(name, from)| archive.append_path_with_name(from, Path::new(title).join(name)))?;
+    Ok(archive.into_inner()?.finish().map(drop)?)
+}
+
+fn write_zip(tree: &Tree, title: &str, file: fs::File) -> Result<()> {
+    let mut archive = ZipWriter::new(BufWriter::new(file));
+    for (name, from) in tree.iter() {
+        let options = SimpleFileOptions::default().unix_permissions(tree::mode(name));
+        if let Ok(target) = fs::read_link(from) {
+            archive.add_symlink(format!("{title}/{name}"), files::slashed(&target), options)?;
+        } else {
+            archive.start_file(format!("{title}/{name}"), options)?;
+            io::copy(&mut fs::File::open(from)?, &mut archive)?;
+        }
+    }
+    Ok(archive.finish()?.flush()?)
 }
 
 pub fn require_writable(output: &Path) -> Result<()> {
-    if is_archive(output) { files::require_writable_beside(output) } else { files::require_writable(output) }
+    if archiver(output).is_some() { files::require_writable_beside(output) } else { files::require_writable(output) }
 }
 
-/// Writes `tree` and its documents to a `.tar.gz` file, or else into a folder. `kernels` are the folders that it holds.
-pub fn write(mut tree: Tree, kernels: &[PathBuf], licences: Option<String>, output: &Path) -> Result<()> {
+/// Writes `tree` and its documents to an archive, or else into a folder. `kernels` are the folders that it holds.
+pub fn write(
+    mut tree: Tree,
+    platform: Platform,
+    kernels: &[PathBuf],
+    licences: Option<String>,
+    output: &Path,
+) -> Result<()> {
     let scratch = files::plain_scratch()?;
-    let glibc = needed_glibc(&tree)?;
+    let (about, system) = match platform {
+        Platform::Linux => {
+            (include_str!("../../templates/linux/README.txt"), format!("glibc {}", needed_glibc(&tree)?))
+        }
+        Platform::Windows => (include_str!("../../templates/windows/README.txt"), "Windows 10".into()),
+    };
     let driver = needed_driver(kernels);
-    let title = ARCHIVE.trim_end_matches(".tar.gz");
+    let title = platform.release();
     let archs = Vec::from_iter(kernels.iter().map(|folder| files::file_name(folder))).join(", ");
     let archs = if archs.is_empty() { "none; strata-setup builds them" } else { &archs };
-    let about = include_str!("../../templates/README.txt").replace("@NAME@", title).replace("@KERNELS@", archs);
-    fs::write(scratch.path().join("README.txt"), about.replace("@GLIBC@", &glibc).replace("@DRIVER@", driver))?;
+    let about = about.replace("@NAME@", &title).replace("@KERNELS@", archs);
+    fs::write(scratch.path().join("README.txt"), about.replace("@SYSTEM@", &system).replace("@DRIVER@", driver))?;
     if let Some(licences) = licences {
         fs::write(scratch.path().join(files::file_name(LICENCES.as_ref())), licences)?;
     }
     tree.add_folder(DOCUMENTS, scratch.path());
 
-    if is_archive(output) {
+    if let Some(archiver) = archiver(output) {
         check_output(output, &Vec::from_iter(tree.values().cloned()))?;
-        files::publish_file(output, |path| {
-            let mut archive = tar::Builder::new(GzEncoder::new(fs::File::create(path)?, Compression::default()));
-            archive.mode(tar::HeaderMode::Deterministic);
-            archive.follow_symlinks(false);
-            tree.iter()
-                .try_for_each(|(name, from)| archive.append_path_with_name(from, Path::new(title).join(name)))?;
-            Ok(archive.into_inner()?.finish().map(drop)?)
-        })?;
+        files::publish_file(output, |path| archiver(&tree, &title, fs::File::create(path)?))?;
     } else {
         let _lock = files::lock(output)?;
         tree.copy_to(output)?;
     }
-    eprintln!("It needs glibc {glibc} or later, and on NVIDIA driver {driver} or later");
+    eprintln!("It needs {system} or later, and on NVIDIA driver {driver} or later");
     Ok(())
 }
 
@@ -96,16 +130,17 @@ struct Package {
 }
 
 /// The licence texts of Strata, of every crate that is linked into it and of its page's libraries, each text once.
-pub fn licences(offline: bool) -> Result<String> {
+pub fn licences(platform: Platform, offline: bool) -> Result<String> {
     cargo().context("the licences of the crates must be listed")?;
     let root = super::workspace()?.root;
     let ask_cargo = |words: String| {
         let words = words.split(' ').chain(["--locked"]).chain(offline.then_some("--offline"));
         process::output(cargo()?.current_dir(&root).args(words))
     };
+    let triple = platform.triple();
     let shipped = "-p strata-capi -p strata-cli -p strata-setup";
-    let linked = ask_cargo(format!("tree {shipped} --edges=normal --prefix=none --color=never --target={TARGET}"))?;
-    let metadata = ask_cargo(format!("metadata --format-version=1 --filter-platform={TARGET}"))?;
+    let linked = ask_cargo(format!("tree {shipped} --edges=normal --prefix=none --color=never --target={triple}"))?;
+    let metadata = ask_cargo(format!("metadata --format-version=1 --filter-platform={triple}"))?;
     let is_licence = |path: &PathBuf| {
         ["LICEN", "COPYING", "NOTICE"].iter().any(|start| files::file_name(path).to_uppercase().starts_with(start))
     };

@@ -7,9 +7,8 @@ use std::ptr::{null, null_mut};
 
 use anyhow::{Result, ensure};
 use fs_err as fs;
-use libloading::Library;
 
-use crate::files;
+use crate::{files, os};
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
@@ -27,7 +26,9 @@ pub fn compile(library: &Path, source: &Path, output: &Path, flags: &[String]) -
     };
     let text = CString::new(fs::read(source)?)?;
     let name = CString::new(files::file_name(source))?;
-    let include = format!("-I{}", source.parent().unwrap_or(source).display());
+    // On Windows NVRTC may read a path in the local code page, which need not spell the temporary folder's name.
+    let folder = source.parent().unwrap_or(source);
+    let include = format!("-I{}", folder.strip_prefix(std::env::current_dir()?).unwrap_or(folder).display());
     let flags =
         flags.iter().chain([&include]).map(|flag| CString::new(flag.as_str())).collect::<Result<Vec<_>, _>>()?;
     let pointers: Vec<_> = flags.iter().map(|flag| flag.as_ptr()).collect();
@@ -35,7 +36,7 @@ pub fn compile(library: &Path, source: &Path, output: &Path, flags: &[String]) -
     // SAFETY: the types are those of nvrtc.h and hiprtc.h, every string outlives the call that reads it, and each
     // buffer has the size that the library has just asked for.
     let (status, log, mut code) = unsafe {
-        let library = ManuallyDrop::new(Library::new(library)?);
+        let library = ManuallyDrop::new(os::load_library(library)?);
         let mut program = null_mut();
         let create = library.get::<Create>(&format!("{prefix}CreateProgram"))?;
         let status = create(&mut program, text.as_ptr(), name.as_ptr(), 0, null(), null());

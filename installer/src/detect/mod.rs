@@ -1,20 +1,23 @@
 //! Facts about the machine, each with its source. Nothing here fails: what cannot be read becomes a note.
 
-mod amd;
 mod host;
 mod nvidia;
+pub mod runtime;
 pub mod toolkits;
 mod visibility;
-mod wsl;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-pub use self::host::Host;
+pub use self::host::{Advice, Host};
 use self::toolkits::{Kind, Tool};
 use crate::arch::Backend;
-use crate::files;
 use crate::progress::{Line, gibibytes};
+use crate::{files, os};
+
+/// Their numbers as PCI vendors.
+pub const AMD: u16 = 0x1002;
+const NVIDIA: u16 = 0x10de;
 
 /// The system's files, which a made-up root can stand in for.
 pub struct System {
@@ -22,34 +25,29 @@ pub struct System {
 }
 
 impl System {
-    fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
+        let below = path.components().skip_while(|part| matches!(part, Component::Prefix(_) | Component::RootDir));
         match &self.root {
-            Some(root) if !path.starts_with(root) => root.join(path.strip_prefix("/").unwrap_or(path)),
+            Some(root) if !path.starts_with(root) => root.components().chain(below).collect(),
             _ => path.to_owned(),
         }
     }
 
-    fn text(&self, path: impl AsRef<Path>) -> Option<String> {
+    pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
         Some(files::read_text(&self.path(path)).ok()?.trim().to_owned())
     }
 
-    fn number(&self, path: impl AsRef<Path>) -> Option<u64> {
-        self.text(path)?.parse().ok()
-    }
-
     /// The entries of a folder whose names start with `start`.
-    fn entries(&self, folder: impl AsRef<Path>, start: &str) -> Vec<PathBuf> {
+    pub fn entries(&self, folder: impl AsRef<Path>, start: &str) -> Vec<PathBuf> {
         let entries = files::entries(&self.path(folder)).into_iter();
         entries.filter(|entry| files::file_name(entry).starts_with(start)).collect()
     }
 
-    /// Whether a graphics card of this PCI vendor is plugged in, with or without a driver.
-    fn has_card_of(&self, vendor: &str) -> bool {
-        self.entries("/sys/bus/pci/devices", "").iter().any(|device| {
-            self.text(device.join("vendor")).is_some_and(|id| id == vendor)
-                && self.text(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
-        })
+    /// The free bytes where models are downloaded to. A made-up machine has no disk.
+    pub fn download_disk(&self) -> Option<(u64, PathBuf)> {
+        let folder = files::download_folder().ok().filter(|_| self.root.is_none())?;
+        Some((files::free_bytes(&folder)?, folder))
     }
 }
 
@@ -78,7 +76,7 @@ pub struct Card {
 }
 
 impl Card {
-    fn new(backend: Backend, index: usize, arch: String, source: &'static str) -> Self {
+    pub fn new(backend: Backend, index: usize, arch: String, source: &'static str) -> Self {
         Self {
             backend,
             index,
@@ -118,7 +116,7 @@ impl Card {
 pub struct Variables(pub BTreeMap<String, String>);
 
 impl Variables {
-    fn get(&self, name: &str) -> Option<String> {
+    pub fn get(&self, name: &str) -> Option<String> {
         std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).or_else(|| self.0.get(name).cloned())
     }
 }
@@ -137,7 +135,7 @@ pub struct Machine {
     pub kept: Vec<Kept>,
     pub tools: Vec<Tool>,
     pub notes: Vec<String>,
-    /// Whether there seems to be a Radeon under WSL, which it would take a ROCm to tell more of.
+    /// Whether there seems to be a Radeon under Windows or WSL, which it would take a ROCm to tell more of.
     pub has_unseen_radeon: bool,
 }
 
@@ -145,19 +143,15 @@ impl Machine {
     /// `library_dirs` are searched for ROCm before the system is.
     pub fn detect(system: &System, library_dirs: &[PathBuf], variables: &Variables) -> Self {
         let mut notes = Vec::new();
-        let host = Host::detect(system, &mut notes);
+        let host = os::detect::host(system, &mut notes);
         let cards = nvidia::cards(system, &host, &mut notes);
         let mut machine = Self { host, cards, kept: Vec::new(), tools: Vec::new(), notes, has_unseen_radeon: false };
-        machine.add_radeons(system, variables);
-        machine.tools = toolkits::detect(system, library_dirs, machine.host.is_wsl, &mut machine.notes);
-        if machine.host.is_wsl && machine.cards.iter().all(|card| card.backend != Backend::Hip) {
-            machine.add_wsl_radeons(system, variables);
-        }
+        os::detect::add_radeons_and_tools(&mut machine, system, library_dirs, variables);
         machine.hide_cards(variables);
         machine
     }
 
-    fn keep(&mut self, backend: Backend, name: &str, value: String, reason: &'static str) {
+    pub fn keep(&mut self, backend: Backend, name: &str, value: String, reason: &'static str) {
         if self.kept.iter().all(|kept| kept.backend != backend || kept.name != name) {
             self.kept.push(Kept { backend, name: name.into(), value, reason });
         }

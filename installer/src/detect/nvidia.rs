@@ -1,11 +1,11 @@
-//! NVIDIA cards, from the `nvidia-smi` that comes with the driver. WSL keeps it off the `PATH` of some shells.
+//! NVIDIA cards, from the `nvidia-smi` that comes with the driver.
 
 use std::path::Path;
 use std::process::Command;
 
-use super::{Card, Host, System, version_numbers};
+use super::{Card, Host, NVIDIA, System, version_numbers};
 use crate::arch::{self, Backend};
-use crate::process;
+use crate::{os, process};
 
 /// The first driver that runs CUDA 12, whose functions the engine calls.
 const OLDEST_DRIVER: u64 = 525;
@@ -16,9 +16,9 @@ fn query(tool: &Path, fields: &str) -> anyhow::Result<String> {
 }
 
 pub fn cards(system: &System, host: &Host, notes: &mut Vec<String>) -> Vec<Card> {
-    let in_wsl = || Some(system.path("/usr/lib/wsl/lib/nvidia-smi")).filter(|tool| tool.is_file());
-    let Some(tool) = which::which("nvidia-smi").ok().or_else(in_wsl) else {
-        if system.has_card_of("0x10de") {
+    let of_driver = || Some(os::detect::nvidia_smi(system)).filter(|tool| tool.is_file());
+    let Some(tool) = process::find("nvidia-smi").or_else(of_driver) else {
+        if host.card_vendors.contains(&NVIDIA) {
             notes.push(format!("An NVIDIA card has no driver: {}.", host.advice.nvidia_driver));
         }
         return Vec::new();

@@ -2,6 +2,7 @@
 
 use super::{Card, Machine, Variables};
 use crate::arch::Backend;
+use crate::os::detect::HAS_ROCR;
 
 /// Takes a variable's value and the cards so far, and gives the place among them of each that stays visible.
 type Reader = fn(&str, &[Card]) -> Vec<usize>;
@@ -17,7 +18,7 @@ impl Machine {
             (Backend::Hip, "ROCR_VISIBLE_DEVICES", by_rocr),
             (Backend::Hip, for_hip, by_hip),
         ];
-        for (backend, name, read) in filters {
+        for (backend, name, read) in filters.into_iter().filter(|(_, name, _)| HAS_ROCR || !name.starts_with("ROCR")) {
             let Some(value) = variables.get(name) else { continue };
             let is_counted = |card: &&mut Card| card.backend == backend && card.ordinal.is_some();
             let mut cards = Vec::from_iter(self.cards.iter_mut().filter(is_counted));

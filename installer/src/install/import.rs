@@ -129,7 +129,7 @@ impl Import<'_> {
     }
 
     fn add_gpus(&mut self, cards: &[String]) {
-        match cards.iter().map(|index| index.trim().parse()).collect() {
+        match cards.iter().map(|index| index.trim().parse::<u8>()).collect() {
             Ok(cards) if self.request.gpus.is_empty() => self.request.gpus = cards,
             Ok(_) => {}
             Err(_) => self.leave_out(&format!("gpu {}", cards.join(",")), "cards are named by their numbers"),

@@ -5,12 +5,10 @@
 mod answer;
 pub mod doctor;
 pub mod import;
-mod links;
 mod purge;
 mod record;
 mod registry;
 mod request;
-pub mod service;
 pub mod ship;
 pub mod uninstall;
 pub mod upkeep;
@@ -28,9 +26,9 @@ use crate::arch::{self, Backend};
 use crate::build::engine;
 use crate::detect::{Machine, System};
 use crate::error::require;
-use crate::files;
 use crate::models::{self, Model, ModelFiles, catalogue};
 use crate::network::Network;
+use crate::os::{PLATFORM, service, shell};
 use crate::plan::{self, Device, Plan, Tooling, Wishes};
 use crate::progress::{self, size};
 use crate::prompt::confirm;
@@ -38,6 +36,7 @@ use crate::run_config::{self, CONFIG, Entry, RunConfig, Writer};
 use crate::toolchain::Toolchains;
 use crate::tree::{KERNELS, Tree};
 use crate::tune::{calibrate, check};
+use crate::{files, process};
 
 const PROOF: &str = "In one sentence, why is the sky blue?";
 const PROOF_TOKENS: usize = 64;
@@ -57,6 +56,16 @@ fn usual_prefix() -> Result<PathBuf> {
     strata_core::files::default_prefix().ok_or_else(files::no_home)
 }
 
+/// The file of `strata` or `strata-setup` in a prefix.
+pub fn command_in(prefix: &Path, name: &str) -> PathBuf {
+    files::join(prefix, &PLATFORM.command(name))
+}
+
+/// Whether typing `strata` runs this install's.
+pub fn is_on_path(prefix: &Path) -> bool {
+    process::find("strata").is_some_and(|found| strata_core::files::is_same_file(&found, &command_in(prefix, "strata")))
+}
+
 /// The files that setup has put into a prefix.
 pub fn installed_files(prefix: &Path) -> Result<Vec<PathBuf>> {
     let names = Record::read(prefix)?.unwrap_or_default().files.into_keys().chain([RECORD.into()]);
@@ -67,6 +76,7 @@ pub fn installed_files(prefix: &Path) -> Result<Vec<PathBuf>> {
 pub struct Setup<'a> {
     request: &'a Request,
     prefix: &'a Path,
+    system: &'a System,
     network: &'a Network,
     machine: Machine,
     /// With the request's own settings written in.
@@ -75,7 +85,7 @@ pub struct Setup<'a> {
 }
 
 impl<'a> Setup<'a> {
-    pub fn new(request: &'a Request, prefix: &'a Path, system: &System, network: &'a Network) -> Result<Self> {
+    pub fn new(request: &'a Request, prefix: &'a Path, system: &'a System, network: &'a Network) -> Result<Self> {
         let config = request.applied_to(RunConfig::open(prefix)?);
         let settings = config.users_settings();
         let backend = settings.get("backend").and_then(|name| Backend::from_str(name, true).ok());
@@ -84,11 +94,11 @@ impl<'a> Setup<'a> {
         let gpus = settings.get("gpu").map(|list| numbers_in(list)).unwrap_or_default();
         let wishes = Wishes { backend: backend.unwrap_or(Backend::Auto), archs, gpus, settings };
         let machine = config.machine(system, false);
-        Ok(Self { request, prefix, network, machine, config, wishes })
+        Ok(Self { request, prefix, system, network, machine, config, wishes })
     }
 
-    /// Under WSL only a ROCm can tell which Radeon there is. So one is fetched first, if that card is wanted.
-    pub fn with_radeon_found(mut self, system: &System) -> Result<Self> {
+    /// Under Windows and WSL only a ROCm can tell which Radeon there is. So one is fetched first, if that card is wanted.
+    pub fn with_radeon_found(mut self) -> Result<Self> {
         let has_card = self.machine.cards.iter().any(|card| card.obstacle.is_none());
         let is_wanted = match self.wishes.backend {
             Backend::Auto => {
@@ -103,7 +113,7 @@ impl<'a> Setup<'a> {
             Ok(self.request.yes || confirm(&format!("Fetch ROCm ({}) to look for the Radeon?", size(bytes)), true)?)
         };
         Toolchains::new(&self.machine, &self.request.toolchain).fetch_rocm(self.network, agrees)?;
-        self.machine = self.config.machine(system, false);
+        self.machine = self.config.machine(self.system, false);
         Ok(self)
     }
 
@@ -122,7 +132,8 @@ impl<'a> Setup<'a> {
     fn name_model(&self, device: &Device) -> Result<(String, &'static str, Option<ModelFiles>)> {
         let asked = self.request.model.as_deref().map(models::lasting_name).transpose()?;
         // A path is cheap to look at again, and a checkpoint there may have changed.
-        let is_same = |name: &String| asked.as_ref().is_none_or(|asked| asked == name && !name.starts_with('/'));
+        let is_same =
+            |name: &String| asked.as_ref().is_none_or(|asked| asked == name && !Path::new(name).is_absolute());
         Ok(match (self.installed_model()?.filter(|(name, _)| is_same(name)), asked) {
             (Some((name, files)), _) => (name, "it is installed", files.filter(|_| self.request.mtp.is_none())),
             (None, Some(name)) => (name, "you chose it", None),
@@ -169,7 +180,7 @@ impl<'a> Setup<'a> {
             toolchains.add_runtime(&card.arch)?;
         }
         let roots = engine::prebuilt().into_iter().chain([self.prefix.to_owned()]);
-        let built = Vec::from_iter(roots.map(|root| root.join(KERNELS)));
+        let built = Vec::from_iter(roots.map(|root| files::join(&root, KERNELS)));
         let is_here = |arch: &String| self.machine.cards.iter().any(|card| card.arch == *arch);
         device.archs.iter().try_for_each(|arch| toolchains.add_kernels(arch, &built, is_here(arch)))?;
         Ok(toolchains)
@@ -245,9 +256,9 @@ impl<'a> Setup<'a> {
         config.refresh(Writer::Plan, &plan.settings);
         // Each architecture's modules lie in a cache folder of their own.
         let kernel_dir = files::plain_scratch()?;
-        for folder in kernels {
-            files::put_link(&kernel_dir.path().join(files::file_name(folder)), folder)?;
-        }
+        let mut modules = Tree::default();
+        kernels.iter().for_each(|folder| modules.add_folder(&files::file_name(folder), folder));
+        modules.copy_to(kernel_dir.path())?;
         let report = check::run(&config, kernel_dir.path())?;
         let (Err(fault), Some(card)) = (&report.verdict, &plan.device.card) else {
             plan.settings.extend(report.into_result()?);
@@ -323,20 +334,18 @@ impl<'a> Setup<'a> {
         eprintln!("  strata-setup models       see what else runs here");
         eprintln!("  strata-setup calibrate    tune for this machine");
         let offer = |question: &str, default| self.network.may_ask && confirm(question, default).unwrap_or(false);
-        // Unasked, only the usual install is linked. Another prefix may be a frontend's own.
+        // Unasked, only the usual install goes on the `PATH`. Another prefix may be a frontend's own.
         let is_implied = self.request.yes && usual_prefix().is_ok_and(|usual| usual == self.prefix);
-        if links::are_missing(self.prefix)
-            && (is_implied || offer("Link the commands into ~/.local/bin, with completions for bash and fish?", true))
-        {
-            links::add(self.prefix).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
+        if shell::is_missing(self.system, self.prefix) && (is_implied || offer(shell::QUESTION, true)) {
+            shell::add(self.system, self.prefix).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
         }
         if offer("Calibrate now? It can take half an hour.", false) {
             calibrate::run(self.prefix, calibrate::USUAL_TOKENS)?;
         }
-        if service::is_of(self.prefix) {
-            eprintln!("\nThe service runs as it was until `systemctl --user restart strata`.");
+        if service::is_of(self.system, self.prefix) {
+            eprintln!("\nThe service runs as it was until {}.", service::RESTART);
         }
-        eprintln!("\nNext, type:\n{}", links::next_steps(self.prefix));
+        eprintln!("\nNext, type:\n{}", shell::next_steps(self.system, self.prefix));
         Ok(())
     }
 }

@@ -30,7 +30,7 @@ pub struct Record {
 
 impl Record {
     pub fn read(prefix: &Path) -> Result<Option<Self>> {
-        let path = prefix.join(RECORD);
+        let path = files::join(prefix, RECORD);
         if !path.exists() {
             return Ok(None);
         }
@@ -49,7 +49,7 @@ impl Record {
 
     pub fn write(&mut self, prefix: &Path) -> Result<()> {
         self.version = VERSION;
-        files::put(&prefix.join(RECORD), serde_json::to_string_pretty(self)?.as_bytes(), 0o644)
+        files::put(&prefix.join(RECORD), serde_json::to_string_pretty(self)?.as_bytes())
     }
 
     /// Notes which of the folders above `name` do not exist yet.
@@ -78,6 +78,8 @@ impl Record {
             files::remove(&prefix.join(name))?;
             self.files.remove(name);
         }
+        // One that still runs is left for the next time.
+        tree.keys().flat_map(|name| files::replaced(&prefix.join(name))).for_each(|old| _ = files::remove(&old));
         self.write(prefix)
     }
 }

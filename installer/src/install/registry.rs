@@ -1,6 +1,5 @@
 //! The list of this user's installs, so that one does not purge what another needs from the cache that they share.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -8,8 +7,8 @@ use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
 use super::record::RECORD;
-use crate::files;
 use crate::run_config::RunConfig;
+use crate::{files, os};
 
 pub const FOLDER: &str = "installs";
 /// The settings that can name something in the cache.
@@ -26,7 +25,8 @@ pub struct Install {
 
 impl Install {
     fn at(prefix: &Path) -> Result<Self> {
-        Ok(Self { prefix: fs::canonicalize(prefix)?, inode: fs::metadata(prefix)?.ino(), uses: Vec::new() })
+        let (_, inode) = os::disk_and_inode(prefix)?;
+        Ok(Self { prefix: files::real_path(prefix), inode, uses: Vec::new() })
     }
 
     fn read(prefix: &Path) -> Result<Self> {
@@ -54,7 +54,7 @@ fn listed() -> Result<Vec<(PathBuf, Install)>> {
 pub fn add(prefix: &Path) -> Result<()> {
     let own = Install::read(prefix)?;
     let file = files::cache()?.join(FOLDER).join(files::cache_key([own.prefix.as_os_str().as_encoded_bytes()]));
-    files::put(&file, &serde_json::to_vec(&own)?, 0o644)?;
+    files::put(&file, &serde_json::to_vec(&own)?)?;
     unlist(&own, &file)
 }
 

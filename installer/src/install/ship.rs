@@ -9,14 +9,15 @@ use super::Request;
 use crate::build::{engine, kernels, package};
 use crate::detect::{Machine, System, Variables};
 use crate::error::require;
-use crate::files;
 use crate::network::Network;
+use crate::platform::Platform;
 use crate::toolchain::Toolchains;
 use crate::tree::{KERNELS, Tree};
+use crate::{files, os};
 
 /// The kernels that lie beside this program.
 fn own_kernels() -> Option<PathBuf> {
-    engine::prebuilt().map(|root| root.join(KERNELS))
+    engine::prebuilt().map(|root| files::join(&root, KERNELS))
 }
 
 /// Finds a way to each architecture's kernels, and builds none yet.
@@ -52,21 +53,23 @@ pub fn kernels(request: &Request, out: &Path, system: &System, network: &Network
     folders.into_iter().map(copy).collect()
 }
 
-/// With no `--arch`, an installed setup packs the kernels that it has.
+/// With no `--arch`, an installed setup packs the kernels that it has. Returns the path of what it has written.
 pub fn package(
     mut request: Request,
-    out: &Path,
+    out: Option<PathBuf>,
     built: Option<&Path>,
     system: &System,
     network: &Network,
-) -> Result<()> {
-    package::require_writable(out)?;
+) -> Result<PathBuf> {
+    let platform = built.map_or(os::PLATFORM, Platform::of_binaries);
+    let out = out.map_or_else(|| files::typed_path(platform.release_archive().as_ref()), Ok)?;
+    package::require_writable(&out)?;
     match built {
         Some(folder) => engine::require_built(folder)?,
         None => drop(engine::describe()?),
     }
     let has_licences = built.is_none() && engine::prebuilt().is_some_and(|root| root.join(package::LICENCES).exists());
-    let licences = (!has_licences).then(|| package::licences(network.is_offline())).transpose()?;
+    let licences = (!has_licences).then(|| package::licences(platform, network.is_offline())).transpose()?;
 
     // A card newer than all of these compiles the PTX itself.
     let newest = request.archs.iter().filter_map(|arch| Architecture(arch).capability()).max();
@@ -81,5 +84,5 @@ pub fn package(
 
     let mut tree = built.map_or_else(|| engine::tree(network.is_offline()), engine::tree_of)?;
     tree.add_kernels(&folders);
-    package::write(tree, &folders, licences, out)
+    package::write(tree, platform, &folders, licences, &out).map(|()| out)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::name;
-use crate::files;
+use crate::{files, os};
 
 pub struct Held {
     /// What `--model` knows it by.
@@ -18,9 +18,9 @@ pub struct Held {
 pub fn all() -> Vec<Held> {
     let home = std::env::home_dir().unwrap_or_default();
     let named = |variable| files::variable(variable).map(PathBuf::from);
-    let of_ollama = [named("OLLAMA_MODELS"), Some(home.join(".ollama/models"))].into_iter().flatten();
+    let of_ollama = [named("OLLAMA_MODELS"), Some(files::join(&home, ".ollama/models"))].into_iter().flatten();
     let mut all =
-        Vec::from_iter(of_ollama.chain(["/usr/share/ollama/.ollama/models".into()]).flat_map(|it| ollama(&it)));
+        Vec::from_iter(of_ollama.chain(os::OLLAMA_FOLDERS.iter().map(PathBuf::from)).flat_map(|it| ollama(&it)));
     // Today's llama.cpp uses the hub cache. Its older folder is flat.
     let of_llama = named("LLAMA_CACHE").or_else(|| Some(files::user_cache().ok()?.join("llama.cpp")));
     let folders = lm_studio_folders(&home).into_iter().map(|folder| (Some(folder), "LM Studio"));
@@ -47,8 +47,9 @@ fn ollama(folder: &Path) -> Vec<Held> {
         let layers = json(&folder.join("manifests").join(&manifest))?["layers"].take();
         let weights =
             layers.as_array()?.iter().find(|layer| layer["mediaType"] == "application/vnd.ollama.image.model")?;
-        let path = folder.join("blobs").join(weights["digest"].as_str()?.replace([':', '/'], "-"));
-        let (model, tag) = manifest.to_str()?.rsplit_once('/')?;
+        let path = folder.join("blobs").join(weights["digest"].as_str()?.replace([':', '/', '\\'], "-"));
+        let manifest = files::slashed(&manifest);
+        let (model, tag) = manifest.rsplit_once('/')?;
         let model = model.trim_start_matches("registry.ollama.ai/").trim_start_matches("library/");
         path.is_file().then(|| Held { name: format!("{model}:{tag}").to_lowercase(), path, holder: "Ollama" })
     };
@@ -58,7 +59,7 @@ fn ollama(folder: &Path) -> Vec<Held> {
 /// Its home has moved between versions, and its settings may name any folder.
 fn lm_studio_folders(home: &Path) -> Vec<PathBuf> {
     let pointed = files::read_text(&home.join(".lmstudio-home-pointer")).map(|text| PathBuf::from(text.trim()));
-    let homes = pointed.into_iter().chain([".lmstudio", ".cache/lm-studio"].map(|name| home.join(name)));
+    let homes = pointed.into_iter().chain([".lmstudio", ".cache/lm-studio"].map(|name| files::join(home, name)));
     let chosen = |home: &Path| Some(PathBuf::from(json(&home.join("settings.json"))?["downloadsFolder"].as_str()?));
     homes.flat_map(|home| [chosen(&home), Some(home.join("models"))]).flatten().collect()
 }

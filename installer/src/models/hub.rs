@@ -160,9 +160,7 @@ impl Repository {
 
         if self.network.is_offline() {
             let names = self.cached_commits()?.into_iter().flat_map(|commit| files::walk(&self.snapshot(&commit)));
-            return Ok(BTreeSet::from_iter(names.map(|name| name.to_string_lossy().into_owned()))
-                .into_iter()
-                .collect());
+            return Ok(BTreeSet::from_iter(names.map(|name| files::slashed(&name))).into_iter().collect());
         }
         let revision = ["revision", &self.revision].into_iter().filter(|_| self.revision != MAIN);
         let url = String::from(self.url(["api", "models"].into_iter().chain(self.name.split('/')).chain(revision))?);
@@ -191,7 +189,7 @@ impl Repository {
         let is_pinned = self.pin.get_or_init(|| pin).commit == commit;
         require!(is_pinned, "{} has just been changed at {}\nhint: run this again", self.name, self.endpoint);
 
-        let path = self.snapshot(&commit).join(name);
+        let path = files::join(&self.snapshot(&commit), name);
         let blob = remote.digest.as_ref().map_or(path.clone(), |digest| self.cache.join("blobs").join(&digest.hex));
         let mut copies = vec![path.clone(), blob.clone()];
         copies.retain(|path| has_size(path, &remote));
@@ -311,7 +309,7 @@ impl Repository {
             wanted.iter().filter(|file| !file.is_in_place()).try_for_each(|file| self.fetch_file(file))?;
             let Pin { commit, .. } = self.pin.get().expect("a file has been found");
             if *commit != self.revision || commit == MAIN {
-                files::put(&self.cache.join("refs").join(&self.revision), commit.as_bytes(), 0o644)?;
+                files::put(&self.cache.join("refs").join(&self.revision), commit.as_bytes())?;
             }
         }
         Ok(wanted[0].path.clone())
@@ -337,7 +335,7 @@ impl Repository {
         if is_new {
             let partial = remote.partial(blob);
             let label = partial.with_extension(LABEL);
-            files::put(&label, name.as_bytes(), 0o644)?;
+            files::put(&label, name.as_bytes())?;
             let outcome = self.network.download(remote, blob, name);
             outcome.and(if partial.exists() { Ok(()) } else { files::remove(&label) })?;
         }
@@ -347,11 +345,11 @@ impl Repository {
         if !is_on("HF_HUB_DISABLE_SYMLINKS") && files::put_link(path, &up.join("blobs").join(&digest.hex)).is_ok() {
             return Ok(());
         }
-        // Drives such as exFAT have no links. An older blob stays, since another snapshot may link to it.
+        // Drives such as exFAT have no links, and Windows allows them to few. An older blob stays, since another snapshot may link to it.
         files::create_parent(path)?;
         match is_new {
-            true => fs::rename(blob, path)?,
-            false => files::publish(path, |scratch| Ok(fs::copy(blob, scratch).map(drop)?))?,
+            true => files::rename(blob, path)?,
+            false => files::publish(path, |scratch| files::copy(blob, scratch))?,
         }
         integrity::remember_as(path, &digest.hex)
     }

@@ -36,7 +36,7 @@ pub fn remember_as(path: &Path, hash: &str) -> Result<()> {
     let note = note_of(path)?;
     // Its time must follow the file's, even if the hash is the same.
     files::remove(&note)?;
-    files::put(&note, hash.as_bytes(), 0o644)
+    files::put(&note, hash.as_bytes())
 }
 
 /// Reads all of a file, and compares it with `published` or else with the hash that it is known by, if any.

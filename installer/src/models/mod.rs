@@ -74,7 +74,7 @@ pub fn lasting_name(text: &str) -> Result<String> {
 
 /// The name on the hub of a file in the hub cache, which is `models--OWNER--NAME/snapshots/COMMIT/FILE` there.
 pub fn hub_name_of(path: &Path) -> Option<String> {
-    let in_cache = path.strip_prefix(files::download_folder().ok()?).ok()?.to_str()?;
+    let in_cache = files::slashed(path.strip_prefix(files::download_folder().ok()?).ok()?);
     let (repository, in_snapshots) = in_cache.strip_prefix("models--")?.split_once("/snapshots/")?;
     Some(format!("{}/{}", repository.replacen("--", "/", 1), in_snapshots.split_once('/')?.1))
 }
@@ -189,7 +189,7 @@ fn check_encoder(model: &Source, encoder: &Source) -> Result<()> {
 
 /// The message names the hub's files, and not their stand-ins in `scratch`.
 fn check_stand_ins(model: &Path, companion: (&str, Option<&Path>), scratch: &Path) -> Result<()> {
-    let reword = |error: String| error.replace(&format!("{}/", scratch.display()), "");
+    let reword = |error: String| error.replace(&*scratch.join("").to_string_lossy(), "");
     check_loadable(model, companion).map_err(|error| refusal!("{}", reword(error.to_string())))
 }
 
@@ -209,7 +209,7 @@ fn check_loadable(model: &Path, (key, companion): (&str, Option<&Path>)) -> Resu
 /// The place for a conversion, and whether an earlier one is there and whole.
 fn conversion(name: &str, precision: Precision, network: &Network) -> Result<(PathBuf, bool)> {
     let word = PRECISIONS.iter().find(|(_, other)| *other == precision).map_or("", |(word, _)| word);
-    let output = converted_folder()?.join(format!("{name}-{word}.gguf"));
+    let output = files::join(&converted_folder()?, &format!("{name}-{word}.gguf"));
     let is_damaged = output.exists() && !network.trusts_cache && integrity::is_damaged(&output, None)?;
     if is_damaged {
         eprintln!("warning: {} is damaged, so it will be converted again", output.display());

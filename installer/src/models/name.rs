@@ -6,12 +6,14 @@ use anyhow::Result;
 use percent_encoding::percent_decode_str;
 
 use crate::error::{Ambiguous, refusal};
+use crate::os;
 
 pub const MAIN: &str = "main";
 
-/// Whether `name` is a relative path that stays below its folder.
+/// Whether `name` is a relative path that stays below its folder, and that this system can give a file.
 pub fn is_safe_path(name: &str) -> bool {
-    !name.contains(char::is_control) && name.split('/').all(|part| !["", ".", ".."].contains(&part))
+    !name.contains(char::is_control)
+        && name.split('/').all(|part| !["", ".", ".."].contains(&part) && os::is_file_name(part))
 }
 
 /// Whether it is also made of plain words, as the names of repositories and revisions are.

@@ -1,7 +1,7 @@
 //! Where a model's files are: here or on the hub, as GGUF or as a safetensors checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::FileExt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -12,6 +12,7 @@ use strata_core::{Precision, Survey, check_checkpoint, checkpoint_files, convert
 use super::hub::{HubFile, Repository};
 use crate::error::refusal;
 use crate::files::{self, Growth};
+use crate::os;
 use crate::progress::{Audience, Progress};
 
 pub const CONFIG: &str = "config.json";
@@ -87,9 +88,10 @@ impl Source {
         for bytes in HEADER_TRIES {
             for shard in shards {
                 files::create_parent(&stand_in(shard))?;
-                let file = fs_err::File::create(stand_in(shard))?;
+                let mut file = fs_err::File::create(stand_in(shard))?;
+                os::make_sparse(&file);
                 file.set_len(shard.remote.bytes)?;
-                file.file().write_all_at(&repository.beginning(shard, bytes)?, 0)?;
+                file.write_all(&repository.beginning(shard, bytes)?)?;
             }
             // A header that is cut off goes on in zeros, which read as an error or as tensors with no size.
             if Survey::of_gguf(&stand_in(&shards[0])).is_ok_and(|survey| survey.dense_bytes > 0) {

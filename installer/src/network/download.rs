@@ -86,7 +86,8 @@ impl Network {
         let partial = remote.partial(path);
         files::create_parent(path)?;
         for _ in 0..2 {
-            let mut file = fs::OpenOptions::new().read(true).append(true).create(true).open(&partial)?;
+            // Windows cannot shorten a file that is opened to append. Hashing what is kept reaches its end as well.
+            let mut file = fs::OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&partial)?;
             let kept = file.metadata()?.len().min(remote.bytes);
             file.set_len(kept)?;
             files::require_space(path, remote.bytes - kept)?;
@@ -106,7 +107,7 @@ impl Network {
             drop(file);
             let found = hex::encode(hasher.finalize());
             if remote.digest.as_ref().is_none_or(|digest| digest.hex == found) {
-                return Ok(fs::rename(&partial, path)?);
+                return files::rename(&partial, path);
             }
             eprintln!("warning: {label} arrived damaged: its hash is {found}");
             fs::remove_file(&partial)?;

@@ -17,7 +17,7 @@ const LONGEST_GPU_CONTEXT: u64 = 131_072;
 
 /// The VRAM to leave to a desktop. A full card makes it stutter, and Windows pages silently.
 pub fn display_reserve(card: &Card, machine: &Machine) -> Option<u64> {
-    let has_display = !card.shares_ram && (card.drives_display || machine.host.is_wsl);
+    let has_display = !card.shares_ram && (card.drives_display || machine.host.is_wddm);
     has_display.then(|| (card.vram_bytes / 8).clamp(GIB, 3 * GIB) / (256 << 20) * (256 << 20))
 }
 

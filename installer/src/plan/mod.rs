@@ -206,7 +206,7 @@ impl<'a> Plan<'a> {
         let machine = self.machine;
         if let Some(mebibytes) = memory::display_reserve(card, machine).map(|bytes| bytes >> 20) {
             let reason =
-                if machine.host.is_wsl { "Windows draws on this card too" } else { "this card drives a display" };
+                if machine.host.is_wddm { "Windows draws on this card too" } else { "this card drives a display" };
             let entry = Entry::new("vram_reserve_mib", mebibytes as i64, reason);
             self.choose("Spare", format!("{mebibytes} MiB of VRAM"), entry);
         }

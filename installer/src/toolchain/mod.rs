@@ -12,11 +12,12 @@ use self::wheel::Wheel;
 use crate::arch::{self, Backend};
 use crate::build::compiler::Compiler;
 use crate::build::kernels;
-use crate::detect::toolkits::{Kind, Tool};
+use crate::detect::toolkits::{DRIVER, Kind, Tool};
 use crate::detect::{Machine, version_numbers};
 use crate::error::refusal;
 use crate::files;
 use crate::network::{Network, Remote};
+use crate::os::toolkits::ROCM_LIBRARIES;
 use crate::plan::Tooling;
 use crate::progress::Line;
 
@@ -99,7 +100,7 @@ impl<'a> Toolchains<'a> {
         let wheel = self.wheel(arch)?;
         let own_copies = files::toolchains()?;
         let will_do = |tool: &&Tool| {
-            let lacks_rocblas = self.needs_rocblas && tool.path.starts_with(&own_copies);
+            let lacks_rocblas = self.needs_rocblas && (tool.path.starts_with(&own_copies) || tool.source == DRIVER);
             let is_wanted = wanted_rocm().map(|version| tool.version.starts_with(&version));
             !lacks_rocblas && is_wanted.unwrap_or_else(|| objection::to_rocm(arch, &tool.version).is_none())
         };
@@ -129,12 +130,13 @@ impl<'a> Toolchains<'a> {
     /// The folders that hold the HIP runtime and rocBLAS, once everything is installed.
     pub fn runtime_folders(&self, arch: &str) -> Result<Vec<PathBuf>> {
         let library = self.runtime(arch)?.map(|tool| tool.path);
-        let folder = library.as_deref().and_then(Path::parent).context("the ROCm wheel holds no libamdhip64")?;
+        let folder = library.as_deref().and_then(Path::parent).context("the ROCm wheel holds no HIP runtime")?;
         // Wheels keep rocBLAS in a package beside the runtime's.
-        let packages = folder.ancestors().nth(2).filter(|_| folder.ends_with("_rocm_sdk_core/lib")).map(files::entries);
+        let packages =
+            folder.parent().filter(|root| root.ends_with("_rocm_sdk_core")).and_then(Path::parent).map(files::entries);
         let beside =
             packages.into_iter().flatten().filter(|it| files::file_name(it).starts_with("_rocm_sdk_libraries"));
-        Ok([folder.to_owned()].into_iter().chain(beside.map(|package| package.join("lib"))).collect())
+        Ok([folder.to_owned()].into_iter().chain(beside.map(|package| package.join(ROCM_LIBRARIES))).collect())
     }
 
     /// Chooses how to get an architecture's kernels. `built` are folders that may hold them already.

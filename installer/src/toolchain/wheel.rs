@@ -8,11 +8,12 @@ use fs_err as fs;
 use ureq::ResponseExt;
 use url::Url;
 
-use crate::detect::toolkits::{self, Kind, OWN_COPY, Tool};
+use crate::detect::toolkits::{self, OWN_COPY, Tool};
 use crate::detect::version_numbers;
 use crate::error::refusal;
 use crate::files;
 use crate::network::{Digest, Network, Remote, header, successful};
+use crate::os::toolkits::{NVRTC_HASHES, is_own_wheel};
 
 const ROCM_VERSION: &str = "10.0.0";
 /// The releases that have wheels, and the same HIP library.
@@ -35,14 +36,8 @@ impl Wheel {
     /// Every supported driver loads what CUDA 12's makes.
     pub fn nvrtc(for_cuda_12: bool, mirror: Option<&str>) -> Result<Self> {
         let [project, version, sha256] = match for_cuda_12 {
-            true => [
-                "nvidia-cuda-nvrtc-cu12",
-                "12.9.86",
-                "210cf05005a447e29214e9ce50851e83fc5f4358df8b453155d5e1918094dcb4",
-            ],
-            false => {
-                ["nvidia-cuda-nvrtc", "13.0.88", "ad9b6d2ead2435f11cbb6868809d2adeeee302e9bb94bcf0539c7a40d80e8575"]
-            }
+            true => ["nvidia-cuda-nvrtc-cu12", "12.9.86", NVRTC_HASHES[0]],
+            false => ["nvidia-cuda-nvrtc", "13.0.88", NVRTC_HASHES[1]],
         };
         Ok(Self {
             title: "NVRTC",
@@ -81,10 +76,9 @@ impl Wheel {
 
     /// What the unpacked wheel holds: nothing, before it is installed.
     pub fn tools(&self) -> Vec<Tool> {
-        let rocm = self.folder.join("_rocm_sdk_core");
-        let mut tools = toolkits::rocm(&rocm, &rocm.join("lib"), OWN_COPY);
-        let folders = toolkits::CUDA_PACKAGES.map(|package| self.folder.join(package).join("lib"));
-        let nvrtc = folders.iter().find_map(|folder| toolkits::library(Kind::Nvrtc, folder, OWN_COPY));
+        let mut tools = toolkits::rocm(&self.folder.join("_rocm_sdk_core"), OWN_COPY);
+        let nvrtc =
+            toolkits::CUDA_PACKAGES.iter().find_map(|package| toolkits::nvrtc(&self.folder.join(package), OWN_COPY));
         tools.extend(nvrtc.map(|tool| Tool { version: self.version.clone(), ..tool }));
         tools
     }
@@ -123,7 +117,7 @@ impl Wheel {
         let pin = version_numbers(&self.version);
         let rank = |link: &'a str| {
             let name = link.split('#').next()?.rsplit('/').next()?;
-            let version = name.split('-').nth(1).filter(|_| name.contains("linux") && name.ends_with("x86_64.whl"))?;
+            let version = name.split('-').nth(1).filter(|_| is_own_wheel(name))?;
             let numbers = version_numbers(version);
             let shared = numbers.iter().zip(&pin).take(2).take_while(|(a, b)| a == b).count();
             let is_pin = version == self.version;
@@ -166,9 +160,12 @@ mod tests {
     #[test]
     fn a_missing_pin_falls_to_its_minor_line_its_major_and_then_any() {
         let pick = |wanted, versions: &[&str]| {
-            let link = |version| format!("<a href=\"../core-{version}-py3-none-linux_x86_64.whl\">x</a>");
+            let mut tags = ["linux_x86_64.whl", "win_amd64.whl"];
+            tags.sort_by_key(|tag| is_own_wheel(tag));
+            let [other, own] = tags;
+            let link = |version| format!("<a href=\"../core-{version}-py3-none-{own}\">x</a>");
             let listing: String = versions.iter().map(link).collect();
-            let listing = listing + "<a href='core-10.0.9-py3-none-win_amd64.whl'>";
+            let listing = listing + &format!("<a href='core-10.0.9-py3-none-{other}'>");
             Wheel::rocm(None, wanted, None).unwrap().pick(&listing).map(|(version, _)| version.to_owned())
         };
         assert_eq!(pick(None, &["10.0.0", "10.0.1", "10.1.0"]).unwrap(), "10.0.0");

@@ -9,7 +9,7 @@ use strata_core::{ErrorKind, Level, Log};
 
 use crate::error::refusal;
 use crate::run_config::{Entry, RunConfig};
-use crate::{files, process};
+use crate::{files, os, process};
 
 /// Ways of computing that have a plainer one to fall back on, each with the value that turns it off.
 const OPTIONAL_PATHS: [(&str, bool); 8] = [
@@ -69,7 +69,7 @@ pub fn run(config: &RunConfig, kernel_dir: &Path) -> Result<Report> {
     let mut paths = vec![format!("kernel_dir={}", kernel_dir.display())];
     for key in ["library_dirs", "gemm_tuning", "rocblas_tuning", "model", "mtp", "mmproj"] {
         let list = Vec::from_iter(config.paths(key).iter().map(|path| path.display().to_string()));
-        paths.extend((!list.is_empty()).then(|| format!("{key}={}", list.join(":"))));
+        paths.extend((!list.is_empty()).then(|| format!("{key}={}", list.join(os::PATH_SEPARATOR))));
     }
 
     let attempt = |switches: &[Switch]| {

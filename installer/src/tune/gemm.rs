@@ -52,14 +52,14 @@ pub fn run(prefix: &Path, config: &Config, options: Options) -> Result<Vec<PathB
     tuning.cases = options.cases;
     tuning.min_gain = options.min_gain.unwrap_or(tuning.min_gain);
     let destination = options.tuning_out.as_deref().map(files::typed_path).transpose()?;
-    files::require_writable(destination.as_deref().unwrap_or(&prefix.join(CONFIG).with_file_name(FOLDER)))?;
+    files::require_writable(destination.as_deref().unwrap_or(&files::join(prefix, CONFIG).with_file_name(FOLDER)))?;
 
     let mut progress = Progress::new(Audience::Person, "Tuning", "matmuls");
     let tables = tuning.run(config, |done, total| progress.count(done, total))?;
     let mut file = destination.is_none().then(|| RunConfig::open(prefix)).transpose()?;
-    let folder = destination.unwrap_or_else(|| prefix.join(CONFIG).with_file_name(FOLDER));
+    let folder = destination.unwrap_or_else(|| files::join(prefix, CONFIG).with_file_name(FOLDER));
     for table in &tables {
-        files::put(&folder.join(&table.file_name), table.text.as_bytes(), 0o644)?;
+        files::put(&folder.join(&table.file_name), table.text.as_bytes())?;
         let entry = Entry::new(table.setting, FOLDER, "written by `strata-setup tune gemm`");
         file.iter_mut().for_each(|file| file.set_users(&entry));
     }

@@ -45,7 +45,7 @@ impl Document {
 
     fn add(&mut self, text: impl Display) -> Result<()> {
         self.text += &anonymous(&text.to_string(), &self.private);
-        files::put(&self.path, self.text.as_bytes(), 0o644)
+        files::put(&self.path, self.text.as_bytes())
     }
 
     /// The same for a result that the user is waiting for.
@@ -57,11 +57,19 @@ impl Document {
 
 /// Paths can name their owner. A path may hold spaces, so all from a line's first one to its last goes.
 fn anonymous(text: &str, private: &[String]) -> String {
-    let text = private.iter().fold(text.to_owned(), |text, name| text.replace(&format!("/{name}"), "/FILE"));
+    const SEPARATORS: [char; 2] = ['/', '\\'];
+    let own_files =
+        private.iter().flat_map(|name| SEPARATORS.map(|mark| (format!("{mark}{name}"), format!("{mark}FILE"))));
+    let text = own_files.fold(text.to_owned(), |text, (name, blank)| text.replace(&name, &blank));
     let shorten = |line: &str| {
-        let mut slashes = line.match_indices('/').map(|(at, _)| at);
-        let start = slashes.find(|&at| at == 0 || line[..at].ends_with([' ', '"', '\'', '(', '=']));
-        match (start, line.rfind('/')) {
+        // A path of Windows may start with its drive.
+        let start_of = |at: usize| match line.as_bytes()[..at] {
+            [.., drive, b':'] if drive.is_ascii_alphabetic() => at - 2,
+            _ => at,
+        };
+        let mut starts = line.match_indices(SEPARATORS).map(|(at, _)| start_of(at));
+        let start = starts.find(|&at| at == 0 || line[..at].ends_with([' ', '"', '\'', '(', '=']));
+        match (start, line.rfind(SEPARATORS)) {
             (Some(start), Some(end)) => format!("{}...{}\n", &line[..start], &line[end..]),
             _ => format!("{line}\n"),
         }
@@ -132,6 +140,13 @@ mod tests {
         let text =
             "clang: 19 at /home/Ann Lee/bin/clang\n3 GB/s\ncannot read '/data/diary.gguf': gone\nin /home/Ann Lee";
         let expected = "clang: 19 at .../clang\n3 GB/s\ncannot read '.../FILE': gone\nin .../FILE\n";
-        assert_eq!(super::anonymous(text, &["Ann Lee".into(), "diary.gguf".into()]), expected);
+        let private = ["Ann Lee".into(), "diary.gguf".into()];
+        assert_eq!(super::anonymous(text, &private), expected);
+        for root in [r"C:\", r"\\?\C:\", r"\\Anns-PC\"] {
+            let on_windows =
+                text.replace("GB/s", "GB").replace(" /", &format!(" {root}")).replace("'/", &format!("'{root}"));
+            let expected = expected.replace("GB/s", "GB").replace('/', r"\");
+            assert_eq!(super::anonymous(&on_windows.replace('/', r"\"), &private), expected);
+        }
     }
 }

@@ -6,25 +6,23 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use etcetera::BaseStrategy;
 
+use crate::detect::System;
 use crate::files;
+use crate::install::{command_in, is_on_path};
 
+pub const QUESTION: &str = "Link the commands into ~/.local/bin, with completions for bash and fish?";
 const COMMANDS: [&str; 2] = ["strata", "strata-setup"];
 
-pub fn folder() -> Result<PathBuf> {
+fn folder() -> Result<PathBuf> {
     Ok(env::home_dir().ok_or_else(files::no_home)?.join(".local/bin"))
 }
 
 fn leads_to(path: &Path, prefix: &Path, command: &str) -> bool {
-    strata_core::files::is_same_file(path, &prefix.join("bin").join(command))
-}
-
-/// Whether typing `strata` runs this install's.
-pub fn is_on_path(prefix: &Path) -> bool {
-    which::which(COMMANDS[0]).is_ok_and(|found| leads_to(&found, prefix, COMMANDS[0]))
+    strata_core::files::is_same_file(path, &command_in(prefix, command))
 }
 
 /// Whether links are needed, and would take the place of nothing.
-pub fn are_missing(prefix: &Path) -> bool {
+pub fn is_missing(_system: &System, prefix: &Path) -> bool {
     !is_on_path(prefix) && folder().is_ok_and(|folder| !folder.join(COMMANDS[0]).exists())
 }
 
@@ -39,18 +37,18 @@ fn completions(command: &str) -> Result<[(PathBuf, String); 2]> {
     ])
 }
 
-pub fn add(prefix: &Path) -> Result<()> {
+pub fn add(_system: &System, prefix: &Path) -> Result<()> {
     let folder = folder()?;
     for command in COMMANDS.into_iter().filter(|command| !folder.join(command).exists()) {
-        files::put_link(&folder.join(command), &prefix.join("bin").join(command))?;
+        files::put_link(&folder.join(command), &command_in(prefix, command))?;
         for (file, text) in completions(command)?.iter().filter(|(file, _)| !file.exists()) {
-            files::put(file, text.as_bytes(), 0o644)?;
+            files::put(file, text.as_bytes())?;
         }
     }
     Ok(())
 }
 
-pub fn remove(prefix: &Path) -> Result<()> {
+pub fn remove(_system: &System, prefix: &Path) -> Result<()> {
     let Ok(folder) = folder() else { return Ok(()) };
     for command in COMMANDS {
         let link = folder.join(command);
@@ -64,7 +62,7 @@ pub fn remove(prefix: &Path) -> Result<()> {
 }
 
 /// What to type in this shell to talk to the model.
-pub fn next_steps(prefix: &Path) -> String {
+pub fn next_steps(_system: &System, prefix: &Path) -> String {
     let bin = prefix.join("bin").display().to_string();
     let export = match folder() {
         _ if is_on_path(prefix) => return "  strata chat".into(),

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, access};
 use strata_core::Architecture;
 
-use super::{Card, Machine, System, Variables};
+use super::detect::number;
 use crate::arch::{self, Backend};
+use crate::detect::{AMD, Card, Machine, System, Variables};
 use crate::files;
 use crate::progress::{GIB, gibibytes};
 
@@ -70,10 +71,10 @@ fn nodes(system: &System) -> Vec<Node> {
     // A container cannot read those of the cards that it was not given.
     let readable = folders.into_iter().filter_map(|it| Some((system.text(it.join("properties"))?, it)));
     for (place, (properties, folder)) in readable.enumerate() {
-        let number = |key| property(&properties, key).filter(|&value| value > 0);
-        let (Some(version), Some(_)) = (number("gfx_target_version"), number("simd_count")) else { continue };
+        let positive = |key| property(&properties, key).filter(|&value| value > 0);
+        let (Some(version), Some(_)) = (positive("gfx_target_version"), positive("simd_count")) else { continue };
         let cpus_before = place - nodes.len();
-        let render_node = format!("/dev/dri/renderD{}", number("drm_render_minor").unwrap_or_default()).into();
+        let render_node = format!("/dev/dri/renderD{}", positive("drm_render_minor").unwrap_or_default()).into();
         nodes.push(Node { folder, version: Version::of_driver(version), properties, render_node, cpus_before });
     }
     nodes
@@ -102,7 +103,7 @@ impl Machine {
             device_files.extend(card.obstacle.is_none().then_some(&*node.render_node));
             self.cards.push(card);
         }
-        if nodes.is_empty() && system.has_card_of("0x1002") {
+        if nodes.is_empty() && self.host.card_vendors.contains(&AMD) {
             let cause = "its driver, amdgpu, is not loaded or is too old";
             self.notes.push(format!("An AMD card is not listed in {NODES}: {cause}."));
         }
@@ -118,11 +119,11 @@ impl Machine {
         let integrated = Architecture(&arch).is_integrated();
         let bank =
             system.text(node.folder.join("mem_banks/0/properties")).and_then(|it| property(&it, "size_in_bytes"));
-        let own = system.number(device.join("mem_info_vram_total")).or(bank).unwrap_or(0);
+        let own = number(system, device.join("mem_info_vram_total")).or(bank).unwrap_or(0);
         // ROCm gets an APU's carve-out or its share of the RAM (GTT), never both. The bank is as large as the one that
         // Linux has chosen, which in recent versions is the larger.
         let is_chosen = |&shared: &u64| bank.map_or(shared > own, |bank| bank.abs_diff(shared) < bank.abs_diff(own));
-        let shared = system.number(device.join("mem_info_gtt_total")).filter(|shared| integrated && is_chosen(shared));
+        let shared = number(system, device.join("mem_info_gtt_total")).filter(|shared| integrated && is_chosen(shared));
         let card = Card {
             name: name.unwrap_or("AMD Radeon".into()),
             uuid: property(&node.properties, "unique_id").filter(|&id| id > 0).map(|id| format!("GPU-{id:016x}")),

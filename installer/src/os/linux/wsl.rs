@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::host::values;
-use super::toolkits::Kind;
-use super::{Card, Machine, System, Variables, amd, version_numbers};
+use super::amd;
+use super::detect::values;
 use crate::arch::{self, Backend};
+use crate::detect::toolkits::Kind;
+use crate::detect::{Card, Machine, System, Variables, version_numbers};
 use crate::process;
 
 const DXG_DETECTION: &str = "HSA_ENABLE_DXG_DETECTION";
@@ -18,7 +19,7 @@ impl Machine {
         let overridden = variables.get(amd::OVERRIDE);
         let runtimes = self.tools.iter().filter(|tool| tool.kind == Kind::Rocm).map(|tool| tool.path.clone());
         let own = runtimes.filter_map(|path| Some((path.parent()?.with_file_name("bin/rocminfo"), Some(path))));
-        let others = which::which("rocminfo").into_iter().chain([system.path("/opt/rocm/bin/rocminfo")]);
+        let others = process::find("rocminfo").into_iter().chain([system.path("/opt/rocm/bin/rocminfo")]);
         let list = |program: &Path| {
             let mut command = Command::new(program);
             // Every card is to be listed. Which are visible is worked out later.
