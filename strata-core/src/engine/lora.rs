@@ -5,7 +5,6 @@
 //! tensors lie in a file without a name, from which the model reads them in place of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{Hash, Hasher};
 use std::io::Write;
 use std::sync::Arc;
 use std::{panic, thread};
@@ -15,7 +14,7 @@ use crate::backend::{Progress, read_values};
 use crate::config::Settings;
 use crate::convert::encode;
 use crate::error::{ensure, error};
-use crate::gguf::{Gguf, Rows, Shard, Tensor};
+use crate::gguf::{Fingerprint, Gguf, Rows, Shard, Tensor};
 use crate::os::{self, At, TEMP_VARIABLE};
 use crate::quant::Format;
 
@@ -97,10 +96,10 @@ impl Adapters {
         self.files.iter().flat_map(|(file, _)| file.snapshots()).try_for_each(|file| file.check())
     }
 
-    pub fn fingerprint(&self, hasher: &mut impl Hasher) {
+    pub fn fingerprint(&self, hasher: &mut Fingerprint) {
         for (file, scale) in &self.files {
             file.fingerprint(hasher);
-            scale.to_bits().hash(hasher);
+            hasher.add(scale.to_le_bytes());
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Chooses a backend for a model and says what the two will take. Planning and loading share this code.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +10,7 @@ use crate::backend::{Footprint, Loader, Progress};
 use crate::config::{BackendChoice, Settings};
 use crate::cpu::CpuLoader;
 use crate::error::{ensure, error};
-use crate::gguf::{Gguf, mistakes};
+use crate::gguf::{Fingerprint, Gguf, mistakes};
 use crate::model::{Encoder, Model};
 use crate::{ErrorKind, Log, Result, os};
 
@@ -103,7 +102,7 @@ impl Files {
 
     /// Tells these weights from others.
     pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = Fingerprint::default();
         [&self.model].into_iter().chain(&self.draft).for_each(|file| file.fingerprint(&mut hasher));
         self.adapters.fingerprint(&mut hasher);
         hasher.finish()

@@ -1,5 +1,6 @@
 //! The GGUF container: a model's keys and tensors, in one file or split over several.
 
+mod fingerprint;
 mod header;
 pub mod mistakes;
 mod read_ahead;
@@ -13,10 +14,10 @@ mod value;
 mod writer;
 
 use std::collections::HashMap;
-use std::hash::{Hash, Hasher};
 use std::path::Path;
 use std::sync::Arc;
 
+pub use fingerprint::Fingerprint;
 use header::{Header, TensorEntry};
 pub use read_ahead::ReadAhead;
 pub use rows::{MappedRows, Rows, Shard};
@@ -112,11 +113,16 @@ impl Gguf {
     }
 
     /// Tells these files from others without reading them all. How text becomes tokens does not count.
-    pub fn fingerprint(&self, hasher: &mut impl Hasher) {
+    pub fn fingerprint(&self, hasher: &mut Fingerprint) {
         self.snapshots.iter().for_each(|file| file.fingerprint(hasher));
         let mut keys = Vec::from_iter(self.keys().filter(|(name, _)| !name.starts_with("tokenizer.")));
         keys.sort_unstable_by_key(|&(name, _)| name);
-        format!("{keys:?}").hash(hasher);
+        let mut bytes = Vec::new();
+        for (name, value) in keys {
+            value::write_string(name, &mut bytes);
+            value.write(&mut bytes);
+        }
+        hasher.add(bytes);
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -1,13 +1,12 @@
 //! Notices that an open file has been written to. One that is renamed, replaced or deleted keeps its contents.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::Shard;
+use super::{Fingerprint, Shard};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::os::{At, change_time, open_model};
@@ -50,8 +49,10 @@ impl Snapshot {
         Ok(())
     }
 
-    pub(super) fn fingerprint(&self, hasher: &mut impl Hasher) {
-        (self.length, self.modified, self.samples).hash(hasher);
+    pub(super) fn fingerprint(&self, hasher: &mut Fingerprint) {
+        // Windows keeps no finer time.
+        let modified = self.modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() / 100;
+        [self.length, modified as u64, self.samples].into_iter().for_each(|number| hasher.add(number.to_le_bytes()));
     }
 
     fn matches(&self) -> io::Result<bool> {
@@ -71,11 +72,11 @@ impl Snapshot {
 }
 
 fn hash_samples(shard: &Shard, length: u64) -> io::Result<u64> {
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = Fingerprint::default();
     let mut bytes = [0; SAMPLE_BYTES];
     for sample in 0..SAMPLES {
         let count = At(&shard.file, length / SAMPLES * sample).read(&mut bytes)?;
-        hasher.write(&bytes[..count]);
+        hasher.add(&bytes[..count]);
     }
     Ok(hasher.finish())
 }

@@ -1,14 +1,13 @@
 //! Qwen's vision encoder, from its `mmproj` file. `docs/images.md` gives the arithmetic.
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use crate::backend::*;
 use crate::config::Settings;
 use crate::error::{ensure, error};
-use crate::gguf::{Gguf, Rows, Snapshot};
+use crate::gguf::{Fingerprint, Gguf, Rows, Snapshot};
 use crate::images::{Pixels, Sizing};
 use crate::model::binder::Binder;
 use crate::model::unbound::check_tensors;
@@ -113,7 +112,7 @@ impl Encoder {
 
         let max_tokens = settings.image_max_tokens;
         let sizing = Sizing { cell: 2 * patch, min_tokens: settings.image_min_tokens.min(max_tokens), max_tokens };
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = Fingerprint::default();
         file.fingerprint(&mut hasher);
         Ok(Self {
             shape: EncoderShape::new(&weights, patch, inner_width, heads, MERGED * sizing.most_tokens()),
