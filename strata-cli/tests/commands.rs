@@ -1,5 +1,7 @@
 //! The `strata` command, run as a user runs it.
 
+#![cfg(unix)]
+
 use std::fs;
 use std::io::{Seek, Write};
 use std::os::unix::fs::symlink;

@@ -52,7 +52,7 @@ pub fn is_same_file(first: &Path, second: &Path) -> bool {
         (Ok(one), Ok(other)) => {
             one.is_file() && other.is_file() && same_file::is_same_file(first, second).unwrap_or(false)
         }
-        (Err(_), Err(_)) => follow_links(first) == follow_links(second),
+        (Err(_), Err(_)) => os::is_same_name(&follow_links(first), &follow_links(second)),
         _ => false,
     }
 }
@@ -146,7 +146,6 @@ fn is_named(file: &File, path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
     use std::sync::mpsc::channel;
     use std::thread;
 
@@ -158,19 +157,19 @@ mod tests {
         let at = |name: &str| folder.path().join(name);
         ["file", "other"].iter().for_each(|name| fs::write(at(name), "").unwrap());
         fs::hard_link(at("file"), at("hard")).unwrap();
-        for (link, target) in [("soft", "file"), ("here", "."), ("dangling", "absent")] {
-            symlink(target, at(link)).unwrap();
+        let is_same = |first, second| is_same_file(&at(first), &at(second));
+        assert!(is_same("file", "hard") && is_same("absent", "./absent"));
+        assert!(!is_same("file", "other") && !is_same("absent", "missing"));
+        #[cfg(unix)]
+        {
+            for (link, target) in [("soft", "file"), ("here", "."), ("dangling", "absent")] {
+                std::os::unix::fs::symlink(target, at(link)).unwrap();
+            }
+            assert!(is_same("soft", "here/file") && is_same("absent", "here/dangling"));
+            assert!(!is_same("/dev/null", "/dev/null"));
         }
-        for (first, second, is_same) in [
-            ("file", "hard", true),
-            ("soft", "here/file", true),
-            ("absent", "here/dangling", true),
-            ("file", "other", false),
-            ("absent", "missing", false),
-            ("/dev/null", "/dev/null", false),
-        ] {
-            assert_eq!(is_same_file(&at(first), &at(second)), is_same, "{first} and {second}");
-        }
+        #[cfg(windows)]
+        assert!(is_same("file", "FILE") && is_same("absent", "ABSENT"));
     }
 
     #[test]

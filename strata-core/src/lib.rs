@@ -50,7 +50,6 @@ pub use log::{Level, Log};
 mod model;
 
 mod os;
-#[cfg(unix)]
 pub use os::cgroup_memory_limit;
 
 mod pool;

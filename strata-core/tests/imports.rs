@@ -180,3 +180,18 @@ fn a_circle_is_found_through_a_parents_exports_but_not_in_tests() {
     }
     assert_eq!(Modules::read(folder.path()).circles(), ["a -> b", "b -> c", "c -> a"]);
 }
+
+#[test]
+fn only_os_folders_know_the_system() {
+    let crates = ["strata-core", "strata-capi", "strata-cli", "installer"];
+    for root in crates.map(|name| strata_sim::repository().join(name).join("src")) {
+        let mut modules = Modules(BTreeMap::new());
+        let top = ["lib.rs", "main.rs"].map(|name| root.join(name)).into_iter().find(|file| file.exists());
+        modules.add(Vec::new(), &top.unwrap(), &root);
+        for (module, code) in modules.0.iter().filter(|(module, _)| module.first().is_none_or(|name| name != "os")) {
+            let words = ["(unix)", "(windows)", "target_os", "std::os::", "rustix", "libc::", "windows_sys"];
+            let found = Vec::from_iter(words.into_iter().filter(|word| code.contains(word)));
+            assert!(found.is_empty(), "{module:?} in {} has {found:?}", root.display());
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! The plan against the process's real peak. It is a program of its own, so that no other test adds to that.
 
+#![cfg(unix)]
+
 #[allow(dead_code, unused_macros)]
 #[path = "engine/support.rs"]
 mod support;

@@ -1,6 +1,8 @@
 //! AMD's real runtime, from the folder `TEST_ROCM`. It has a process of its own, because an engine takes whichever
 //! runtime is loaded already.
 
+#![cfg(unix)]
+
 use strata_core::{Config, Engine, ErrorKind};
 
 #[test]

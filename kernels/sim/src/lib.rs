@@ -49,6 +49,27 @@ pub fn repository() -> PathBuf {
     root.expect("tests run inside the repository").to_owned()
 }
 
+/// An empty file that is removed on drop. It is not open, as Windows lets nobody load a model that is open for writing.
+pub struct TempFile(tempfile::TempPath);
+
+impl Default for TempFile {
+    fn default() -> Self {
+        Self(tempfile::NamedTempFile::new().expect("there is a folder for temporary files").into_temp_path())
+    }
+}
+
+impl TempFile {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl AsRef<Path> for TempFile {
+    fn as_ref(&self) -> &Path {
+        &self.0
+    }
+}
+
 /// A folder that `scripts/test` provides in this variable. Without it a test says so and ends, but in CI it fails.
 pub fn provided(variable: &str) -> Option<PathBuf> {
     let folder = env::var_os(variable).map(PathBuf::from);
@@ -120,9 +141,9 @@ pub fn gpus() -> Vec<GpuSettings> {
     }
 }
 
-/// The simulator in all its [`FORMS`], and without WMMA too, or else the real GPU.
+/// The simulator in all its [`FORMS`], and without WMMA too, or else the real GPU. On Windows, only [`gpus`].
 pub fn gpus_in_every_form() -> Vec<GpuSettings> {
-    if is_real_gpu() || !can_simulate() {
+    if is_real_gpu() || cfg!(windows) || !can_simulate() {
         return gpus();
     }
     let mut without_wmma = Simulator::of_form("gfx1201").settings();

@@ -1,5 +1,7 @@
 //! Runs the Python tests that use the server and the terminal as their clients and users do, against a scripted model.
 
+#![cfg(unix)]
+
 use std::path::Path;
 use std::process::{Command, Output};
 
@@ -11,6 +13,11 @@ fn the_apis_do_what_their_clients_expect() {
 #[test]
 fn several_models_saved_conversations_and_embeddings() {
     run_python("test_hosting");
+}
+
+#[test]
+fn nvidias_driver_is_found_and_called() {
+    run_python("test_driver");
 }
 
 #[test]

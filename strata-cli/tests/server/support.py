@@ -5,7 +5,9 @@ import http.client
 import importlib.util
 import json
 import os
+import pty
 import resource
+import signal
 import subprocess
 import threading
 import time
@@ -15,6 +17,22 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[3]
 TINY = REPOSITORY / "fixtures/qwen4exp-tiny/model.gguf"
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
+
+IS_WINDOWS = os.environ.get("TEST_STRATA", "").endswith(".exe")
+STRATA = [*([os.environ["WINE"]] if IS_WINDOWS else []), os.environ.get("TEST_STRATA")]
+# It finds no run config of the user's.
+ENVIRONMENT = {"HOME": "/nonexistent"} | {
+    name: value for name, value in os.environ.items() if IS_WINDOWS and name.startswith(("WINE", "LANG"))
+}
+WINDOWS_C = ["clang-19", "--target=x86_64-w64-windows-gnu", "-fuse-ld=lld"]
+
+
+def run(*arguments, environment=None, input=b"", **options):
+    """A command that must succeed."""
+    environment = ENVIRONMENT | (environment or {})
+    done = subprocess.run([*STRATA, *arguments], env=environment, input=input, capture_output=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def require(condition, what):
@@ -69,12 +87,16 @@ def events(text):
 
 class Server(Client):
     def __init__(self, *options, model=TINY, environment=None, files=None, reads_log=True, **settings):
-        command = [os.environ["TEST_STRATA"], "serve", "--port", "0", "--model", str(model), *options]
+        command = [*STRATA, "serve", "--port", "0", "--model", str(model), *options]
         for key, value in ({"backend": "cpu", "threads": 1} | settings).items():
             command += ["--set", f"{key}={value}"]
-        environment = {"HOME": "/nonexistent"} | (environment or {})
+        environment = ENVIRONMENT | (environment or {})
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment)
+        # Ctrl-C reaches a program for Windows only through its console.
+        self.keyboard, console = pty.openpty() if IS_WINDOWS else (None, None)
+        self.process = subprocess.Popen(command, stdin=console, stdout=pipe, stderr=pipe, text=True, env=environment)
+        if console:
+            os.close(console)
         if files:
             resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE, (files, files))
         announcement = self.process.stdout.readline()
@@ -91,16 +113,21 @@ class Server(Client):
         lines = [line.split()[1:] for line in self.log if line.startswith("request ")]
         return [dict(field.split("=", 1) for field in fields) for fields in lines]
 
+    def stop(self):
+        self.process.send_signal(signal.SIGINT if IS_WINDOWS else signal.SIGTERM)
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.stop()
         assert self.process.wait(60) == 0
         if self.reader.is_alive():
             self.reader.join()
         self.process.stdout.close()
         self.process.stderr.close()
+        if self.keyboard:
+            os.close(self.keyboard)
 
     def status(self, name):
         """A number from the process's status file."""

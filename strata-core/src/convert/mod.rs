@@ -29,11 +29,10 @@ pub use self::safetensors::checkpoint_files;
 use self::safetensors::{Checkpoint, read_json};
 use self::source::Source;
 pub use self::survey::Survey;
-use crate::Result;
 use crate::error::{ensure, error};
 use crate::gguf::{Snapshot, Writer};
-use crate::os;
 use crate::quant::Format;
+use crate::{Result, os};
 
 /// How many values each thread converts between two writes. This bounds the memory in use.
 const VALUES_PER_THREAD: usize = 1 << 22;

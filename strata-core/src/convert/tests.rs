@@ -207,7 +207,9 @@ fn options_that_change_nothing_are_accepted() {
     assert!(converted(&folder, Precision::F16).unwrap().has("granitemoe.block_count"));
 }
 
+/// On Windows nobody can.
 #[test]
+#[cfg(unix)]
 fn a_checkpoint_that_is_overwritten_meanwhile_fails_the_conversion() {
     let (folder, _) = checkpoint(|_| ());
     let shard = folder.path().join("0.safetensors");

@@ -13,8 +13,7 @@ use super::queue::Queue;
 use super::worker::Worker;
 use crate::config::Settings;
 use crate::error::{ensure, error};
-use crate::os;
-use crate::{Log, Result};
+use crate::{Log, Result, os};
 
 /// The least time between two reports of progress, but for the last.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);

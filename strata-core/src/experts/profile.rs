@@ -7,8 +7,8 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use crate::Result;
 use crate::error::{ensure, error};
+use crate::{Result, os};
 
 /// One layer's routed experts.
 #[derive(Debug, Clone, Copy)]
@@ -74,10 +74,10 @@ impl Profile {
         let write = || {
             let folder = path.parent().unwrap_or(Path::new(""));
             std::fs::create_dir_all(folder)?;
-            let mut scratch = tempfile::NamedTempFile::new_in(folder)?;
+            let mut scratch = tempfile::Builder::new().make_in(folder, os::open_private)?;
             scratch.write_all(&bytes)?;
             scratch.as_file().sync_data()?;
-            scratch.persist(&path).map(drop).map_err(io::Error::from)
+            os::replace(scratch.path(), &path)
         };
         write().map_err(|cause| error!(File, "{}: cannot save the expert profile: {cause}", path.display()))
     }

@@ -334,7 +334,9 @@ pub(super) mod tests {
     fn every_tier_gives_the_same_bits_and_an_error_for_a_short_file() {
         let all: Vec<_> = (0..LOST).collect();
         let expected = run(&mut loaded(&all), &all, None).unwrap();
-        for mut tier in [loaded(&[7, 3, 30]), loaded(&[]), RamTier::mapped(sources()).unwrap()] {
+        // Windows maps nothing past a file's end.
+        let mapped = RamTier::mapped(sources()).inspect_err(|error| assert!(cfg!(windows), "{error}"));
+        for mut tier in [loaded(&[7, 3, 30]), loaded(&[])].into_iter().chain(mapped) {
             for is_spare in [None, Some(&(|expert: usize| expert == 3) as IsSpare), None] {
                 assert!(run(&mut tier, &all, is_spare).unwrap() == expected);
             }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+#[cfg(unix)]
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -149,7 +150,14 @@ fn other_things_under_a_model_s_name_are_identified() {
     }
     assert_refused(folder.path(), folder.path(), "folder");
     fs::remove_file(&path).unwrap();
-    assert_refused(&path, &path, "No such file");
+    assert_refused(&path, &path, "(os error 2); check the path");
+}
+
+#[test]
+#[cfg(unix)]
+fn a_link_to_nothing_is_identified() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
     symlink("moved.gguf", &path).unwrap();
     assert_refused(&path, &path, "a link to moved.gguf");
 }
@@ -201,13 +209,21 @@ fn a_refused_format_is_named_only_when_its_tensor_is_wanted() {
 }
 
 #[test]
-fn any_shard_opens_the_model_also_through_links() {
+fn any_shard_opens_the_model() {
     let (_folder, paths) = shards();
-    let links = tempdir().unwrap();
-    for (index, path) in paths.iter().enumerate() {
+    for path in &paths {
         assert_whole(path);
         assert_eq!(Gguf::open(path).unwrap().path(), paths[0]);
         assert_eq!(Gguf::open(path).unwrap().name().unwrap(), "model");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_shard_opens_the_model_through_links() {
+    let (_folder, paths) = shards();
+    let links = tempdir().unwrap();
+    for (index, path) in paths.iter().enumerate() {
         let link = links.path().join(format!("{index}.gguf"));
         symlink(path, &link).unwrap();
         assert_whole(&link);
@@ -311,4 +327,16 @@ fn fuzz_a_damaged_model_is_refused_or_answers() {
             assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
         }
     });
+}
+
+/// Saved conversations hold it, so it must not change.
+#[test]
+fn a_fingerprint_is_the_same_on_every_system() {
+    let copy = strata_sim::TempFile::default();
+    fs::write(&copy, fs::read(strata_sim::released("granite.gguf")).unwrap()).unwrap();
+    let modified = std::time::UNIX_EPOCH + std::time::Duration::new(1_800_000_000, 123_456_789);
+    fs::File::options().write(true).open(&copy).unwrap().set_modified(modified).unwrap();
+    let mut fingerprint = super::Fingerprint::default();
+    Gguf::open(copy.path()).unwrap().fingerprint(&mut fingerprint);
+    assert_eq!(fingerprint.finish(), 0);
 }

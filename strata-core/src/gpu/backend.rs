@@ -13,7 +13,6 @@ use super::offload::RetainedState;
 use super::plan::{LEAST_CHUNK, Plan};
 use super::pointer::Cursor;
 use super::weights::{DenseWeights, Uploader};
-use crate::backend::VramGrant;
 use crate::backend::*;
 use crate::config::Settings;
 use crate::error::{ensure, error};

@@ -9,13 +9,12 @@ use std::sync::Arc;
 use super::Context;
 use super::args::MAX_USED;
 use super::plan::{FAST_CHUNK, LEAST_CHUNK, Plan};
-use crate::Result;
 use crate::backend::{Declare, Declared, ExpertRows, Ffn, Moe, Router, Scoring, packed_size};
 use crate::error::error;
 use crate::gguf::{Rows, Shard};
-use crate::os;
 use crate::quant::Format;
 use crate::quant::arithmetic::span;
+use crate::{Result, os};
 
 /// The hidden values in each slice of a network with this down matrix. A window adds up each slice by itself, also
 /// where the network is whole.

@@ -11,6 +11,11 @@ pub const SEGMENT: usize = if cfg!(test) { 2 * FLASH_STEP } else { 16_384 };
 /// costs about that much more for a position.
 const SPARSEST: usize = 3;
 
+/// The queries in a block of the kernel for heads of this padded width.
+pub fn block_lines(width: usize) -> usize {
+    if width <= 80 { FLASH_THREADS } else { FLASH_THREADS / 2 }
+}
+
 /// What flash attention makes of a layer.
 #[derive(Clone, Copy)]
 pub struct FlashShape {
@@ -53,7 +58,7 @@ impl FlashShape {
     }
 
     pub fn block_lines(self) -> usize {
-        if self.width == 64 { FLASH_THREADS } else { FLASH_THREADS / 2 }
+        block_lines(self.width)
     }
 
     /// For one KV head.

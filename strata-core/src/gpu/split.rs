@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use super::backend::{GpuBackend, GpuLoader};
 use crate::Result;
-use crate::backend::VramGrant;
 use crate::backend::*;
 use crate::error::error;
 use crate::experts::divide_ram;

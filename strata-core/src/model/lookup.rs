@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use crate::backend::Embeddings;
 use crate::error::ensure;
 use crate::gguf::Rows;
-use crate::os;
-use crate::{Result, quant};
+use crate::{Result, os, quant};
 
 /// With fewer values than this for each, threads cost more than they save.
 const VALUES_PER_THREAD: usize = 1 << 17;
@@ -113,7 +112,9 @@ fn read(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Result<b
     })
 }
 
+// Only Linux can be told to drop a file from its cache.
 #[cfg(test)]
+#[cfg(unix)]
 mod tests {
     use std::io::Write;
     use std::sync::Arc;

@@ -65,7 +65,7 @@ pub fn sentence_piece_keys(template: &str) -> Writer {
 }
 
 pub fn load(keys: &Writer) -> Result<Language> {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = strata_sim::TempFile::default();
     keys.create(file.path())?.finish()?;
     Language::from_gguf(&Gguf::open(file.path())?)
 }

@@ -18,10 +18,10 @@ fn values(config: &Config) -> Vec<String> {
 #[test]
 fn a_config_means_the_same_however_it_is_typed() {
     let folder = tempfile::tempdir().unwrap();
-    let here = folder.path().display();
+    let model = folder.path().join("a.gguf").display().to_string();
     let home = std::env::home_dir().unwrap();
     let clean = format!(
-        "model = '{here}/a.gguf'\nmtp = '{}'\nmax_context = 8192\nreproducible = true\npcie_frac = 0.5\nkv = 'int8'\n",
+        "model = '{model}'\nmtp = '{}'\nmax_context = 8192\nreproducible = true\npcie_frac = 0.5\nkv = 'int8'\n",
         home.join("b.gguf").display()
     );
     let expected = values(&load(folder.path(), &clean).unwrap());
@@ -35,6 +35,26 @@ fn a_config_means_the_same_however_it_is_typed() {
     ] {
         assert_eq!(values(&load(folder.path(), &typed).unwrap()), expected, "{typed}");
     }
+}
+
+#[test]
+fn a_config_means_the_same_as_notepad_and_powershell_save_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let clean = r#"
+        model = 'D:\new\模型.gguf'
+        lora = ['C:\Users\Zoë\a.gguf', '\\nas\share\b.gguf', 'E:\c.gguf']
+        system_prompt = "Q:\nA:"
+    "#;
+    let config = load(folder.path(), clean).unwrap();
+    assert_eq!(config.get("system_prompt").unwrap().value, "Q:\nA:");
+    // Explorer's "Copy as path" gives double quotes, between which TOML takes a backslash for an escape.
+    let pasted = clean.replace('\'', "\"").replace(r"E:\", r"E:\\").replace('\n', "\r\n");
+    let path = folder.path().join("strata.toml");
+    std::fs::write(&path, Vec::from_iter(format!("\u{feff}{pasted}").encode_utf16().flat_map(u16::to_le_bytes)))
+        .unwrap();
+    assert_eq!(values(&Config::load(Some(&path)).unwrap()), values(&config));
+    #[cfg(windows)]
+    assert_eq!(config.get("lora").unwrap().value, r"C:\Users\Zoë\a.gguf;\\nas\share\b.gguf;E:\c.gguf");
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn poison(name: &str, token: usize, copy: &Path) {
 
 fn a_nan_is_an_error_and_the_next_request_is_clean(machine: &Machine) {
     for name in FIXTURES {
-        let file = tempfile::NamedTempFile::new().unwrap();
+        let file = strata_sim::TempFile::default();
         poison(name, 77, file.path());
         let (engine, healthy) = (machine.open_file(file.path(), "short_read=0"), greedy(&tokens(1, 6), 4));
         let before = ask(&engine, &healthy);
@@ -79,7 +79,7 @@ fn auto_falls_back_to_the_cpu_with_a_reason_and_a_demanded_gpu_does_not() {
 
 #[test]
 fn a_download_that_has_its_length_but_not_its_end_draws_a_warning() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = strata_sim::TempFile::default();
     let mut bytes = std::fs::read(fixture(QWEN4, "model.gguf")).unwrap();
     let warnings = |bytes: &[u8]| {
         std::fs::write(&file, bytes).unwrap();

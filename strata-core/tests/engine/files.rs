@@ -1,10 +1,10 @@
 //! Model files that change under an open engine.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 use std::path::Path;
 
-use strata_core::ErrorKind;
+use strata_core::files::replace;
+use strata_core::{Config, Engine, ErrorKind};
 
 use crate::support::{Answer, Machine, QWEN4, ask, fixture, greedy, tokens};
 
@@ -39,6 +39,9 @@ fn a_file_that_is_written_to_fails_with_the_cause(machine: &Machine) {
         fs::write(&path, original()).unwrap();
         let engine = machine.open_file(&path, settings);
         ask(&engine, &greedy(&tokens(1, 4), 2));
+        if cfg!(windows) {
+            return assert!(fs::write(&path, "").is_err() && fs::read(&path).unwrap() == original());
+        }
         change(&path);
         for _ in 0..2 {
             let error = engine.submit(&greedy(&tokens(2, 4), 2)).and_then(|stream| Answer::read(&stream)).unwrap_err();
@@ -56,11 +59,27 @@ fn a_file_that_is_replaced_answers_as_before(machine: &Machine) {
     let request = greedy(&tokens(1, 4), 2);
     let before = ask(&engine, &request);
 
-    fs::set_permissions(at("m.gguf"), Permissions::from_mode(0o400)).unwrap();
+    let permissions = at("m.gguf").metadata().unwrap().permissions();
+    fs::set_permissions(at("m.gguf"), permissions).unwrap();
     fs::hard_link(at("m.gguf"), at("backup.gguf")).unwrap();
     assert_eq!(ask(&engine, &request), before);
     fs::write(at("new.gguf"), other_weights()).unwrap();
-    fs::rename(at("new.gguf"), at("m.gguf")).unwrap();
+    replace(&at("new.gguf"), &at("m.gguf")).unwrap();
     fs::remove_file(at("backup.gguf")).unwrap();
     assert_eq!(ask(&engine, &request), before);
+}
+
+#[test]
+fn a_path_may_be_long_and_in_any_script() {
+    let folder = tempfile::tempdir().unwrap();
+    let deep = folder.path().join(["My Modèles 模型 😀"; 20].join("/"));
+    fs::create_dir_all(&deep).unwrap();
+    fs::write(deep.join("m.gguf"), original()).unwrap();
+    let text = "model = 'm.gguf'\nconversation_dir = 'saved'\nbackend = 'cpu'\nmax_context = 64";
+    fs::write(deep.join("strata.toml"), text).unwrap();
+    let engine = Engine::open(&Config::load(Some(&deep.join("strata.toml"))).unwrap()).unwrap();
+    let request = greedy(&tokens(1, 40), 2);
+    assert_eq!(ask(&engine, &request), ask(&Machine::cpu().open(QWEN4, ""), &request));
+    drop(engine);
+    assert_eq!(fs::read_dir(deep.join("saved")).unwrap().count(), 1);
 }

@@ -23,7 +23,7 @@ fn a_model_is_described_and_counts_tokens_without_an_engine() {
 
 #[test]
 fn another_template_decides_the_prompt_and_the_capabilities() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = strata_sim::TempFile::default();
     std::fs::write(&file, "From a file: {{ messages[0].content }}").unwrap();
     let mut config = Machine::cpu().qwen4(&format!("chat_template={}", file.path().display()));
     assert_eq!(Engine::open(&config).unwrap().render(&Request::ask("Hi")).unwrap().text, "From a file: Hi");

@@ -81,8 +81,10 @@ fn adapters_give_the_logits_of_merged_weights(machine: &Machine) {
         }
         std::fs::write(&merged, &model.bytes).unwrap();
         let logits = |model: &Path, settings: &str| machine.open_file(model, settings).logits(&tokens(1, 6)).unwrap();
-        let adapted =
-            logits(&base, &format!("lora={}:{} lora_scale=1,-0.5 threads=2", first.display(), second.display()));
+        let adapted = logits(
+            &base,
+            &format!("lora={} lora_scale=1,-0.5 threads=2", std::env::join_paths([&first, &second]).unwrap().display()),
+        );
         assert_eq!(adapted, logits(&merged, ""), "{architecture}");
         assert!(distance(&adapted, &logits(&base, "")) > 1.0);
     }

@@ -34,7 +34,7 @@ fn the_run_config_opens_the_converted_model_with_the_same_scores() {
 #[test]
 fn the_expert_profile_still_puts_its_experts_in_vram() {
     for machine in Machine::gpus() {
-        let profile = tempfile::NamedTempFile::new().unwrap();
+        let profile = strata_sim::TempFile::default();
         std::fs::copy(released("experts.profile"), &profile).unwrap();
         let [without, with] = [String::new(), profile.path().display().to_string()].map(|path| {
             let engine = machine.open(QWEN4, &format!("adapt_swaps=0 pcie_frac=0 spec=1 expert_profile={path}"));

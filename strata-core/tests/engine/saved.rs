@@ -1,7 +1,6 @@
 //! Conversations on disk. With `prefill=32` every pass is a window, so a restored one must give the very same bits.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use strata_core::{Engine, ErrorKind};
@@ -16,8 +15,9 @@ on_every_backend!(
 
 const DENSE: &str = "qwen3-tiny";
 
+#[cfg(unix)]
 fn mode(path: &Path) -> u32 {
-    path.metadata().unwrap().permissions().mode() & 0o777
+    std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
@@ -39,7 +39,9 @@ fn a_restored_conversation_gives_the_bits_of_a_fresh_one(machine: &Machine) {
         let next = greedy(&[&prompt[..], &tokens(2, 3)].concat(), 3);
         let saver = machine.open(name, "prefill=32").scoped("ann");
         assert_eq!(saver.save_conversation(&greedy(&prompt, 0), &path).unwrap(), length);
-        assert_eq!((mode(&path), files(folder.path()).len()), (0o600, 1));
+        assert_eq!(files(folder.path()).len(), 1);
+        #[cfg(unix)]
+        assert_eq!(mode(&path), 0o600);
         let expected = ask(&saver.scoped("fresh"), &next);
 
         let engine = machine.open(name, "prefill=32 max_context=400");
@@ -76,6 +78,7 @@ fn a_folder_keeps_conversations_past_a_restart(machine: &Machine) {
     let first = ask(&engine.scoped("ann"), &greedy(&turn(1), 2));
     ask(&engine.scoped("bob"), &greedy(&turn(2), 2));
     drop(engine);
+    #[cfg(unix)]
     assert_eq!((mode(&folder), Vec::from_iter(files(&folder).iter().map(|file| mode(file)))), (0o700, vec![0o600; 2]));
 
     let engine = open();

@@ -6,8 +6,7 @@ use std::time::Instant;
 
 use super::{Worker, first_output};
 use crate::Result;
-use crate::backend::VramGrant;
-use crate::backend::pool_is_full;
+use crate::backend::{VramGrant, pool_is_full};
 use crate::decode::Sequence;
 use crate::engine::answer::Answer;
 use crate::engine::queue::{Images, Job, Task};

@@ -75,7 +75,7 @@ impl Gpu {
         self.0.adapter.as_ref()?.budget(Segment::Vram)
     }
 
-    /// Refuses to pin what Windows has no budget for. Once that is spent, its driver fails allocations of VRAM too.
+    /// Refuses to pin what Windows has no budget for.
     pub(super) fn check_pinning(&self, bytes: usize) -> Result<()> {
         let Some(budget) = self.0.adapter.as_ref().and_then(|adapter| adapter.budget(Segment::Pinned)) else {
             return Ok(());

@@ -5,12 +5,12 @@ use crate::Result;
 use crate::backend::{EncoderShape, MERGED};
 use crate::error::error;
 use crate::gpu::args::{Activations, FLASH_THREADS};
+use crate::gpu::flash::block_lines;
 use crate::gpu::pointer::{Cursor, Ptr};
 
 /// A matmul's input is padded to a multiple of this where its width would not suit the tiles.
 pub const COLUMN_STEP: usize = 64;
-/// The widths of the flash kernels, each with the lines of one of its blocks.
-const FLASH_WIDTHS: [(usize, usize); 3] = [(64, FLASH_THREADS), (80, FLASH_THREADS), (128, FLASH_THREADS / 2)];
+const FLASH_WIDTHS: [usize; 3] = [64, 80, 128];
 
 pub struct Workspace {
     pub pixels: Ptr<u8>,
@@ -29,7 +29,7 @@ pub struct Workspace {
 /// The width that a head is padded to, and the lines in a block of its flash kernel.
 pub fn flash_width(shape: &EncoderShape) -> Result<(usize, usize)> {
     let width = shape.head_width();
-    let found = FLASH_WIDTHS.into_iter().find(|&(padded, _)| padded >= width);
+    let found = FLASH_WIDTHS.into_iter().find(|&padded| padded >= width).map(|padded| (padded, block_lines(padded)));
     found
         .ok_or_else(|| error!(Config, "the vision encoder's heads have {width} values; the GPU kernels take up to 128"))
 }

@@ -60,7 +60,8 @@ fn a_further_card_gives_the_reference_bits() {
                 assert!(run(&mut loaded, &input) == expected, "{formats:?}, {rows} rows");
             }
             let Counters { routed_to_vram, routed_to_expert_gpus, routed_to_cpu, .. } = loaded.0.backend.counters();
-            assert!((1..routed_to_vram).contains(&routed_to_expert_gpus) && routed_to_vram + routed_to_cpu == 41);
+            assert!((1..routed_to_vram).contains(&routed_to_expert_gpus), "{formats:?}: {routed_to_expert_gpus}");
+            assert_eq!(routed_to_vram + routed_to_cpu, 41, "{formats:?}: more means that a window was computed again");
         }
     }
 }

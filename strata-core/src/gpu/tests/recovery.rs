@@ -1,6 +1,6 @@
 //! A backend goes on after an error whose effects it knows. Otherwise every call says that it is dead, and why.
 
-use std::os::unix::fs::FileExt;
+use std::io::Write;
 
 use strata_sim::{Knob, Simulator};
 
@@ -52,7 +52,7 @@ impl OnDisk {
     fn set_readable(&self, is_readable: bool) {
         for (source, [_, _, down]) in self.sources.iter().zip(&self.layer.files) {
             let file = &source.down.shard.file;
-            if is_readable { file.write_all_at(down, 0) } else { file.set_len(0) }.unwrap();
+            if is_readable { crate::os::At(file, 0).write_all(down) } else { file.set_len(0) }.unwrap();
         }
     }
 

@@ -1,7 +1,7 @@
 //! A request that resumes no prefix gives the same bits, whatever the card holds and whatever else it does.
 
+use strata_sim::TempFile;
 use strata_sim::{Knob, Simulator};
-use tempfile::NamedTempFile;
 
 use super::rig::{Answer, FIXTURES, greedy, read};
 use super::*;
@@ -45,7 +45,7 @@ fn a_chunks_expert_gives_the_same_bits_wherever_it_is_computed() {
 }
 
 /// A copy of the fixture that has every kind of layer, with quantised experts, which the CPU can help with.
-fn quantised_model() -> NamedTempFile {
+fn quantised_model() -> TempFile {
     repack::edit(&fixture(FIXTURES[0], "model.gguf"), |_, _, tensors| {
         for (seed, tensor) in (0..).zip(tensors).filter(|(_, tensor)| tensor.name.contains("_exps")) {
             tensor.format = Format::Q2_0;
@@ -54,7 +54,7 @@ fn quantised_model() -> NamedTempFile {
     })
 }
 
-fn open(gpu: &strata_sim::GpuSettings, model: &NamedTempFile, settings: &str) -> crate::Result<Engine> {
+fn open(gpu: &strata_sim::GpuSettings, model: &TempFile, settings: &str) -> crate::Result<Engine> {
     let mut config = Config::new();
     config.set("model", model.path().to_str().unwrap())?;
     gpu.iter().try_for_each(|(key, value)| config.set(key, value))?;

@@ -11,7 +11,7 @@ const COLUMNS: usize = 192;
 fn each_matrix_of_a_stack_is_multiplied_with_its_own_scale() {
     for format in [Format::NVFP4, Format::F8_E4M3] {
         let bytes = random_blocks(format, SCALES.len() * ROWS * COLUMNS, 1);
-        let file = tempfile::NamedTempFile::new().unwrap();
+        let file = strata_sim::TempFile::default();
         let mut writer = Writer::default();
         writer.tensor("up.weight", &[COLUMNS, ROWS, SCALES.len()], format);
         writer.tensor("up.scale", &[SCALES.len()], Format::F32);

@@ -3,7 +3,7 @@
 use strata_sim::{Knob, Simulator};
 
 use super::rig::{Answer, FIXTURES, Rig, greedy, read};
-use crate::{Engine, ErrorKind, Result};
+use crate::{Engine, Result};
 
 /// The prompt is read in two windows, and the second changes the recurrent state for good.
 const IN_WINDOWS: (&str, &str) = ("prefill", "10");
@@ -42,6 +42,7 @@ fn a_stopped_host_trips_no_watchdog_and_changes_no_bit() {
 }
 
 #[test]
+#[cfg(unix)]
 fn without_a_watchdog_a_host_that_is_stopped_past_the_timeout_loses_at_most_a_request() {
     strata_sim::needs_simulator!();
     let rig = Rig::new(Simulator::default(), FIXTURES[0]);
@@ -50,7 +51,7 @@ fn without_a_watchdog_a_host_that_is_stopped_past_the_timeout_loses_at_most_a_re
     // Of five windows, the third is a lone row that enters the recurrent state at once.
     rig.simulator.set(Knob::StopHostIn, steps * 9 / 20);
     let error = answer(&rig, &engine).unwrap_err();
-    assert!(error.kind() != ErrorKind::Device && error.to_string().contains("gpu_timeout_ms"), "{error}");
+    assert!(error.kind() != crate::ErrorKind::Device && error.to_string().contains("gpu_timeout_ms"), "{error}");
     assert_eq!(answer(&rig, &engine).unwrap(), expected);
 }
 
@@ -76,10 +77,43 @@ fn experts_get_only_the_pinned_memory_that_nothing_else_needs() {
         let experts = run().1 - without_experts;
 
         for share in [0, experts / 2] {
-            simulator.set(Knob::PinningBudget, needed + share);
+            // Where Windows tells the budget, a part of it is left to the driver.
+            let spare = if cfg!(windows) { (needed + share) / 31 } else { 0 };
+            simulator.set(Knob::PinningBudget, needed + share + spare);
             let (found, pinned) = run();
             assert_eq!(found, expected, "{settings:?}");
             assert!(pinned > without_experts || share == 0, "{settings:?}: no expert is pinned");
         }
     }
+}
+
+#[test]
+#[cfg(windows)]
+fn the_expert_cache_follows_the_budget_for_vram() {
+    strata_sim::needs_simulator!();
+    let rig = Rig::new(Simulator::under_wddm(), FIXTURES[0]);
+    let simulator = &rig.simulator;
+    let open = |cache| rig.open(&[IN_WINDOWS, ("expert_cache", cache), ("vram_reserve_mib", "1"), ("parallel", "1")]);
+    let measure =
+        |cache| open(cache).map(|engine| (answer(&rig, &engine).unwrap(), simulator.get(Knob::VramUsed))).unwrap();
+    let (expected, least) = measure("0");
+    let most = measure("auto").1;
+    let reloads = || rig.messages.text().matches("filled anew").count();
+
+    // The card has room for all experts throughout, and the driver would give it.
+    let budget_for = |quarters| least + (most - least) * quarters / 4 + (1 << 20);
+    simulator.set(Knob::VramBudget, budget_for(3));
+    let engine = open("auto").unwrap();
+    let used_under = |budget| {
+        simulator.set(Knob::VramBudget, budget);
+        assert_eq!(answer(&rig, &engine).unwrap(), expected);
+        simulator.get(Knob::VramUsed)
+    };
+    for (quarters, expected_reloads) in [(3, 0), (1, 1), (1, 1)] {
+        let budget = budget_for(quarters);
+        assert!(used_under(budget) <= budget, "{quarters}");
+        assert_eq!(reloads(), expected_reloads, "{quarters}");
+    }
+    assert!(used_under(least / 2) > least && rig.messages.text().contains("Windows pages it") && reloads() == 1);
+    assert_eq!((used_under(2 * most), used_under(4 * most), reloads()), (most, most, 2));
 }

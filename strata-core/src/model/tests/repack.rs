@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use strata_sim::TempFile;
 
 use crate::gguf::{Gguf, Value, Writer};
 use crate::quant::Format;
@@ -52,10 +52,10 @@ pub fn write(path: &Path, mut keys: Writer, tensors: &[Tensor]) {
 }
 
 /// A copy of a model, after `change` was given its architecture, its keys and its tensors.
-pub fn edit(source: &Path, change: impl FnOnce(&str, &mut Writer, &mut Vec<Tensor>)) -> NamedTempFile {
+pub fn edit(source: &Path, change: impl FnOnce(&str, &mut Writer, &mut Vec<Tensor>)) -> TempFile {
     let (architecture, mut keys, mut tensors) = read(source);
     change(&architecture, &mut keys, &mut tensors);
-    let copy = NamedTempFile::new().unwrap();
+    let copy = TempFile::default();
     write(copy.path(), keys, &tensors);
     copy
 }
@@ -95,7 +95,7 @@ fn stacked(all: &[Tensor], first: &Tensor) -> Option<Tensor> {
 }
 
 /// Copies a model with only the last tap of each convolution: alone, or with zeros for the others.
-pub fn keep_last_tap(source: &Path, alone: bool) -> NamedTempFile {
+pub fn keep_last_tap(source: &Path, alone: bool) -> TempFile {
     edit(source, |architecture, keys, tensors| {
         for Tensor { shape, format, bytes, .. } in tensors.iter_mut().filter(|tensor| tensor.name.contains("conv1d")) {
             let earlier = format.bytes(shape[0] - 1);
@@ -115,7 +115,7 @@ pub fn keep_last_tap(source: &Path, alone: bool) -> NamedTempFile {
 pub type Filled<'a> = (&'a str, &'a [usize], f32);
 
 /// Copies a model with more tensors, and with keys under its architecture's prefix set.
-pub fn extend(source: &Path, more_keys: &[(&str, Value)], more_tensors: &[Filled]) -> NamedTempFile {
+pub fn extend(source: &Path, more_keys: &[(&str, Value)], more_tensors: &[Filled]) -> TempFile {
     edit(source, |architecture, keys, tensors| {
         more_keys.iter().for_each(|(name, value)| _ = keys.key(format!("{architecture}.{name}"), value.clone()));
         for &(name, shape, value) in more_tensors {

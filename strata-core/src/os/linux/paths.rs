@@ -1,6 +1,6 @@
 //! The usual places.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use procfs_core::FromBufRead;
@@ -27,4 +27,9 @@ pub fn own_path() -> Option<PathBuf> {
     let own = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&code))?;
     let MMapPath::Path(module) = own.pathname else { return None };
     Some(module)
+}
+
+/// Whether two paths without links would name one file.
+pub fn is_same_name(first: &Path, second: &Path) -> bool {
+    first == second
 }

@@ -1,5 +1,6 @@
 //! How much more memory this process can take.
 
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use windows_sys::Win32::System::JobObjects::{
@@ -14,6 +15,11 @@ use windows_sys::Win32::System::Threading::GetCurrentProcess;
 pub fn available_memory() -> Option<u64> {
     let system = status().map(|status| status.ullAvailPhys.min(status.ullAvailPageFile));
     system.into_iter().chain(left_in_job()).min()
+}
+
+/// Windows has no control groups.
+pub fn cgroup_memory_limit(_root: &Path) -> Option<(u64, PathBuf)> {
+    None
 }
 
 pub fn total_memory() -> Option<u64> {

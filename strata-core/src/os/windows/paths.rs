@@ -20,3 +20,8 @@ pub fn own_path() -> Option<PathBuf> {
     // It may have been loaded through a link. Some RAM disks and network drives cannot tell.
     library_path(own_path as *const _).map(|path| dunce::canonicalize(&path).unwrap_or(path))
 }
+
+/// Whether two paths without links would name one file.
+pub fn is_same_name(first: &Path, second: &Path) -> bool {
+    first.to_string_lossy().to_uppercase() == second.to_string_lossy().to_uppercase()
+}

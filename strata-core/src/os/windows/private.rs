@@ -9,10 +9,11 @@ use std::ptr::null_mut;
 
 use windows_sys::Win32::Foundation::{ERROR_SHARING_VIOLATION, GENERIC_WRITE};
 use windows_sys::Win32::Security::{
-    ACL, ACL_REVISION, AddAccessAllowedAce, CheckTokenMembership, DACL_SECURITY_INFORMATION, GetKernelObjectSecurity,
-    GetSecurityDescriptorOwner, GetTokenInformation, InitializeAcl, InitializeSecurityDescriptor,
-    OWNER_SECURITY_INFORMATION, SE_DACL_PROTECTED, SECURITY_DESCRIPTOR, SetKernelObjectSecurity,
-    SetSecurityDescriptorControl, SetSecurityDescriptorDacl, TOKEN_QUERY, TOKEN_USER, TokenUser,
+    ACL, ACL_REVISION, AddAccessAllowedAce, CheckTokenMembership, DACL_SECURITY_INFORMATION, EqualSid,
+    GetKernelObjectSecurity, GetSecurityDescriptorOwner, GetTokenInformation, InitializeAcl,
+    InitializeSecurityDescriptor, OWNER_SECURITY_INFORMATION, PSID, SE_DACL_PROTECTED, SECURITY_DESCRIPTOR,
+    SetKernelObjectSecurity, SetSecurityDescriptorControl, SetSecurityDescriptorDacl, TOKEN_QUERY, TOKEN_USER,
+    TokenUser,
 };
 use windows_sys::Win32::Storage::FileSystem::{FILE_ALL_ACCESS, READ_CONTROL, WRITE_DAC};
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcessToken};
@@ -42,19 +43,39 @@ pub fn open_private(path: &Path) -> io::Result<File> {
     options.open(path)
 }
 
+/// This process's user.
+struct User(Box<Buffer>);
+
+impl User {
+    fn current() -> io::Result<Self> {
+        let mut user = Box::<Buffer>::default();
+        let mut token = null_mut();
+        // SAFETY: the buffer has the room that is claimed, and the token is ours to close.
+        unsafe {
+            check(OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &mut token))?;
+            let _token = OwnedHandle::from_raw_handle(token);
+            check(GetTokenInformation(token, TokenUser, user.as_mut_ptr().cast(), BUFFER_BYTES, &mut 0))?;
+        }
+        Ok(Self(user))
+    }
+
+    fn identifier(&self) -> PSID {
+        // SAFETY: Windows has written this struct, which points into the same buffer.
+        unsafe { (*self.0.as_ptr().cast::<TOKEN_USER>()).User.Sid }
+    }
+}
+
 /// Gives a file an access list with this user alone, to which its folder adds nothing.
 fn restrict(file: &File) -> io::Result<()> {
-    let [mut user, mut list] = [Buffer::default(); 2];
+    let user = User::current()?;
+    let mut list = Buffer::default();
+    let list = list.as_mut_ptr().cast::<ACL>();
     let mut descriptor = SECURITY_DESCRIPTOR::default();
-    let (user, list, descriptor) = (user.as_mut_ptr(), list.as_mut_ptr().cast::<ACL>(), (&raw mut descriptor).cast());
-    let mut token = null_mut();
-    // SAFETY: each pointer is to a local with the room that is claimed, and the token is ours to close.
+    let descriptor = (&raw mut descriptor).cast();
+    // SAFETY: each pointer is to a local with the room that is claimed.
     unsafe {
-        check(OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &mut token))?;
-        let _token = OwnedHandle::from_raw_handle(token);
-        check(GetTokenInformation(token, TokenUser, user.cast(), BUFFER_BYTES, &mut 0))?;
         check(InitializeAcl(list, BUFFER_BYTES, ACL_REVISION))?;
-        check(AddAccessAllowedAce(list, ACL_REVISION, FILE_ALL_ACCESS, (*user.cast::<TOKEN_USER>()).User.Sid))?;
+        check(AddAccessAllowedAce(list, ACL_REVISION, FILE_ALL_ACCESS, user.identifier()))?;
         check(InitializeSecurityDescriptor(descriptor, SECURITY_DESCRIPTOR_REVISION))?;
         check(SetSecurityDescriptorDacl(descriptor, 1, list, 0))?;
         check(SetSecurityDescriptorControl(descriptor, SE_DACL_PROTECTED, SE_DACL_PROTECTED))?;
@@ -69,16 +90,18 @@ pub fn create_private_folder(path: &Path) -> io::Result<()> {
 
 /// Whether a file belongs to this process's user, or to a group of theirs, as an administrator's files do.
 pub fn is_own(path: &Path) -> bool {
-    let Ok(file) = File::options().access_mode(READ_CONTROL).open(path) else { return false };
+    let (Ok(file), Ok(user)) = (File::options().access_mode(READ_CONTROL).open(path), User::current()) else {
+        return false;
+    };
     let mut descriptor = Buffer::default();
     let descriptor = descriptor.as_mut_ptr().cast();
     let (mut owner, mut is_member) = (null_mut(), 0);
     // SAFETY: each pointer is to a local with the room that is claimed, and `owner` points into the descriptor.
-    let is_known = unsafe {
+    unsafe {
         GetKernelObjectSecurity(file.as_raw_handle(), OWNER_SECURITY_INFORMATION, descriptor, BUFFER_BYTES, &mut 0) != 0
             && GetSecurityDescriptorOwner(descriptor, &mut owner, &mut 0) != 0
             && !owner.is_null()
-            && CheckTokenMembership(null_mut(), owner, &mut is_member) != 0
-    };
-    is_known && is_member != 0
+            && (EqualSid(owner, user.identifier()) != 0
+                || CheckTokenMembership(null_mut(), owner, &mut is_member) != 0 && is_member != 0)
+    }
 }

@@ -48,7 +48,7 @@ fn check(operations: &[Operation], settings: &Settings, extent: Extent) {
 
 #[test]
 fn every_operation_of_every_pack_agrees_with_the_cpu() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = strata_sim::TempFile::default();
     // The simulator is slow, and other tests take it through the tiles and the FP16 route.
     let is_real = strata_sim::is_real_gpu();
     let mut operations = Vec::new();
@@ -96,7 +96,7 @@ fn logits(path: &Path, settings: Settings) -> Reading {
 
 #[test]
 fn every_pack_gives_the_cpus_logits_from_its_target_and_its_draft_layer() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = strata_sim::TempFile::default();
     for (gpu, pack) in testing::gpus().iter().flat_map(|gpu| (0..PACKS).map(move |pack| (gpu, pack))) {
         write_pack(file.path(), Sizes::SMALL, pack);
         let found = logits(file.path(), Settings { expert_cache: Some(4), threads: Some(2), ..gpu.clone() });

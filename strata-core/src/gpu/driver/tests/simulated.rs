@@ -199,6 +199,7 @@ fn under_wddm_a_graph_starts_at_once_though_a_kernel_does_not_and_a_long_wait_is
 }
 
 #[test]
+#[cfg(unix)]
 fn an_apu_is_reset_by_registered_memory_that_may_be_in_huge_pages() {
     needs_simulator!();
     let simulator = Simulator::default();
