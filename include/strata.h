@@ -612,6 +612,7 @@ strata_status strata_stream_collect_json(strata_stream *stream, char **json, str
 
 /// A descriptor for poll, epoll or any event loop. It is readable whenever an event may be waiting, until
 /// strata_stream_next returns STRATA_TIMEOUT. It belongs to the stream: do not read or close it.
+/// On Windows, `(HANDLE)(intptr_t)descriptor` is an event that is set at those times, for WaitForMultipleObjects.
 strata_status strata_stream_descriptor(strata_stream *stream, int *descriptor, strata_error **error);
 
 /// Ends the answer, even while another thread waits on the stream. After the events that are already there comes

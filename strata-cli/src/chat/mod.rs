@@ -10,14 +10,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
-use signal_hook::consts::SIGINT;
 use strata_core::{Done, Engine, Error, ErrorKind, FinishReason, Image, Message, Result, Role};
 
 use self::command::Command;
 use self::input::Input;
 use self::transcript::Transcript;
 use crate::sampling::Sampling;
-use crate::{Context, answer, console, invalid};
+use crate::{Context, answer, console, invalid, os};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -63,7 +62,7 @@ pub fn chat(context: &Context, arguments: &Arguments) -> Result<()> {
     let mut input = Input::Lines;
     if is_interactive {
         input = Input::terminal(!arguments.no_history)?;
-        signal_hook::flag::register(SIGINT, chat.interrupted.clone())
+        os::set_at_ctrl_c(chat.interrupted.clone())
             .map_err(|cause| Error::new(ErrorKind::Internal, format!("cannot handle Ctrl-C: {cause}")))?;
         console::remark("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.");
     }

@@ -1,4 +1,6 @@
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use std::{env, fs, io};
 
@@ -19,6 +21,11 @@ pub fn state_folder() -> Option<PathBuf> {
 /// A terminal always obeys escape sequences.
 pub fn enable_escapes() -> bool {
     true
+}
+
+/// From now on, Ctrl-C only sets this flag.
+pub fn set_at_ctrl_c(flag: Arc<AtomicBool>) -> io::Result<()> {
+    signal_hook::flag::register(signal_hook::consts::SIGINT, flag).map(drop)
 }
 
 /// Ends at SIGTERM or SIGINT.

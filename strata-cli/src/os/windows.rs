@@ -2,6 +2,8 @@ use std::ffi::OsString;
 use std::os::windows::ffi::OsStringExt;
 use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{env, io};
 
@@ -9,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close, ctrl_shutdown};
 use tokio_io_timeout::TimeoutWriter;
+use windows_sys::Win32::System::Console::{CTRL_C_EVENT, SetConsoleCtrlHandler};
 use windows_sys::Win32::System::Pipes::GetNamedPipeServerProcessId;
 use windows_sys::Win32::System::Threading::{
     OpenProcess, PROCESS_QUERY_LIMITED_INFORMATION, QueryFullProcessImageNameW,
@@ -27,6 +30,17 @@ pub fn state_folder() -> Option<PathBuf> {
 /// Has the console obey escape sequences, and tells whether it does.
 pub fn enable_escapes() -> bool {
     anstyle_query::windows::enable_ansi_colors() == Some(true) || env::var_os("TERM").is_some()
+}
+
+/// From now on, Ctrl-C only sets this flag.
+pub fn set_at_ctrl_c(flag: Arc<AtomicBool>) -> io::Result<()> {
+    static FLAG: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+    extern "system" fn handle(event: u32) -> i32 {
+        FLAG.get().filter(|_| event == CTRL_C_EVENT).map(|flag| flag.store(true, Ordering::SeqCst)).is_some().into()
+    }
+    FLAG.get_or_init(|| flag);
+    // SAFETY: the handler may run on any thread, at any time.
+    if unsafe { SetConsoleCtrlHandler(Some(handle), 1) } != 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Ends at Ctrl-C or Ctrl-Break, when the console is closed, and at shutdown.

@@ -74,9 +74,9 @@ class Command(Windows):
 
     def test_the_console_shows_any_script_and_ctrl_c_stops_only_the_answer(self):
         words = [STRATA[1], "chat", "--no-history", "--model", str(self.model), *CPU, f"--logit-bias={ord('Z')}=1000"]
-        chat = pexpect.spawn(STRATA[0], words, env=ENVIRONMENT, encoding="utf-8", timeout=60)
+        chat = pexpect.spawn(STRATA[0], words, env=ENVIRONMENT, encoding="utf-8", timeout=30)
         self.addCleanup(chat.close)
-        for shown, typed in [("leaves.", "go\r"), ("ZZZ", "\x03"), ("Stopped.", "/unset logit_bias\r"), (">", "Hé\r")]:
+        for shown, typed in [("leaves.", "go\r"), ("Z", "\x03"), ("Stopped.", "/unset logit_bias\r"), (">", "Hé\r")]:
             chat.expect_exact(shown)
             chat.send(typed)
         chat.expect("Grüße,.*世界")

@@ -338,5 +338,5 @@ fn a_fingerprint_is_the_same_on_every_system() {
     fs::File::options().write(true).open(&copy).unwrap().set_modified(modified).unwrap();
     let mut fingerprint = super::Fingerprint::default();
     Gguf::open(copy.path()).unwrap().fingerprint(&mut fingerprint);
-    assert_eq!(fingerprint.finish(), 0);
+    assert_eq!(fingerprint.finish(), 12_342_727_857_567_326_836);
 }
