@@ -25,7 +25,7 @@ class Windows(unittest.TestCase):
 
 class Library(Windows):
     def passes(self, source, *arguments):
-        prefix, program = Path(os.environ["TEST_WINDOWS_PREFIX"]), self.folder / "program.exe"
+        prefix, program = Path(os.environ["TEST_WINDOWS_RELEASE"]), self.folder / "program.exe"
         options = ["-std=c99", "-Wall", "-Werror", "-I", prefix / "include", prefix / "lib/strata.lib", "-o", program]
         subprocess.run([*WINDOWS_C, REPOSITORY / "strata-capi" / source, *options], check=True)
         environment = ENVIRONMENT | {"WINEPATH": f"{os.environ['WINEPATH']};{prefix / 'bin'}"}
