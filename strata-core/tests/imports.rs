@@ -189,7 +189,17 @@ fn only_os_folders_know_the_system() {
         let top = ["lib.rs", "main.rs"].map(|name| root.join(name)).into_iter().find(|file| file.exists());
         modules.add(Vec::new(), &top.unwrap(), &root);
         for (module, code) in modules.0.iter().filter(|(module, _)| module.first().is_none_or(|name| name != "os")) {
-            let words = ["cfg(unix)", "cfg(windows)", "cfg!(unix)", "cfg!(windows)", "target_os", "std::os::", "rustix", "libc::", "windows_sys"];
+            let words = [
+                "cfg(unix)",
+                "cfg(windows)",
+                "cfg!(unix)",
+                "cfg!(windows)",
+                "target_os",
+                "std::os::",
+                "rustix",
+                "libc::",
+                "windows_sys",
+            ];
             let found = Vec::from_iter(words.into_iter().filter(|word| code.contains(word)));
             assert!(found.is_empty(), "{module:?} in {} has {found:?}", root.display());
         }

@@ -335,7 +335,7 @@ pub(super) mod tests {
         let all: Vec<_> = (0..LOST).collect();
         let expected = run(&mut loaded(&all), &all, None).unwrap();
         // Windows maps nothing past a file's end.
-        let mapped = RamTier::mapped(sources()).inspect_err(|error| assert!(cfg!(windows), "{error}"));
+        let mapped = cfg!(unix).then(|| RamTier::mapped(sources()).unwrap());
         for mut tier in [loaded(&[7, 3, 30]), loaded(&[])].into_iter().chain(mapped) {
             for is_spare in [None, Some(&(|expert: usize| expert == 3) as IsSpare), None] {
                 assert!(run(&mut tier, &all, is_spare).unwrap() == expected);

@@ -57,13 +57,14 @@ fn at(offset: u64) -> OVERLAPPED {
     OVERLAPPED { Anonymous: OVERLAPPED_0 { Anonymous: offset }, ..Default::default() }
 }
 
+fn new_event() -> Option<OwnedHandle> {
+    // SAFETY: no pointer is passed, and the new handle is ours to close.
+    unsafe { HandleOrNull::from_raw_handle(CreateEventW(null(), 1, 0, null())) }.try_into().ok()
+}
+
 /// The standard library's positioned read aborts the process if it overlaps another.
 pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
-    thread_local! {
-        // SAFETY: no pointer is passed, and the new handle is ours to close.
-        static DONE: Option<OwnedHandle> =
-            unsafe { HandleOrNull::from_raw_handle(CreateEventW(null(), 1, 0, null())) }.try_into().ok();
-    }
+    thread_local!(static DONE: Option<OwnedHandle> = new_event());
     let done = DONE.with(|done| done.as_ref().map(AsRawHandle::as_raw_handle)).ok_or(io::ErrorKind::OutOfMemory)?;
     let mut request = OVERLAPPED { hEvent: done, ..at(offset) };
     let (file, length) = (file.as_raw_handle(), bytes.len().min(1 << 30) as u32);
@@ -103,10 +104,9 @@ fn read_sectors(file: &File, range: Range<u64>) -> Option<(u64, Mmap)> {
 
 /// Starts reading a range into the file cache. A hint that is refused only makes us slower.
 pub fn will_read(file: &File, range: Range<u64>) {
+    let length = (range.end - range.start) as usize;
     // SAFETY: the mapping is never read.
-    if let Ok(mapping) =
-        unsafe { MmapOptions::new().offset(range.start).len((range.end - range.start) as usize).map(file) }
-    {
+    if let Ok(mapping) = unsafe { MmapOptions::new().offset(range.start).len(length).map(file) } {
         populate(&mapping, 0..mapping.len());
     }
 }

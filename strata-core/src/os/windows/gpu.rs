@@ -1,7 +1,5 @@
 //! What the system knows of a GPU and its runtime does not.
 
-use std::mem::transmute;
-
 use libloading::Library;
 use windows_sys::Wdk::Graphics::Direct3D::{
     D3DKMT_CLOSEADAPTER, D3DKMT_OPENADAPTERFROMLUID, D3DKMT_QUERYVIDEOMEMORYINFO,
@@ -38,9 +36,9 @@ unsafe fn call<T>(gdi: &Library, name: &str, mut request: T) -> Option<T> {
 impl Adapter {
     pub fn open(luid: [u8; 8]) -> Option<Self> {
         let gdi = load_from_system("gdi32.dll")?;
-        // SAFETY: a LUID is two integers.
-        let request =
-            D3DKMT_OPENADAPTERFROMLUID { AdapterLuid: unsafe { transmute::<[u8; 8], LUID>(luid) }, hAdapter: 0 };
+        let luid = u64::from_le_bytes(luid);
+        let luid = LUID { LowPart: luid as u32, HighPart: (luid >> 32) as i32 };
+        let request = D3DKMT_OPENADAPTERFROMLUID { AdapterLuid: luid, hAdapter: 0 };
         // SAFETY: this is the function's published signature.
         let opened = unsafe { call(&gdi, "D3DKMTOpenAdapterFromLuid", request) }?;
         Some(Self { handle: opened.hAdapter, gdi })

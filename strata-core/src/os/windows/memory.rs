@@ -40,8 +40,8 @@ pub struct Allocation(NonNull<u8>);
 
 /// Zeroed bytes. In large pages, they take their RAM at once; in others, once they are written.
 pub fn allocate(bytes: usize) -> io::Result<(NonNull<u8>, Allocation)> {
-    // SAFETY: Windows chooses the address, so nothing that exists is touched.
     let commit = |bytes, kind| {
+        // SAFETY: Windows chooses the address, so nothing that exists is touched.
         NonNull::new(unsafe { VirtualAlloc(null(), bytes, MEM_RESERVE | MEM_COMMIT | kind, PAGE_READWRITE) })
     };
     let large = LARGE_PAGE.filter(|page| bytes >= FEWEST_LARGE_PAGES * page);
