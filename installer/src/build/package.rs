@@ -162,3 +162,26 @@ pub fn licences(platform: Platform, offline: bool) -> Result<String> {
     let texts = users.iter().map(|(text, crates)| format!("==== {}\n\n{}\n\n", crates.join("\n==== "), text.trim()));
     Ok(texts.chain([files::read_text(&root.join("strata-cli/page/vendor/LICENSES.txt"))?]).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zip_for_windows_holds_its_files_and_a_readme_in_one_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let [built, output] =
+            ["built".into(), Platform::Windows.release_archive()].map(|name| folder.path().join(name));
+        files::put(&built.join("bin/strata.exe"), b"a program").unwrap();
+        let mut tree = Tree::default();
+        tree.add_folder("", &built);
+        write(tree, Platform::Windows, &[], None, &output).unwrap();
+
+        let mut archive = zip::ZipArchive::new(fs::File::open(output).unwrap()).unwrap();
+        assert_eq!(archive.len(), 2);
+        let title = concat!("strata-", env!("CARGO_PKG_VERSION"), "-windows-x86_64");
+        let mut read = |name| io::read_to_string(archive.by_name(&format!("{title}/{name}")).unwrap()).unwrap();
+        assert_eq!(read("bin/strata.exe"), "a program");
+        assert!(read("share/doc/strata/README.txt").contains("Needs     Windows 10 or later"));
+    }
+}

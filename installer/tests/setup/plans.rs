@@ -1,4 +1,4 @@
-//! What `plan` prints on made-up machines. `UPDATE_SNAPSHOTS=1` rewrites the snapshots.
+//! What `plan` prints on made-up machines.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -23,14 +23,7 @@ fn selected(plan: &Value) -> Vec<&str> {
 
 /// Compares the plan with its snapshot, and returns it as JSON.
 fn snapshot(name: &str, machine: &Sandbox) -> Value {
-    let text = machine.redact(&machine.run("plan").succeeds().stdout);
-    let file = strata_sim::repository().join(format!("installer/tests/snapshots/{name}.txt"));
-    if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
-        write(&file, &text);
-    }
-    assert!(text == fs::read_to_string(&file).unwrap(), "{} differs from\n{text}", file.display());
-    // The made-up compilers keep their own log there.
-    assert!(inventory(&machine.home).keys().all(|file| file.ends_with("calls")), "a plan changes nothing");
+    machine.assert_plan_is(name);
     json_of(machine, "")
 }
 

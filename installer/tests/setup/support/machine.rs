@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Sandbox, script, write};
+use super::{Sandbox, script};
 
 /// A compiler that notes its arguments in `$HOME/calls` and writes its own name as the module.
 /// It fails on a source whose name holds `fails_on`.
@@ -27,10 +27,6 @@ pub fn clang(path: &Path) {
 }
 
 impl Sandbox {
-    pub fn system_file(&self, path: &str, content: &str) {
-        write(&self.path("root").join(path), content);
-    }
-
     /// Six cores of two threads each.
     pub fn host(&self, distribution: &str, ram_gib: u64) {
         let cpu =

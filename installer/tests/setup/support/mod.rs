@@ -1,55 +1,30 @@
 //! A machine of one's own for each test: its home, its system files and the only tools on its `PATH`.
 
+#![cfg_attr(windows, allow(dead_code, reason = "the tests of Windows are fewer"))]
+
 pub mod checkpoint;
+#[cfg(unix)]
 pub mod machine;
 pub mod server;
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod system;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::LazyLock;
 use std::time::SystemTime;
 use std::{env, fs};
 
 use walkdir::WalkDir;
 
+pub use self::system::*;
+
 pub const SETUP: &str = env!("CARGO_BIN_EXE_strata-setup");
 
 pub fn tiny_model() -> PathBuf {
     strata_sim::repository().join("fixtures/qwen4exp-tiny/model.gguf")
-}
-
-/// Where cargo has left the engine. `cargo test` alone does not build all of it.
-pub fn binaries() -> &'static Path {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        let folder = Path::new(SETUP).parent().unwrap();
-        if !["strata", "libstrata_capi.a"].iter().all(|file| folder.join(file).exists()) {
-            let mut cargo = Command::new(env!("CARGO"));
-            cargo.args(["build", "--workspace", "--lib", "--bin", "strata"]);
-            run(cargo.args(folder.ends_with("release").then_some("--release"))).succeeds();
-        }
-        folder.to_owned()
-    });
-    &FOLDER
-}
-
-/// Runs `package` for what cargo has built.
-pub fn package(out: &Path, cache: &Path) -> Ran {
-    let mut command = Command::new(SETUP);
-    command.env("XDG_CACHE_HOME", cache).arg("package").arg("--binaries").arg(binaries()).arg("--out").arg(out);
-    run(&mut command).succeeds()
-}
-
-/// An unpacked release without kernels, which tests share and leave as it is.
-pub fn release() -> &'static Path {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("release");
-        package(&folder, tempfile::tempdir().unwrap().path());
-        folder
-    });
-    &FOLDER
 }
 
 /// Every file below `folder`, with its size and when it was written.
@@ -65,18 +40,6 @@ pub fn inventory(folder: &Path) -> BTreeMap<PathBuf, (u64, SystemTime)> {
 pub fn write(path: &Path, content: impl AsRef<[u8]>) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, content).unwrap();
-}
-
-/// A child process writes the script. Written here, another test's fork could hold it open, and it would not run.
-pub fn script(path: &Path, body: &str) {
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    let writer = r#"rm -f "$0" && printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""#;
-    run(Command::new("sh").args(["-c", writer]).arg(path).arg(body)).succeeds();
-}
-
-pub fn copy(from: &Path, to: &Path) {
-    fs::create_dir_all(to.parent().unwrap()).unwrap();
-    run(Command::new("cp").arg("-a").args([from, to])).succeeds();
 }
 
 pub fn run(command: &mut Command) -> Ran {
@@ -132,22 +95,21 @@ impl Sandbox {
         let home = folder.path().join("home");
         let sandbox = Self { home, folder, program: SETUP.into(), variables: BTreeMap::new(), server: None };
         ["bin", "root", "home"].iter().for_each(|name| fs::create_dir(sandbox.path(name)).unwrap());
-        sandbox.host("debian", 64);
+        sandbox.furnish();
         sandbox
-    }
-
-    /// Runs the one in an unpacked release.
-    pub fn with_release() -> Self {
-        Self { program: release().join("bin/strata-setup"), ..Self::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
+    pub fn system_file(&self, path: &str, content: &str) {
+        write(&self.path("root").join(path), content);
+    }
+
     /// The default prefix.
     pub fn prefix(&self) -> PathBuf {
-        self.home.join(".local/share/strata")
+        self.home.join(PREFIX)
     }
 
     pub fn config(&self) -> String {
@@ -174,18 +136,10 @@ impl Sandbox {
         self.server = Some(server.address.clone());
     }
 
-    /// Puts real programs on the `PATH`.
-    pub fn link_tools(&self, tools: &[&str]) {
-        for tool in tools {
-            let real = which::which(tool).unwrap_or_else(|_| panic!("{tool} is missing; scripts/test installs it"));
-            symlink(real, self.path("bin").join(tool)).unwrap();
-        }
-    }
-
     /// Any program, on this machine and in its home folder.
     pub fn command_of(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("HOME", &self.home).env("PATH", self.path("bin")).envs(&self.variables);
+        command.env_clear().envs(self.usual_variables()).envs(&self.variables);
         command.current_dir(&self.home).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -206,19 +160,6 @@ impl Sandbox {
         run(&mut self.command(words))
     }
 
-    /// The same on a terminal at which `keys` are typed. All that it prints is in `stdout`.
-    pub fn run_typing(&self, words: &str, keys: &str) -> Ran {
-        self.on_terminal(&self.command(words), keys)
-    }
-
-    pub fn on_terminal(&self, command: &Command, keys: &str) -> Ran {
-        let words = [command.get_program()].into_iter().chain(command.get_args());
-        let line = Vec::from_iter(words.map(|word| format!("'{}'", word.display()))).join(" ");
-        write(&self.path("keys"), keys);
-        let mut terminal = self.command_of(which::which("script").expect("util-linux has it"));
-        run(terminal.args(["-qec", &line, "/dev/null"]).stdin(fs::File::open(self.path("keys")).unwrap()))
-    }
-
     /// Installs the tiny model.
     pub fn install(&self, words: &str) -> Ran {
         run(self.command(words).args(["--yes", "--model"]).arg(tiny_model()))
@@ -230,8 +171,15 @@ impl Sandbox {
         self.run(&format!("download {words}")).succeeds().stdout.trim().into()
     }
 
-    pub fn redact(&self, text: &str) -> String {
-        let folder = self.folder.path().display();
-        text.replace(&format!("{folder}/root"), "").replace(&folder.to_string(), "")
+    /// Compares the plan with its snapshot, which `UPDATE_SNAPSHOTS=1` rewrites.
+    pub fn assert_plan_is(&self, name: &str) {
+        let text = self.redact(&self.run("plan").succeeds().stdout);
+        let file = strata_sim::repository().join(format!("installer/tests/snapshots/{name}.txt"));
+        if env::var_os("UPDATE_SNAPSHOTS").is_some() {
+            write(&file, &text);
+        }
+        assert!(text == fs::read_to_string(&file).unwrap(), "{} differs from\n{text}", file.display());
+        // The made-up compilers keep their own log there.
+        assert!(inventory(&self.home).keys().all(|file| file.ends_with("calls")), "a plan changes nothing");
     }
 }
