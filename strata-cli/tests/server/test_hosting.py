@@ -183,7 +183,7 @@ class LiveView(unittest.TestCase):
                 self.assertIsNone(server.call("/live", None, {"x-api-key": key}).json["experts"])
         with Server() as server:
             complete(server, "any")
-            self.assertTrue(server.call("/live").json["experts"])
+            wait_until(lambda: server.call("/live").json["experts"])
             server.call("/v1/completions", STORY | {"cache_salt": "another user"})
             self.assertIsNone(server.call("/live").json["experts"])
 

@@ -123,9 +123,9 @@ class Connections(unittest.TestCase):
                 self.assertEqual(response.status, status)
 
     def test_idle_connections_make_room_but_answers_keep_theirs(self):
-        endless = SHORT | {"max_tokens": 30_000, "stream": True}
+        endless = SHORT | {"max_tokens": 200_000, "stream": True}
         with (
-            Server("--client-timeout-s", "3600", files=64) as server,
+            Server("--client-timeout-s", "3600", files=64, max_context=262_144) as server,
             server.send("/v1/completions", endless),
             contextlib.ExitStack() as connections,
         ):

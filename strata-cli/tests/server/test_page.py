@@ -46,7 +46,8 @@ def setUpModule():
     replies = {"plain": ["One", " two", " three."], "rich": RICH, "markup": MARKUP}
     models = {name: write_model(folder / f"{name}.gguf", {"text": pieces}) for name, pieces in replies.items()}
     added = [f"--add-model={name}={path}" for name, path in [*models.items(), ("tiny", TINY)] if name != "plain"]
-    server = unittest.enterModuleContext(Server(*added, model=models["plain"]))
+    # An endless answer must not reach the end of the context before a slow browser stops it.
+    server = unittest.enterModuleContext(Server(*added, model=models["plain"], max_context=131_072))
 
 
 class Page(unittest.TestCase):

@@ -85,7 +85,7 @@ class Terminal(unittest.TestCase):
         self.assertEqual(self.questions(), ["one", "two"])
 
     def test_ctrl_c_stops_only_the_answer(self):
-        self.start(f"--logit-bias={ord('Z')}=1000")
+        self.start(f"--logit-bias={ord('Z')}=1000", "--set", "max_context=131072")
         for _ in range(2):
             self.chat.send("go\r")
             self.until("ZZZ")
