@@ -108,10 +108,6 @@ BUILTIN int __builtin_amdgcn_sudot4(bool a_signed, int a, bool b_signed, int b, 
 BUILTIN u64 __builtin_amdgcn_s_sendmsg_rtnl(int) { return sim::ticks(); }
 #endif
 
-BUILTIN float __builtin_amdgcn_fdot2(sim::Vector<_Float16, 2> a, sim::Vector<_Float16, 2> b, float sum, bool) {
-    return __builtin_fmaf(a[1], b[1], __builtin_fmaf(a[0], b[0], sum));
-}
-
 // Only for selectors 0 to 7.
 BUILTIN u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selectors) {
     sim::Ints4 table{(int)low, (int)high}, indices{(int)selectors};

@@ -9,15 +9,28 @@ DEVICE int supplied_vector(int) { return tile_vector(lane_id() % 8); }
 
 namespace tiles {
 #if defined(SIMULATOR)
-DEVICE int dot(int a, int b, int sum) { return dot4(a, b, sum); }
-DEVICE float dot(int a, int b, float sum) {
-    return __builtin_amdgcn_fdot2(bit_cast<HalfPair>(a), bit_cast<HalfPair>(b), sum, false);
+// Eight dot instructions at once, with the CPU's vectors.
+DEVICE Vector<int, 8> dot(Vector<int, 8> a, Vector<int, 8> b, Vector<int, 8> sums) {
+    auto left = (Vector<short, 16>)a, right = (Vector<short, 16>)b;
+    return sums + __builtin_ia32_pmaddwd256(left >> 8, right >> 8) +
+           __builtin_ia32_pmaddwd256(left << 8 >> 8, right << 8 >> 8);
 }
 
-template <class T> DEVICE void add_half_line(TileSums<T>& sums, HalfLine a, HalfLine b) {
-    const HalfLine* vectors = sim::exchange(b) + lane_id() / 8 * 8;
-    for (int v = 0; v < 8; v++)
-        for (int k = 0; k < 4; k++) sums[0][v] = dot(vectors[v][k], a[k], sums[0][v]);
+DEVICE Vector<float, 8> dot(Vector<int, 8> a, Vector<int, 8> b, Vector<float, 8> sums) {
+    auto widen = [](Vector<_Float16, 8> halves) { return __builtin_convertvector(halves, Vector<float, 8>); };
+    auto left = (Vector<_Float16, 16>)a, right = (Vector<_Float16, 16>)b;
+    sums = __builtin_elementwise_fma(widen(left.even), widen(right.even), sums);
+    return __builtin_elementwise_fma(widen(left.odd), widen(right.odd), sums);
+}
+
+template <class T> __attribute__((noinline)) void add_half_line(TileSums<T>& sums, HalfLine a, HalfLine b) {
+    Vector<int, 32> lines;
+    __builtin_memcpy(&lines, sim::exchange(b) + lane_id() / 8 * 8, sizeof lines);
+    Vector<int, 8> words[4] = {lines.even.even, lines.odd.even, lines.even.odd, lines.odd.odd};
+    Vector<T, 8> totals;
+    __builtin_memcpy(&totals, sums[0], sizeof totals);
+    for (int k = 0; k < 4; k++) totals = dot(words[k], (Vector<int, 8>)a[k], totals);
+    __builtin_memcpy(sums[0], &totals, sizeof totals);
 }
 #else
 // Adds the products of `a` with the `b` of lane `V` of these eight, and of each later one. Given builtins, the compiler
