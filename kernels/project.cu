@@ -25,7 +25,7 @@ template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
         if constexpr (Build == Q2_0)
             if (part.weights.format == Build && part.tiles_per_block == block_warps() && columns % LARGEST_BLOCK == 0 &&
                 !args.slice_spans)
-                return multiply_whole_rows<Build, true>(part.weights, run.tiles, vectors, run, fill);
+                return multiply_whole_rows<Build, true, PROJECT_THREADS>(part.weights, run.tiles, vectors, run, fill);
 #if PTX_ARCH >= 800
         if constexpr (has_fragments(Build)) {
             if (part.weights.format == Build && columns % LARGEST_BLOCK == 0)
@@ -33,7 +33,7 @@ template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
             return run.multiply<Build == Q8_0 ? Build : ONLY_FLOATS>(vectors, fill);
         } else
 #endif
-            return run.multiply<Build>(vectors, fill);
+            return run.multiply<Build, PROJECT_THREADS>(vectors, fill);
     };
     run.store(multiply(), first_vector, args.scale, args.slice_spans);
 }

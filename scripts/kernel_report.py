@@ -164,15 +164,23 @@ def main_loop(kinds: list[str], nest: list[set[int]]) -> set[int]:
     return chosen
 
 
-def loads_in_flight(code: list[Instruction]) -> int:
-    """The most global loads that AMD's code issues before it waits for them, in the order of the listing."""
-    waiting = most = 0
+def loaded_bytes(text: str) -> int:
+    """What one of AMD's global loads brings each lane. RDNA 2 has other names for the sizes than later families."""
+    bits = number(r"^\w+_[biu](\d+) ", text)
+    return bits // 8 or 4 * number(r"dwordx(\d)", text) or (4 if "dword" in text else 2 if "short" in text else 1)
+
+
+def loads_in_flight(code: list[Instruction]) -> tuple[int, int]:
+    """The most global loads, and bytes for each lane, that AMD's code has on their way, in the order of the listing."""
+    waiting: list[int] = []
+    most_loads = most_bytes = 0
     for instruction in code:
-        waiting += instruction.text.startswith("global_load")
-        most = max(most, waiting)
+        if instruction.text.startswith("global_load"):
+            waiting.insert(0, loaded_bytes(instruction.text))
+        most_loads, most_bytes = max(most_loads, len(waiting)), max(most_bytes, sum(waiting))
         if allowed := re.search(r"vmcnt\((\d+)\)|s_wait_loadcnt (\w+)|s_wait_loadcnt_dscnt (\w+)", instruction.text):
-            waiting = min(waiting, int(allowed[3], 0) >> 8 if allowed[3] else int(allowed[1] or allowed[2], 0))
-    return most
+            waiting = waiting[: int(allowed[3], 0) >> 8 if allowed[3] else int(allowed[1] or allowed[2], 0)]
+    return most_loads, most_bytes
 
 
 def dynamic_shared_bytes(name: str) -> int:
@@ -229,9 +237,10 @@ def report(arch: str, kernel: Kernel, title: str) -> None:
     nest = loops(kernel.code)
     main = main_loop(kinds, nest)
     loading = next((loop for loop in nest if loop >= main and any(kinds[place] == "Global" for place in loop)), main)
-    in_flight = loads_in_flight([kernel.code[place] for place in sorted(loading)]) if arch.startswith("gfx") else ""
+    code = [kernel.code[place] for place in sorted(loading)]
+    in_flight = loads_in_flight(code) if arch.startswith("gfx") else ("", "")
     flat_loads = sum(bool(re.match(r"flat_load|LD\b", instruction.text)) for instruction in kernel.code)
-    needs = (kernel.registers, kernel.shared_bytes, *occupancy(arch, kernel), in_flight, flat_loads)
+    needs = (kernel.registers, kernel.shared_bytes, *occupancy(arch, kernel), *in_flight, flat_loads)
     mix = Counter(kinds[place] for place in main)
     print_row(title, *needs, *(mix[kind] for kind in KINDS))
 
@@ -249,7 +258,8 @@ def main() -> None:
     if options.llama_cpp and not (options.llama_cpp / PEER_FOLDER).is_dir():
         parser.error(f"{options.llama_cpp} is not llama.cpp's source, as it has no {PEER_FOLDER}")
 
-    columns = ["Kernel", "Registers", "Shared bytes", "Blocks", "Warps", "Loads in flight", "Flat loads", *KINDS]
+    needs = ["Registers", "Shared bytes", "Blocks", "Warps", "Loads in flight", "Bytes in flight", "Flat loads"]
+    columns = ["Kernel", *needs, *KINDS]
     for folder in folders:
         arch = folder.name
         print(f"\n## {arch}\n")

@@ -3,7 +3,7 @@
 // Words are counted within a block, after its odd field. In a block of 256, `half` says which span is meant.
 #pragma once
 #include "args.h"
-#include "hardware.h"
+#include "wide_loads.h"
 
 enum Format {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
@@ -46,6 +46,9 @@ struct Span {
 // The fields of a span as they are stored, in the order in which its unpacking reads them.
 struct PackedSpan {
     u32 fields[36];
+    // What wide loads bring, by its place among the span's blocks, and the lane's own words of that.
+    Words4 lines[10], words[10];
+    Transposer transpose;
 };
 
 // What turns the codes of sixteen of a span's values into weights: `scale * code - minimum`.
@@ -65,10 +68,11 @@ struct Sixteen {
 namespace unpack {
 constexpr u32 ONES = 0x01010101;
 
-enum Step { LOAD, DECODE, BOTH };
+enum Step { LOAD, TRANSPOSE, DECODE, BOTH };
 
 // Reads one row of a tile. To load a span long before it is decoded, a kernel unpacks it twice: first to LOAD, of which
-// the compiler keeps only the loads, and then to DECODE, which gives the same fields again.
+// the compiler keeps only the loads, and then to DECODE, which gives the same fields again. With WIDE_LOADS, the whole
+// warp unpacks it once more in between, to TRANSPOSE.
 struct Reader {
     PackedSpan& packed;
     Step step;
@@ -83,19 +87,32 @@ struct Reader {
     }
 };
 
-// One row's view of one block, or of one `half` of it.
+// One row's view of one block, or of one `half` of it. `number` counts the blocks of a span.
 template <int Bytes> struct Block {
     Reader& reader;
     const u8* start;
     u32 half;
+    int number;
 
-    DEVICE Block(Reader& reader, u32 index, u32 half = 0)
-        : reader(reader), start(reader.tile + index * (TILE * Bytes)), half(half) {}
+    DEVICE Block(Reader& reader, u32 index, u32 half = 0, int number = 0)
+        : reader(reader), start(reader.tile + index * (TILE * Bytes)), half(half), number(number) {}
 
     // Word `n`, or in the second half word `n + step`. So written, each load is a register and a constant.
     DEVICE u32 word(int n, u32 step = 0) const {
         const u32* first = (const u32*)(start + 4 * (reader.row + half * step * TILE));
         return reader.read(first + TILE * (Bytes % 4) / 4 + TILE * n);
+    }
+
+    // The same for word `first + k`, of a run of whole fours of words that the span reads in order. Each four can be
+    // one wide load.
+    DEVICE u32 word_of_run(int first, int k, u32 step = 0) const {
+        if (!WIDE_LOADS || reader.step == BOTH) return word(first + k, step);
+        int place = number * (Bytes / 16) + first / 4 + k / 4;
+        Words4 &lines = reader.packed.lines[place], &words = reader.packed.words[place];
+        const Words4* own = (const Words4*)(start + 16 * reader.row + 4 * half * step * TILE);
+        if (k % 4 == 0 && reader.step == LOAD) lines = load_streaming(own + Bytes % 4 + 4 * (first + k));
+        if (k % 4 == 0 && reader.step == TRANSPOSE) words = reader.packed.transpose(lines);
+        return (reader.step == LOAD ? lines : words).w[k % 4];
     }
 
     DEVICE float scale() const { return half_to_float(reader.read((const u16*)start + reader.row)); }
@@ -151,7 +168,7 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& read
     span.offset = F == Q4_0 ? 8 : F == Q5_0 ? 16 : 0;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        Block<Bytes> block(reader, lesser(4 * index + g, (columns >> 5) - 1));
+        Block<Bytes> block(reader, lesser(4 * index + g, (columns >> 5) - 1), 0, g);
         u32* out = span.words + 8 * g;
         if constexpr (has_min) {
             u32 pair = block.word(0);
@@ -166,10 +183,10 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& read
         u32 fifth = has_fifth_bit ? block.word(has_min) : 0;
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            u32 word = block.word(has_min + has_fifth_bit + k);
+            u32 word = block.word_of_run(has_min + has_fifth_bit, k);
             if constexpr (F == Q8_0) {
                 out[k] = word;
-                out[k + 4] = block.word(k + 4);
+                out[k + 4] = block.word_of_run(4, k);
             } else if constexpr (F == IQ4_NL || F == MXFP4) {
                 look_up(out[k], out[k + 4], word, F == MXFP4 ? fp4_levels() : iq4_levels());
             } else {
@@ -183,7 +200,7 @@ template <Format F, int Bytes> DEVICE void small_blocks(Span& span, Reader& read
 DEVICE void nvfp4(Span& span, Reader& reader, int index, int columns) {
 #pragma unroll
     for (int b = 0; b < 2; b++) {
-        Block<37> block(reader, lesser(2 * index + b, (columns >> 6) - 1));
+        Block<37> block(reader, lesser(2 * index + b, (columns >> 6) - 1), 0, b);
         if (b == 0) span.scales[0] = as_float(reader.read((const u32*)block.start));
         u32 scales = block.word(0);
 #pragma unroll
@@ -194,7 +211,7 @@ DEVICE void nvfp4(Span& span, Reader& reader, int index, int columns) {
 #pragma unroll
         for (int k = 0; k < 8; k++) {
             u32* out = span.words + 16 * b + k / 2 * 4 + k % 2;
-            look_up(out[0], out[2], block.word(1 + k), fp4_levels());
+            look_up(out[0], out[2], block.word_of_run(1, k), fp4_levels());
         }
     }
 }
@@ -203,7 +220,7 @@ DEVICE void q1_0(Span& span, Block<18> block) {
     float scale = block.scale();
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 word = block.word(g);
+        u32 word = block.word_of_run(0, g);
         span.scales[g] = scale;
 #pragma unroll
         for (int k = 0; k < 8; k++) span.words[8 * g + k] = ~(fields(word, k, 1) * 0xfe);
@@ -214,11 +231,11 @@ DEVICE void q2_0(Span& span, Reader& reader, int index, int columns) {
     span.offset = 1;
 #pragma unroll
     for (int b = 0; b < 2; b++) {
-        Block<18> block(reader, lesser(2 * index + b, (columns >> 6) - 1));
+        Block<18> block(reader, lesser(2 * index + b, (columns >> 6) - 1), 0, b);
         span.scales[2 * b] = span.scales[2 * b + 1] = block.scale();
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            u32 word = block.word(k);
+            u32 word = block.word_of_run(0, k);
 #pragma unroll
             for (int s = 0; s < 4; s++) span.words[16 * b + 4 * k + s] = fields(word, 2 * s, 3);
         }
@@ -248,7 +265,7 @@ DEVICE void q2_k(Span& span, Block<84> block) {
     span.offset = half_to_float(units >> 16);
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 word = block.word(4 + k, 8);
+        u32 word = block.word_of_run(4, k, 8);
 #pragma unroll
         for (int g = 0; g < 4; g++) span.words[8 * g + k] = fields(word, 2 * g, 3);
     }
@@ -265,7 +282,7 @@ DEVICE void q3_k(Span& span, Block<110> block) {
     u32 low[2] = {block.word(24), block.word(25)}, high = block.word(26) >> 4 * block.half;
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 word = block.word(8 + k, 8), third = block.word(k) >> 4 * block.half;
+        u32 word = block.word_of_run(8, k, 8), third = block.word_of_run(0, k) >> 4 * block.half;
 #pragma unroll
         for (int g = 0; g < 4; g++) span.words[8 * g + k] = less(fields(word, 2 * g, 3) | fields(third, g, 1) << 2, 4);
     }
@@ -298,14 +315,15 @@ struct SixBitScales {
 // Q4_K and Q5_K.
 template <int Bytes> DEVICE void with_minima(Span& span, Block<Bytes> block) {
     constexpr bool has_fifth_bit = Bytes == 176;
-    u32 header[4] = {block.word(0), block.word(1), block.word(2), block.word(3)};
+    u32 header[4] = {block.word_of_run(0, 0), block.word_of_run(0, 1),
+                     block.word_of_run(0, 2), block.word_of_run(0, 3)};
     auto factors = SixBitScales::of(header[0], header[1], header[2], header[3], block.half);
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 fifth = has_fifth_bit ? block.word(4 + k) >> 4 * block.half : 0;
+        u32 fifth = has_fifth_bit ? block.word_of_run(4, k) >> 4 * block.half : 0;
 #pragma unroll
         for (int g = 0; g < 4; g += 2) {
-            u32 word = block.word((has_fifth_bit ? 12 : 4) + 4 * g + k, 16);
+            u32 word = block.word_of_run((has_fifth_bit ? 12 : 4) + 4 * g, k, 16);
             span.words[8 * g + k] = fields(word, 0, 15) | (fifth << (4 - g) & 16 * ONES);
             span.words[8 * g + 8 + k] = fields(word, 4, 15) | (fifth << (3 - g) & 16 * ONES);
         }
@@ -319,7 +337,8 @@ DEVICE void q6_k(Span& span, Block<210> block) {
     u32 scales[2] = {block.word(48, 2), block.word(49, 2)};
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        u32 low[2] = {block.word(k, 16), block.word(8 + k, 16)}, high = block.word(32 + k, 8);
+        u32 low[2] = {block.word_of_run(0, k, 16), block.word_of_run(8, k, 16)};
+        u32 high = block.word_of_run(32, k, 8);
 #pragma unroll
         for (int g = 0; g < 4; g++)
             span.words[8 * g + k] = less(fields(low[g % 2], 4 * (g / 2), 15) | fields(high, 2 * g, 3) << 4, 32);
@@ -338,7 +357,7 @@ DEVICE void iq4_xs(Span& span, Block<136> block) {
         span.scales[g] = half_to_float(first) * (float)((int)((low >> 4 * g & 15) | (high >> 2 * g & 3) << 4) - 32);
 #pragma unroll
         for (int k = 0; k < 4; k++)
-            look_up(span.words[8 * g + k], span.words[8 * g + k + 4], block.word(2 + 4 * g + k, 16),
+            look_up(span.words[8 * g + k], span.words[8 * g + k + 4], block.word_of_run(2 + 4 * g, k, 16),
                     iq4_levels());
     }
 }
@@ -347,7 +366,7 @@ DEVICE void iq2_xxs(Span& span, Block<66> block, const u32* codebook) {
     float scale = block.scale();
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 entries = block.word(2 * g, 8), signs = block.word(2 * g + 1, 8);
+        u32 entries = block.word_of_run(0, 2 * g, 8), signs = block.word_of_run(0, 2 * g + 1, 8);
         span.scales[g] = scale * (float)(2 * (signs >> 28) + 1) * 0.125f;
 #pragma unroll
         for (int k = 0; k < 4; k++)
@@ -360,7 +379,7 @@ DEVICE void iq2_xs(Span& span, Block<74> block, const u32* codebook) {
     u32 scales = block.word(16, 1);
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 words[2] = {block.word(2 * g, 8), block.word(2 * g + 1, 8)};
+        u32 words[2] = {block.word_of_run(0, 2 * g, 8), block.word_of_run(0, 2 * g + 1, 8)};
         span.scales[g] = scale;
         span.extras[g] = odd_pair(scales >> 8 * g & 15, scales >> (8 * g + 4) & 15);
 #pragma unroll
@@ -376,7 +395,7 @@ DEVICE void iq2_s(Span& span, Block<82> block, const u32* codebook) {
     u32 high = block.word(16, 1), scales = block.word(18, 1);
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low = block.word(g, 4), signs = block.word(8 + g, 4);
+        u32 low = block.word_of_run(0, g, 4), signs = block.word_of_run(8, g, 4);
         span.scales[g] = scale;
         span.extras[g] = odd_pair(scales >> 8 * g & 15, scales >> (8 * g + 4) & 15);
 #pragma unroll
@@ -391,8 +410,8 @@ DEVICE void iq3_xxs(Span& span, Block<98> block, const u32* codebook) {
     float scale = block.scale();
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 entries[2] = {block.word(2 * g, 8), block.word(2 * g + 1, 8)};
-        u32 signs = block.word(16 + g, 4);
+        u32 entries[2] = {block.word_of_run(0, 2 * g, 8), block.word_of_run(0, 2 * g + 1, 8)};
+        u32 signs = block.word_of_run(16, g, 4);
         span.scales[g] = scale * (float)(2 * (signs >> 28) + 1) * 0.25f;
 #pragma unroll
         for (int k = 0; k < 8; k++)
@@ -406,8 +425,8 @@ DEVICE void iq3_s(Span& span, Block<110> block, const u32* codebook) {
     u32 high = block.word(16, 1), scales = block.word(26) >> 16 * block.half;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low[2] = {block.word(2 * g, 8), block.word(2 * g + 1, 8)};
-        u32 signs = block.word(18 + g, 4);
+        u32 low[2] = {block.word_of_run(0, 2 * g, 8), block.word_of_run(0, 2 * g + 1, 8)};
+        u32 signs = block.word_of_run(18, g, 4);
         span.scales[g] = scale * (float)(2 * (scales >> 4 * g & 15) + 1);
 #pragma unroll
         for (int k = 0; k < 8; k++) {
@@ -422,7 +441,7 @@ DEVICE void iq1_s(Span& span, Block<50> block, const u32* codebook) {
     u32 pairs[2] = {block.word(8, 2), block.word(9, 2)};
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low = block.word(g, 4), high = pairs[g / 2] >> 16 * (g % 2);
+        u32 low = block.word_of_run(0, g, 4), high = pairs[g / 2] >> 16 * (g % 2);
         span.scales[g] = scale * (float)(2 * (high >> 12 & 7) + 1) * 0.125f;
 #pragma unroll
         for (int k = 0; k < 4; k++)
@@ -436,7 +455,7 @@ DEVICE void iq1_m(Span& span, Block<56> block, const u32* codebook) {
     float scale = half_to_float((a >> 12 & 15) | (a >> 24 & 0xf0) | (b >> 4 & 0xf00) | (b >> 16 & 0xf000)) * 0.125f;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
-        u32 low = block.word(g, 4), scales = (block.half ? b : a) >> (16 * (g / 2) + 6 * (g % 2));
+        u32 low = block.word_of_run(0, g, 4), scales = (block.half ? b : a) >> (16 * (g / 2) + 6 * (g % 2));
         span.scales[g] = scale;
         span.extras[g] = odd_pair(scales & 7, scales >> 3 & 7);
 #pragma unroll
@@ -492,7 +511,17 @@ DEVICE void unpack_span(Span& span, int format, unpack::Reader reader, int index
     }
 }
 
-// The same in one go.
+// The step between loading a span and decoding it, in a block of up to `Threads` threads.
+template <int Format, int Threads> DEVICE void transpose_span(PackedSpan& packed, const u32* codebook) {
+    if constexpr (WIDE_LOADS) {
+        Span unused;
+        packed.transpose = Transposer::of_block<Threads>();
+        // Nothing is read from the tile, so any address will do.
+        unpack_span(unused, Format, {packed, unpack::TRANSPOSE, (const u8*)codebook, 0}, 0, LARGEST_BLOCK, codebook);
+    }
+}
+
+// Unpacks a span in one go.
 DEVICE void unpack_span(Span& span, int format, const u8* tile, int index, int row, int columns, const u32* codebook) {
     PackedSpan unused;
     unpack_span(span, format, {unused, unpack::BOTH, tile, (u32)row}, index, columns, codebook);

@@ -167,7 +167,10 @@ template <class TileAt, class Fill> struct Rounds {
         return tile < tiles;
     }
 
-    template <int Format> DEVICE float* of_codes() {
+    // Whether the other slot of this warp has the last item. This one has none then, but a whole warp must transpose.
+    DEVICE bool shares_last_warp() const { return lane_id() >= 16 && tile == tiles && index == 0; }
+
+    template <int Format, int Threads> DEVICE float* of_codes() {
         u32 *codebook = (u32*)scratch, row = thread_id() & 15;
         PackedSpan packed;
         auto load = [&] {
@@ -184,7 +187,9 @@ template <class TileAt, class Fill> struct Rounds {
 
         float *sums = stage.end(), *own = sums + (thread_id() >> 4) * vectors * TILE + row;
 #pragma unroll 1
-        for (; has_item; own += block_threads() * vectors) {
+        for (; has_item || (WIDE_LOADS && shares_last_warp()); own += block_threads() * vectors) {
+            transpose_span<Format, Threads>(packed, codebook);
+            if (WIDE_LOADS && !has_item) break;
             Span span;
             int loaded = index;
             unpack_span(span, Format, {packed, unpack::DECODE, weights.data, row}, loaded, weights.columns, codebook);
@@ -240,13 +245,13 @@ template <class TileAt, class Fill> struct Rounds {
 
 // `tile_at(i)` gives a tile's address, and `fill(stage)` supplies the vectors once the kernel's inputs are ready.
 // `scratch` is shared memory of the size that gpu/matmul.rs reckons; a later call with no more vectors may use it again
-// at once.
-template <int Build, class TileAt, class Fill>
+// at once. `Threads` is the kernel's largest block.
+template <int Build, int Threads = MATMUL_THREADS, class TileAt, class Fill>
 DEVICE Sums multiply(float* scratch, const Weights& weights, int tiles, int vectors, TileAt tile_at, Fill fill) {
     matmul::Rounds<TileAt, Fill> rounds = {scratch, weights, tiles, vectors, tile_at, fill};
     float* sums;
     if (Build == ONLY_FLOATS || !is_quantised(weights.format)) sums = rounds.of_floats();
-    else if constexpr (Build >= 0) sums = rounds.template of_codes<Build>();
+    else if constexpr (Build >= 0) sums = rounds.template of_codes<Build, Threads>();
     else sums = rounds.of_any_codes();
     block_sync();
     return {sums, rounds.spans, vectors};
@@ -270,8 +275,8 @@ struct TileRun {
 
     DEVICE const u8* operator()(u32 tile) const { return first + tile * (u32)part.weights.tile_bytes; }
 
-    template <int Build, class Fill> DEVICE Sums multiply(int vectors, Fill fill) const {
-        return ::multiply<Build>(dynamic_shared<float>(), part.weights, tiles, vectors, *this, fill);
+    template <int Build, int Threads = MATMUL_THREADS, class Fill> DEVICE Sums multiply(int vectors, Fill fill) const {
+        return ::multiply<Build, Threads>(dynamic_shared<float>(), part.weights, tiles, vectors, *this, fill);
     }
 
     // Writes these rows of the outputs from `first_vector` on.

@@ -6,7 +6,7 @@
 // A slot has a tile. Or with `Shared` a warp has one, and its two slots take the spans in turns. The weights are in a
 // quantised format, and their rows are whole turns long unless that is MXFP4 or NVFP4. The rest is as for `multiply`,
 // but that a later call must wait until the sums have been read.
-template <int Format, bool Shared, class TileAt, class Fill>
+template <int Format, bool Shared, int Threads = EXPERT_THREADS, class TileAt, class Fill>
 DEVICE Sums multiply_whole_rows(const Weights& weights, int tiles, int vectors, TileAt tile_at, Fill fill) {
     // So small a span leaves the memory's queues half empty, unless two are on their way.
     constexpr int AHEAD = Format == Q2_0 || (Format == MXFP4 && !Shared) ? 2 : 1, NO_END = 1 << 30;
@@ -47,6 +47,7 @@ DEVICE Sums multiply_whole_rows(const Weights& weights, int tiles, int vectors, 
         for (int turn = first; turn < first + AHEAD; turn++) {
             if (turn >= turns) break;
             Span span;
+            transpose_span<Format, Threads>(packed[turn - first], codebook);
             unpack_turn(span, packed[turn - first], unpack::DECODE, turn);
             if (turn + AHEAD < turns) load(packed[turn - first], turn + AHEAD);
             float* total = totals;

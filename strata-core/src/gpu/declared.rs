@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::args::{DELTA_TAPS, DELTA_WIDTH, HEAD_WIDTH, MAX_USED, SCORED_WIDTH, WIDE_HEAD, Weights};
+use super::args::*;
 use super::driver::Device;
 use super::matmul::{MixShares, hidden_shared_bytes, mix_up_shared_bytes};
 use super::workspace::MIX_PARTIALS;
@@ -53,8 +53,9 @@ impl Declared {
 
     /// Refuses, by its name, a matrix that the kernels of a window could not multiply in the role that it has.
     fn check_matrices(&self, device: &Device) -> Result<()> {
-        let fits = |source: &Rows, shared_bytes: usize| {
+        let fits = |source: &Rows, shared_bytes: usize, threads: usize| {
             let Rows { name, format, columns, .. } = source;
+            let shared_bytes = shared_bytes + Weights::sizes_of(source).transpose_bytes(device, threads);
             ensure!(
                 shared_bytes <= device.shared_bytes as usize,
                 Config,
@@ -72,20 +73,20 @@ impl Declared {
         let sliced: HashSet<_> = sliced.map(|matrix| matrix.id).collect();
         let whole = self.matrices.iter().enumerate().filter(|(id, _)| !sliced.contains(id)).map(|(_, matrix)| matrix);
         for matrix in whole.chain(experts.clone().map(|expert| &expert.down)) {
-            fits(matrix, Weights::sizes_of(matrix).shared_bytes(1, 1))?;
+            fits(matrix, Weights::sizes_of(matrix).shared_bytes(1, 1), PROJECT_THREADS)?;
         }
 
         let dense = self.ffns.iter().map(|ffn| (source(ffn.gate), source(ffn.up)));
         for (gate, up) in dense.chain(experts.map(|expert| (&expert.gate, &expert.up))) {
-            fits(gate, hidden_shared_bytes(&Weights::sizes_of(gate), &Weights::sizes_of(up), 1))?;
+            fits(gate, hidden_shared_bytes(&Weights::sizes_of(gate), &Weights::sizes_of(up), 1), EXPERT_THREADS)?;
         }
 
         for mixer in &self.mixers {
             let sizes = |matrix| Weights::sizes_of(source(matrix));
             let streams = mixer.down.columns / mixer.norm.group;
-            fits(source(mixer.up), mix_up_shared_bytes(&sizes(mixer.up), streams, 1))?;
+            fits(source(mixer.up), mix_up_shared_bytes(&sizes(mixer.up), streams, 1), MATMUL_THREADS)?;
             let shares = MixShares::new(sizes(mixer.down), mixer.inject.map(sizes).unwrap_or_default(), streams);
-            fits(source(mixer.down), shares.least_shared_bytes())?;
+            fits(source(mixer.down), shares.least_shared_bytes(), MATMUL_THREADS)?;
             ensure!(
                 streams * shares.partial_floats() <= MIX_PARTIALS,
                 Config,

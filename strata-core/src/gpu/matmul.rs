@@ -3,6 +3,7 @@
 use super::args::*;
 use super::driver::Device;
 use super::pointer::Ptr;
+use crate::Architecture;
 use crate::quant::arithmetic::{GROUP, span};
 use crate::quant::{Format, TILE};
 
@@ -36,6 +37,12 @@ impl Weights {
         }
         let staged = self.spans() * (span + span / GROUP * size_of::<GroupScale>()) + 2 * STAGE_GAP;
         (4 * self.codebook_words as usize).max(STAGE_ZEROS) + vectors * staged + sums
+    }
+
+    /// What a kernel of up to `threads` threads may take beside that, for AMD's wide loads.
+    pub fn transpose_bytes(&self, device: &Device, threads: usize) -> usize {
+        let is_amd = Architecture(&device.arch).capability().is_none();
+        if is_amd && self.format().is_quantised() { 16 * threads } else { 0 }
     }
 
     /// What `multiply_whole_rows` takes, which keeps one sum for each thread.

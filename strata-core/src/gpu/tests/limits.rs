@@ -48,9 +48,12 @@ fn card_with_64_kib() -> Settings {
 fn a_matrix_that_is_too_wide_for_its_role_is_refused_by_name() {
     strata_sim::needs_simulator!();
     type Declare = fn(&mut dyn Loader);
-    let cases: [(Declare, Option<&str>); 8] = [
+    let cases: [(Declare, Option<&str>); 10] = [
         (|loader| _ = loader.declare_matrix(named("output", Format::F32, 16, 10_912)), None),
         (|loader| _ = loader.declare_matrix(named("output", Format::F32, 16, 10_944)), Some("output")),
+        // The simulator is an AMD card, whose wide loads take 4 KiB.
+        (|loader| _ = loader.declare_matrix(named("output", Format::Q8_0, 16, 34_816)), None),
+        (|loader| _ = loader.declare_matrix(named("output", Format::Q8_0, 16, 35_328)), Some("output")),
         (|loader| _ = declare_ffn(loader, ffn_rows(Format::F32, 5472, 32)), Some("gate")),
         (|loader| declare_experts(loader, ffn_rows(Format::F32, 5472, 32)), Some("gate")),
         (|loader| declare_experts(loader, ffn_rows(Format::F32, 32, 10_944)), Some("down")),
