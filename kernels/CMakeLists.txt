@@ -11,6 +11,7 @@
 # MMQ_KQUANTS    the same for the K-quants
 # WMMA           where AMD has matrix instructions, adds NAME.wmma.* beside each module that can use them
 # TEST_KERNELS   adds tests/*.cu
+# ONLY_MODULES   a regular expression; leaves out the modules whose file names do not match, so the engine cannot run
 # SIMULATOR      builds for the CPU instead; see sim/CMakeLists.txt
 #
 # The kernels see the three options as macros of 0 or 1. `cmake --install` only copies KERNEL_DIR into the prefix.
@@ -20,6 +21,7 @@ project(StrataKernels LANGUAGES NONE)
 set(ARCHS "" CACHE STRING "Architectures to build for")
 set(KERNEL_DIR "${CMAKE_BINARY_DIR}/kernels" CACHE PATH "Where the modules go")
 set(NVCC_HOST "" CACHE FILEPATH "nvcc's host compiler")
+set(ONLY_MODULES "." CACHE STRING "The modules to build")
 option(PREFILL_MMQ "Integer prompt kernels" ON)
 option(MMQ_KQUANTS "Integer prompt kernels for the K-quants" ON)
 option(WMMA "AMD's matrix instructions" ON)
@@ -89,6 +91,9 @@ endmacro()
 # Compiles `source` into `folder`, and adds it to `modules`.
 function(add_module source variant definition)
     get_filename_component(name "${source}" NAME_WE)
+    if(NOT "${name}${variant}.${extension}" MATCHES "${ONLY_MODULES}")
+        return()
+    endif()
     set(module "${folder}/${name}${variant}.${extension}")
     set(depfile "${CMAKE_BINARY_DIR}/${arch}-${name}${variant}.d")
     if(PLAIN_MODULES AND NOT variant)
@@ -97,8 +102,8 @@ function(add_module source variant definition)
             DEPENDS "${original}" VERBATIM)
     else()
         add_custom_command(OUTPUT "${module}"
-            COMMAND "${compiler}" ${flags} ${all_flags} ${definitions} ${definition} -MD -MF "${depfile}" -MT "${module}"
-                "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
+            COMMAND "${compiler}" ${flags} ${all_flags} ${definitions} ${definition}
+                -MD -MF "${depfile}" -MT "${module}" "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}"
             DEPENDS "${source}" DEPFILE "${depfile}" COMMENT "Compiling ${name}${variant} for ${arch}" VERBATIM)
     endif()
     set(modules ${modules} "${module}" PARENT_SCOPE)

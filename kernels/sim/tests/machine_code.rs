@@ -8,6 +8,8 @@ use std::{env, fs};
 
 /// The installer's test of NVRTC compiles for Turing.
 const FAMILIES: &str = "sm_89,gfx1030,gfx1100,gfx1201";
+/// Apart from WMMA, RDNA 3 takes the same branches as RDNA 4. Unless `TEST_ARCHS` names it, the rest is left out.
+const ONLY_FOR_WMMA: &str = "gfx1100";
 const LDS_BYTES: u64 = 64 << 10;
 
 fn architectures(prefix: &str) -> Vec<String> {
@@ -19,9 +21,11 @@ fn architectures(prefix: &str) -> Vec<String> {
 fn modules(arch: &str) -> Vec<PathBuf> {
     static BUILDING: Mutex<()> = Mutex::new(());
     let _alone = BUILDING.lock().unwrap_or_else(PoisonError::into_inner);
-    let build = strata_sim::repository().join("target/machine-code").join(arch);
+    let is_partial = arch == ONLY_FOR_WMMA && env::var_os("TEST_ARCHS").is_none();
+    let (folder, wanted) = if is_partial { (format!("{arch}-wmma"), "wmma") } else { (arch.into(), ".") };
+    let build = strata_sim::repository().join("target/machine-code").join(folder);
     fs::create_dir_all(&build).unwrap();
-    strata_sim::build_kernels(&build, &[("ARCHS", arch), ("TEST_KERNELS", "ON")]);
+    strata_sim::build_kernels(&build, &[("ARCHS", arch), ("TEST_KERNELS", "ON"), ("ONLY_MODULES", wanted)]);
     let files = fs::read_dir(build.join("kernels").join(arch)).unwrap().map(|entry| entry.unwrap().path());
     let modules: Vec<_> = files.filter(|file| !file.ends_with("stamp.json")).collect();
     assert!(!modules.is_empty(), "{arch} has no modules");
@@ -134,12 +138,18 @@ fn missed_limits(arch: &str, name: &str, counts: &Counts) -> Vec<&'static str> {
     let products = counts["Matrix"] + counts["Dot"] / 64;
     // Before RDNA 4, a lane needs four words from another to make an operand of its sums, and DeltaNet makes eleven.
     let exchanges = if name == "delta_scan" && !arch.starts_with("gfx12") { 4 * 11 + 1 } else { products };
+    let (loads, bytes) = (counts["Loads in flight"], counts["Bytes in flight"]);
+    let decodes = is_one_of(&["project", "ffn"]);
     let limits = [
         ("no flat load", counts["Flat loads"] == 0),
         ("two blocks at once", counts["Blocks"] >= 2),
         ("products in its main loop", !has_tiles || products > 0),
         ("one lane exchange for each product", !has_tiles || counts["Exchange"] <= exchanges),
-        ("eight loads in flight", !is_one_of(&["project", "ffn", "combine", "gemm"]) || counts["Loads in flight"] >= 8),
+        ("eight loads in flight", !is_one_of(&["combine", "gemm"]) || loads >= 8),
+        ("eight words in flight", !decodes || bytes >= 32),
+        // Codes come 16 bytes at a time, and the scales that stand apart from them 2 or 4.
+        ("nine bytes for each load", !decodes || bytes >= 9 * loads),
+        ("no more lane exchanges than adding two slots takes", !decodes || counts["Exchange"] <= 1),
         (
             "16 dots for each access to the LDS",
             !has_tiles || counts["Matrix"] > 0 || counts["Dot"] >= 16 * counts["Shared"],
