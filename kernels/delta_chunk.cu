@@ -1,4 +1,4 @@
-// One conversation's chunk through a gated DeltaNet, sixteen rows at a time on the matrix units.
+// One conversation's rows of a chunk through a gated DeltaNet, sixteen rows at a time on the matrix units.
 //
 // Within such a step, let γ_t be the decay from its start through row t, and M the matrix at its start. Then
 //
@@ -118,7 +118,7 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     // The channels are the query's, the key's, and those of each value head that shares them, all padded alike.
     for (int job = thread_id(); job < (2 + sharing) * DELTA_WIDTH; job += block_threads()) {
         int part = job / DELTA_WIDTH, kind = lesser<int>(part, VALUE), i = job % DELTA_WIDTH;
-        DeltaHead head(args, 0, block_y() + (part - kind) * args.key_heads);
+        DeltaHead head(args, args.run, block_y() + (part - kind) * args.key_heads);
         Convolution convolution(head, kind * width + lesser(i, width - 1), first);
         int rows = i < width ? head.run.rows - first : 0;
         float inputs[ROWS];
@@ -152,13 +152,13 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     }
     block_sync();
     for (int other = warp_id(); other < sharing; other += WARPS)
-        prepare_value_step(DeltaHead(args, 0, block_y() + other * args.key_heads), grams, scratch[warp_id()]);
+        prepare_value_step(DeltaHead(args, args.run, block_y() + other * args.key_heads), grams, scratch[warp_id()]);
 }
 
 // Grid: groups of columns, value heads. A warp keeps 16 columns of the matrix, and turns their values into outputs.
 // Those columns are the rows of its tiles, so each product's sums are the next one's operand.
 KERNEL(delta_scan, 128, 1, DeltaArgs) {
-    DeltaHead head(args, 0, block_y());
+    DeltaHead head(args, args.run, block_y());
     const PassRun& run = head.run;
     int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS);
     for (int own = block_x() * block_threads() + thread_id(); own < 3 * width; own += grid_x() * block_threads())
@@ -256,16 +256,16 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     });
 }
 
-// Grid: rows. A warp takes a head at a time.
+// Grid: the run's rows. A warp takes a head at a time.
 KERNEL(delta_gate, 512, 1, DeltaArgs) {
-    int width = args.head_width;
+    int width = args.head_width, row = args.first_row + block_x();
     Floats4 weights = lane_values(args.norm.weight, width);
-    store_to_fit<Block>(args.out, block_x(), [&](float half_factor) {
+    store_to_fit<Block>(args.out, row, [&](float half_factor) {
         float largest = 0;
         for (int head = warp_id(); head < args.value_heads; head += block_warps()) {
-            i64 first = ((i64)block_x() * args.value_heads + head) * width;
-            Floats4 outputs =
-                gated(args, lane_values(args.values + first, width), lane_values(args.gate + first, width), weights);
+            i64 first = ((i64)row * args.value_heads + head) * width;
+            const float* values = args.values + ((i64)block_x() * args.value_heads + head) * width;
+            Floats4 outputs = gated(args, lane_values(values, width), lane_values(args.gate + first, width), weights);
             largest = largest_of(outputs, largest);
             store_activations(args.out, first + 4 * lane_id(), outputs, 4 * lane_id() < width, half_factor);
         }

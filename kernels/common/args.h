@@ -295,6 +295,8 @@ struct DeltaArgs {
     Ptr<u8> key_steps, value_steps;
     // Whether `delta_net` only brings the stored matrices up to date, for a chunk.
     int only_replays;
+    // The run that a chunk's other kernels take, and its first row.
+    int run, first_row;
     // The neighbouring value heads that share a key head, or 0 if they take the key heads in turns.
     int neighbours;
     int head_floats, key_heads, value_heads, head_width, taps, silu_gate;

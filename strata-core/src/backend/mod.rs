@@ -78,7 +78,8 @@ pub type Program<'a> = &'a dyn Fn(&mut dyn Ops) -> Result<()>;
 /// The operations of a target pass, or of a part of one.
 ///
 /// After a part that stops short of the last layer, the pass is paused. It goes on with the next part of the same rows,
-/// and only windows of other slots and their drafts may run meanwhile. [`Backend::truncate`] gives it up.
+/// and only windows of other slots and their drafts may run meanwhile. [`Backend::truncate`] of its first slot
+/// gives it up.
 pub struct Target<'a> {
     /// The backend's layers, and those of them to run now.
     pub layers: Range<usize>,

@@ -124,9 +124,18 @@ impl Pass<'_> {
         self.rows.first().map(|row| row.slot) == self.rows.last().map(|row| row.slot)
     }
 
-    /// Each slot of the pass, and the positions that it writes.
+    /// The rows of each slot.
+    pub fn run_rows(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut end = 0;
+        self.rows.chunk_by(|a, b| a.slot == b.slot).map(move |run| {
+            end += run.len();
+            end - run.len()..end
+        })
+    }
+
+    /// Each slot that the pass writes, and the positions.
     pub fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let runs = self.rows.chunk_by(|a, b| a.slot == b.slot);
+        let runs = self.rows.chunk_by(|a, b| a.slot == b.slot).filter(|_| self.stage != Stage::Head);
         runs.map(|rows| (rows[0].slot, rows[0].position..rows[rows.len() - 1].position + 1))
     }
 

@@ -85,6 +85,14 @@ impl<W: Writer> Sequence<W> {
         self.outcome.is_err() || self.writer.remaining() == 0
     }
 
+    /// Writes the first token from the first output. The prompt ended with these `rows` of the last target pass.
+    pub fn write_first(&mut self, backend: &mut dyn Backend, rows: Range<usize>) {
+        if self.write(backend, 0).is_some() {
+            self.writer.flush();
+            self.kept = rows;
+        }
+    }
+
     fn write(&mut self, backend: &mut dyn Backend, output: usize) -> Option<u32> {
         let position = self.conversation.tokens.len();
         let token = Output::new(backend, output).and_then(|mut logits| self.writer.write(&mut logits, position));
@@ -131,11 +139,9 @@ impl Decoder {
         }
     }
 
-    /// Writes the first token, right after the prompt's last pass, which had `rows` rows and one output.
-    pub fn begin<W: Writer>(&mut self, model: &mut Model, sequence: &mut Sequence<W>, rows: usize) -> Result<()> {
-        if sequence.write(model.backend(), 0).is_some() {
-            sequence.writer.flush();
-            sequence.kept = 0..rows;
+    /// Makes the first drafts, after [`Sequence::write_first`] and before the next target pass.
+    pub fn begin<W: Writer>(&mut self, model: &mut Model, sequence: &mut Sequence<W>) -> Result<()> {
+        if !sequence.kept.is_empty() {
             self.drafter.draft(model, std::slice::from_mut(sequence), self.largest_window - 1, &self.cost)?;
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::backend::{MAX_WINDOW, Row, Stage};
 use crate::decode::{Logits, Output, log_probability};
 use crate::error::error;
 use crate::model::Model;
-use crate::prefill::Prefill;
+use crate::prefill::{Prefill, Share};
 
 /// The last rows of the MTP head read the draft layer's own output, as they do when it makes several drafts.
 const CHAINED_ROWS: usize = 3;
@@ -58,9 +58,10 @@ impl Scoring {
         Self { options, scores: Scores::default(), reply }
     }
 
-    /// Takes in the target model's pass over these positions.
-    pub fn follow(&mut self, model: &mut Model, prefill: &Prefill, pass: Range<usize>) -> Result<()> {
+    /// Takes in the target model's last pass, which had no other prompt.
+    pub fn follow(&mut self, model: &mut Model, prefill: &Prefill, share: &Share) -> Result<()> {
         let tokens = &prefill.conversation.tokens;
+        let pass = share.positions.clone();
         let first = pass.start.max(self.options.first);
         for position in first..pass.end {
             let output = (position - first) % MAX_WINDOW;
@@ -81,7 +82,7 @@ impl Scoring {
         }
         match &mut self.options.draft_logits {
             Some(sink) => write_drafts(sink, model, prefill, pass, self.options.first),
-            None => prefill.remember(model, pass.start),
+            None => prefill.remember(model, share),
         }
     }
 

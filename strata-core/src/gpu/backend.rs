@@ -230,16 +230,14 @@ impl Backend for GpuBackend {
 
     fn run_target(&mut self, pass: &Pass, target: &Target) -> Result<()> {
         self.fault.check()?;
-        let slot = pass.rows[0].slot;
-        let replay = self.loaded().layout.recurrent.replay(slot);
+        // After a pause, the later layers have yet to replay these rows.
+        let slots = pass.runs().map(|(slot, _)| slot).filter(|_| target.pauses());
+        let replays = Vec::from_iter(slots.map(|slot| (slot, self.loaded().layout.recurrent.replay(slot))));
         self.run(pass, &|ops| target.run(ops))?;
         let loaded = self.loaded_mut();
-        if target.pauses() {
-            // The later layers have yet to replay those rows.
-            loaded.layout.recurrent.set_replay(slot, replay);
-        }
+        replays.into_iter().for_each(|(slot, rows)| loaded.layout.recurrent.set_replay(slot, rows));
         if pass.is_chunk {
-            loaded.paused = target.pauses().then_some(slot);
+            loaded.paused = target.pauses().then_some(pass.rows[0].slot);
         }
         Ok(())
     }

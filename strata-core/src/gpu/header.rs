@@ -38,8 +38,8 @@ impl Headers {
     pub fn begin(&mut self, context: &Context, pass: &Pass, state: &mut Recurrent, prefers_log: bool) -> Result<bool> {
         pass.check_rows(context.capacity.window_rows)?;
         self.runs.clear();
-        let mut first_row = 0;
-        for rows in pass.rows.chunk_by(|a, b| a.slot == b.slot) {
+        for own in pass.run_rows() {
+            let rows = &pass.rows[own.clone()];
             let first = rows[0];
             ensure!(
                 self.runs.len() < WINDOW
@@ -51,7 +51,7 @@ impl Headers {
             // The first row of a window is never a guess, so alone it can enter the state at once.
             let keep = !first.tentative || (rows.len() == 1 && context.settings.one_token_commit);
             let run = self.runs.push_mut(PassRun {
-                first_row,
+                first_row: own.start as i32,
                 rows: rows.len() as i32,
                 slot: first.slot as i32,
                 position: first.position as i32,
@@ -61,7 +61,6 @@ impl Headers {
             if pass.stage == Stage::Target {
                 state.advance(run, prefers_log);
             }
-            first_row += run.rows;
         }
         Ok(self.runs.iter().all(|run| state.can_repeat(run)))
     }

@@ -51,7 +51,7 @@ pub struct Loaded {
     workspace_bytes: usize,
     /// For a vision encoder.
     matrices: Option<MatrixStream>,
-    /// The slot whose chunk waits in that workspace for its next layers.
+    /// The first slot of a chunk that waits in that workspace for its next layers.
     pub paused: Option<usize>,
     /// Whether the last target pass, and the last draft pass, left their results in the prefill workspace.
     in_prefill: [bool; 2],

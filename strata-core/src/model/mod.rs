@@ -215,13 +215,13 @@ impl Model {
     /// end early with an error once the flag is set.
     pub fn prefill(
         &mut self,
-        run: Run,
+        runs: &[Run],
         layers: Range<usize>,
         is_short_prompt: bool,
         outputs: Range<usize>,
         cancelled: Option<&AtomicBool>,
     ) -> Result<()> {
-        self.select(&[run], cancelled)?;
+        self.select(runs, cancelled)?;
         self.is_chunk = true;
         self.is_short_prompt = is_short_prompt;
         self.run(Stage::Target, layers, outputs, cancelled)

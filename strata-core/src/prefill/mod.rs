@@ -1,5 +1,6 @@
 //! Reading prompts: in which passes, and from how much of what earlier requests left behind.
 
+mod batch;
 mod cache;
 mod checkpoint;
 mod chunking;
@@ -10,20 +11,20 @@ mod scope;
 #[cfg(test)]
 mod tests;
 
+pub use batch::{Batch, Share, SharedChunk};
 pub use cache::{Archive, Cache, Export, Prefix, Prompt, Suspension};
 pub use chunking::Chunking;
 pub use conversation::Conversation;
 pub use scope::Scope;
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use self::chunking::Kernels;
 use self::pace::Pace;
 use crate::Result;
-use crate::backend::{MAX_WINDOW, Stage};
-use crate::model::{Model, Run};
+use crate::backend::Stage;
+use crate::model::Model;
 
 /// A conversation whose prompt is being read.
 pub struct Prefill {
@@ -53,7 +54,7 @@ impl Prefill {
         self.layers_done > 0
     }
 
-    /// The least that the next call of [`Prefill::pass`] is expected to take.
+    /// The least that the next [`Batch::pass`] that it leads is expected to take.
     pub fn least_time(&self) -> Duration {
         self.pace.layer_time
     }
@@ -62,64 +63,34 @@ impl Prefill {
         self.conversation.tokens.len() - self.answered
     }
 
-    /// Takes the next tokens through the target model and returns their positions. Those from `first_output` on get logits,
-    /// up to a window of them. [`Prefill::remember`], or a drafter, must follow before any other pass.
-    ///
-    /// If others wait, a chunk may take only the layers that fit in the `time` that they allow, and return nothing.
-    pub fn pass(
-        &mut self,
-        model: &mut Model,
-        chunking: Chunking,
-        first_output: usize,
-        cancelled: Option<&AtomicBool>,
-        time: Option<Duration>,
-    ) -> Result<Option<Range<usize>>> {
-        let prompt = self.prompt_tokens();
-        let conversation = &mut self.conversation;
-        let start = conversation.held;
+    /// The kernels and the positions of the next pass.
+    fn next_pass(&self, chunking: Chunking) -> (Kernels, Range<usize>) {
+        let (start, prompt) = (self.conversation.held, self.prompt_tokens());
         // Where passes are cut follows from the VRAM and from other requests, so that must not choose the kernels.
         let (kernels, stop) = if start < prompt {
-            let stop = self.marks.last().copied().unwrap_or(prompt);
+            let stop = self.marks.iter().copied().rfind(|&mark| mark > start).unwrap_or(prompt);
             (chunking.kernels(if self.cached == 0 { prompt } else { stop - start }), stop)
         } else {
-            (Kernels::Windows, conversation.tokens.len())
+            (Kernels::Windows, self.conversation.tokens.len())
         };
-        let rows = chunking.rows(kernels, stop - start);
-        let first = first_output.saturating_sub(start).min(rows);
-        let slot = conversation.slot;
-        let tentative = chunking.is_tentative(kernels, rows);
-        if self.layers_done == 0 {
-            let next_end = conversation.tokens.len().min(start + rows + chunking.most_rows());
-            model.expect_later(&conversation.tokens[..next_end], start + rows);
-        }
-        let run = Run { slot, tokens: &conversation.tokens[..start + rows], start, tentative };
-        let outputs = first..rows.min(first + MAX_WINDOW);
-        if let Kernels::Chunks { is_short_prompt } = kernels {
-            let left = model.layers() - self.layers_done;
-            let count = time.map_or(left, |time| self.pace.layers_within(time).min(left));
-            let began = Instant::now();
-            model.prefill(run, self.layers_done..self.layers_done + count, is_short_prompt, outputs, cancelled)?;
-            self.pace.measure(count, began.elapsed());
-            self.layers_done = (self.layers_done + count) % model.layers();
-            if count < left {
-                return Ok(None);
-            }
-        } else {
-            model.forward(&[run], outputs)?;
-        }
-        if tentative {
-            model.backend().commit(slot, rows);
-        }
-        conversation.held += rows;
-        if conversation.aligned == start && start < prompt {
-            conversation.aligned = chunking.cut_before(conversation.held);
-        }
-        Ok(Some(start..start + rows))
+        (kernels, start..start + chunking.rows(kernels, stop - start))
     }
 
-    /// Computes the draft layer's KV for the pass that began at `start`.
-    pub fn remember(&self, model: &mut Model, start: usize) -> Result<()> {
-        let rows: Vec<_> = self.conversation.draft_rows(start, 0).collect();
+    pub fn ends_in_next_pass(&self, chunking: Chunking) -> bool {
+        self.next_pass(chunking).1.end == self.conversation.tokens.len()
+    }
+
+    /// Notes that the slot now holds the positions before `end`.
+    fn advance(&mut self, chunking: Chunking, end: usize) {
+        let start = std::mem::replace(&mut self.conversation.held, end);
+        if self.conversation.aligned == start && start < self.prompt_tokens() {
+            self.conversation.aligned = chunking.cut_before(end);
+        }
+    }
+
+    /// Computes the draft layer's KV for its share of the last pass.
+    pub fn remember(&self, model: &mut Model, share: &Share) -> Result<()> {
+        let rows: Vec<_> = self.conversation.draft_rows(share.positions.start, share.rows.start).collect();
         if model.has_draft() && !rows.is_empty() { model.draft(Stage::Draft, &rows, 0..0) } else { Ok(()) }
     }
 }

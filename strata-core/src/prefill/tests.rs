@@ -6,6 +6,7 @@ use super::*;
 use crate::backend::Backend;
 use crate::config::Settings;
 use crate::gpu::driver::testing::gpus;
+use crate::model::Run;
 use crate::model::tests::{FIXTURES, cpu, declare_within, fixture};
 
 const CONTEXT: usize = 512;
@@ -53,7 +54,8 @@ impl Rig {
         while !prefill.is_done() {
             self.cache.take_due_checkpoint(self.model.backend(), prefill).unwrap();
             let time = between.as_ref().map(|_| Duration::ZERO);
-            if prefill.pass(&mut self.model, self.chunking, last, None, time).unwrap().is_none() {
+            let batch = Batch { prefills: vec![&mut *prefill], chunking: self.chunking };
+            if batch.pass(&mut self.model, last, None, time).unwrap().is_none() {
                 between.as_mut().unwrap()(&mut self.model);
             }
         }
@@ -122,6 +124,59 @@ fn windows_latents_and_layer_embeddings_outlast_a_pause_and_a_resumed_prefix() {
         });
         assert!(whole == paused, "{name} on {:?}", settings.backend);
     }
+}
+
+#[test]
+fn prompts_that_share_a_chunk_get_the_bits_and_the_state_that_each_gets_alone() {
+    let names = [FIXTURES[0], "gpt-oss-tiny", "qwen3next-tiny", "gemma4-tiny", "deepseek2-tiny"];
+    let prompts = [Vec::from_iter(10..45), Vec::from_iter(50..88)];
+    for (settings, name) in gpus().iter().flat_map(|settings| names.map(|name| (settings, name))) {
+        let outcome = |is_shared: bool| {
+            let mut rig = Rig::of(name, settings);
+            rig.cache.gap = CONTEXT;
+            // The second goes on from a window, whose rows its recurrent layers must replay after each pause too.
+            let mut opening = rig.begin(&prompts[1][..3]);
+            rig.read(&mut opening, None);
+            let mut second = Prefill::new(Conversation { tokens: prompts[1].clone(), ..opening.conversation }, vec![]);
+            let mut first = rig.begin(&prompts[0]);
+            let mut logits = Vec::new();
+            if is_shared {
+                let mut chunk = SharedChunk::new(rig.chunking);
+                assert!(chunk.admit(&first) && chunk.admit(&second));
+                while !first.is_done() {
+                    let batch = Batch { prefills: vec![&mut first, &mut second], chunking: rig.chunking };
+                    batch.pass(&mut rig.model, usize::MAX, None, Some(Duration::ZERO)).unwrap();
+                }
+                for last in [34, 69] {
+                    rig.model.more_logits(last..last + 1).unwrap();
+                    logits.push(rig.model.backend().logits(0).unwrap().to_vec());
+                }
+            } else {
+                logits.extend([&mut first, &mut second].map(|prefill| rig.read(prefill, None)));
+            }
+            for Conversation { slot, mut tokens, held: start, .. } in [first.conversation, second.conversation] {
+                tokens.push(7);
+                rig.model.forward(&[Run { slot, tokens: &tokens, start, tentative: false }], 0..1).unwrap();
+                logits.push(rig.model.backend().logits(0).unwrap().to_vec());
+            }
+            logits
+        };
+        assert!(outcome(true) == outcome(false), "{name}");
+    }
+}
+
+#[test]
+fn a_chunk_admits_only_prompts_of_its_kernels_that_fit_and_have_no_image() {
+    let prompt = |tokens: Vec<u32>| Prefill::new(Conversation { tokens, ..Conversation::default() }, Vec::new());
+    let admitted = |most_rows, lengths: &[usize]| {
+        let mut chunk = SharedChunk::new(Chunking::new(&Settings::default(), most_rows));
+        Vec::from_iter(lengths.iter().copied().filter(|&length| chunk.admit(&prompt(vec![1; length]))))
+    };
+    assert_eq!(admitted(8192, &[256, 10, 1100, 1024, 1000, 700]), [256, 1024, 700]);
+    assert_eq!(admitted(512, &[256, 300, 200]), [256, 200]);
+    assert_eq!(admitted(8192, &[4096]), [0; 0]);
+    let with_image = prompt([vec![1; 100], vec![u32::MAX]].concat());
+    assert!(!SharedChunk::new(Chunking::new(&Settings::default(), 8192)).admit(&with_image));
 }
 
 #[test]

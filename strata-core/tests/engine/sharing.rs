@@ -1,6 +1,6 @@
 //! Several requests at once: shared windows, the pool of KV pages, the queue, and cancelling.
 
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{channel, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -69,6 +69,19 @@ fn a_text_is_the_same_alone_and_among_31_others(machine: &Machine) {
     let together = ask_together(&mut machine.qwen4("parallel=32"), &requests);
     assert_eq!(together.answers, ask_each_alone(machine, "", &requests));
     assert!(together.shared_a_window);
+}
+
+#[test]
+fn short_prompts_share_a_chunk_and_keep_their_bits_and_drafts() {
+    for machine in Machine::gpus() {
+        // The first has a checkpoint before its last turn, so the others end while it goes on.
+        let turns = [tokens(1, 64), vec![297], tokens(2, 6)].concat();
+        let requests = [greedy(&turns, 3), dictated(&tokens(3, 67), "012012"), greedy(&tokens(4, 70), 3)];
+        let together = ask_together(&mut machine.qwen4("parallel=4"), &requests);
+        assert_eq!(together.answers, ask_each_alone(&machine, "", &requests));
+        let rows = |line: &str| line.split_once(" rows: ")?.0.parse::<usize>().ok();
+        assert!(together.log.split("prefill_timing: ").filter_map(rows).max() > Some(200), "{}", together.log);
+    }
 }
 
 fn a_full_pool_suspends_an_answer_and_changes_no_bit(machine: &Machine) {
@@ -192,6 +205,38 @@ fn a_cancelled_prompt_leaves_the_next_request_right(machine: &Machine) {
     let next = greedy(&long[..20], 4);
     assert_eq!(ask(&engine, &next), ask(&machine.open(QWEN4, settings), &next));
     assert_eq!((engine.statistics().answers, engine.statistics().failures), (1, 0));
+}
+
+#[test]
+fn cancelling_prompts_in_a_shared_chunk_leaves_the_others_and_later_ones_right() {
+    for machine in Machine::gpus() {
+        let requests = [1, 2].map(|seed| greedy(&tokens(seed, 66), 2));
+        let alone = ask_each_alone(&machine, "", &requests);
+        for cancelled in [1, 2] {
+            // The engine stands still in each line of the log until that is taken.
+            let (logged, lines) = sync_channel(0);
+            let log = Log::new(move |_, line| logged.send(line.to_owned()).unwrap_or_default());
+            let config = machine.qwen4("parallel=4 prefill_timing=on max_context=8192");
+            let opening = std::thread::spawn(move || Engine::open_with(&config, log, |_, _| true).unwrap());
+            while !opening.is_finished() {
+                lines.recv_timeout(Duration::from_millis(1)).ok();
+            }
+            let engine = opening.join().unwrap();
+            // While an answer waits, the chunk pauses after its first layer.
+            let _endless = engine.submit(&greedy(&[8], 8000)).unwrap();
+            let first = engine.submit(&greedy(&[9], 1)).unwrap();
+            wait_for(&first, |event| matches!(event, Event::Token(_)));
+            let streams = requests.each_ref().map(|request| engine.submit(request).unwrap());
+            assert!(lines.iter().any(|line| line.contains("132 rows")));
+            streams[..cancelled].iter().for_each(|stream| stream.cancel());
+            drop(lines);
+
+            let answers = streams.each_ref().map(|stream| Answer::read(stream).unwrap());
+            assert!(answers[..cancelled].iter().all(|answer| answer.done.reason == FinishReason::Cancelled));
+            assert_eq!(answers[cancelled..], alone[cancelled..]);
+            assert_eq!(ask(&engine, &requests[1]).ids(), alone[1].ids());
+        }
+    }
 }
 
 #[test]

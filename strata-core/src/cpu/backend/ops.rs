@@ -72,10 +72,7 @@ impl Workspace {
     pub fn begin(&mut self, pass: &Pass) {
         self.rope = None;
         self.runs.clear();
-        for run in pass.rows.chunk_by(|a, b| a.slot == b.slot) {
-            let first = self.runs.last().map_or(0, |last| last.end);
-            self.runs.push(first..first + run.len());
-        }
+        self.runs.extend(pass.run_rows());
     }
 }
 

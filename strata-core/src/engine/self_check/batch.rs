@@ -123,9 +123,9 @@ impl Batch {
             (Drafts(3), [41..46, 0..0]),
             (Window, [44..46, 0..3]),
             (Drafts(1), [46..48, 0..0]),
-            (LongPrompt, [47..end, 0..0]),
+            (LongPrompt, [47..end, 3..8]),
             (Drafts(1), [end..end + 1, 0..0]),
-            (Window, [end + 1..end + 7, 3..5]),
+            (Window, [end + 1..end + 7, 8..10]),
         ]
     }
 

@@ -4,7 +4,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::{Worker, first_output};
+use super::Worker;
+use super::prompts::first_output;
 use crate::Result;
 use crate::backend::{VramGrant, pool_is_full};
 use crate::decode::Sequence;
@@ -38,8 +39,7 @@ impl Worker {
             self.waiting.push_back(job);
             self.may_admit = true;
         }
-        let is_paused = self.prefills.front().is_some_and(|(prefill, _)| prefill.is_paused());
-        if is_paused || !(std::mem::take(&mut self.may_admit) || self.is_empty()) {
+        if self.paused() > 0 || !(std::mem::take(&mut self.may_admit) || self.is_empty()) {
             return;
         }
         let mut jobs = std::mem::take(&mut self.waiting);

@@ -1,6 +1,7 @@
 //! The thread that owns the model. It gives each request a slot and shares the passes among them.
 
 mod admission;
+mod prompts;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering;
@@ -9,22 +10,17 @@ use std::time::{Duration, Instant};
 
 use super::answer::Answer;
 use super::budget::Reservation;
-use super::pooling::Embedding;
-use super::queue::{Images, Job, Order, Queue, Task, Transfer};
-use super::saved::{self, Bounds, Identity, Occasion, Store};
+use super::queue::{Images, Job, Order, Queue, Task};
+use super::saved::{Bounds, Identity, Occasion, Store};
 use super::stream::Channel;
 use super::{Done, Plan, report};
 use crate::config::Settings;
-use crate::decode::{Decoder, Sequence, Writer};
+use crate::decode::{Decoder, Sequence};
 use crate::error::ensure;
 use crate::model::Model;
 use crate::prefill::{Cache, Chunking, Conversation, Prefill};
 use crate::{Error, ErrorKind, Log, Result};
 
-/// Prompts go first, so that requests that arrive together are decoded together. Before answers have stood still for
-/// this long, they get a turn of `DECODE_SHARE` times as long. With that turn's first window, it is under 250 ms.
-const LONGEST_STALL: Duration = Duration::from_millis(180);
-const DECODE_SHARE: f32 = 0.33;
 /// Conversations are saved and parked after so long without a request, which lets an agent's quick turns pass.
 const IDLE_BEFORE_SAVING: Duration = Duration::from_secs(2);
 
@@ -40,11 +36,12 @@ pub struct Worker {
     /// Whether a request has ended since the engine was last idle for long, and may have left something to save or park.
     has_unsaved: bool,
     chunking: Chunking,
+    on_gpu: bool,
     decoder: Decoder,
     /// Requests that have left the queue and wait for memory or for a prefix, and whether either may have come.
     waiting: VecDeque<Job>,
     may_admit: bool,
-    /// Prompts take turns, a pass at a time.
+    /// Prompts take turns, a pass at a time. Those of a paused chunk stand first.
     prefills: VecDeque<(Prefill, Task)>,
     sequences: Vec<Sequence<Answer>>,
     /// For each slot, the RAM of the images that the model has for it.
@@ -88,6 +85,7 @@ impl Worker {
             settings,
             log,
             chunking,
+            on_gpu: plan.on_gpu,
             waiting: VecDeque::new(),
             may_admit: false,
             prefills: VecDeque::new(),
@@ -226,106 +224,6 @@ impl Worker {
         self.queue.monitor.admit(*scope);
     }
 
-    fn save(&mut self, conversation: Conversation, Transfer { path, reply }: Transfer) {
-        let export = self.cache.export(&conversation);
-        let saved = saved::write(&path, &self.identity, &export, self.model.backend(), || Ok(()));
-        self.release(conversation);
-        let saved = saved.inspect_err(|error| self.contain(error));
-        reply.send(saved.map(|()| export.prefix.tokens.len())).ok();
-    }
-
-    /// After each input of a batch, other requests get a turn.
-    fn embed_next(&mut self, mut conversation: Conversation, mut embedding: Box<Embedding>) {
-        let scope = conversation.scope;
-        self.queue.count(|totals| totals.prompt_tokens += conversation.held as u64);
-        conversation.clear();
-        if let Some(prompt) = embedding.next_input() {
-            self.end(conversation);
-            self.may_admit = true;
-            self.queue.push_again(Job {
-                scope,
-                prompt,
-                images: Images::default(),
-                turn_ends: Vec::new(),
-                task: Task::Embed(embedding),
-            });
-        } else {
-            self.release(conversation);
-            embedding.end(Ok(()));
-        }
-    }
-
-    /// One pass of the prompt whose turn it is, or as much of one as the answers can wait for.
-    fn prefill(&mut self) {
-        let began = Instant::now();
-        let others = !self.sequences.is_empty();
-        let time = others.then(|| LONGEST_STALL.saturating_sub(self.stalled));
-        let Some((prefill, task)) = self.prefills.front_mut() else { return };
-        let first_output = first_output(task, prefill.conversation.tokens.len());
-        let ready = self.cache.take_due_checkpoint(self.model.backend(), prefill);
-        let pass =
-            ready.and_then(|()| prefill.pass(&mut self.model, self.chunking, first_output, task.cancelled(), time));
-        let least_time = prefill.least_time();
-        self.queue.count(|totals| totals.images_encoded = self.model.images_encoded());
-        let rows = pass.and_then(|pass| {
-            let Some(pass) = pass else { return Ok(0) };
-            match task {
-                Task::Score(scoring) => scoring.follow(&mut self.model, prefill, pass.clone())?,
-                Task::Embed(embedding) => {
-                    embedding.follow(&mut self.model, prefill.conversation.tokens.len(), pass.clone())?;
-                }
-                Task::Save(_) | Task::Restore(_) => prefill.remember(&mut self.model, pass.start)?,
-                Task::Answer(answer) => {
-                    answer.follow(&mut self.model, &prefill.conversation.tokens, pass.clone())?;
-                    if !prefill.is_done() || answer.remaining() == 0 {
-                        prefill.remember(&mut self.model, pass.start)?;
-                    }
-                }
-            }
-            Ok(pass.len())
-        });
-
-        let Some((prefill, task)) = self.prefills.pop_front() else { return };
-        self.may_admit = true;
-        match (rows, task) {
-            (Err(error), task) if error.kind() == ErrorKind::Cancelled => self.give_up(prefill.conversation, task),
-            (Err(error), task) => self.fail(Some(prefill.conversation), task, error),
-            (Ok(_), task) if prefill.is_paused() => self.prefills.push_front((prefill, task)),
-            (Ok(_), task) if !prefill.is_done() => self.prefills.push_back((prefill, task)),
-            (Ok(_), Task::Score(scoring)) => {
-                self.release(prefill.conversation);
-                scoring.end(Ok(()));
-            }
-            (Ok(_), Task::Embed(embedding)) => self.embed_next(prefill.conversation, embedding),
-            (Ok(_), Task::Save(transfer)) => self.save(prefill.conversation, transfer),
-            (Ok(_), Task::Restore(transfer)) => {
-                let tokens = prefill.conversation.held;
-                self.release(prefill.conversation);
-                transfer.reply.send(Ok(tokens)).ok();
-            }
-            (Ok(rows), Task::Answer(mut answer)) => {
-                let earlier = answer.suspended.take();
-                if earlier.is_none() {
-                    answer.counters = self.model.backend().counters();
-                }
-                let sequence = self.sequences.push_mut(Sequence::new(prefill.conversation, *answer));
-                sequence.tally = earlier.map(|(_, tally)| tally).unwrap_or_default();
-                if !sequence.has_ended()
-                    && let Err(error) = self.decoder.begin(&mut self.model, sequence, rows)
-                {
-                    sequence.outcome = Err(error);
-                }
-            }
-        }
-
-        let spent = began.elapsed();
-        self.queue.count(|totals| totals.prompt_time += spent);
-        self.stalled = if others { self.stalled + spent } else { Duration::ZERO };
-        if others && self.stalled + least_time >= LONGEST_STALL {
-            self.turn = std::mem::take(&mut self.stalled).mul_f32(DECODE_SHARE);
-        }
-    }
-
     /// One window for all answers.
     fn decode(&mut self) {
         let began = Instant::now();
@@ -354,13 +252,7 @@ impl Worker {
 
     /// Frees the slots of the requests that have ended or were cancelled.
     fn retire(&mut self) {
-        while let Some(index) = self.prefills.iter().position(|(_, task)| task.is_cancelled()) {
-            match self.prefills.remove(index) {
-                Some((prefill, task)) if prefill.is_paused() => self.give_up(prefill.conversation, task),
-                Some((prefill, task)) => self.cancel(Some(prefill.conversation), task),
-                None => {}
-            }
-        }
+        self.retire_prompts();
         while let Some(index) = self.waiting.iter().position(|job| job.task.is_cancelled()) {
             self.waiting.remove(index).into_iter().for_each(|job| self.cancel(None, job.task));
         }
@@ -379,14 +271,6 @@ impl Worker {
                 }
                 Err(error) => self.fail(Some(conversation), Task::Answer(Box::new(writer)), error),
             }
-        }
-    }
-
-    /// Ends a cancelled request in the middle of a chunk.
-    fn give_up(&mut self, mut conversation: Conversation, task: Task) {
-        match self.cache.rewind(self.model.backend(), &mut conversation) {
-            Ok(()) => self.cancel(Some(conversation), task),
-            Err(error) => self.fail(Some(conversation), task, error),
         }
     }
 
@@ -473,15 +357,5 @@ impl Worker {
         if self.settings.decode_timing {
             self.log.info(report::decode(done, &answer.counters, &self.model.backend().counters()));
         }
-    }
-}
-
-/// The first position of a prompt whose logits the task needs.
-fn first_output(task: &Task, tokens: usize) -> usize {
-    match task {
-        Task::Answer(answer) if answer.scores_prompt => 0,
-        Task::Answer(_) => tokens - 1,
-        Task::Score(scoring) => scoring.options.first,
-        Task::Embed(_) | Task::Save(_) | Task::Restore(_) => tokens,
     }
 }

@@ -1,6 +1,7 @@
 //! Attention: storing a pass's keys and values, choosing what each row sees, and attending.
 
 use std::f64::consts::TAU;
+use std::iter::once;
 
 use super::Recorder;
 use crate::Result;
@@ -38,8 +39,10 @@ impl Recorder<'_> {
         let rope = RopeTable::from(&layer.rope);
         let jobs = shape.heads + 2 * shape.kv_heads + shape.indexer.map_or(0, |indexer| indexer.heads + 1);
         let step = if shape.window.is_some() { SLIDING_ROWS } else { self.rows };
-        for first_row in (0..self.rows).step_by(step) {
-            let rows = step.min(self.rows - first_row);
+        // A chunk's kernels take one conversation at a time.
+        let runs = if self.is_chunk() { self.pass.run_rows().collect() } else { Vec::from_iter(once(0..self.rows)) };
+        for (first_row, end) in runs.iter().flat_map(|run| run.clone().step_by(step).map(|first| (first, run.end))) {
+            let rows = step.min(end - first_row);
             let attention = AttentionArgs { first_row: first_row as i32, rows: rows as i32, ..args };
             let grid = Grid::new([jobs.div_ceil(4), rows, 1], 128);
             store.launch(self.stream, grid, &StoreKvArgs { attention, rope })?;
@@ -53,9 +56,10 @@ impl Recorder<'_> {
     /// Attends for the rows that `args` names.
     fn attend_stored(&self, mut args: AttentionArgs, shape: &AttentionShape) -> Result<()> {
         let kernels = self.kernels;
+        let end = (args.first_row + args.rows) as usize;
         // A window's graph must serve every position. A chunk is launched for its own.
-        let last = self.pass.rows.iter().map(|row| row.position).max().unwrap_or(0);
-        let positions = if self.is_chunk() { last + 1 } else { self.context.capacity.context };
+        let positions =
+            if self.is_chunk() { self.pass.rows[end - 1].position + 1 } else { self.context.capacity.context };
         let sparse = shape.indexer.filter(|indexer| positions / indexer.block > indexer.chosen_blocks);
         let seen = match sparse {
             Some(indexer) => (indexer.chosen_blocks + 1) * indexer.block - 1,
@@ -68,12 +72,11 @@ impl Recorder<'_> {
             args.lines = lines;
             self.stream.fill(lines.tags.address(), 0, positions * size_of::<LineTag>())?;
         }
-        let end = (args.first_row + args.rows) as usize;
         let mut first_row = args.first_row as usize;
         while first_row < end {
             let position = self.pass.rows[first_row].position;
-            let flash = Some(FlashShape::of(self.context, shape))
-                .filter(|flash| self.is_chunk_of_one_conversation() && position < flash.end);
+            let flash =
+                Some(FlashShape::of(self.context, shape)).filter(|flash| self.is_chunk() && position < flash.end);
             let rows = ATTENDING_ROWS.min(end - first_row).min(flash.map_or(usize::MAX, |flash| flash.end - position));
             let args = &AttentionArgs { first_row: first_row as i32, rows: rows as i32, ..args };
             let sparse =
@@ -112,7 +115,7 @@ impl Recorder<'_> {
     fn choose_blocks(&self, args: &AttentionArgs, indexer: IndexerShape, blocks: usize) -> Result<()> {
         let kernels = self.kernels;
         let rows = args.rows as usize;
-        if self.is_chunk_of_one_conversation() && indexer.head_width <= SCORE_WIDTH {
+        if self.is_chunk() && indexer.head_width <= SCORE_WIDTH {
             let grid = Grid::new([blocks.div_ceil(SCORE_KEYS), rows.div_ceil(SCORE_ROWS), 1], SCORE_KEYS);
             kernels.score_tiles.launch(self.stream, grid, args)?;
         } else {

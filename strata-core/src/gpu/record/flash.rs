@@ -1,4 +1,4 @@
-//! Flash attention, which a chunk of one conversation takes wherever its rows see much the same positions.
+//! Flash attention, which a chunk takes wherever its rows see much the same positions.
 
 use super::Recorder;
 use crate::Result;

@@ -165,14 +165,6 @@ impl<'a> Recorder<'a> {
         Activations { values, ..self.workspace.quantised }
     }
 
-    /// The same for a kernel that makes only codes, and so cannot serve a chunk.
-    fn coded_output(&mut self, buffer: Buffer, run: usize) -> Activations {
-        match self.is_chunk() {
-            true => Activations { values: self.output(buffer), ..Activations::default() },
-            false => self.quantised_output(buffer, run),
-        }
-    }
-
     /// A buffer in the forms that these matrices need.
     fn input(&mut self, buffer: Buffer, matrices: &[Weights]) -> Result<Activations> {
         let x = Activations { values: self.values(buffer), ..self.workspace.quantised };
@@ -266,8 +258,13 @@ impl Ops for Recorder<'_> {
     fn concatenate(&mut self, out: Buffer, shared: Buffer, streams: Buffer) -> Result<()> {
         self.enter("the draft's input", None)?;
         let (width, stream_count) = (shared.width, streams.width / shared.width);
+        // The kernel makes only codes, which cannot serve a chunk.
+        let out = match self.is_chunk() {
+            true => Activations { values: self.output(out), ..Activations::default() },
+            false => self.quantised_output(out, width),
+        };
         let args = ConcatenateArgs {
-            out: self.coded_output(out, width),
+            out,
             shared: self.values(shared),
             streams: self.values(streams),
             width: width as i32,

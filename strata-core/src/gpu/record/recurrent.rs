@@ -10,21 +10,11 @@ use crate::gpu::recurrent::delta_head_floats;
 const _: () = assert!(DELTA_STEP == crate::backend::CHUNK_STEP);
 
 impl Recorder<'_> {
-    pub(super) fn is_chunk_of_one_conversation(&self) -> bool {
-        self.is_chunk() && self.pass.has_one_slot()
-    }
-
     pub(super) fn recur(&mut self, out: Buffer, inputs: &DeltaInputs, layer: &DeltaNet) -> Result<()> {
         let weights = &self.layout.weights;
         let shape = layer.shape;
-        let in_steps = self.is_chunk_of_one_conversation();
-        let out = if in_steps {
-            self.quantised_output(out, shape.head_width)
-        } else {
-            self.coded_output(out, shape.head_width)
-        };
         let args = DeltaArgs {
-            out,
+            out: self.quantised_output(out, shape.head_width),
             qkv: self.values(inputs.qkv),
             gate: self.values(inputs.gate),
             alpha: self.values(inputs.alpha),
@@ -47,19 +37,20 @@ impl Recorder<'_> {
         let kernels = self.kernels;
         let stream = self.stream;
         let heads = |runs| Grid::new([shape.value_heads, runs, 1], 4 * shape.head_width);
-        if !in_steps {
+        if !self.is_chunk() {
             let most_runs = if self.pass.has_one_slot() { 1 } else { self.context.capacity.slots };
             return kernels.delta_net.launch(stream, heads(self.rows.min(most_runs)), &args);
         }
-        kernels.delta_net.launch(stream, heads(1), &DeltaArgs { only_replays: 1, ..args })?;
-        let steps = Grid::new([self.rows.div_ceil(DELTA_STEP), shape.key_heads, 1], DELTA_STEP * DELTA_STEP);
-        kernels.delta_prepare.launch(stream, steps, &args)?;
-        kernels.delta_scan.launch(
-            stream,
-            Grid::new([shape.head_width.div_ceil(64), shape.value_heads, 1], 128),
-            &args,
-        )?;
-        kernels.delta_gate.launch(stream, Grid::new([self.rows, 1, 1], 32 * shape.value_heads.min(16)), &args)
+        kernels.delta_net.launch(stream, heads(self.pass.runs().count()), &DeltaArgs { only_replays: 1, ..args })?;
+        let columns = Grid::new([shape.head_width.div_ceil(64), shape.value_heads, 1], 128);
+        for (run, rows) in self.pass.run_rows().enumerate() {
+            let args = DeltaArgs { run: run as i32, first_row: rows.start as i32, ..args };
+            let steps = Grid::new([rows.len().div_ceil(DELTA_STEP), shape.key_heads, 1], DELTA_STEP * DELTA_STEP);
+            kernels.delta_prepare.launch(stream, steps, &args)?;
+            kernels.delta_scan.launch(stream, columns, &args)?;
+            kernels.delta_gate.launch(stream, Grid::new([rows.len(), 1, 1], 32 * shape.value_heads.min(16)), &args)?;
+        }
+        Ok(())
     }
 
     pub(super) fn convolve_ngrams(

@@ -284,7 +284,7 @@ impl Cache {
         }
     }
 
-    /// Takes a checkpoint if one is due where a prompt has got to. It comes before each [`Prefill::pass`].
+    /// Takes a checkpoint if one is due where a prompt has got to. It comes before each [pass](super::Batch::pass).
     pub fn take_due_checkpoint(&mut self, backend: &mut dyn Backend, prefill: &mut Prefill) -> Result<()> {
         let Prefill { conversation, marks, .. } = prefill;
         let Some(position) = marks.pop_if(|mark| *mark == conversation.held) else { return Ok(()) };
@@ -375,6 +375,7 @@ impl Cache {
 mod tests {
     use super::*;
     use crate::model::tests::{FIXTURES, cpu, declare_within, fixture};
+    use crate::prefill::Batch;
     use crate::prefill::tests::Nowhere;
 
     const END_OF_TURN: u32 = 297;
@@ -415,7 +416,7 @@ mod tests {
             prefill.conversation.tokens.extend(message(30));
             while !prefill.is_done() {
                 cache.take_due_checkpoint(model.backend(), &mut prefill).unwrap();
-                prefill.pass(&mut model, chunking, usize::MAX, None, None).unwrap();
+                Batch { prefills: vec![&mut prefill], chunking }.pass(&mut model, usize::MAX, None, None).unwrap();
             }
             cache.end(model.backend(), prefill.conversation).unwrap();
             earlier.push(prompt);
