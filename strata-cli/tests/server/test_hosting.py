@@ -65,7 +65,8 @@ class Hosting(unittest.TestCase):
 
     def test_a_switch_waits_for_the_running_request_and_those_who_wait_share_a_load(self):
         long = {"prompt": [100], "max_tokens": 400, "ignore_eos": True, "stream": True}
-        with self.several() as server, concurrent.futures.ThreadPoolExecutor(6) as pool:
+        # In turns, the later two find the first one's prompt, unless the model was loaded again.
+        with self.several(parallel=1) as server, concurrent.futures.ThreadPoolExecutor(6) as pool:
             with server.send("/v1/completions", long) as connection:
                 response = connection.getresponse()
                 waiting = [pool.submit(complete, server, "dense") for _ in range(3)]
