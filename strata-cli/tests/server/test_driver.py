@@ -38,14 +38,9 @@ class Driver(unittest.TestCase):
 
     def reason(self, *options):
         """Why the engine falls back to the CPU."""
-        search = (
-            {"WINEPATH": f"{os.environ['WINEPATH']};{self.folder}"}
-            if IS_WINDOWS
-            else {"LD_LIBRARY_PATH": str(self.folder)}
-        )
-        return json.loads(run("plan", "--json", "--model", TINY, *options, cwd=self.folder, environment=search).stdout)[
-            "fallback"
-        ]
+        search = {"WINEPATH" if IS_WINDOWS else "LD_LIBRARY_PATH": str(self.folder)}
+        plan = run("plan", "--json", "--model", TINY, *options, cwd=self.folder, environment=search)
+        return json.loads(plan.stdout)["fallback"]
 
     def test_its_cards_are_listed_and_its_errors_are_passed_on(self):
         self.install(12040)

@@ -28,7 +28,7 @@ class Library(Windows):
         prefix, program = Path(os.environ["TEST_WINDOWS_RELEASE"]), self.folder / "program.exe"
         options = ["-std=c99", "-Wall", "-Werror", "-I", prefix / "include", prefix / "lib/strata.lib", "-o", program]
         subprocess.run([*WINDOWS_C, REPOSITORY / "strata-capi" / source, *options], check=True)
-        environment = ENVIRONMENT | {"WINEPATH": f"{os.environ['WINEPATH']};{prefix / 'bin'}"}
+        environment = ENVIRONMENT | {"WINEPATH": str(prefix / "bin")}
         return subprocess.check_output([STRATA[0], program, *arguments], env=environment, text=True)
 
     def test_the_first_releases_client_runs(self):

@@ -50,14 +50,12 @@ impl Sandbox {
     }
 
     pub(super) fn usual_variables(&self) -> [(&str, OsString); 6] {
-        // Wine needs a DLL from there.
-        let of_wine = env::var_os("WINEPATH").map(|folder| std::path::absolute(folder).unwrap());
         [
             ("USERPROFILE", self.home.clone().into()),
             ("LOCALAPPDATA", self.home.join(r"AppData\Local").into()),
             ("TMP", self.path("temp").into()),
             // A careless entry, which must not lead setup to the working folder.
-            ("PATH", env::join_paths([".".into(), self.path("bin")].into_iter().chain(of_wine)).unwrap()),
+            ("PATH", env::join_paths([".".into(), self.path("bin")]).unwrap()),
             ("PATHEXT", ".EXE;.CMD".into()),
             ("SystemRoot", env::var_os("SystemRoot").unwrap()),
         ]
