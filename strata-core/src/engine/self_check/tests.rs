@@ -62,7 +62,7 @@ fn a_survey_finds_the_operations_of_each_architecture() {
         (tiny("gpt-oss-tiny"), vec!["sliding-window attention", "dense attention", "2 of 4 experts"]),
         (tiny("gemma4-tiny"), vec!["sliding-window attention", "an activation"]),
         (tiny("glm47flash-tiny"), vec!["latent attention (2 heads of 80", "a projection of 2 heads"]),
-        (strata_sim::real_model("granite-q4_k"), vec!["8 of 32 experts", "Q4_K 512x1024", "16 heads of 64"]),
+        (strata_sim::real_model("granite-q8_0"), vec!["8 of 32 experts", "Q8_0 512x1024", "16 heads of 64"]),
         (strata_sim::real_model("smollm2-q8_0"), vec!["a feed-forward network (Q8_0 1536x576", "49152x32"]),
     ] {
         let Some(model) = model else { continue };
