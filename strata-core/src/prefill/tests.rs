@@ -129,7 +129,7 @@ fn windows_latents_and_layer_embeddings_outlast_a_pause_and_a_resumed_prefix() {
 #[test]
 fn prompts_that_share_a_chunk_get_the_bits_and_the_state_that_each_gets_alone() {
     let names = [FIXTURES[0], "gpt-oss-tiny", "qwen3next-tiny", "gemma4-tiny", "deepseek2-tiny"];
-    let prompts = [Vec::from_iter(10..45), Vec::from_iter(50..88)];
+    let prompts = [Vec::from_iter(10..45), Vec::from_iter(40..78)];
     for (settings, name) in gpus().iter().flat_map(|settings| names.map(|name| (settings, name))) {
         let outcome = |is_shared: bool| {
             let mut rig = Rig::of(name, settings);
