@@ -37,9 +37,8 @@ class Library(Windows):
 
     def test_events_paths_and_unloading(self):
         self.assertEqual(self.passes("tests/c/windows.c", TINY, self.folder), "")
-        self.assertEqual(
-            (self.folder / "Zoë 模型.kv").stat().st_mode & 0o077, 0, "Wine shows its access list as a mode"
-        )
+        # Wine shows an access list with only this user as the rights of owner and group.
+        self.assertEqual((self.folder / "Zoë 模型.kv").stat().st_mode & 0o777, 0o770)
 
 
 class Command(Windows):
