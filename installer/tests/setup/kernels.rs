@@ -151,6 +151,7 @@ fn nvrtc_builds_every_module_with_nothing_on_the_path() {
 }
 
 #[test]
+#[ignore = "slow: scripts/test-release runs it"]
 fn hiprtc_builds_every_module_with_nothing_on_the_path() {
     let Some(libraries) = provided("TEST_ROCM") else { return };
     let machine = awkward(libraries.parent().unwrap(), "ROCM_PATH");
