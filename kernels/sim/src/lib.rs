@@ -115,7 +115,7 @@ pub fn can_simulate() -> bool {
     let obstacle = match *HAS_CLANG {
         // An engine would take AMD's real runtime, once that is loaded, for the simulator's.
         _ if is_real_gpu() => "a real GPU takes its place",
-        _ if cfg!(windows) && build_folder(&forms()[0]).join(RUNTIME).exists() => return true,
+        _ if cfg!(windows) && windows_runtime().exists() => return true,
         _ if cfg!(windows) => "scripts/test-windows has not built it",
         false => "clang is not installed",
         true => return true,
@@ -255,7 +255,8 @@ impl Simulator {
         let devices = build.join(DEVICES).join(process::id().to_string());
         fs::create_dir_all(&devices).expect("the build folder is writable");
         let folder = tempfile::tempdir_in(devices).expect("the build folder is writable").keep();
-        fs::copy(build.join(RUNTIME), folder.join(RUNTIME)).expect("the runtime is built");
+        let runtime = if cfg!(windows) { windows_runtime() } else { build.join(RUNTIME) };
+        fs::copy(runtime, folder.join(RUNTIME)).expect("the runtime is built");
         File::create_new(folder.join("knobs")).expect("the folder is new");
         let simulator = Self { folder, kernels: build.join(form) };
         let arch = claimed_arch(form).strip_prefix("gfx").and_then(|digits| i64::from_str_radix(digits, 16).ok());
@@ -324,12 +325,16 @@ fn built(form: &str) -> &'static Path {
     FOLDERS[index].get_or_init(|| if cfg!(windows) { build_folder(form) } else { build_form(form) })
 }
 
-/// On Linux, builds the forms under test with a runtime for Windows beside them.
+/// On Linux, builds every form, and one runtime for Windows that runs them all.
 pub fn build_for_windows() {
-    for form in forms() {
-        cmake(built(&form), ["--build", ".", "--target", "windows_runtime"]);
-        fs::remove_dir_all(built(&form).join(WINDOWS_DEVICES)).ok();
+    for form in FORMS {
+        fs::remove_dir_all(built(form).join(WINDOWS_DEVICES)).ok();
     }
+    cmake(built(DEFAULT_FORM), ["--build", ".", "--target", "windows_runtime"]);
+}
+
+fn windows_runtime() -> PathBuf {
+    build_folder(DEFAULT_FORM).join(RUNTIME)
 }
 
 /// Forms that shared a folder would have each other rebuilt, under the feet of tests that use them.

@@ -95,8 +95,9 @@ fn an_install_answers_is_upgraded_while_it_runs_and_removes_itself() {
 fn a_radeon_runs_the_kernels_of_the_release_on_the_drivers_runtime() {
     strata_sim::needs_simulator!();
     let Some(mut machine) = with_release() else { return };
-    let (simulator, _registry) = (Simulator::under_wddm(), machine.registry());
-    simulator.set(Knob::WatchdogMilliseconds, 0);
+    let _registry = machine.registry();
+    let simulator = Simulator::of_form("gfx1201");
+    simulator.set(Knob::DefersLaunches, 1);
     machine.host(32, &[RADEON]);
     let kernels = machine.hip_runtime(&simulator, r"Windows\System32");
     mirror(&kernels, &machine.path(r"release\lib\strata\kernels"));
