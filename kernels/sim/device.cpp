@@ -124,9 +124,12 @@ Status check_range(const void* start, size_t bytes, bool on_device) {
 }  // namespace
 
 Status check_pointers(const void* arguments, size_t bytes) {
+    // Two counts, or a float and a count, can spell a lower address. Only Wine's heap lies there.
+    constexpr uintptr_t LOWEST_CHECKED = uintptr_t(1) << 46;
     std::lock_guard lock(memory.mutex);
     for (size_t at = 0; at < bytes / sizeof(void*); at++) {
-        auto region = memory.find(((const void* const*)arguments)[at]);
+        uintptr_t word = ((const uintptr_t*)arguments)[at];
+        auto region = word >= LOWEST_CHECKED ? memory.find((const void*)word) : nullptr;
         if (region && region->second.place == VRAM) TRY(check_card(region->second.counted, "VRAM"));
     }
     return SUCCESS;
