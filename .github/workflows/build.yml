@@ -40,6 +40,7 @@ jobs:
           path: |
             target/simulator/sm_89/amdhip64_7.dll
             target/simulator/sm_89/sm_89
+            target/simulator/gfx1201/gfx1201
           if-no-files-found: error
           retention-days: 1
 
@@ -75,7 +76,7 @@ jobs:
       - uses: actions/download-artifact@v8
         with:
           name: simulator
-          path: target/simulator/sm_89
+          path: target/simulator
       - uses: actions/download-artifact@v8
         with:
           name: linux
