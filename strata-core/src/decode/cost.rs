@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use super::suffix::SHORTEST;
-use crate::backend::WIDEST_WINDOW;
+use crate::backend::{MAX_WINDOW, WIDEST_WINDOW};
 
 /// Drafts from the draft head fall into classes by its probability, and copied ones by the length of their match.
 const HEAD_CLASSES: usize = 16;
 const SUFFIX_PRIORS: [f32; 5] = [0.35, 0.55, 0.75, 0.85, 0.92];
-/// Until windows of several sizes have been timed, a row is taken to cost this share of a one-row window.
+/// Until windows of several sizes have been timed, a row is taken to cost this share of a conversation's first.
 const PRIOR_ROW_COST: f32 = 0.25;
 /// The spread of window sizes, as a variance, at which recent measurements and the earlier estimate count alike.
 const PRIOR_VARIANCE: f32 = 0.25;
@@ -56,23 +56,40 @@ impl Mean {
     }
 }
 
-/// The line that best fits recent windows' seconds against their rows.
+/// The line that best fits the seconds of recent windows against their rows, for one number of conversations.
+///
+/// A conversation costs far more than a further row of one, so a line through all windows would overrate drafts' rows.
 struct Cost {
+    conversations: f32,
     rows: Mean,
     seconds: Mean,
     rows_squared: Mean,
     rows_times_seconds: Mean,
     /// The seconds for a row, as estimated so far.
     slope: Mean,
-    /// A size's first window also pays for recording its graph, and is left out.
-    seen: [bool; WIDEST_WINDOW + 1],
+    step_seconds: Mean,
+    round_tokens: Mean,
+    round_seconds: Mean,
 }
 
 impl Cost {
-    fn add(&mut self, rows: usize, seconds: f32) -> Option<f32> {
-        if !std::mem::replace(&mut self.seen[rows], true) {
-            return None;
+    fn new(conversations: usize) -> Self {
+        let (slow, fast) = (Mean::new(1.0, 0.0, 96.0), Mean::new(1.0, 0.0, 32.0));
+        Self {
+            conversations: conversations as f32,
+            rows: Mean { value: conversations as f32, ..slow },
+            seconds: slow,
+            rows_squared: slow,
+            rows_times_seconds: Mean { value: conversations as f32, ..slow },
+            slope: fast,
+            step_seconds: Mean { value: 0.0, ..fast },
+            round_tokens: Mean { value: conversations as f32, ..fast },
+            round_seconds: fast,
         }
+    }
+
+    /// Returns the seconds as they were counted.
+    fn add(&mut self, rows: usize, seconds: f32) -> f32 {
         let rows = rows as f32;
         // One stall of the machine must not bend the line for long.
         let expected = self.seconds.value + self.per_row() * (rows - self.rows.value).max(0.0);
@@ -82,7 +99,7 @@ impl Cost {
         self.rows_squared.add(rows * rows);
         self.rows_times_seconds.add(rows * seconds);
         self.slope.add(self.per_row());
-        Some(seconds)
+        seconds
     }
 
     fn variance(&self) -> f32 {
@@ -91,7 +108,7 @@ impl Cost {
 
     fn per_row(&self) -> f32 {
         let (rows, seconds) = (self.rows.value, self.seconds.value);
-        let guess = seconds * PRIOR_ROW_COST / (1.0 + PRIOR_ROW_COST * (rows - 1.0));
+        let guess = seconds * PRIOR_ROW_COST / (self.conversations + PRIOR_ROW_COST * (rows - self.conversations));
         let prior = if self.slope.samples > 0.0 { self.slope.value } else { guess };
         let slope = (self.rows_times_seconds.value - rows * seconds + PRIOR_VARIANCE * prior)
             / (self.variance() + PRIOR_VARIANCE);
@@ -105,10 +122,11 @@ pub struct CostModel {
     chances: [Mean; HEAD_CLASSES + SUFFIX_PRIORS.len()],
     /// How often the draft head's drafts fall into each of its classes.
     shares: [Mean; HEAD_CLASSES],
-    cost: Cost,
-    step_seconds: Mean,
-    round_tokens: Mean,
-    round_seconds: Mean,
+    /// For each number of conversations from 1, and the place of the present one.
+    costs: [Cost; MAX_WINDOW],
+    present: usize,
+    /// A size's first window also pays for recording its graph, and is left out.
+    seen: [bool; WIDEST_WINDOW + 1],
     rounds: usize,
 }
 
@@ -118,27 +136,23 @@ impl Default for CostModel {
             Some(suffix) => SUFFIX_PRIORS[suffix],
             None => (class as f32 + 0.5) / HEAD_CLASSES as f32,
         };
-        let (slow, fast) = (Mean::new(1.0, 0.0, 96.0), Mean::new(1.0, 0.0, 32.0));
         Self {
             chances: std::array::from_fn(|class| Mean::new(prior(class), 6.0, 64.0)),
             shares: [Mean::new(1.0 / HEAD_CLASSES as f32, 4.0, 64.0); HEAD_CLASSES],
-            cost: Cost {
-                rows: slow,
-                seconds: slow,
-                rows_squared: slow,
-                rows_times_seconds: slow,
-                slope: fast,
-                seen: [false; WIDEST_WINDOW + 1],
-            },
-            step_seconds: Mean::new(0.0, 0.0, 32.0),
-            round_tokens: fast,
-            round_seconds: fast,
+            costs: std::array::from_fn(|index| Cost::new(index + 1)),
+            present: 0,
+            seen: [false; WIDEST_WINDOW + 1],
             rounds: 0,
         }
     }
 }
 
 impl CostModel {
+    /// Says how many conversations share the windows from now on.
+    pub fn set_conversations(&mut self, count: usize) {
+        self.present = count - 1;
+    }
+
     /// The chance that a draft is right if those before it are.
     pub fn chance(&self, draft: Draft) -> f32 {
         self.chances[draft.class].value
@@ -158,7 +172,7 @@ impl CostModel {
             survival > price
         };
         let count = drafts.iter().take_while(pays).count();
-        let probes = self.rounds % PROBE_PERIOD == 1 && self.cost.variance() < PRIOR_VARIANCE / 8.0;
+        let probes = self.rounds % PROBE_PERIOD == 1 && self.cost().variance() < PRIOR_VARIANCE / 8.0;
         if probes { count.checked_sub(1).unwrap_or(drafts.len().min(1)) } else { count }
     }
 
@@ -171,7 +185,7 @@ impl CostModel {
 
     /// The tokens that the time of one draft step would otherwise make.
     pub fn step_price(&self) -> f32 {
-        self.rate() * self.step_seconds.value
+        self.rate() * self.cost().step_seconds.value
     }
 
     /// Notes the model's own token at a draft's place, whether or not the draft was in the window.
@@ -185,13 +199,21 @@ impl CostModel {
     /// Notes a window and the drafting after it, which took `steps` passes of the draft head.
     pub fn observe_round(&mut self, rows: usize, tokens: usize, window: Duration, drafting: Duration, steps: usize) {
         self.rounds += 1;
-        let Some(window) = self.cost.add(rows, window.as_secs_f32()) else { return };
-        let drafting = drafting.as_secs_f32().min(window);
-        self.round_tokens.add(tokens as f32);
-        self.round_seconds.add(window + drafting);
-        if steps > 0 {
-            self.step_seconds.add(drafting / steps as f32);
+        if !std::mem::replace(&mut self.seen[rows], true) {
+            return;
         }
+        let cost = &mut self.costs[self.present];
+        let window = cost.add(rows, window.as_secs_f32());
+        let drafting = drafting.as_secs_f32().min(window);
+        cost.round_tokens.add(tokens as f32);
+        cost.round_seconds.add(window + drafting);
+        if steps > 0 {
+            cost.step_seconds.add(drafting / steps as f32);
+        }
+    }
+
+    fn cost(&self) -> &Cost {
+        &self.costs[self.present]
     }
 
     fn head_classes(&self) -> impl Iterator<Item = (f32, f32)> {
@@ -199,10 +221,10 @@ impl CostModel {
     }
 
     fn rate(&self) -> f32 {
-        self.round_tokens.value / self.round_seconds.value
+        self.cost().round_tokens.value / self.cost().round_seconds.value
     }
 
     fn row_price(&self) -> f32 {
-        self.rate() * self.cost.per_row()
+        self.rate() * self.cost().per_row()
     }
 }

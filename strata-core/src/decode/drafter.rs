@@ -4,8 +4,11 @@ use super::cost::{CostModel, Draft};
 use super::suffix::SuffixIndex;
 use super::{Sequence, Writer};
 use crate::Result;
-use crate::backend::{MAX_WINDOW, Row, Stage};
+use crate::backend::{Row, Stage};
 use crate::model::Model;
+
+/// Rows whose outputs cost more than a further pass.
+const MANY_ROWS: usize = 12;
 
 /// One sequence's guesses at its next tokens.
 #[derive(Default)]
@@ -90,17 +93,23 @@ impl Drafter {
 
     /// Computes the draft layer's KV of the rows just kept. The last of each sequence gives its first draft.
     fn catch_up<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
+        // A pass with outputs runs the whole layer and the head for each row. So where many rows give no draft, as those
+        // of a prompt or of many answers, they first take a pass that only stores their KV.
+        let kept: usize = sequences.iter().map(|sequence| sequence.kept.len()).sum();
+        let is_split = kept >= sequences.len() + MANY_ROWS;
+        self.rows.clear();
+        for Sequence { conversation, kept, .. } in sequences.iter().filter(|_| is_split) {
+            let rows = conversation.draft_rows(conversation.held - kept.len(), kept.start);
+            self.rows.extend(rows.take(kept.len().saturating_sub(1)));
+        }
+        if !self.rows.is_empty() {
+            model.draft(Stage::Draft, &self.rows, 0..0)?;
+        }
         self.rows.clear();
         for Sequence { conversation, kept, drafts, .. } in sequences.iter_mut() {
-            self.rows.extend(conversation.draft_rows(conversation.held - kept.len(), kept.start));
+            let rows = conversation.draft_rows(conversation.held - kept.len(), kept.start);
+            self.rows.extend(rows.skip(if is_split { kept.len().saturating_sub(1) } else { 0 }));
             drafts.head_row = (drafts.limit > 0).then(|| self.rows.len() - 1);
-        }
-        // A pass with outputs runs the whole layer for each row, which is too much for the rows of a prompt.
-        if let ([sequence], true) = (&mut *sequences, self.rows.len() > MAX_WINDOW) {
-            let last = self.rows.len() - 1;
-            model.draft(Stage::Draft, &self.rows[..last], 0..0)?;
-            self.rows.drain(..last);
-            sequence.drafts.head_row = sequence.drafts.head_row.and(Some(0));
         }
         if self.rows.is_empty() { Ok(()) } else { self.step(model, Stage::Draft, sequences) }
     }

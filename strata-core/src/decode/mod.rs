@@ -150,6 +150,7 @@ impl Decoder {
     /// Takes every sequence at least one token further in one pass over the weights. None of them may have ended.
     pub fn window<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
         let began = Instant::now();
+        self.cost.set_conversations(sequences.len());
         let most_drafts = self.largest_window.min(self.window_rows / sequences.len()) - 1;
         let lengths = &mut [0; MAX_WINDOW][..sequences.len()];
         for (rows, Sequence { drafts, .. }) in lengths.iter_mut().zip(&*sequences) {

@@ -234,12 +234,16 @@ fn a_suffix_draft_copies_what_followed_the_last_match() {
     assert_eq!(drafts(15), [(7, 3), (7, 4), (7, 5)]);
 }
 
-/// The window size that the policy settles on when drafts are right with `chance` and a row costs `row_cost`.
-fn settled_rows(chance: f64, row_cost: f64) -> f64 {
+/// The rows for each conversation that the policy settles on when drafts are right with `chance` and a row costs
+/// `row_cost`. The conversations come and go, from one to `most_conversations`.
+fn settled_rows(chance: f64, row_cost: f64, most_conversations: usize) -> f64 {
     let mut cost = CostModel::default();
     let drafts = [Draft::from_head(1, 0.8); 7];
+    let rounds = 1000 * most_conversations as u64;
     let mut late_rows = 0;
-    for round in 0..1000 {
+    for round in 0..rounds {
+        let conversations = 1 + round as usize / 10 % most_conversations;
+        cost.set_conversations(conversations);
         let rows = 1 + cost.worth_verifying(&drafts);
         let mut tokens = 0;
         while tokens < rows {
@@ -251,10 +255,11 @@ fn settled_rows(chance: f64, row_cost: f64) -> f64 {
             }
         }
         let seconds = 0.005 * (1.0 + row_cost * (rows - 1) as f64) * (0.9 + 0.2 * uniform(round, 99));
-        cost.observe_round(rows, tokens, Duration::from_secs_f64(seconds), Duration::ZERO, 0);
-        late_rows += if round >= 500 { rows } else { 0 };
+        let window = Duration::from_secs_f64(conversations as f64 * seconds);
+        cost.observe_round(conversations * rows, conversations * tokens, window, Duration::ZERO, 0);
+        late_rows += if 2 * round >= rounds { rows } else { 0 };
     }
-    late_rows as f64 / 500.0
+    2.0 * late_rows as f64 / rounds as f64
 }
 
 #[test]
@@ -262,8 +267,10 @@ fn windows_settle_within_a_few_percent_of_the_best_size() {
     for (chance, row_cost) in [(0.75, 0.05), (0.75, 0.3), (0.75, 0.9), (0.95, 0.1), (0.5, 0.15), (0.1, 0.3)] {
         let speed = |rows: f64| (1.0 - f64::powf(chance, rows)) / (1.0 - chance) / (1.0 + row_cost * (rows - 1.0));
         let best = (1..=8).map(|rows| speed(f64::from(rows))).fold(0.0, f64::max);
-        let rows = settled_rows(chance, row_cost);
-        assert!(speed(rows) > 0.95 * best, "chance {chance}, row cost {row_cost}: {rows} rows");
+        for conversations in [1, 16] {
+            let rows = settled_rows(chance, row_cost, conversations);
+            assert!(speed(rows) > 0.95 * best, "chance {chance}, row cost {row_cost}, {conversations}: {rows} rows");
+        }
     }
 }
 
