@@ -129,12 +129,6 @@ pub fn rename(from: &Path, to: &Path) -> Result<()> {
         .with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
 }
 
-/// The earlier versions of a file, which [`rename`] had to leave beside it as they were running.
-pub fn replaced(path: &Path) -> Vec<PathBuf> {
-    let start = format!("{}.strata-old-", file_name(path));
-    path.parent().into_iter().flat_map(entries).filter(|other| file_name(other).starts_with(&start)).collect()
-}
-
 /// Copies a file's bytes to the disk, and nothing else: neither its read-only flag nor Windows's mark of the web.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut source = BufReader::with_capacity(1 << 20, fs::File::open(from)?);

@@ -15,7 +15,7 @@ use crate::error::{ensure, error};
 use crate::gguf::Gguf;
 pub use crate::input::{read_text, read_text_from};
 use crate::os::{self, link_chain};
-pub use crate::os::{default_prefix, expand_home, lock, replace, try_lock};
+pub use crate::os::{default_prefix, expand_home, lock, replace, replaced, try_lock};
 use crate::{Config, Result};
 
 /// What a file is called until it is whole.

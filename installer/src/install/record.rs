@@ -79,7 +79,9 @@ impl Record {
             self.files.remove(name);
         }
         // One that still runs is left for the next time.
-        tree.keys().flat_map(|name| files::replaced(&prefix.join(name))).for_each(|old| _ = files::remove(&old));
+        tree.keys()
+            .flat_map(|name| strata_core::files::replaced(&prefix.join(name)))
+            .for_each(|old| _ = files::remove(&old));
         self.write(prefix)
     }
 }

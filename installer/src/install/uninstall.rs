@@ -30,7 +30,7 @@ pub fn run(prefix: &Path, system: &System, yes: bool, purge: bool) -> Result<()>
     let is_as_shown = plan_purge()? == shown;
     require!(is_as_shown, "another setup has used the cache meanwhile, so nothing was changed\nhint: run this again");
     let installed = record.files.keys().map(|name| files::join(prefix, name));
-    let installed = installed.flat_map(|file| files::replaced(&file).into_iter().chain([file]));
+    let installed = installed.flat_map(|file| strata_core::files::replaced(&file).into_iter().chain([file]));
     let program = std::env::current_exe()?;
     let (own, others): (Vec<_>, Vec<_>) = installed.partition(|file| is_same_file(file, &program));
     if let Some(file) = others.iter().find(|file| os::is_in_use(file)) {

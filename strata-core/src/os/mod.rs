@@ -23,7 +23,7 @@ pub use system::{GpuLibrary, is_carve_out, is_wddm, stay_loaded};
 pub use system::{PATH_SEPARATOR, TEMP_VARIABLE, default_prefix, is_same_name};
 pub use system::{available_memory, cgroup_memory_limit, forbid_huge_pages};
 pub use system::{change_time, memory_file, open_model, reopen, will_read};
-pub use system::{create_private_folder, is_own, lock, open_private, replace, try_lock};
+pub use system::{create_private_folder, is_own, lock, open_private, replace, replaced, try_lock};
 pub use wddm::{Adapter, Budget, Luid, Segment};
 
 #[cfg(unix)]

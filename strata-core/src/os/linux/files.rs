@@ -6,7 +6,7 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use memmap2::{Advice, Mmap};
 use rustix::fs::{MemfdFlags, fadvise, memfd_create};
@@ -72,6 +72,11 @@ pub fn try_lock(file: &File) -> Result<(), TryLockError> {
 /// Renames a file over another, even one that is open or running.
 pub fn replace(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
+}
+
+/// The earlier versions of a file that [`replace`] had to leave beside it. Only Windows has any.
+pub fn replaced(_: &Path) -> Vec<PathBuf> {
+    Vec::new()
 }
 
 /// Opens a file for writing, or makes it. Only its owner can open it, at any moment.

@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata, TryLockError};
 use std::ops::Range;
 use std::os::windows::fs::{FileExt, OpenOptionsExt};
 use std::os::windows::io::{AsRawHandle, HandleOrInvalid, HandleOrNull, OwnedHandle};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 use std::{io, thread};
@@ -174,12 +174,17 @@ fn move_aside(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes what earlier calls had to leave aside, if it is no longer in use.
-fn remove_replaced(path: &Path) {
+/// The earlier versions of a file that [`replace`] had to leave beside it, as they were in use.
+pub fn replaced(path: &Path) -> Vec<PathBuf> {
     let prefix = replaced_prefix(path);
-    let siblings = fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
-    for old in siblings.filter(|file| path.exists() && file.file_name().to_string_lossy().starts_with(&prefix)) {
-        fs::remove_file(old.path()).ok();
+    let names = fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten().map(|file| file.file_name());
+    names.filter(|name| name.to_string_lossy().starts_with(&prefix)).map(|name| path.with_file_name(name)).collect()
+}
+
+/// Removes those that are no longer in use.
+fn remove_replaced(path: &Path) {
+    for old in replaced(path).into_iter().filter(|_| path.exists()) {
+        fs::remove_file(old).ok();
     }
 }
 
