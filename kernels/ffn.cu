@@ -8,6 +8,9 @@
 // brings their gate and up matrices, while the other lines work on the experts in VRAM. The second time it brings their
 // down matrices, while the others work on what has come.
 #include "common/whole_rows.h"
+#if PTX_ARCH >= 800
+#include "common/q2_0_fragments.h"
+#endif
 
 namespace {
 // One network and its rows. Grid y counts them.
@@ -37,7 +40,8 @@ struct Job {
 
 // Copies this pass's matrices of PCIe's share of the missed experts into VRAM.
 DEVICE void fetch(const FfnArgs& args) {
-    enum { IN_FLIGHT = 12 };
+    // This fills PCIe 5. More would only delay another micro-batch's reads of its mailbox.
+    enum { IN_FLIGHT = 6 };
     await_earlier();
     bool is_first = args.pass == WHILE_FETCHING;
     int down = (u64)args.parts[1].down.weights.data >> 4;
@@ -59,7 +63,7 @@ DEVICE void fetch(const FfnArgs& args) {
             Words4 values[IN_FLIGHT];
 #pragma unroll
             for (int n = 0; n < IN_FLIGHT; n++)
-                values[n] = load_streaming((const Words4*)transfer.from + lesser(first + n * block_threads(), end - 1));
+                values[n] = load_in_bulk((const Words4*)transfer.from + lesser(first + n * block_threads(), end - 1));
 #pragma unroll
             for (int n = 0; n < IN_FLIGHT; n++)
                 if (int at = first + n * block_threads(); at < end) ((Words4*)transfer.to)[at] = values[n];
@@ -92,7 +96,12 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
         int vectors = lesser(args.batch, job.rows);
         Sums gated, lifted;
         if constexpr (Format != ANY_FORMAT) {
-            gated = lifted = multiply_whole_rows<Format, true>(gate, 4, vectors, tile_at, fill);
+#if PTX_ARCH >= 800
+            if constexpr (Format == Q2_0) gated = q2_0_fragments::multiply(gate.columns, vectors, tile_at(warp_id()), fill);
+            else
+#endif
+                gated = multiply_whole_rows<Format, true>(gate, 4, vectors, tile_at, fill);
+            lifted = gated;
             lifted.first = gated.after(2);
         } else {
 #pragma unroll 1

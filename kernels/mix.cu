@@ -8,7 +8,7 @@
 #include "common/matmul.h"
 #include "common/mixer.h"
 #if PTX_ARCH >= 800
-#include "common/mix_tiles.h"
+#include "common/mix_wide.h"
 #endif
 
 namespace {

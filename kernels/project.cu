@@ -4,15 +4,15 @@
 // BATCH vectors. common/matmul.h and common/fragments.h say how its threads share them.
 #include "common/fragments.h"
 #include "common/whole_rows.h"
+#if PTX_ARCH >= 800
+#include "common/wide_projection.h"
+#endif
 
 // Grid: batches of vectors; each matrix's groups of tiles one after another. In that order the weights are read once.
 template <int Build> DEVICE void project_parts(const ProjectArgs& args) {
-    int index = 0, first_block = 0;
-#pragma unroll
-    for (int i = 0; i < PROJECT_PARTS - 1; i++)
-        if (block_y() >= args.parts[i].end_block) index = i + 1, first_block = args.parts[i].end_block;
-    const ProjectPart& part = args.parts[index];
-    int block = block_y() - first_block, columns = part.weights.columns;
+    PartBlock own = PartBlock::of(args);
+    const ProjectPart& part = own.part;
+    int block = own.block, columns = part.weights.columns;
     int first_vector = block_x() * part.batch, vectors = lesser(part.batch, args.vectors - first_vector);
     if (vectors <= 0) return await_inputs();
     TileRun run(part, part.weights.data, block);

@@ -60,6 +60,18 @@ DEVICE int prefer_cached(const MoeArgs& args, const Router& router, int own) {
     return own;
 }
 
+// A warp picks a row's experts, one to a lane. `logits` and `keys` are its own shared memory.
+DEVICE Choice choose(const RouteArgs& args, int row, float* logits, u32* keys) {
+    const MoeArgs& moe = args.moe;
+    add_slices(args, row, logits);
+    Router router(moe.rule, logits, keys, moe.experts);
+    int own = router.choose(moe.used);
+    if (moe.cached && moe.resident_margin > 0) own = prefer_cached(moe, router, own);
+    float weight = router.weight(own, moe.used);
+    warp_sync();
+    return {own, 0, 0, weight};
+}
+
 // Routes the rows and groups them by expert. Gives the number of groups, which it `posts` under a sequence number.
 DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
     const MoeArgs& moe = args.moe;
@@ -75,18 +87,19 @@ DEVICE int route_rows(const RouteArgs& args, bool posts, u32 sequence) {
     await_earlier();
     if (!args.waits) start_later();
 
-    logits += warp_id() * padded;
+    auto vote = [&](int row, int rank, Choice choice) {
+        int own = choice.expert;
+        votes[row * moe.used + rank] = {(u16)own, (u16)atomic_add(&rows[own], 1u), choice.weight};
+        if (!moe.cached || !moe.tail_rank || rank < moe.tail_rank || moe.cached[own]) atomic_add(&numbers[own], 1u);
+    };
+    for (int i = thread_id(); i < entries && args.routers == 0; i += block_threads()) {
+        int row = quotient(i, moe.used);
+        vote(row, i - row * moe.used, moe.routing.choices[i]);
+    }
+    u32* keys = numbers + experts + warp_id() * Router::shared_words(experts);
     for (int row = warp_id(); row < moe.rows && warp_id() < args.routers; row += args.routers) {
-        add_slices(args, row, logits);
-        Router router(moe.rule, logits, numbers + experts + warp_id() * Router::shared_words(experts), experts);
-        int own = router.choose(moe.used);
-        if (moe.cached && moe.resident_margin > 0) own = prefer_cached(moe, router, own);
-        float weight = router.weight(own, moe.used);
-        warp_sync();
-        if (lane_id() >= moe.used) continue;
-        votes[row * moe.used + lane_id()] = {(u16)own, (u16)atomic_add(&rows[own], 1u), weight};
-        if (!moe.cached || !moe.tail_rank || lane_id() < moe.tail_rank || moe.cached[own])
-            atomic_add(&numbers[own], 1u);
+        Choice choice = choose(args, row, logits + warp_id() * padded, keys);
+        if (lane_id() < moe.used) vote(row, lane_id(), choice);
     }
     block_sync();
 
@@ -142,6 +155,14 @@ DEVICE void finish_shared_expert(const RouteArgs& args, int block) {
     run.store(run.multiply<ANY_FORMAT>(lesser(down.batch, args.moe.rows - first_row), fill), first_row);
 }
 }  // namespace
+
+// A wide window has more rows than one block has warps. Grid: rows, with a warp for each.
+KERNEL(choose_experts, 32, 1, RouteArgs) {
+    await_inputs();
+    float* logits = dynamic_shared<float>();
+    Choice choice = choose(args, block_x(), logits, (u32*)logits + ((args.moe.experts + 3) & ~3));
+    if (lane_id() < args.moe.used) args.moe.routing.choices[block_x() * args.moe.used + lane_id()] = choice;
+}
 
 // Block 0 routes, and the shared expert's blocks follow. With a mailbox, a further one sends each row's input.
 KERNEL(route, PROJECT_THREADS, 2, RouteArgs) {

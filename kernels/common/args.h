@@ -22,15 +22,20 @@ constexpr int MATMUL_THREADS = 640;
 // The same for the kernels of one quantised format: `project`, and those of a feed-forward network.
 constexpr int PROJECT_THREADS = 256;
 constexpr int EXPERT_THREADS = 128;
+// A block of `project_wide`, which has a warp for each tile, and its most vectors.
+constexpr int WIDE_THREADS = 128;
+constexpr int WIDE_BATCH = 32;
 // When vectors are staged for the matrix units: spare bytes after each one's codes and scales, and zeros before all.
 constexpr int STAGE_GAP = 32;
-constexpr int STAGE_ZEROS = 128;
+constexpr int STAGE_ZEROS = 256;
 // The widest stream, the highest rank and the most streams of a mixer on the matrix units.
 constexpr int MIX_WIDTH = 2560;
 constexpr int MIX_RANK = 320;
 constexpr int MIX_STREAMS = 4;
 // The shared memory of each warp of its first kernel.
 constexpr int MIX_WARP_BYTES = 3072;
+// What `mix_down_wide` writes for 128 columns of a row: 32 sums of squares, and the tiles of `down` and `inject`.
+constexpr int MIX_SHARE_FLOATS = 368;
 // Every format's blocks divide this many values.
 constexpr int LARGEST_BLOCK = 256;
 // The outputs and the vectors of one block of a chunk's matmul. It has a thread for each output.
@@ -271,6 +276,8 @@ struct MixArgs {
     Ptr<float> residual;
     // For each row and stream: its share of `down`'s and `inject`'s tiles, and last its inverse RMS.
     Ptr<float> partials;
+    // For `mix_down_wide`.
+    Ptr<float> shares;
     Branch branch;
     NormWeights norm;
     Weights down, inject, up;
@@ -548,7 +555,7 @@ struct RouteArgs {
     int shared_blocks;
     // Set for a second launch of one block, which takes the placements that the first did not wait for.
     int is_answered;
-    // The warps that have shared memory for a row.
+    // The warps that have shared memory for a row. With 0, `choose_experts` has made the choices.
     int routers;
     // Whether the kernel waits for the host's placements.
     int waits;

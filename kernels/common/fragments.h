@@ -138,6 +138,29 @@ template <> struct Packed<Q6_K> {
     }
 };
 
+// A lane's integer sums over one group, for two rows and two vectors.
+template <Format F> struct Dots {
+    static constexpr int START = F == Q6_K ? 0 : BIAS_BITS;
+    int low[4] = {START, START, START, START}, high[4] = {};
+
+    // `x` has two groups' codes.
+    DEVICE void add(Words4 a, Words4 x, int group) {
+        u32 b0 = x.w[group % 2 * 2], b1 = x.w[group % 2 * 2 + 1];
+        if constexpr (F != Q6_K) ptx::mma_m16n8k32_s8(low, a, b0, b1);
+        else ptx::mma_m16n8k16_s8(low, a.w[0], a.w[1], b0), ptx::mma_m16n8k16_s8(high, a.w[2], a.w[3], b1);
+    }
+
+    // `pairs` are each vector's scales for the same two groups.
+    DEVICE void scale_into(float (&sums)[4], const typename Packed<F>::Factors& factors, const Floats4 (&pairs)[2],
+                           int group) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            GroupScale of_vector = {pairs[i % 2].f[group % 2 * 2], pairs[i % 2].f[group % 2 * 2 + 1]};
+            sums[i] = fused(factors.term(group, i / 2, low[i], high[i], of_vector.sum), of_vector.scale, sums[i]);
+        }
+    }
+};
+
 // Gives a lane's span sums, for its two rows and two vectors. `lines[s]` is its line for ldmatrix in span s, and
 // `scales[v]` are a vector's for the four groups.
 template <Format F>
@@ -149,20 +172,10 @@ DEVICE void span_sums(float (&sums)[4], const Codes& codes, const typename Packe
         Floats4 pairs[2] = {scales[0][j / 2], scales[1][j / 2]};
 #pragma unroll
         for (int group = j; group < j + 2; group++) {
-            constexpr int START = F == Q6_K ? 0 : BIAS_BITS;
-            int low[4] = {START, START, START, START}, high[4] = {};
+            Dots<F> dots;
 #pragma unroll
-            for (int s = 0; s < 2; s++) {
-                Words4 a = codes[4 * s + group];
-                u32 b0 = x[s].w[group % 2 * 2], b1 = x[s].w[group % 2 * 2 + 1];
-                if constexpr (F != Q6_K) ptx::mma_m16n8k32_s8(low, a, b0, b1);
-                else ptx::mma_m16n8k16_s8(low, a.w[0], a.w[1], b0), ptx::mma_m16n8k16_s8(high, a.w[2], a.w[3], b1);
-            }
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                GroupScale of_vector = {pairs[i % 2].f[group % 2 * 2], pairs[i % 2].f[group % 2 * 2 + 1]};
-                sums[i] = fused(factors.term(group, i / 2, low[i], high[i], of_vector.sum), of_vector.scale, sums[i]);
-            }
+            for (int s = 0; s < 2; s++) dots.add(codes[4 * s + group], x[s], group);
+            dots.scale_into(sums, factors, pairs, group);
         }
     }
 }
@@ -177,15 +190,11 @@ DEVICE Sums multiply_fragments(const u8* first, int columns, int tiles, int vect
     Packed packed;
     if (unit < units) packed.load(first + unit * Packed::BYTES, g, t);
 
-    int stride = columns + STAGE_GAP, scale_stride = (columns >> 2) + STAGE_GAP;
-    Words4* zeros = dynamic_shared<Words4>();
-    u8 *codes = (u8*)zeros + STAGE_ZEROS, *scales = codes + vectors * stride;
-    if (thread_id() < STAGE_ZEROS / 16) zeros[thread_id()] = {};
-    Stage stage = {true, {nullptr, (i8*)codes, (GroupScale*)scales}, vectors, columns, columns, STAGE_GAP};
+    Stage stage = Stage::after_zeros(vectors, columns);
     stage.take(fill);
     float* sums = stage.end();
-    const u8 *lines = codes + g % 2 * 128 + lane_id() / 8 * 16, *none = (const u8*)zeros;
-    const u8* lane_scales = scales + t / 2 * 32;
+    const u8* none = dynamic_shared<u8>();
+    u32 lane_codes = g % 2 * 128 + lane_id() / 8 * 16;
 
 #pragma unroll 1
     while (unit < units) {
@@ -198,10 +207,8 @@ DEVICE Sums multiply_fragments(const u8* first, int columns, int tiles, int vect
         for (int first_vector = 0; first_vector < vectors; first_vector += 4) {
             // Vectors past the last repeat it.
             auto vector = [&](u32 n) { return lesser<u32>(first_vector + n, vectors - 1); };
-            const u8* line = lines + (vector(t) * stride + 256 * block);
-            auto scales_of = [&](u32 n) {
-                return (const Floats4*)(lane_scales + (vector(n) * scale_stride + 64 * block));
-            };
+            const u8* line = stage.codes_of(vector(t)) + (lane_codes + 256 * block);
+            auto scales_of = [&](u32 n) { return stage.scales_of(vector(n)) + (t / 2 * 2 + 4 * block); };
             const Floats4* pair[2] = {scales_of(t % 2 * 2), scales_of(t % 2 * 2 + 1)};
             float found[4] = {};
             fragments::span_sums<F>(found, weights, factors, {g % 2 ? none : line, g % 2 ? line : none}, pair);

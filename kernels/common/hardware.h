@@ -85,6 +85,19 @@ template <int Pending> DEVICE void await_copies_but() {
 #endif
 }
 
+// `load_streaming` for a reader that wants all the bytes around these too, and so gains from large requests.
+DEVICE Words4 load_in_bulk(const Words4* address) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    Words4 bits;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.w[0]), "=r"(bits.w[1]), "=r"(bits.w[2]), "=r"(bits.w[3])
+                 : "l"(address));
+    return bits;
+#else
+    return load_streaming(address);
+#endif
+}
+
 // Brings a line of global memory into the second-level cache.
 DEVICE void prefetch(const void* address) {
 #if defined(__CUDA_ARCH__)

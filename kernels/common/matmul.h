@@ -262,6 +262,20 @@ DEVICE float with_bias(float sum, const Weights& weights, const u8* data, int ro
     return weights.bias_offset ? sum + in_global_memory((const float*)(data + weights.bias_offset))[row] : sum;
 }
 
+// The matrix that a block of a projection belongs to, and the block's number in it.
+struct PartBlock {
+    const ProjectPart& part;
+    int block;
+
+    static DEVICE PartBlock of(const ProjectArgs& args) {
+        int index = 0, first_block = 0;
+#pragma unroll
+        for (int i = 0; i < PROJECT_PARTS - 1; i++)
+            if (block_y() >= args.parts[i].end_block) index = i + 1, first_block = args.parts[i].end_block;
+        return {args.parts[index], block_y() - first_block};
+    }
+};
+
 // A block's tiles of a part's matrix.
 struct TileRun {
     const ProjectPart& part;

@@ -15,20 +15,21 @@ DEVICE float* partials_of(const MixArgs& args, u32 row, u32 stream) {
     return args.partials + (row * args.streams + stream) * args.partial_floats;
 }
 
+// Adds the shares of up to four streams from `first` on to `sum`.
+DEVICE Floats4 add_four_streams(const MixArgs& args, u32 row, u32 index, int first, Floats4 sum) {
+    Floats4 parts[4] = {};
+    const float* own = partials_of(args, row, first) + index;
+#pragma unroll
+    for (int i = 0; i < 4; i++, own += args.partial_floats)
+        if (first + i < args.streams) parts[i] = load_four(own);
+    return four([&](int k) { return sum.f[k] + ((parts[0].f[k] + parts[1].f[k]) + (parts[2].f[k] + parts[3].f[k])); });
+}
+
 // Four outputs of `down`, or after those of `inject`, over the number of streams.
 DEVICE Floats4 add_streams(const MixArgs& args, u32 row, u32 index) {
     Floats4 sum = {};
 #pragma unroll 1
-    for (int first = 0; first < args.streams; first += 4) {
-        Floats4 parts[4] = {};
-        const float* own = partials_of(args, row, first) + index;
-#pragma unroll
-        for (int i = 0; i < 4; i++, own += args.partial_floats)
-            if (first + i < args.streams) parts[i] = load_four(own);
-        sum = four([&](int k) {
-            return sum.f[k] + ((parts[0].f[k] + parts[1].f[k]) + (parts[2].f[k] + parts[3].f[k]));
-        });
-    }
+    for (int first = 0; first < args.streams; first += 4) sum = add_four_streams(args, row, index, first, sum);
     return sum;
 }
 

@@ -10,6 +10,21 @@ struct Stage {
     // Spare bytes after each vector's codes and after its scales, which only `copy` allows for.
     int gap = 0;
 
+    // For the matrix units, at the start of dynamic shared memory. The rows are whole spans.
+    static DEVICE Stage after_zeros(int vectors, int columns) {
+        if (thread_id() < STAGE_ZEROS / 16) dynamic_shared<Words4>()[thread_id()] = {};
+        i8* codes = dynamic_shared<i8>() + STAGE_ZEROS;
+        auto scales = (GroupScale*)(codes + vectors * (columns + STAGE_GAP));
+        return {true, {nullptr, codes, scales}, vectors, columns, columns, STAGE_GAP};
+    }
+
+    DEVICE const u8* codes_of(u32 vector) const { return (const u8*)x.codes + vector * (padded + gap); }
+
+    // Two groups at a time.
+    DEVICE const Floats4* scales_of(u32 vector) const {
+        return (const Floats4*)((const u8*)x.scales + vector * ((padded >> 2) + gap));
+    }
+
     DEVICE float* end() const {
         return is_quantised ? (float*)x.scales + vectors * ((padded >> 4) + (gap >> 2)) : x.values + vectors * padded;
     }

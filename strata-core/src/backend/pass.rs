@@ -92,6 +92,8 @@ pub struct Pass<'a> {
     pub ngrams: &'a dyn Embeddings,
     /// For a chunk: set once nobody wants its result.
     pub cancelled: Option<&'a AtomicBool>,
+    /// Work that a later pass would wait for. A backend does it if the host is otherwise idle during this one.
+    pub meanwhile: Option<&'a dyn Fn()>,
 }
 
 /// All of a pass that its operations may depend on.
@@ -135,7 +137,7 @@ impl Pass<'_> {
 
     /// Each slot that the pass writes, and the positions.
     pub fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let runs = self.rows.chunk_by(|a, b| a.slot == b.slot).filter(|_| self.stage != Stage::Head);
+        let runs = self.run_rows().map(|rows| &self.rows[rows]).filter(|_| self.stage != Stage::Head);
         runs.map(|rows| (rows[0].slot, rows[0].position..rows[rows.len() - 1].position + 1))
     }
 

@@ -103,6 +103,10 @@ kernels! {
     on_some_gpus {
         mix_down_tiles(MixArgs),
         mix_up_tiles(MixArgs),
+        mix_down_wide(MixArgs),
+        mix_add_shares(MixArgs),
+        mix_up_wide(MixArgs),
+        project_wide(ProjectArgs),
     }
     awaiting {
         repeat(RepeatArgs),
@@ -128,6 +132,7 @@ kernels! {
         ngram_gate(NgramArgs),
         ngram_convolve(NgramArgs),
         ngram_remember(NgramArgs),
+        choose_experts(RouteArgs),
         route(RouteArgs),
         combine(MoeArgs),
         rank_logits(SummaryArgs),

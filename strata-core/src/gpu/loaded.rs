@@ -205,6 +205,10 @@ impl Loaded {
             self.offload.end_pass(context, cpu.pool(), pass, &recorded.layers)?;
         }
         self.in_prefill[usize::from(pass.stage.is_draft())] = pass.is_chunk;
+        if let Some(work) = pass.meanwhile {
+            context.stream.flush()?;
+            work();
+        }
         context.stream.synchronize()?;
         let is_typical = has_graphs && self.graphs.len() == graphs;
         self.splitter.measure(is_typical.then(|| began.elapsed()), self.offload.least_miss_time());

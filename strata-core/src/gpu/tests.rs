@@ -109,6 +109,7 @@ impl Bench {
                         embeddings: &x,
                         ngrams: &[],
                         cancelled: None,
+                        meanwhile: None,
                     },
                     &program,
                 )
@@ -162,6 +163,31 @@ fn a_window_gives_the_reference_bits_in_every_format() {
                 reference_matmul(format, bytes, x.len() * rows / found.len(), x, &mut expected);
                 assert!(found == expected, "{format:?}, {columns} columns: {}", relative_error(found, &expected));
             });
+        }
+    }
+}
+
+#[test]
+fn so_does_a_wide_window() {
+    use Format::*;
+    const COLUMNS: usize = 1024;
+    for settings in gpus() {
+        // Enough tiles to fill this GPU, of which the last block lacks some.
+        let rows = 64 * open(&settings, &Log::default()).context.gpu.device().multiprocessors as usize + 32;
+        for format in [Q4_K, Q5_K, Q6_K, Q8_0] {
+            let bytes = random_blocks(format, rows * COLUMNS, 1);
+            let mut setup = Setup::new(&settings, COLUMNS, 32);
+            let matrix = setup.loader.declare_matrix(stored(format, COLUMNS, &bytes));
+            let out = setup.loader.declare_buffer(rows);
+            let mut bench = setup.load();
+            for vectors in [9, 27] {
+                let (input, x) = (random_values(vectors * COLUMNS, 2), bench.x);
+                let [mut found, mut expected] = [(); 2].map(|()| vec![0.0; vectors * rows]);
+                bench.run(&input, |ops| ops.project(&[(out, matrix.into())], x));
+                bench.backend.read_buffer(out, &mut found).unwrap();
+                reference_matmul(format, &bytes, COLUMNS, &input, &mut expected);
+                assert!(found == expected, "{format:?}, {vectors} vectors: {}", relative_error(&found, &expected));
+            }
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct Workspace {
     /// The quantised forms of the buffer that was last written or read that way. Its `values` are null.
     pub quantised: Activations,
     pub mix_partials: Ptr<f32>,
+    /// For `mix_down_wide`.
+    pub mix_shares: Ptr<f32>,
     pub attention: AttentionScratch,
     /// For the network that all rows use, and for the routed experts. A chunk's mixers use the first too.
     pub ffn: [FfnScratch; 2],
@@ -136,6 +138,7 @@ impl Workspace {
         let weights: usize = declared.matrices.iter().map(|matrix| matrix.count * matrix.columns).sum();
 
         let logits = |count: usize| if is_chunk { count } else { count.next_multiple_of(TILE) * ROUTER_SLICES };
+        let mix_pieces = declared.mixers.iter().map(|mixer| mixer.down.columns / 128).max().unwrap_or(0);
         let places = cursor.take(experts + 1);
         let sources = cursor.take(outputs);
         Self {
@@ -143,6 +146,7 @@ impl Workspace {
             pass: PassView { header: header.cast(), rows: header.skip(header_bytes(0)).cast() },
             quantised: Activations::quantised(cursor, rows * widest_buffer, is_chunk),
             mix_partials: cursor.take(if is_chunk { 0 } else { rows * MIX_PARTIALS }),
+            mix_shares: cursor.take(if is_chunk { 0 } else { rows * mix_pieces * MIX_SHARE_FLOATS }),
             attention,
             ffn,
             router_logits: cursor.take(rows * logits(experts)),

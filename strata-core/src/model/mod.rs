@@ -317,6 +317,7 @@ impl Model {
         let vision = self.vision.as_ref();
         let embeddings = &WithImages { text: embeddings, vision, rows: &self.rows, ahead: stage.is_draft().into() };
         let ngrams = self.bound.ngrams.as_ref().filter(|_| stage == Stage::Target).map_or(none, |table| table);
+        let look_ahead = || self.bound.ngrams.iter().for_each(NgramTable::look_ahead);
         let pass = Pass {
             stage,
             rows: &self.rows,
@@ -326,6 +327,7 @@ impl Model {
             embeddings,
             ngrams,
             cancelled,
+            meanwhile: stage.is_draft().then_some(&look_ahead),
         };
         let Bound { target, mtp, .. } = &self.bound;
         let layers = target.layers.len();

@@ -8,7 +8,7 @@ use super::lookup::Table;
 use super::vision::as_text;
 use crate::Result;
 use crate::backend::{Buffer, Embeddings, Linear, MemoryShape, Ngram, Ops};
-use crate::gguf::{ReadAhead, Rows};
+use crate::gguf::ReadAhead;
 
 /// A table that a token reads beside its embedding.
 pub struct NgramTable {
@@ -19,8 +19,8 @@ pub struct NgramTable {
     pub pad: u32,
     indices: Vec<usize>,
     /// Rows to read ahead once the next look-up has its own.
-    later: RefCell<Vec<Rows>>,
-    read_ahead: RefCell<ReadAhead>,
+    later: RefCell<Vec<usize>>,
+    read_ahead: ReadAhead,
 }
 
 struct NgramHash {
@@ -66,7 +66,7 @@ impl NgramTable {
             pad: 0,
             indices: Vec::new(),
             later: RefCell::default(),
-            read_ahead: RefCell::default(),
+            read_ahead: ReadAhead::default(),
         }
     }
 
@@ -94,26 +94,30 @@ impl NgramTable {
         }
     }
 
-    /// Has the disk read the rows of the tokens from `start` on, while the next pass computes.
+    /// Has a thread read the rows of the tokens from `start` on, while the next pass computes.
     pub fn expect_later(&mut self, tokens: &[u32], start: usize) {
-        if self.table.is_cold() {
-            self.indices.clear();
-            self.add_indices(tokens, start);
-            self.later = self.rows().into();
-        }
+        self.indices.clear();
+        self.add_indices(tokens, start);
+        self.indices.retain(|&index| index < self.table.len());
+        self.later.get_mut().clone_from(&self.indices);
     }
 
-    /// Has the disk start on the rows of one token, given with those before it from the last to the first.
+    /// Says that the next look-up may take a token, given with those before it from the last to the first.
     pub fn expect(&mut self, latest_first: impl Iterator<Item = u32>) {
+        self.indices.clear();
+        self.add_token(latest_first);
+        self.indices.retain(|&index| index < self.table.len());
+        // Waiting for the disk would hold up the next draft.
         if self.table.is_cold() {
-            self.indices.clear();
-            self.add_token(latest_first);
-            self.read_ahead.borrow_mut().request(self.rows());
+            self.read_ahead.request(self.indices.iter().map(|&index| self.table.row(index)).collect());
+        } else {
+            self.table.expect(&self.indices);
         }
     }
 
-    fn rows(&self) -> Vec<Rows> {
-        self.indices.iter().filter(|&&index| index < self.table.len()).map(|&index| self.table.row(index)).collect()
+    /// Reads the rows of the tokens that are expected.
+    pub fn look_ahead(&self) {
+        self.table.look_ahead();
     }
 }
 
@@ -123,7 +127,7 @@ impl Embeddings for NgramTable {
     }
 
     fn write(&self, out: &mut [f32]) -> Result<()> {
-        self.table.write(out).map(|()| self.read_ahead.borrow_mut().request(self.later.take()))
+        self.table.write(out).map(|()| self.table.read_in_background(self.later.take()))
     }
 }
 

@@ -78,6 +78,7 @@ impl Rig {
             embeddings: &[],
             ngrams: &[],
             cancelled: None,
+            meanwhile: None,
         };
         self.0.run(&pass, program).unwrap();
         self.0.buffers.rows(out, 0..rows.len()).to_vec()

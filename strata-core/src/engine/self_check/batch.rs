@@ -163,6 +163,7 @@ impl Batch {
                     embeddings: &x,
                     ngrams: &[],
                     cancelled: None,
+                    meanwhile: None,
                 };
                 run_pass(backend.as_mut(), &workload, pass, &mut readings)?;
                 if let Kind::Drafts(accepted) = kind {

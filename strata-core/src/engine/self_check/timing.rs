@@ -152,6 +152,7 @@ fn time(batch: &Batch, context: usize, settings: &Settings) -> Result<[Duration;
             embeddings: &&inputs[..rows.len() * width],
             ngrams: &[],
             cancelled: None,
+            meanwhile: None,
         };
         let start = Instant::now();
         backend.run(&pass, &|ops| steps.iter().try_for_each(|step| step(ops)))?;

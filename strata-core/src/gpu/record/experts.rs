@@ -140,7 +140,10 @@ impl Recorder<'_> {
         let experts = moe.experts.count;
         let router_bytes = router_bytes(moe) + experts.next_multiple_of(4) * size_of::<f32>();
         let tables = (self.rows * moe.router.used).next_multiple_of(2) * VOTE_BYTES + 2 * experts * size_of::<u32>();
-        let routers = ((ROUTING_BYTES - tables) / router_bytes).clamp(1, self.rows.min(PROJECT_THREADS / 32));
+        let warps = PROJECT_THREADS / 32;
+        let is_wide = self.rows > warps;
+        let routers =
+            if is_wide { 0 } else { ((ROUTING_BYTES - tables) / router_bytes).clamp(1, self.rows.min(warps)) };
         let mut bytes = tables + routers * router_bytes;
         let mut args = RouteArgs {
             moe: *moe_args,
@@ -151,6 +154,10 @@ impl Recorder<'_> {
             waits: waits.into(),
             ..RouteArgs::default()
         };
+        if is_wide {
+            let grid = Grid::new([self.rows, 1, 1], 32).sharing(router_bytes);
+            self.kernels.choose_experts.launch(self.stream, grid, &args)?;
+        }
         if let Some(FfnPart { down, activation, .. }) = shared {
             let block = MatmulBlock::full(self.context.gpu.device(), PROJECT_THREADS);
             let down = block.part(down.out, down.weights, 1, self.rows);
@@ -213,10 +220,7 @@ impl Recorder<'_> {
     }
 
     fn combine(&self, args: &MoeArgs) -> Result<()> {
-        self.kernels.combine.launch(
-            self.stream,
-            Grid::new([(args.width as usize).div_ceil(512), self.rows, 1], 128),
-            args,
-        )
+        let grid = Grid::new([(args.width as usize).div_ceil(512), self.rows, 1], 128);
+        self.kernels.combine.launch(self.stream, grid, args)
     }
 }

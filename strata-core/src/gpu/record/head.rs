@@ -29,7 +29,7 @@ impl Recorder<'_> {
             );
         }
         // Small vocabularies get small blocks, which the simulator runs faster.
-        let threads = if logits.slices > 1 { 1024 } else { 128 };
+        let threads = if logits.slices > 1 { 512 } else { 128 };
         let slices = Grid::new([logits.slices as usize, outputs, 1], threads);
         self.kernels.rank_logits.launch(self.stream, slices, &logits)?;
         self.kernels.summarise_logits.launch(self.stream, Grid::new([outputs, 1, 1], threads), &logits)

@@ -4,7 +4,7 @@ use super::Recorder;
 use crate::Result;
 use crate::backend::{Buffer, Mixer};
 use crate::gpu::args::*;
-use crate::gpu::launcher::Grid;
+use crate::gpu::launcher::{Catalogue, Grid};
 use crate::gpu::matmul::{MatmulBlock, MixShares, mix_up_shared_bytes};
 use crate::gpu::pointer::Ptr;
 use crate::quant::arithmetic::GROUP;
@@ -31,6 +31,7 @@ impl Recorder<'_> {
             factors: inject.map_or(Ptr::NULL, |inject| self.output(inject)),
             residual: self.values(residual),
             partials: self.workspace.mix_partials,
+            shares: self.workspace.mix_shares,
             branch,
             norm: weights.fused_norm(&mixer.norm)?,
             down,
@@ -60,17 +61,32 @@ impl Recorder<'_> {
         })
     }
 
-    fn launch_mix(&self, args: &MixArgs, shares: &MixShares) -> Result<()> {
-        let streams = args.streams as usize;
-        let width = args.norm.group as usize;
-        let up_blocks = width / GROUP + 1;
-        let on_tiles = self.kernels.mix_down_tiles.as_ref().zip(self.kernels.mix_up_tiles.as_ref());
-        if let Some((down, up)) = on_tiles.filter(|_| suits_tiles(args, shares)) {
-            let grid = Grid::new([shares.tiles(), streams, 1], width / 4).sharing(width / 128 * MIX_WARP_BYTES);
-            down.launch(self.stream, grid, args)?;
-            return up.launch(self.stream, Grid::new([up_blocks, 1, 1], 128 * MIX_STREAMS), args);
+    /// Launches a mixer on the matrix units, if this GPU has such kernels.
+    fn launch_on_tiles(&self, args: &MixArgs, shares: &MixShares) -> Option<Result<()>> {
+        let Catalogue { mix_down_tiles, mix_up_tiles, mix_down_wide, mix_add_shares, mix_up_wide, .. } = self.kernels;
+        let [rows, streams, width] = [args.rows, args.streams, args.norm.group].map(|size| size as usize);
+        let mut launches = Vec::new();
+        if rows > BATCH {
+            launches.push((mix_down_wide.as_ref()?, Grid::new([width / 128, streams, 1], 32 * (MIX_RANK / TILE + 1))));
+            launches
+                .push((mix_add_shares.as_ref()?, Grid::new([streams, rows, 1], MIX_SHARE_FLOATS.next_multiple_of(32))));
+        } else {
+            let grid = Grid::new([shares.tiles(), streams, 1], width / 4);
+            launches.push((mix_down_tiles.as_ref()?, grid.sharing(width / 128 * MIX_WARP_BYTES)));
         }
+        let up = if rows > BATCH { mix_up_wide } else { mix_up_tiles };
+        launches.push((up.as_ref()?, Grid::new([width / GROUP + 1, 1, 1], 128 * MIX_STREAMS)));
+        Some(launches.into_iter().try_for_each(|(kernel, grid)| kernel.launch(self.stream, grid, args)))
+    }
 
+    fn launch_mix(&self, args: &MixArgs, shares: &MixShares) -> Result<()> {
+        if suits_tiles(args, shares)
+            && let Some(launched) = self.launch_on_tiles(args, shares)
+        {
+            return launched;
+        }
+        let streams = args.streams as usize;
+        let up_blocks = args.norm.group as usize / GROUP + 1;
         let device = self.context.gpu.device();
         let rows = args.rows as usize;
         let (kernel, threads) = self.kernels.mix_down.choose(shares.matrices());

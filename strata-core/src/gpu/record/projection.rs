@@ -6,6 +6,7 @@ use crate::gpu::args::*;
 use crate::gpu::launcher::Grid;
 use crate::gpu::matmul::MatmulBlock;
 use crate::gpu::pointer::Ptr;
+use crate::quant::Format;
 
 /// The most rounds of a block of `project`. By then its start hardly counts, and short blocks share a GPU more evenly.
 const MOST_ROUNDS: usize = 10;
@@ -34,6 +35,7 @@ impl Recorder<'_> {
     pub(super) fn launch_projections(&self, projections: &[Projection], common: ProjectArgs) -> Result<()> {
         let vectors = common.vectors as usize;
         let device = self.context.gpu.device();
+        let projections = self.launch_wide(projections, common)?;
         for projections in projections.chunks(PROJECT_PARTS) {
             let mut projections = projections.to_vec();
             let (kernel, threads) = self.kernels.project.choose(projections.iter().map(|&(_, weights, _)| weights));
@@ -62,18 +64,37 @@ impl Recorder<'_> {
             let cuts = (1..=MOST_ROUNDS).map(|rounds| (rounds, cut(rounds))).filter(|(_, parts)| keeps_batches(parts));
             let (_, parts) = cuts.min_by_key(time).expect("one round is among them");
 
-            let mut args = common;
-            args.parts.iter_mut().for_each(|part| part.end_block = i32::MAX);
-            let mut blocks = 0;
-            for (place, &part) in args.parts.iter_mut().zip(&parts) {
-                blocks += part.blocks();
-                *place = ProjectPart { end_block: blocks as i32, ..part };
-            }
-            let most = |size: &dyn Fn(&ProjectPart) -> usize| parts.iter().map(size).max().unwrap_or(0);
-            let grid = Grid::new([most(&|part| part.batches(vectors)), blocks, 1], block.threads());
-            kernel.launch(self.stream, grid.sharing(most(&ProjectPart::shared_bytes)), &args)?;
+            let shared_bytes = parts.iter().map(ProjectPart::shared_bytes).max().unwrap_or(0);
+            let (args, blocks) = with_parts(common, &parts);
+            kernel.launch(self.stream, Grid::new(blocks, block.threads()).sharing(shared_bytes), &args)?;
         }
         Ok(())
+    }
+
+    /// Launches those projections that `project_wide` is faster for, and returns the others.
+    fn launch_wide(&self, projections: &[Projection], common: ProjectArgs) -> Result<Vec<Projection>> {
+        let vectors = common.vectors as usize;
+        let (suited, others): (Vec<_>, Vec<_>) = projections.iter().partition(|(_, weights, _)| suits_wide(weights));
+        let part = |(out, weights, _): Projection| ProjectPart {
+            out,
+            weights,
+            tiles_per_block: (WIDE_THREADS / 32) as i32,
+            batch: WIDE_BATCH as i32,
+            ..ProjectPart::default()
+        };
+        let parts = Vec::from_iter(suited.into_iter().map(part));
+        // A warp goes along a whole row, so the kernel needs blocks for most of the multiprocessors.
+        let blocks: usize = parts.iter().map(|part| part.blocks() * part.batches(vectors)).sum();
+        let fills_the_gpu = 4 * blocks >= 3 * self.context.gpu.device().multiprocessors as usize;
+        match &self.kernels.project_wide {
+            Some(kernel) if vectors > BATCH && fills_the_gpu && common.slice_spans == 0 => {
+                for (args, blocks) in parts.chunks(PROJECT_PARTS).map(|parts| with_parts(common, parts)) {
+                    kernel.launch(self.stream, Grid::new(blocks, WIDE_THREADS), &args)?;
+                }
+                Ok(others)
+            }
+            _ => Ok(projections.to_vec()),
+        }
     }
 
     /// Each of `heads` runs of the matrix's rows takes its own slice of a row of `x`. These matrices are so small beside
@@ -97,4 +118,22 @@ impl Recorder<'_> {
         let grid = Grid::new([part.batches(self.rows), part.blocks(), 1], block.threads());
         kernel.launch(self.stream, grid.sharing(part.shared_bytes()), &args)
     }
+}
+
+/// Whether `project_wide` takes a matrix.
+fn suits_wide(weights: &Weights) -> bool {
+    matches!(weights.format(), Format::Q4_K | Format::Q5_K | Format::Q6_K | Format::Q8_0)
+        && (weights.columns as usize).is_multiple_of(LARGEST_BLOCK)
+}
+
+/// The arguments of a launch for these parts, and its blocks.
+fn with_parts(mut args: ProjectArgs, parts: &[ProjectPart]) -> (ProjectArgs, [usize; 3]) {
+    args.parts.iter_mut().for_each(|part| part.end_block = i32::MAX);
+    let mut blocks = 0;
+    for (place, &part) in args.parts.iter_mut().zip(parts) {
+        blocks += part.blocks();
+        *place = ProjectPart { end_block: blocks as i32, ..part };
+    }
+    let batches = parts.iter().map(|part| part.batches(args.vectors as usize)).max().unwrap_or(0);
+    (args, [batches, blocks, 1])
 }

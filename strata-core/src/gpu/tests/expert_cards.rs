@@ -116,6 +116,7 @@ fn either_card_computes_its_experts_while_the_other_is_held_up() {
                 embeddings: &&input[..],
                 ngrams: &[],
                 cancelled: None,
+                meanwhile: None,
             };
             backend.run(&pass, &|ops| ops.embed(x).and_then(|()| ops.moe(y, x, &moe))).unwrap();
         };

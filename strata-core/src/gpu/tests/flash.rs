@@ -45,6 +45,7 @@ fn attend(mut setup: Setup, shape: AttentionShape, ends: &[usize], is_chunk: boo
             embeddings: &embeddings,
             ngrams: &[],
             cancelled: None,
+            meanwhile: None,
         };
         backend.run(&pass, &program).unwrap();
         outputs.resize(end * out.width, 0.0);

@@ -20,6 +20,7 @@ fn summaries(settings: &Settings, head: &Rows, input: &[f32]) -> Vec<(Vec<Candid
         embeddings: &input,
         ngrams: &[],
         cancelled: None,
+        meanwhile: None,
     };
     backend.run(&pass, &|ops| ops.embed(x).and_then(|()| ops.head(x, &Head { scale: 0.5, ..matrix.into() }))).unwrap();
     let summary = |Summary { best, log_sum_exp }| (best.to_vec(), (best[0].logit - log_sum_exp).exp());

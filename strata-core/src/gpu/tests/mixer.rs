@@ -3,6 +3,9 @@
 use super::*;
 use crate::quant::arithmetic::sigmoid;
 
+/// Enough for the kernels of a wide window, with a last group of rows that is not whole.
+const ROWS: usize = 27;
+
 /// A matrix, and its weights.
 fn matrix(format: Format, rows: usize, columns: usize, seed: u64) -> (Rows, Vec<f32>) {
     let bytes = random_blocks(format, rows * columns, seed);
@@ -47,7 +50,7 @@ fn a_mixer_keeps_sixteen_bits_and_a_row_ignores_its_neighbours() {
             })
         };
 
-        let input = Vec::from_iter(random_values(6 * wide, 9).iter().map(|value| value * 1e6));
+        let input = Vec::from_iter(random_values(ROWS * wide, 9).iter().map(|value| value * 1e6));
         let mut expected = [Vec::new(), Vec::new()];
         for row in input.chunks(wide) {
             let scales = Vec::from_iter(row.chunks(width).map(|x| (width as f32 / multiply(x, x)[0]).sqrt()));
@@ -59,13 +62,13 @@ fn a_mixer_keeps_sixteen_bits_and_a_row_ignores_its_neighbours() {
             expected[1].extend(mean(&inject.1).map(|logit| 2.0 * sigmoid(logit)));
         }
         let found = mix(&input);
-        let alone = mix(&input[5 * wide..]);
+        let fewer = [1, 6, 13].map(|rows| mix(&input[(ROWS - rows) * wide..]));
         // Without the matrix units, quantised weights meet 8-bit activations.
         let has_tiles = open(settings, &Log::default()).context.kernels.mix_up_tiles.is_some();
-        for ((found, expected), alone) in found.iter().zip(&expected).zip(&alone) {
+        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
             let error = relative_error(found, expected);
             assert!(error < if has_tiles || formats == [BF16; 3] { 1e-4 } else { 2e-2 }, "{formats:?}: {error}");
-            assert!(found.ends_with(alone), "{formats:?}");
+            assert!(fewer.iter().all(|fewer| found.ends_with(&fewer[index])), "{formats:?}");
         }
     }
 }

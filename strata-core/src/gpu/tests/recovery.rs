@@ -21,6 +21,7 @@ fn with_pass<T>(x: &[f32], run: impl FnOnce(&Pass) -> T) -> T {
         embeddings: &x,
         ngrams: &[],
         cancelled: None,
+        meanwhile: None,
     })
 }
 

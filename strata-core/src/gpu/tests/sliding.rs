@@ -38,6 +38,7 @@ impl OneHead {
             embeddings: &x,
             ngrams: &[],
             cancelled: None,
+            meanwhile: None,
         };
         let Self { backend, inputs, out, layer } = self;
         let program = |ops: &mut dyn Ops| {

@@ -1,9 +1,13 @@
 //! Embedding tables. They stay in the file, as a token needs a few rows of gigabytes.
 
-use std::cell::Cell;
-use std::thread;
-use std::time::{Duration, Instant};
+mod ahead;
+mod reader;
 
+use std::cell::{Cell, RefCell};
+use std::thread;
+
+use self::ahead::{Background, RowsAhead};
+use self::reader::Reader;
 use crate::backend::Embeddings;
 use crate::error::ensure;
 use crate::gguf::Rows;
@@ -11,11 +15,8 @@ use crate::{Result, os, quant};
 
 /// With fewer values than this for each, threads cost more than they save.
 const VALUES_PER_THREAD: usize = 1 << 17;
-
-/// A read that takes this long has gone to the disk.
-const DISK: Duration = Duration::from_micros(20);
-/// The rows that one thread has the disk read at once.
-const IN_FLIGHT: usize = 1024;
+/// A read from the file cache takes as long as decoding about this many values.
+const VALUES_PER_READ: usize = 512;
 /// Rows that were read ahead look cached, so a table counts as cold for this many look-ups after a slow read.
 const COLD_LOOK_UPS: u32 = 64;
 
@@ -25,11 +26,24 @@ pub struct Table {
     /// The look-ups for which it still counts as cold. Hints for a table that is all in the file cache only cost time.
     cold_for: Cell<u32>,
     selected: Vec<usize>,
+    /// For the next look-up: the rows that are yet to be read ahead, and those that have been.
+    expected: RefCell<Vec<usize>>,
+    ahead: RefCell<RowsAhead>,
+    /// For a later one, before which others may come.
+    background: RefCell<Option<Background>>,
 }
 
 impl Table {
     pub fn new(rows: Rows, scale: f32) -> Self {
-        Self { rows, scale, cold_for: Cell::new(COLD_LOOK_UPS), selected: Vec::new() }
+        Self {
+            rows,
+            scale,
+            cold_for: Cell::new(COLD_LOOK_UPS),
+            selected: Vec::new(),
+            expected: RefCell::default(),
+            ahead: RefCell::default(),
+            background: RefCell::default(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -46,6 +60,25 @@ impl Table {
 
     pub fn row(&self, index: usize) -> Rows {
         self.rows.slice(index..index + 1)
+    }
+
+    /// Names rows of the table for [`Table::look_ahead`].
+    pub fn expect(&mut self, indices: &[usize]) {
+        self.expected.get_mut().extend(indices);
+    }
+
+    /// Reads the expected rows, so that the next look-up need not.
+    pub fn look_ahead(&self) {
+        let mut expected = self.expected.borrow_mut();
+        self.ahead.borrow_mut().read(&self.rows, &expected, || true);
+        expected.clear();
+    }
+
+    /// Has a thread read rows of the table, for the look-up that starts with the first of them.
+    pub fn read_in_background(&self, indices: Vec<usize>) {
+        if !indices.is_empty() {
+            self.background.replace(Background::start(&self.rows, indices));
+        }
     }
 
     /// Chooses the rows that the next look-up gives.
@@ -66,22 +99,29 @@ impl Embeddings for Table {
     }
 
     fn write(&self, out: &mut [f32]) -> Result<()> {
-        let was_slow = share_out(&self.rows, self.scale, &self.selected, out)?;
-        self.cold_for.set(if was_slow { COLD_LOOK_UPS } else { self.cold_for.get().saturating_sub(1) });
+        let is_for_this = |background: &mut Background| self.selected.first() == Some(&background.first_index);
+        let from_background = self.background.borrow_mut().take_if(is_for_this).map(|mut thread| thread.stop());
+        let mut ahead = self.ahead.borrow_mut();
+        let written =
+            share_out(&self.rows, self.scale, &self.selected, from_background.as_ref().unwrap_or(&ahead), out);
+        ahead.clear();
+        self.expected.borrow_mut().clear();
+        self.cold_for.set(if written? { COLD_LOOK_UPS } else { self.cold_for.get().saturating_sub(1) });
         Ok(())
     }
 }
 
 /// [`read`] on as many threads as pay.
-fn share_out(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Result<bool> {
-    let useful_threads = out.len() / VALUES_PER_THREAD;
+fn share_out(rows: &Rows, scale: f32, indices: &[usize], ahead: &RowsAhead, out: &mut [f32]) -> Result<bool> {
+    let reads = indices.len().saturating_sub(ahead.len());
+    let useful_threads = (out.len() + reads * VALUES_PER_READ) / VALUES_PER_THREAD;
     if useful_threads < 2 {
-        return read(rows, scale, indices, out);
+        return read(rows, scale, indices, ahead, out);
     }
     let share = indices.len().div_ceil(useful_threads.min(os::allowed_threads()));
     thread::scope(|scope| {
         let parts = indices.chunks(share).zip(out.chunks_mut(share * rows.columns));
-        let read = |indices, out| read(&rows.for_own_thread(), scale, indices, out);
+        let read = |indices, out| read(&rows.for_own_thread(), scale, indices, ahead, out);
         let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(move || read(indices, out))).collect();
         readers.into_iter().try_fold(false, |any, reader| {
             Ok(any | reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
@@ -89,26 +129,21 @@ fn share_out(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Res
     })
 }
 
-/// Tells whether any row came from the disk. After the first that does, the disk gets the next ones all at once.
-fn read(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Result<bool> {
-    thread_local!(static BYTES: std::cell::RefCell<Vec<u8>> = const { std::cell::RefCell::new(Vec::new()) });
-    BYTES.with_borrow_mut(|bytes| {
-        bytes.resize(rows.row_bytes(), 0);
-        let mut hinted = 0;
-        let mut was_slow = false;
+/// Tells whether rows came from the disk.
+fn read(rows: &Rows, scale: f32, indices: &[usize], ahead: &RowsAhead, out: &mut [f32]) -> Result<bool> {
+    thread_local!(static BYTES: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+    BYTES.with_borrow_mut(|buffer| {
+        buffer.resize(rows.row_bytes(), 0);
+        let mut reader = Reader::new(rows, indices);
         for (turn, row) in out.chunks_exact_mut(rows.columns).enumerate() {
-            let start = Instant::now();
-            rows.read(indices[turn], bytes)?;
-            if start.elapsed() >= DISK {
-                let end = indices.len().min(turn + IN_FLIGHT);
-                let next = &indices[hinted.max(turn + 1)..end];
-                next.iter().for_each(|&index| rows.slice(index..index + 1).will_read());
-                (hinted, was_slow) = (end, true);
-            }
+            let bytes = match ahead.get(rows, indices[turn]) {
+                Some(bytes) => bytes,
+                None => reader.read(turn, buffer).map(|()| &buffer[..])?,
+            };
             quant::decode(rows.format, bytes, row);
             row.iter_mut().for_each(|value| *value *= scale);
         }
-        Ok(was_slow)
+        Ok(reader.has_met_the_disk())
     })
 }
 
@@ -118,9 +153,11 @@ fn read(rows: &Rows, scale: f32, indices: &[usize], out: &mut [f32]) -> Result<b
 mod tests {
     use std::io::Write;
     use std::sync::Arc;
+    use std::time::{Duration, Instant};
 
     use rustix::fs::{Advice, fadvise};
 
+    use super::reader::IN_FLIGHT;
     use super::*;
     use crate::gguf::{ReadAhead, Shard};
     use crate::quant::{Format, random_blocks};
@@ -165,6 +202,36 @@ mod tests {
                 assert!(found == expected, "{count} rows");
             }
         }
+    }
+
+    #[test]
+    fn rows_that_were_read_ahead_serve_one_look_up_without_the_file() {
+        let mut table = cold_table(10_000).0;
+        let look_up = |table: &mut Table, indices: &[usize]| {
+            let mut found = vec![0.0; indices.len() * table.width()];
+            table.select(indices.iter().copied()).and_then(|()| table.write(&mut found)).map(|()| found)
+        };
+        let (window, chunk) = ([7, 9000, 7, 3], Vec::from_iter(100..5000));
+        let expected = [&window[..], &chunk].map(|indices| look_up(&mut table, indices).unwrap());
+        table.expect(&[9000]);
+        table.look_ahead();
+        table.read_in_background(chunk.clone());
+        assert!(look_up(&mut table, &window).unwrap() == expected[0], "only one row was read ahead");
+        assert!(look_up(&mut table, &chunk).unwrap() == expected[1], "the thread may have been stopped");
+
+        table.read_in_background(chunk.clone());
+        for indices in [[3, 500], [9000, 7]] {
+            table.expect(&indices);
+            table.look_ahead();
+        }
+        while !table.background.get_mut().as_ref().unwrap().has_ended() {
+            thread::yield_now();
+        }
+        table.rows.shard.file.set_len(0).unwrap();
+        assert!([&window[..], &chunk].map(|indices| look_up(&mut table, indices).unwrap()) == expected);
+        table.expect(&[7]);
+        table.look_ahead();
+        assert!(look_up(&mut table, &[7]).is_err() && look_up(&mut table, &chunk).is_err());
     }
 
     #[test]
