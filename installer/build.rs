@@ -1,6 +1,8 @@
 //! Packs the project's source into the installer, so that it can build the engine and the kernels anywhere.
+//!
+//! It also gives the installer, which calls the library that it has built, the numbers of the C header.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
@@ -19,8 +21,13 @@ fn main() -> io::Result<()> {
         println!("cargo::rustc-link-arg-bins=/manifestinput:{}", manifest.display());
     }
 
-    let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("source.tar");
-    let mut archive = tar::Builder::new(File::create(output)?);
+    let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let header = fs::read_to_string("../include/strata.h")?;
+    let variants = header.lines().filter_map(|line| line.strip_prefix("    STRATA_")?.strip_suffix(',')?.split_once(" = "));
+    let constants = variants.map(|(name, number)| format!("pub const {name}: std::ffi::c_int = {number};\n"));
+    fs::write(output.join("header.rs"), String::from_iter(constants))?;
+
+    let mut archive = tar::Builder::new(File::create(output.join("source.tar"))?);
     archive.mode(tar::HeaderMode::Deterministic);
     let in_crates = CRATES.iter().flat_map(|name| CRATE_PARTS.map(|part| Path::new(name).join(part)));
     for part in in_crates.chain(OTHER_PARTS.map(PathBuf::from)).filter(|part| Path::new("..").join(part).exists()) {

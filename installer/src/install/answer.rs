@@ -3,7 +3,6 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
-use std::ops::RangeInclusive;
 use std::path::Path;
 use std::ptr::null_mut;
 
@@ -11,18 +10,18 @@ use anyhow::{Context, Result, anyhow};
 use libloading::Library;
 use serde_json::json;
 
+use self::header::*;
 use crate::build::library::shared_library;
 use crate::error::refusal;
 use crate::progress::{Audience, Progress};
 use crate::{files, os};
 
-// These are numbers of strata.h, which never change.
-const USER_ERRORS: RangeInclusive<c_int> = 2..=5;
-const LOG_INFO: c_int = 1;
-const LOG_WARNING: c_int = 2;
-const EVENT_REASONING: c_int = 2;
-const EVENT_TEXT: c_int = 3;
-const EVENT_DONE: c_int = 6;
+#[allow(dead_code, reason = "it has every enum of strata.h")]
+mod header {
+    include!(concat!(env!("OUT_DIR"), "/header.rs"));
+}
+
+const USER_ERRORS: [c_int; 4] = [INVALID_ARGUMENT, BAD_CONFIG, BAD_FILE, CONTEXT_FULL];
 
 type Handle = *mut c_void;
 type Text = *const c_char;
@@ -43,7 +42,7 @@ macro_rules! attempt {
     ($library:ident.$name:ident($($argument:expr => $type:ty),*)) => {{
         let mut error = null_mut();
         let status = call!($library.$name($($argument => $type,)* &mut error => &mut Handle) -> c_int);
-        if status != 0 {
+        if status != OK {
             let message = text(call!($library.strata_error_message(error => Handle) -> Text));
             call!($library.strata_error_free(error => Handle) -> ());
             return Err(if USER_ERRORS.contains(&status) { refusal!("{message}") } else { anyhow!("{message}") });
