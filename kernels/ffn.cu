@@ -97,7 +97,8 @@ template <int Format> DEVICE void hidden_layer(const FfnArgs& args) {
         Sums gated, lifted;
         if constexpr (Format != ANY_FORMAT) {
 #if PTX_ARCH >= 800
-            if constexpr (Format == Q2_0) gated = q2_0_fragments::multiply(gate.columns, vectors, tile_at(warp_id()), fill);
+            if constexpr (Format == Q2_0)
+                gated = q2_0_fragments::multiply(gate.columns, vectors, tile_at(warp_id()), fill);
             else
 #endif
                 gated = multiply_whole_rows<Format, true>(gate, 4, vectors, tile_at, fill);

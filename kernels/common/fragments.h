@@ -61,6 +61,38 @@ template <> struct Packed<Q8_0> {
     }
 };
 
+// Only wide_projection.h takes this one. A word has sixteen columns, so the four lanes of a row load the same words.
+template <> struct Packed<Q2_0> {
+    static constexpr int BYTES = 4 * 18 * TILE;
+    Pair words[16];
+    u32 scales[2];
+
+    DEVICE void load(const u8* block, u32 g, u32 t) {
+#pragma unroll
+        for (int i = 0; i < 16; i++) words[i].load(block + 8 * g + (i / 4 * 18 + 2) * TILE, i % 4);
+#pragma unroll
+        for (int j = 0; j < 2; j++)
+            scales[j] = load_streaming((const u32*)(block + (t / 2 * BYTES / 2 + 4 * g) + j * 18 * TILE));
+    }
+
+    // The codes are those of `centred_q2_0`.
+    struct Factors {
+        u32 words[2];
+
+        DEVICE float term(int group, int row, int sum, int, float) const {
+            return scale_biased(sum, half_to_float(words[group / 2] >> 16 * row) * (-1.0f / 64));
+        }
+    };
+
+    DEVICE Factors decode(Codes& codes, u32) const {
+        u32 shift = 6 - lane_id() % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            codes[i / 4].w[i % 4] = flip_and_mask(words[i / 2].rows[i % 2] << shift, 0x40 * ONES, 0xc0 * ONES);
+        return {{scales[0], scales[1]}};
+    }
+};
+
 template <bool HasFifthBit> struct WithMinima {
     static constexpr int BYTES = (HasFifthBit ? 176 : 144) * TILE;
     Pair header[4], fifth[2], nibbles[8];

@@ -184,7 +184,8 @@ template <Format F, int Sets> DEVICE void go_up(const MixArgs& args, UpScratch<S
             if (first == 0) groups[i].widen<F>();
 #pragma unroll
             for (int set = 0; set < Sets; set++)
-                if (i < count) groups[i].multiply<F>(own[set], lane_operand(shared.staged[set]) + 16 * (first_group + i));
+                if (i < count)
+                    groups[i].multiply<F>(own[set], lane_operand(shared.staged[set]) + 16 * (first_group + i));
         }
 #pragma unroll
         for (int set = 0; set < Sets; set++)

@@ -11,6 +11,8 @@ using mix_tiles::Group;
 // The block stages SETS sets of rows at once, and each of its first warps two rows.
 enum { ROWS = mix_tiles::ROWS, SETS = 8, STAGING_WARPS = SETS * ROWS / 2 };
 
+static_assert(MIX_SHARE_FLOATS == 32 + MIX_RANK + TILE);
+
 // Four spare quads stagger the banks.
 typedef Words4 Staged[SETS][ROWS][32 + 4];
 
@@ -48,8 +50,8 @@ KERNEL(mix_down_wide, 32 * (MIX_RANK / TILE + 1), 1, MixArgs) {
     // The warps may differ in format, but they must meet at the same barriers.
     Group groups[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        if (has_tile) is_bf16 ? groups[i].load<BF16>(tile, column / 32 + i) : groups[i].load<Q8_0>(tile, column / 32 + i);
+    for (u32 i = 0, number = column / 32; i < 4; i++, number++)
+        if (has_tile) is_bf16 ? groups[i].load<BF16>(tile, number) : groups[i].load<Q8_0>(tile, number);
     Floats4 norm = load_four(args.norm.weight + column + 4 * lane_id());
     await_inputs();
 

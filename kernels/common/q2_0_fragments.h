@@ -1,9 +1,9 @@
 // The gate and up matrices of Q2_0 experts on NVIDIA's integer matrix units, where four vectors cost no more than one.
 // It gives the bits of matmul.h. The short rows of a down matrix gain nothing from it.
 //
-// Lane (g, t) loads word t of a block for rows 2g and 2g + 1, so its sixteen columns are in the block's group t / 2. The
-// eight columns of an instruction are the two groups of four vectors, each with zeros for the other group's lanes. So
-// the lane ends up with both groups' sums for vector t, and adds them up in order.
+// Lane (g, t) loads word t of a block for rows 2g and 2g + 1, so its sixteen columns are in the block's group t / 2.
+// The eight columns of an instruction are the two groups of four vectors, each with zeros for the other group's lanes.
+// So the lane ends up with both groups' sums for vector t, and adds them up in order.
 #pragma once
 #include "matmul.h"
 
@@ -28,8 +28,10 @@ struct Block {
         };
         int dots[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
 #pragma unroll
-        for (int s = 0; s < 4; s += 2)
-            ptx::mma_m16n8k32_s8(dots, {{codes(0, s), codes(1, s), codes(0, s + 1), codes(1, s + 1)}}, x.w[s], x.w[s + 1]);
+        for (int s = 0; s < 4; s += 2) {
+            Words4 weights = {{codes(0, s), codes(1, s), codes(0, s + 1), codes(1, s + 1)}};
+            ptx::mma_m16n8k32_s8(dots, weights, x.w[s], x.w[s + 1]);
+        }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             float scale = half_to_float(scales >> i / 2 * 16) * (-1.0f / 64);
@@ -53,7 +55,8 @@ struct Run {
         for (int first = 0; first < 4; first += 2, codes += step) {
             float sums[2] = {};
 #pragma unroll
-            for (int b = 0; b < 2; b++) blocks[first + b].add_to(sums, *(const Words4*)(codes + 64 * b), pairs[first + b]);
+            for (int b = 0; b < 2; b++)
+                blocks[first + b].add_to(sums, *(const Words4*)(codes + 64 * b), pairs[first + b]);
             totals[0] += sums[0], totals[1] += sums[1];
         }
     }
@@ -87,9 +90,8 @@ template <class Fill> DEVICE Sums multiply(int columns, int vectors, const u8* t
                 if (run < count) runs[i].add_to(totals, codes, has_codes ? 128 : 0, pairs + 4 * run);
                 if (run + 2 < count) runs[i].load(tile + (run + 2) * RUN_BYTES);
             }
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            if (first_vector + t < vectors) stage.end()[(warp_id() * vectors + first_vector + t) * TILE + 2 * g + i] = totals[i];
+        float* own = stage.end() + (warp_id() * vectors + vector(t)) * TILE + 2 * g;
+        if (first_vector + t < vectors) own[0] = totals[0], own[1] = totals[1];
     }
     block_sync();
     return {stage.end(), 1, vectors};

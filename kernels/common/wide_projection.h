@@ -17,7 +17,9 @@ struct Step {
 // Starts copying a step of 8 * Sets vectors. Those past the last repeat it.
 template <int Sets> DEVICE void copy_step(Step& to, const ProjectArgs& args, int first_vector, int columns, int step) {
     static_assert(WIDE_THREADS == 128 && WIDE_BATCH == 32);
-    auto start = [&](u32 vector) { return lesser<u32>(first_vector + vector, args.vectors - 1) * columns + 256 * step; };
+    auto start = [&](u32 vector) {
+        return lesser<u32>(first_vector + vector, args.vectors - 1) * columns + 256 * step;
+    };
     u32 thread = thread_id();
 #pragma unroll
     for (u32 vector = thread / 16, set = 0; set < Sets; vector += 8, set++)
@@ -26,7 +28,7 @@ template <int Sets> DEVICE void copy_step(Step& to, const ProjectArgs& args, int
         copy_async(&to.scales[vector][thread % 4], (const Floats4*)(args.x.scales + start(vector) / 32) + thread % 4);
 }
 
-// Adds the step's span number `half` to the lane's totals: of rows 2g and 2g + 1, for vectors 2t and 2t + 1 of each set.
+// Adds one of the step's spans to the lane's totals: those of rows 2g and 2g + 1, for vectors 2t and 2t + 1 of each set.
 template <Format F, int Sets>
 DEVICE void add_span(float (&totals)[Sets][4], const Codes& codes, typename fragments::Packed<F>::Factors factors,
                      const Step& x, int half) {
@@ -40,7 +42,8 @@ DEVICE void add_span(float (&totals)[Sets][4], const Codes& codes, typename frag
 #pragma unroll
         for (int set = 0; set < Sets; set++) {
             Words4 both = ptx::ldmatrix_x4(&x.codes[8 * set + lane_id() % 8][8 * half + 4 * pair + lane_id() / 8]);
-            Floats4 scales[2] = {x.scales[8 * set + 2 * t][2 * half + pair], x.scales[8 * set + 2 * t + 1][2 * half + pair]};
+            auto scales_of = [&](int vector) { return x.scales[8 * set + 2 * t + vector][2 * half + pair]; };
+            Floats4 scales[2] = {scales_of(0), scales_of(1)};
 #pragma unroll
             for (int group = 2 * pair; group < 2 * pair + 2; group++) {
                 fragments::Dots<F> dots;
@@ -80,13 +83,15 @@ DEVICE void multiply(const ProjectArgs& args, const ProjectPart& part, int block
 #pragma unroll
     for (int i = 0; i < 4 * Sets; i++) {
         int row = TILE * tile + 2 * g + i / 2 % 2, vector = first_vector + i / 4 * 8 + 2 * t + i % 2;
-        if (row < weights.rows && vector < args.vectors)
-            part.out[vector * weights.rows + row] = args.scale * with_bias(totals[i / 4][i % 4], weights, weights.data, row);
+        if (row >= weights.rows || vector >= args.vectors) continue;
+        float total = totals[i / 4][i % 4];
+        part.out[vector * weights.rows + row] = args.scale * with_bias(total, weights, weights.data, row);
     }
 }
 
 template <int Sets> DEVICE void multiply(const ProjectArgs& args, const PartBlock& own, Step (&steps)[2]) {
     switch (own.part.weights.format) {
+    case Q2_0: return multiply<Q2_0, Sets>(args, own.part, own.block, steps);
     case Q4_K: return multiply<Q4_K, Sets>(args, own.part, own.block, steps);
     case Q5_K: return multiply<Q5_K, Sets>(args, own.part, own.block, steps);
     case Q6_K: return multiply<Q6_K, Sets>(args, own.part, own.block, steps);

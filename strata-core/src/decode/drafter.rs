@@ -93,8 +93,8 @@ impl Drafter {
 
     /// Computes the draft layer's KV of the rows just kept. The last of each sequence gives its first draft.
     fn catch_up<W: Writer>(&mut self, model: &mut Model, sequences: &mut [Sequence<W>]) -> Result<()> {
-        // A pass with outputs runs the whole layer and the head for each row. So where many rows give no draft, as those
-        // of a prompt or of many answers, they first take a pass that only stores their KV.
+        // A pass with outputs runs the whole layer and the head for each row. So where many rows give no draft, as
+        // those of a prompt or of many answers, they first take a pass that only stores their KV.
         let kept: usize = sequences.iter().map(|sequence| sequence.kept.len()).sum();
         let is_split = kept >= sequences.len() + MANY_ROWS;
         self.rows.clear();

@@ -4,7 +4,7 @@ use super::Recorder;
 use crate::Result;
 use crate::backend::{Buffer, Mixer};
 use crate::gpu::args::*;
-use crate::gpu::launcher::{Catalogue, Grid};
+use crate::gpu::launcher::{Grid, Kernel};
 use crate::gpu::matmul::{MatmulBlock, MixShares, mix_up_shared_bytes};
 use crate::gpu::pointer::Ptr;
 use crate::quant::arithmetic::GROUP;
@@ -61,29 +61,25 @@ impl Recorder<'_> {
         })
     }
 
-    /// Launches a mixer on the matrix units, if this GPU has such kernels.
-    fn launch_on_tiles(&self, args: &MixArgs, shares: &MixShares) -> Option<Result<()>> {
-        let Catalogue { mix_down_tiles, mix_up_tiles, mix_down_wide, mix_add_shares, mix_up_wide, .. } = self.kernels;
+    /// The launches of a mixer on the matrix units, if this GPU has such kernels and they take it.
+    fn on_tiles(&self, args: &MixArgs, shares: &MixShares) -> Option<Vec<(&Kernel<MixArgs>, Grid)>> {
+        let kernels = Some(self.kernels).filter(|_| suits_tiles(args, shares))?;
         let [rows, streams, width] = [args.rows, args.streams, args.norm.group].map(|size| size as usize);
-        let mut launches = Vec::new();
-        if rows > BATCH {
-            launches.push((mix_down_wide.as_ref()?, Grid::new([width / 128, streams, 1], 32 * (MIX_RANK / TILE + 1))));
-            launches
-                .push((mix_add_shares.as_ref()?, Grid::new([streams, rows, 1], MIX_SHARE_FLOATS.next_multiple_of(32))));
-        } else {
-            let grid = Grid::new([shares.tiles(), streams, 1], width / 4);
-            launches.push((mix_down_tiles.as_ref()?, grid.sharing(width / 128 * MIX_WARP_BYTES)));
+        let up = Grid::new([width / GROUP + 1, 1, 1], 128 * MIX_STREAMS);
+        if rows <= BATCH {
+            let down = Grid::new([shares.tiles(), streams, 1], width / 4).sharing(width / 128 * MIX_WARP_BYTES);
+            return Some(vec![(kernels.mix_down_tiles.as_ref()?, down), (kernels.mix_up_tiles.as_ref()?, up)]);
         }
-        let up = if rows > BATCH { mix_up_wide } else { mix_up_tiles };
-        launches.push((up.as_ref()?, Grid::new([width / GROUP + 1, 1, 1], 128 * MIX_STREAMS)));
-        Some(launches.into_iter().try_for_each(|(kernel, grid)| kernel.launch(self.stream, grid, args)))
+        Some(vec![
+            (kernels.mix_down_wide.as_ref()?, Grid::new([width / 128, streams, 1], 32 * (MIX_RANK / TILE + 1))),
+            (kernels.mix_add_shares.as_ref()?, Grid::new([streams, rows, 1], MIX_SHARE_FLOATS.next_multiple_of(32))),
+            (kernels.mix_up_wide.as_ref()?, up),
+        ])
     }
 
     fn launch_mix(&self, args: &MixArgs, shares: &MixShares) -> Result<()> {
-        if suits_tiles(args, shares)
-            && let Some(launched) = self.launch_on_tiles(args, shares)
-        {
-            return launched;
+        if let Some(launches) = self.on_tiles(args, shares) {
+            return launches.into_iter().try_for_each(|(kernel, grid)| kernel.launch(self.stream, grid, args));
         }
         let streams = args.streams as usize;
         let up_blocks = args.norm.group as usize / GROUP + 1;

@@ -122,7 +122,7 @@ impl Recorder<'_> {
 
 /// Whether `project_wide` takes a matrix.
 fn suits_wide(weights: &Weights) -> bool {
-    matches!(weights.format(), Format::Q4_K | Format::Q5_K | Format::Q6_K | Format::Q8_0)
+    matches!(weights.format(), Format::Q2_0 | Format::Q4_K | Format::Q5_K | Format::Q6_K | Format::Q8_0)
         && (weights.columns as usize).is_multiple_of(LARGEST_BLOCK)
 }
 

@@ -11,7 +11,7 @@ const NEARBY_READS: usize = 64;
 /// The rows that one thread has the disk read at once.
 pub const IN_FLIGHT: usize = 1024;
 
-/// Goes through a list of rows in order. Once some have come from the disk, it gives the disk the next ones all at once.
+/// Goes through a list of rows in order. Once some have come from the disk, it asks for the next ones all at once.
 pub struct Reader<'a> {
     rows: &'a Rows,
     indices: &'a [usize],
