@@ -161,7 +161,8 @@ pub trait Backend: Send {
     /// What the load took.
     fn footprint(&self) -> Footprint;
 
-    /// The most rows in a pass of one conversation; at least [`MAX_WINDOW`]. Longer ones may round differently.
+    /// The most rows in a pass of one conversation; at least [`MAX_WINDOW`]. It may fall whenever a slot takes
+    /// memory, but not below the rows of a paused chunk.
     fn max_rows(&self) -> usize;
 
     /// Computes one pass. When it returns, the logits of `pass.outputs` can be read.

@@ -203,7 +203,7 @@ impl Backend for GpuBackend {
     }
 
     fn max_rows(&self) -> usize {
-        self.loaded().max_rows
+        self.loaded().max_rows()
     }
 
     fn run(&mut self, pass: &Pass, program: Program) -> Result<()> {

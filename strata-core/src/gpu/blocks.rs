@@ -44,6 +44,18 @@ pub struct PoolPlan {
     pub region_bytes: usize,
 }
 
+impl PoolPlan {
+    /// How many of so many blocks the expert cache lends.
+    pub fn lent_of(&self, blocks: usize) -> usize {
+        blocks.saturating_sub(self.own_blocks).min(self.lent_blocks)
+    }
+
+    /// The most lent blocks that leave the region's last `bytes` to a workspace.
+    pub fn lendable_beside(&self, bytes: usize) -> usize {
+        self.region_bytes.saturating_sub(self.lent_from + bytes) / self.shape.bytes()
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Owner {
     State(usize),

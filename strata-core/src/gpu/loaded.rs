@@ -17,7 +17,7 @@ use super::header::Headers;
 use super::inputs::InputBuffers;
 use super::micro_batch::{MICRO_BATCH_ROWS, Part, Splitter};
 use super::offload::{ExpertOffload, RetainedState, RunningWindow};
-use super::plan::{Layout, Plan, PrefillWorkspace};
+use super::plan::{ChunkSizes, Layout, Plan, PrefillWorkspace};
 use super::pointer::{Cursor, Ptr};
 use super::record::{PassContext, Recorded, Recorder};
 use super::summaries::Summaries;
@@ -45,7 +45,7 @@ pub struct Loaded {
     pub slots: Slots,
     pub offload: ExpertOffload,
     pub footprint: Footprint,
-    pub max_rows: usize,
+    chunk_sizes: ChunkSizes,
     prefill: Option<PrefillWorkspace>,
     /// The most that the expert cache can lend to a workspace.
     workspace_bytes: usize,
@@ -72,8 +72,9 @@ impl Loaded {
         progress: Progress,
     ) -> Result<Self> {
         let Context { gpu, stream, declared, .. } = context;
-        let Plan { fixed_bytes, region_bytes, workspace_bytes, slots, pool: pool_plan, max_rows, footprint } =
+        let Plan { fixed_bytes, region_bytes, workspace_bytes, slots, pool: pool_plan, chunk_sizes, footprint } =
             Plan::new(context, vocabulary, retained.profile.as_ref())?.with_expert_cards(context)?;
+        let max_rows = chunk_sizes.rows(0);
         let fixed = DeviceMemory::new(gpu, fixed_bytes)?;
         let mut layout = Layout::new(&mut Cursor::at(fixed.address()), context, vocabulary);
         let input_buffers = InputBuffers::new(context, max_rows)?;
@@ -111,7 +112,7 @@ impl Loaded {
             layout,
             slots: conversations,
             offload,
-            max_rows,
+            chunk_sizes,
             prefill: None,
             workspace_bytes,
             matrices,
@@ -298,6 +299,16 @@ impl Loaded {
         self.offload.end_pass(context, cpu.pool(), pass, layers)
     }
 
+    /// The rows of the largest chunk that has a workspace or could have one now.
+    pub fn max_rows(&self) -> usize {
+        self.chunk_sizes.rows(self.slots.lent_soon()).max(self.prefill.as_ref().map_or(0, |prefill| prefill.rows))
+    }
+
+    fn drop_workspace(&mut self, context: &Context) -> Result<()> {
+        (self.prefill, self.in_prefill) = (None, [false; 2]);
+        self.offload.borrow_workspace(context, 0).map(drop)
+    }
+
     /// A chunk borrows memory, and keeps it for the draft passes that read its results.
     fn settle_workspace(&mut self, context: &Context, pass: &Pass) -> Result<()> {
         let rows = pass.rows.len();
@@ -307,17 +318,14 @@ impl Loaded {
                 Internal,
                 "a draft pass outgrew its target pass"
             );
-            let rows = (rows + WINDOW).min(self.max_rows);
+            let rows = (rows + WINDOW).min(self.max_rows()).max(rows);
             let streams = !self.offload.holds_all();
-            let start = self.offload.borrow_workspace(context, PrefillWorkspace::bytes(context, rows, streams))?;
+            let bytes = PrefillWorkspace::bytes(context, rows, streams);
+            ensure!(self.slots.leaves(bytes), Internal, "the KV pool has taken the VRAM for a chunk of {rows} rows");
+            let start = self.offload.borrow_workspace(context, bytes)?;
             self.prefill = Some(PrefillWorkspace::new(&mut Cursor::at(start), context, rows, streams));
-        } else if !pass.is_chunk
-            && pass.stage == Stage::Target
-            && self.paused.is_none()
-            && self.prefill.take().is_some()
-        {
-            self.offload.borrow_workspace(context, 0)?;
-            self.in_prefill = [false; 2];
+        } else if !pass.is_chunk && pass.stage == Stage::Target && self.paused.is_none() && self.prefill.is_some() {
+            self.drop_workspace(context)?;
         }
         Ok(())
     }

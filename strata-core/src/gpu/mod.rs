@@ -66,7 +66,8 @@ struct Context {
     log: Log,
     capacity: Capacity,
     declared: Declared,
-    /// This card's part of the RAM for experts, if it is one of several.
+    /// Whether other cards have some of the layers, and then this card's part of the RAM for experts.
+    is_one_of_several: bool,
     expert_ram: OnceLock<u64>,
 }
 
@@ -95,6 +96,7 @@ impl Context {
             log: log.clone(),
             capacity,
             declared: Declared::default(),
+            is_one_of_several: false,
             expert_ram: OnceLock::new(),
         })
     }

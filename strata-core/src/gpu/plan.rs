@@ -23,6 +23,8 @@ const MOST_FETCHES: usize = 32;
 pub const LEAST_CHUNK: usize = 2 * WINDOW;
 /// All experts stay in VRAM only if that leaves enough for a chunk of this many rows.
 pub const FAST_CHUNK: usize = 512;
+/// The KV pool may take a chunk's workspace down to this many rows, and further only to hold one whole context.
+const CROWDED_CHUNK: usize = 2048;
 /// The RAM of a GPU's runtime, with its context, modules and graphs.
 const RUNTIME_RAM: usize = 512 << 20;
 /// The two staging buffers of a load.
@@ -68,15 +70,17 @@ impl Layout {
 /// What a prefill chunk borrows from the end of the experts' region.
 pub struct PrefillWorkspace {
     pub rows: usize,
+    pub bytes: usize,
     pub workspace: Workspace,
     pub ring: Ring,
 }
 
 impl PrefillWorkspace {
     pub fn new(cursor: &mut Cursor, context: &Context, rows: usize, streams_experts: bool) -> Self {
+        let start = cursor.taken();
         let workspace = Workspace::for_chunk(cursor, context, rows);
         let ring = streams_experts.then(|| Ring::new(cursor, &context.declared, rows));
-        Self { rows, workspace, ring: ring.unwrap_or_default() }
+        Self { rows, bytes: cursor.taken() - start, workspace, ring: ring.unwrap_or_default() }
     }
 
     pub fn bytes(context: &Context, rows: usize, streams_experts: bool) -> usize {
@@ -84,15 +88,32 @@ impl PrefillWorkspace {
     }
 }
 
+/// The pool takes the experts' region from its start and a chunk from its end, so a fuller pool means smaller chunks.
+pub struct ChunkSizes(Vec<ChunkSize>);
+
+struct ChunkSize {
+    rows: usize,
+    /// The most that the pool may have been lent.
+    lent_blocks: usize,
+}
+
+impl ChunkSizes {
+    /// The most rows beside so many lent blocks.
+    pub fn rows(&self, lent_blocks: usize) -> usize {
+        let size = self.0.iter().find(|size| size.lent_blocks >= lent_blocks).or(self.0.last());
+        size.expect("the least size is listed").rows
+    }
+}
+
 pub struct Plan {
     pub fixed_bytes: usize,
     /// The expert slots, and after them whatever a chunk needs beyond what it borrows from them.
     pub region_bytes: usize,
-    /// The most of them that a chunk or an image may borrow.
+    /// Those that an image may borrow, however full the pool is.
     pub workspace_bytes: usize,
     pub slots: VramTier,
     pub pool: PoolPlan,
-    pub max_rows: usize,
+    pub chunk_sizes: ChunkSizes,
     pub footprint: Footprint,
 }
 
@@ -186,9 +207,10 @@ impl Plan {
         let slots = settings.expert_cache.map_or(most_slots, |slots| slots.min(most_slots));
         // Unless all fit, every expert is in RAM, and an APU's slots would be a second copy in the same memory.
         let slots = if gpu.device().integrated && slots < experts { 0 } else { slots };
-        // The pool owns only what the experts have no use for. It borrows the rest from them as it grows.
+        // The pool owns only what neither the experts nor a chunk have any use for. It borrows the rest as it grows.
         let lends = slots > 0 && !all_fit && settings.expert_cache.is_none();
-        let unwanted_blocks = (usable + least_pool).saturating_sub(staging + expert_bytes) / shape.bytes();
+        let wanted_bytes = staging + expert_bytes.max(PrefillWorkspace::bytes(context, wanted_rows, true));
+        let unwanted_blocks = (usable + least_pool).saturating_sub(wanted_bytes) / shape.bytes();
         let own_blocks = if lends { unwanted_blocks.min(least_blocks) } else { least_blocks };
         let shared_bytes = (least_blocks - own_blocks) * shape.bytes();
         let mut slots = VramTier::new(
@@ -202,17 +224,24 @@ impl Plan {
         let streams = !slots.holds_all();
         let kept = if streams { staging } else { expert_bytes.next_multiple_of(Cursor::ALIGNMENT) };
         let smaller = |&rows: &usize| Some((rows - 1) / LEAST_CHUNK * LEAST_CHUNK).filter(|&rows| rows > 0);
-        let mut sizes = std::iter::successors(Some(wanted_rows), smaller);
-        let max_rows =
-            sizes.find(|&rows| kept + PrefillWorkspace::bytes(context, rows, streams) <= usable).unwrap_or(least_rows);
-        let workspace_bytes =
-            PrefillWorkspace::bytes(context, max_rows, streams).max(image_bytes.min(usable.saturating_sub(kept)));
-        let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + shared_bytes + workspace_bytes)
+        let sizes = std::iter::successors(Some(wanted_rows), smaller);
+        let chunk_bytes = |rows| PrefillWorkspace::bytes(context, rows, streams);
+        let most_within = |bytes| sizes.clone().find(|&rows| kept + chunk_bytes(rows) <= bytes).unwrap_or(least_rows);
+        // With several cards, one's pool could grow into a paused chunk that has yet to get there.
+        let is_elastic = lends && !context.is_one_of_several;
+        let max_rows = most_within(if is_elastic { usable + shared_bytes } else { usable });
+        let crowded_rows = if is_elastic { most_within(usable).min(CROWDED_CHUNK) } else { max_rows };
+        let with_image = |rows| chunk_bytes(rows).max(image_bytes.min(usable.saturating_sub(kept)));
+        let region_bytes = (slots.bytes().next_multiple_of(Cursor::ALIGNMENT) + shared_bytes + with_image(max_rows))
             .min(usable + shared_bytes);
-        let kept_end = region_bytes - workspace_bytes;
+        let kept_end = region_bytes - with_image(max_rows);
         slots.kept = if lends { staging + shared_bytes..kept_end } else { 0..kept_end };
-        let lent_blocks = if lends { (kept_end - staging) / shape.bytes() } else { 0 };
-        let pool = PoolPlan { shape, own_blocks, lent_blocks, lent_from: staging, region_bytes };
+        let workspace_bytes = with_image(crowded_rows);
+        let mut pool = PoolPlan { shape, own_blocks, lent_blocks: 0, lent_from: staging, region_bytes };
+        pool.lent_blocks = if lends { pool.lendable_beside(workspace_bytes) } else { 0 };
+        let sizes = sizes.skip_while(|&rows| rows > max_rows).take_while(|&rows| rows >= crowded_rows);
+        let size = |rows| ChunkSize { rows, lent_blocks: pool.lendable_beside(chunk_bytes(rows)) };
+        let chunk_sizes = ChunkSizes(sizes.map(size).collect());
 
         let expert_ram = if streams { context.ram_budget(&slots).bytes } else { 0 };
         let vram = (fixed_bytes + own_blocks * shape.bytes() + region_bytes) as u64;
@@ -229,7 +258,7 @@ impl Plan {
             experts,
             offloaded_dense: declared.bytes_in_ram() as u64,
         };
-        Ok(Self { fixed_bytes, region_bytes, workspace_bytes, slots, pool, max_rows, footprint })
+        Ok(Self { fixed_bytes, region_bytes, workspace_bytes, slots, pool, chunk_sizes, footprint })
     }
 }
 

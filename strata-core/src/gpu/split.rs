@@ -19,7 +19,8 @@ pub struct SplitLoader {
 
 impl SplitLoader {
     /// The cards' layers follow one another and cover the target model.
-    pub fn new(cards: Vec<(GpuLoader, Range<usize>)>) -> Self {
+    pub fn new(mut cards: Vec<(GpuLoader, Range<usize>)>) -> Self {
+        cards.iter_mut().for_each(|(loader, _)| loader.context.is_one_of_several = true);
         Self { declaring: cards.len() - 1, cards }
     }
 

@@ -8,6 +8,7 @@ mod flash;
 mod head;
 mod limits;
 mod mixer;
+mod pool;
 mod ram;
 mod range;
 mod recovery;
@@ -174,7 +175,7 @@ fn so_does_a_wide_window() {
     for settings in gpus() {
         // Enough tiles to fill this GPU, of which the last block lacks some.
         let rows = 64 * open(&settings, &Log::default()).context.gpu.device().multiprocessors as usize + 32;
-        for format in [Q4_K, Q5_K, Q6_K, Q8_0] {
+        for format in [Q2_0, Q4_K, Q5_K, Q6_K, Q8_0] {
             let bytes = random_blocks(format, rows * COLUMNS, 1);
             let mut setup = Setup::new(&settings, COLUMNS, 32);
             let matrix = setup.loader.declare_matrix(stored(format, COLUMNS, &bytes));

@@ -35,6 +35,7 @@ pub struct Worker {
     store: Option<Store>,
     /// Whether a request has ended since the engine was last idle for long, and may have left something to save or park.
     has_unsaved: bool,
+    /// That of the latest pass of prompts.
     chunking: Chunking,
     on_gpu: bool,
     decoder: Decoder,
@@ -205,10 +206,6 @@ impl Worker {
             backend.reclaim_vram()
         };
         outcome.inspect_err(|error| self.contain(error))?;
-        if !release {
-            // Other programs may have kept some of the VRAM.
-            self.chunking = Chunking::new(&self.settings, self.model.backend().max_rows());
-        }
         self.vram_released = release;
         self.pcie_share = None;
         self.queue.count(|totals| totals.vram_released = release);

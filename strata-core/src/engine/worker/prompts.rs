@@ -8,12 +8,13 @@ use crate::engine::answer::Answer;
 use crate::engine::pooling::Embedding;
 use crate::engine::queue::{Images, Job, Task, Transfer};
 use crate::engine::saved;
-use crate::prefill::{Batch, Conversation, Prefill, Share, SharedChunk};
+use crate::prefill::{Batch, Chunking, Conversation, Prefill, Share, SharedChunk};
 use crate::{ErrorKind, Result};
 
 /// Prompts go first, so that requests that arrive together are decoded together. Before answers have stood still for
-/// this long, they get a turn of `DECODE_SHARE` times as long. With that turn's first window, it is under 250 ms.
-const LONGEST_STALL: Duration = Duration::from_millis(180);
+/// this long, they get a turn of `DECODE_SHARE` times as long. A chunk's look-ups, its draft layer and that turn's
+/// first window add up to 80 ms, and the whole is to stay under 250.
+const LONGEST_STALL: Duration = Duration::from_millis(150);
 const DECODE_SHARE: f32 = 0.33;
 
 impl Worker {
@@ -21,6 +22,12 @@ impl Worker {
     pub(super) fn prefill(&mut self) {
         let began = Instant::now();
         let others = !self.sequences.is_empty();
+        if self.paused() == 0 {
+            if let Err(error) = self.take_due_checkpoints() {
+                return self.go_on(Err(error));
+            }
+            self.chunking = Chunking::new(&self.settings, self.model.backend().max_rows());
+        }
         let count = self.gather();
         let shares = self.read(count, others.then(|| LONGEST_STALL.saturating_sub(self.stalled)));
         let least_time = self.prefills[0].0.least_time();
@@ -38,6 +45,14 @@ impl Worker {
         if others && self.stalled + least_time >= LONGEST_STALL {
             self.turn = std::mem::take(&mut self.stalled).mul_f32(DECODE_SHARE);
         }
+    }
+
+    /// They come before a pass is sized, as they take memory that it could use. A prompt that fails stands first.
+    fn take_due_checkpoints(&mut self) -> Result<()> {
+        (0..self.prefills.len()).try_for_each(|_| {
+            let taken = self.cache.take_due_checkpoint(self.model.backend(), &mut self.prefills[0].0);
+            taken.map(|()| self.prefills.rotate_left(1))
+        })
     }
 
     /// The prompts of a chunk that is part of the way through the layers.
@@ -65,8 +80,7 @@ impl Worker {
     /// Takes the first `count` prompts through a pass.
     fn read(&mut self, count: usize, time: Option<Duration>) -> Result<Option<Vec<Share>>> {
         let members = self.prefills.iter_mut().take(count);
-        let (mut prefills, tasks): (Vec<_>, Vec<_>) = members.map(|(prefill, task)| (prefill, &*task)).unzip();
-        prefills.iter_mut().try_for_each(|prefill| self.cache.take_due_checkpoint(self.model.backend(), prefill))?;
+        let (prefills, tasks): (Vec<_>, Vec<_>) = members.map(|(prefill, task)| (prefill, &*task)).unzip();
         let first_output = first_output(tasks[0], prefills[0].conversation.tokens.len());
         // Giving a chunk up would spoil the state of all its conversations.
         let cancelled = tasks[0].cancelled().filter(|_| count == 1);

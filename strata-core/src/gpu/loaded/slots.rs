@@ -90,6 +90,16 @@ impl Slots {
         self.memory.lent * self.blocks.shape.bytes() > self.memory.plan.region_bytes / IDLE_SHARE
     }
 
+    /// Its lent blocks once each conversation has taken one more page, as it may while a chunk pauses.
+    pub fn lent_soon(&self) -> usize {
+        self.memory.plan.lent_of(self.blocks.count_with(0, self.stale_pages.len()))
+    }
+
+    /// Whether the region's last `bytes` are free of it.
+    pub fn leaves(&self, bytes: usize) -> bool {
+        self.memory.lent <= self.memory.plan.lendable_beside(bytes)
+    }
+
     /// The VRAM that it has taken since the load.
     pub fn allocated_bytes(&self) -> usize {
         self.memory.allocated.len() * self.blocks.shape.bytes()
@@ -125,8 +135,14 @@ impl Loaded {
             return Ok(true);
         }
         let count = blocks.count_with(lacks_state.into(), pages);
-        if !memory.allocate(context, count)? {
+        let plan = memory.plan;
+        let needs_workspace =
+            self.prefill.as_ref().is_some_and(|held| plan.lent_of(count) > plan.lendable_beside(held.bytes));
+        if (needs_workspace && self.paused.is_some()) || !memory.allocate(context, count)? {
             return Ok(false);
+        }
+        if needs_workspace {
+            self.drop_workspace(context)?;
         }
         self.borrow_from_experts(context, count)?;
 
@@ -163,7 +179,7 @@ impl Loaded {
     /// Has the expert cache lend its part of so many blocks, and take back the rest.
     fn borrow_from_experts(&mut self, context: &Context, blocks: usize) -> Result<()> {
         let PoolMemory { plan, lent, .. } = &mut self.slots.memory;
-        let needed = blocks.saturating_sub(plan.own_blocks).min(plan.lent_blocks);
+        let needed = plan.lent_of(blocks);
         if needed != *lent {
             self.offload.lend_until(context, plan.lent_from + needed * plan.shape.bytes())?;
             *lent = needed;
