@@ -23,7 +23,8 @@ fn main() -> io::Result<()> {
 
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let header = fs::read_to_string("../include/strata.h")?;
-    let variants = header.lines().filter_map(|line| line.strip_prefix("    STRATA_")?.strip_suffix(',')?.split_once(" = "));
+    let variants =
+        header.lines().filter_map(|line| line.strip_prefix("    STRATA_")?.strip_suffix(',')?.split_once(" = "));
     let constants = variants.map(|(name, number)| format!("pub const {name}: std::ffi::c_int = {number};\n"));
     fs::write(output.join("header.rs"), String::from_iter(constants))?;
 
