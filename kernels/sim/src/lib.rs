@@ -285,6 +285,17 @@ impl Simulator {
         ]
     }
 
+    /// Leaves it the least VRAM with which something still `fits`.
+    pub fn shrink_vram_while(&self, fits: impl Fn() -> bool) {
+        let (mut too_little, mut enough) = (0, self.get(Knob::VramBytes));
+        while enough - too_little > 1 {
+            let middle = too_little.midpoint(enough);
+            self.set(Knob::VramBytes, middle);
+            *if fits() { &mut enough } else { &mut too_little } = middle;
+        }
+        self.set(Knob::VramBytes, enough);
+    }
+
     /// Makes the stand-in for rocBLAS, which is part of the runtime, appear in `library_dirs`, with the names of
     /// its kernels' files.
     pub fn install_rocblas(&self) {

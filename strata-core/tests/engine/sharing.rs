@@ -141,6 +141,27 @@ fn the_pool_grows_into_the_expert_cache_and_costs_a_lone_request_no_expert() {
 }
 
 #[test]
+fn chunks_shrink_while_a_long_prompt_fills_the_pool_and_change_no_bit() {
+    strata_sim::needs_simulator!();
+    let simulator = Simulator::default();
+    let settings = "max_context=32768 prefill=128 parallel=2 expert_cache=auto vram_reserve_mib=0 kv_resident=0";
+    let config = Machine::of(&simulator).qwen4(&format!("{settings} prompt_cache=0 prefill_timing=on"));
+    simulator.shrink_vram_while(|| Plan::new(&config, &Log::default()).is_ok());
+    let (logged, lines) = channel();
+    let log = Log::new(move |_, line| logged.send(line.to_owned()).unwrap_or_default());
+    let engine = Engine::open_with(&config, log, |_, _| true).unwrap();
+    let took_one_chunk = || lines.try_iter().filter(|line| line.contains(": 100 rows: ")).count() > 0;
+
+    let short = greedy(&tokens(1, 100), 3);
+    let alone = ask(&engine, &short);
+    assert!(took_one_chunk());
+    let long = engine.submit(&greedy(&tokens(2, 32_000), 1)).unwrap();
+    wait_for(&long, |event| matches!(event, Event::Progress { read: 1.., .. }));
+    assert_eq!(ask(&engine, &short), alone);
+    assert!(!took_one_chunk());
+}
+
+#[test]
 fn a_context_that_vram_cannot_hold_lies_in_ram() {
     strata_sim::needs_simulator!();
     let simulator = Simulator::default();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use strata_sim::{Knob, Simulator};
+use strata_sim::Simulator;
 
 use crate::gpu::driver::testing::config;
 use crate::gpu::plan::LEAST_CHUNK;
@@ -18,13 +18,7 @@ fn crowded_model() -> Model {
     let words = format!("prefill={ROWS} vram_reserve_mib=0 threads=1");
     let settings = config(&simulator.settings(), &words).resolve().unwrap();
     let declared = declare_within(&settings, CONTEXT, &fixture(FIXTURES[0], "model.gguf"), None).unwrap();
-    let (mut too_little, mut enough) = (0, simulator.get(Knob::VramBytes));
-    while enough - too_little > 1 {
-        let middle = too_little.midpoint(enough);
-        simulator.set(Knob::VramBytes, middle);
-        *if declared.footprint().is_ok() { &mut enough } else { &mut too_little } = middle;
-    }
-    simulator.set(Knob::VramBytes, enough);
+    simulator.shrink_vram_while(|| declared.footprint().is_ok());
     declared.load(&|_, _| Ok(())).unwrap()
 }
 
