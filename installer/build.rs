@@ -1,6 +1,9 @@
 //! Packs the project's source into the installer, so that it can build the engine and the kernels anywhere.
 //!
-//! It also gives the installer, which calls the library that it has built, the numbers of the C header.
+//! It also gives the installer, which calls the library that it has built, the declarations of the C header.
+
+#[path = "build/header.rs"]
+mod header;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -22,11 +25,8 @@ fn main() -> io::Result<()> {
     }
 
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let header = fs::read_to_string("../include/strata.h")?;
-    let variants =
-        header.lines().filter_map(|line| line.strip_prefix("    STRATA_")?.strip_suffix(',')?.split_once(" = "));
-    let constants = variants.map(|(name, number)| format!("pub const {name}: std::ffi::c_int = {number};\n"));
-    fs::write(output.join("header.rs"), String::from_iter(constants))?;
+    let header = header::translate(&fs::read_to_string("../include/strata.h")?).map_err(io::Error::other)?;
+    fs::write(output.join("header.rs"), header)?;
 
     let mut archive = tar::Builder::new(File::create(output.join("source.tar"))?);
     archive.mode(tar::HeaderMode::Deterministic);

@@ -1,10 +1,10 @@
 //! Asks the installed C library a question, just as a frontend would.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::path::Path;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use anyhow::{Context, Result, anyhow};
 use libloading::Library;
@@ -16,53 +16,50 @@ use crate::error::refusal;
 use crate::progress::{Audience, Progress};
 use crate::{files, os};
 
-#[allow(dead_code, reason = "it has every enum of strata.h")]
+#[allow(dead_code, non_camel_case_types, reason = "it is all of strata.h")]
 mod header {
+    use std::ffi::{c_char, c_float, c_int, c_void};
+
     include!(concat!(env!("OUT_DIR"), "/header.rs"));
 }
 
-const USER_ERRORS: [c_int; 4] = [INVALID_ARGUMENT, BAD_CONFIG, BAD_FILE, CONTEXT_FULL];
+const USER_ERRORS: [strata_status; 4] = [INVALID_ARGUMENT, BAD_CONFIG, BAD_FILE, CONTEXT_FULL];
 
-type Handle = *mut c_void;
-type Text = *const c_char;
-type OnLog = extern "C" fn(Handle, c_int, Text);
-type OnProgress = extern "C" fn(&mut Progress, u64, u64) -> bool;
-
-/// Calls a function of the library. Each argument is given with its type.
+/// Calls a function of the library.
 macro_rules! call {
-    ($library:ident.$name:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
-        // SAFETY: the types are those of strata.h, and each pointer is live or is a null that the function takes.
-        let function = unsafe { $library.get::<extern "C" fn($($type),*) -> $result>(stringify!($name)) }?;
-        function($($argument),*)
-    }};
+    ($library:ident.$name:ident($($argument:expr),*)) => {
+        // SAFETY: the type is that of strata.h, and each pointer is live or is a null that the function takes.
+        unsafe { $library.get::<$name>(stringify!($name))?($($argument),*) }
+    };
 }
 
 /// The same for one that can fail, less its last argument.
 macro_rules! attempt {
-    ($library:ident.$name:ident($($argument:expr => $type:ty),*)) => {{
+    ($library:ident.$name:ident($($argument:expr),*)) => {{
         let mut error = null_mut();
-        let status = call!($library.$name($($argument => $type,)* &mut error => &mut Handle) -> c_int);
+        let status = call!($library.$name($($argument,)* &mut error));
         if status != OK {
-            let message = text(call!($library.strata_error_message(error => Handle) -> Text));
-            call!($library.strata_error_free(error => Handle) -> ());
+            let message = text(call!($library.strata_error_message(error)));
+            call!($library.strata_error_free(error));
             return Err(if USER_ERRORS.contains(&status) { refusal!("{message}") } else { anyhow!("{message}") });
         }
     }};
 }
 
-fn text(pointer: Text) -> String {
+fn text(pointer: *const c_char) -> String {
     // SAFETY: the library gives C strings, never a null, which last until its next call.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
 }
 
-extern "C" fn on_log(_: Handle, level: c_int, message: Text) {
+extern "C" fn on_log(_: *mut c_void, level: strata_log_level, message: *const c_char) {
     if level >= LOG_INFO {
         writeln!(io::stderr(), "{}{}", if level == LOG_WARNING { "warning: " } else { "" }, text(message)).ok();
     }
 }
 
-extern "C" fn on_progress(progress: &mut Progress, done: u64, total: u64) -> bool {
-    progress.bytes(done, total);
+unsafe extern "C" fn on_progress(progress: *mut c_void, done: u64, total: u64) -> bool {
+    // SAFETY: it is the progress that `Handles::open` gave, which nothing else uses during the load.
+    unsafe { &mut *progress.cast::<Progress>() }.bytes(done, total);
     true
 }
 
@@ -75,9 +72,9 @@ pub fn open_library(prefix: &Path) -> Result<ManuallyDrop<Library>> {
 
 /// The handles of one answer. Each is null until it is made.
 struct Handles {
-    config: Handle,
-    engine: Handle,
-    stream: Handle,
+    config: *mut strata_config,
+    engine: *mut strata_engine,
+    stream: *mut strata_stream,
 }
 
 /// Streams the answer to stdout. A model without a chat template continues the question instead.
@@ -96,9 +93,9 @@ pub fn stream(prefix: &Path, config_path: &Path, question: &str, chat: bool, max
         writeln!(io::stderr(), "\n> {question}").ok();
         handles.ask(&library, &request.to_string())
     });
-    call!(library.strata_stream_free(handles.stream => Handle) -> ());
-    call!(library.strata_engine_free(handles.engine => Handle) -> ());
-    call!(library.strata_config_free(handles.config => Handle) -> ());
+    call!(library.strata_stream_free(handles.stream));
+    call!(library.strata_engine_free(handles.engine));
+    call!(library.strata_config_free(handles.config));
     outcome
 }
 
@@ -106,30 +103,28 @@ impl Handles {
     fn open(&mut self, library: &Library, config_path: &Path) -> Result<()> {
         let path = CString::new(config_path.as_os_str().as_encoded_bytes())?;
         let mut progress = Progress::new(Audience::Person, "Loading", "the model");
-        attempt!(library.strata_config_load(path.as_ptr() => Text, &mut self.config => &mut Handle));
+        attempt!(library.strata_config_load(path.as_ptr(), &mut self.config));
         let config = self.config;
-        attempt!(library.strata_config_apply_environment(config => Handle));
-        attempt!(library.strata_config_set_log(config => Handle, on_log => OnLog, null_mut() => Handle));
-        let progress = (&raw mut progress).cast();
-        attempt!(library.strata_config_set_progress(config => Handle, on_progress => OnProgress, progress => Handle));
-        attempt!(library.strata_engine_open(config => Handle, &mut self.engine => &mut Handle));
+        attempt!(library.strata_config_apply_environment(config));
+        attempt!(library.strata_config_set_log(config, on_log, null_mut()));
+        attempt!(library.strata_config_set_progress(config, on_progress, (&raw mut progress).cast()));
+        attempt!(library.strata_engine_open(config, &mut self.engine));
         Ok(())
     }
 
     fn ask(&mut self, library: &Library, request: &str) -> Result<()> {
         let request = CString::new(request)?;
-        let (engine, request) = (self.engine, request.as_ptr());
-        attempt!(library.strata_engine_submit_json(engine => Handle, request => Text, &mut self.stream => &mut Handle));
+        attempt!(library.strata_engine_submit_json(self.engine, request.as_ptr(), &mut self.stream));
         loop {
-            let mut event = null_mut();
-            attempt!(library.strata_stream_next(self.stream => Handle, -1 => c_int, &mut event => &mut Handle));
-            let out: &mut dyn Write = match call!(library.strata_event_kind(event => Handle) -> c_int) {
+            let mut event = null();
+            attempt!(library.strata_stream_next(self.stream, -1, &mut event));
+            let out: &mut dyn Write = match call!(library.strata_event_kind(event)) {
                 EVENT_DONE => return Ok(writeln!(io::stdout())?),
                 EVENT_TEXT => &mut io::stdout(),
                 EVENT_REASONING => &mut io::stderr(),
                 _ => continue,
             };
-            let piece = text(call!(library.strata_event_text(event => Handle, null_mut() => *mut usize) -> Text));
+            let piece = text(call!(library.strata_event_text(event, null_mut())));
             out.write_all(piece.as_bytes()).and_then(|()| out.flush())?;
         }
     }
