@@ -7,7 +7,7 @@ use crate::backend::{Footprint, PAGE};
 use crate::config::{KvChoice, Settings};
 use crate::convert::Survey;
 use crate::experts::{Demand, RamBudget};
-use crate::{Config, Result};
+use crate::{Config, Result, os};
 
 /// A generous guess at what only an opened GPU can tell: the driver's context, graphs and activations.
 const WORKING_VRAM: u64 = 1 << 30;
@@ -93,7 +93,8 @@ impl Estimate {
         // The engine shrinks its caches before it gives up on a model.
         let ram = if on_gpu { WORKING_RAM } else { model.dense_bytes };
         let footprint = Footprint { ram, ..Footprint::default() };
-        let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, on_gpu };
+        let need =
+            Need { footprint, context, vocabulary: 0, key_bytes: 0, allowed_threads: os::allowed_threads(), on_gpu };
         let least = fitter.fit_caches(&need, settings);
         let free_ram = hardware.ram_bytes.checked_sub(need.total(&least));
         let whole_vram = model.dense_bytes + WORKING_VRAM + ((settings.vram_reserve_mib as u64) << 20);

@@ -3,7 +3,6 @@
 use crate::backend::{Capacity, Footprint, PAGE};
 use crate::config::{Settings, Source};
 use crate::decode::window_rows;
-use crate::os;
 use crate::prefill::Cache;
 use crate::text::TOKEN_CACHE_BYTES;
 
@@ -43,6 +42,8 @@ pub struct Need {
     pub vocabulary: usize,
     /// The RAM that the keys of the model's files take.
     pub key_bytes: u64,
+    /// The hardware threads that this process may use.
+    pub allowed_threads: usize,
     pub on_gpu: bool,
 }
 
@@ -59,7 +60,7 @@ impl Need {
     }
 
     pub fn total(&self, settings: &Settings) -> u64 {
-        let threads = settings.threads.unwrap_or_else(os::allowed_threads);
+        let threads = settings.threads.unwrap_or(self.allowed_threads);
         let tokenizer = VOCABULARY_COPIES * self.key_bytes + TOKEN_CACHE_BYTES as u64;
         let process = PROCESS_BYTES + threads as u64 * THREAD_BYTES + tokenizer;
         let parts = [self.footprint.ram, self.cache_bytes(settings), self.request_bytes(settings), process];
@@ -208,7 +209,7 @@ mod tests {
             let expert_ram = budget.min(expert_mib * MIB);
             let ram = 200 * MIB + expert_ram + context as u64 * (48 << 10);
             let footprint = Footprint { ram, expert_ram, checkpoint, page: PAGE * (48 << 10), ..Footprint::default() };
-            let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, on_gpu: false };
+            let need = Need { footprint, context, vocabulary: 0, key_bytes: 0, allowed_threads: 1, on_gpu: false };
             let Some(smaller) = fitter.shrink_model(&need, &settings) else {
                 let fitted = fitter.fit_caches(&need, &settings);
                 return (fitted.clone(), fitter.missing(&need, &fitted));

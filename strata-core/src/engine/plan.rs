@@ -210,7 +210,9 @@ impl<'a> Planner<'a> {
             let smaller = match model.footprint() {
                 Ok(footprint) => {
                     let footprint = Footprint { ram: footprint.ram + model.image_bytes(), ..footprint };
-                    let need = Need { footprint, context, vocabulary: model.vocabulary(), key_bytes, on_gpu };
+                    let allowed_threads = os::allowed_threads();
+                    let need =
+                        Need { footprint, context, vocabulary: model.vocabulary(), key_bytes, allowed_threads, on_gpu };
                     let Some(smaller) = fitter.shrink_model(&need, &settings) else { break (model, need) };
                     smaller
                 }
