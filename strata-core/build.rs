@@ -24,9 +24,10 @@ fn main() -> io::Result<()> {
     let hash = |bytes: &[u8]| hex::encode(Sha256::digest(bytes));
     let mut listing = String::new();
     for name in names {
+        // A new file matters only once one of these, or the engine's list of kernels, names it.
+        println!("cargo::rerun-if-changed={}", root.join(&name).display());
         listing += &format!("{} {name}\n", hash(&fs::read(root.join(&name))?));
     }
-    println!("cargo::rerun-if-changed={}", root.display());
     println!("cargo::rustc-env=KERNEL_SOURCE_HASH={}", hash(listing.as_bytes()));
     let mut state_source = Sha256::new();
     for folder in ["src/backend", "src/cpu", "src/gpu", "src/model"] {

@@ -15,12 +15,14 @@ if(SANITIZE)
 endif()
 set(simulator_flags ${common} PARENT_SCOPE)
 
-# A GPU faults on a misaligned access and x86 does not, so the compiler checks each one.
+# A GPU faults on a misaligned access and x86 does not, so the compiler checks each one. Those checks would keep it
+# from inlining a tile's product.
 macro(choose_simulator arch)
     string(SUBSTRING ${arch} 3 2 generation)
     set(compiler "${CLANG}")
     set(flags -x c++ -O2 ${simulator_flags} -DSIMULATOR -D__GFX${generation}__ -ffp-contract=off
-        -fno-math-errno -fno-strict-aliasing -fno-exceptions -fsanitize=alignment -fno-sanitize-recover=alignment -lm)
+        -fno-math-errno -fno-strict-aliasing -fno-exceptions -fsanitize=alignment -fno-sanitize-recover=alignment
+        -mllvm -inlinehint-threshold=550 -lm)
     if(PTX_ARCH)
         list(APPEND flags -DPTX_ARCH=${PTX_ARCH})
     endif()

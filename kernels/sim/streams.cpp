@@ -55,6 +55,8 @@ struct Stream {
 };
 
 namespace {
+constexpr int EAGER_POLLS = 8;
+
 // One lock guards every stream and event. Never destroyed, because a stream's thread may outlive `main`.
 struct Streams {
     std::mutex mutex;
@@ -111,7 +113,13 @@ Status refuse_fork(Stream& stream) {
     return refuse(FORBIDDEN_IN_CAPTURE, "an event in a capture, which would fork its graph");
 }
 
-Status progress_of(bool done) { return device_fault ? device_fault.load() : done ? SUCCESS : NOT_READY; }
+// A host that keeps on asking is made to sleep, because this GPU needs its core.
+template <class Done> Status poll(Lock& lock, Done is_done) {
+    thread_local int in_vain;
+    if (in_vain > EAGER_POLLS) streams.progress.wait_for(lock, std::chrono::milliseconds(1), is_done);
+    in_vain = is_done() ? 0 : std::min(in_vain, EAGER_POLLS) + 1;
+    return device_fault ? device_fault.load() : in_vain ? NOT_READY : SUCCESS;
+}
 }  // namespace
 
 Status enqueue(Stream* stream, Work work) {
@@ -163,7 +171,7 @@ EXPORT Status hipStreamQuery(Stream* stream) {
     TRY(outside_capture("waiting for a stream"));
     Lock lock(streams.mutex);
     flush(stream);
-    return progress_of(stream->queue.empty());
+    return poll(lock, [&] { return stream->queue.empty(); });
 }
 
 EXPORT Status hipEventCreateWithFlags(Event** result, unsigned flags) {
@@ -203,7 +211,7 @@ EXPORT Status hipEventQuery(Event* event) {
     TRY(outside_capture("waiting for an event"));
     Lock lock(streams.mutex);
     if (event->marker && !event->marker->passed) flush(event->marker->stream);
-    return progress_of(!event->marker || event->marker->passed);
+    return poll(lock, [&] { return !event->marker || event->marker->passed; });
 }
 
 EXPORT Status hipEventElapsedTime(float* milliseconds, Event* start, Event* end) {
