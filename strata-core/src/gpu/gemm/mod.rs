@@ -258,7 +258,8 @@ impl Matmul<'_> {
         parts.iter().all(|(_, weights)| self.kernel(tile, weights).is_some())
     }
 
-    /// For expanded weights, the largest tile that runs here and still gives every multiprocessor enough blocks.
+    /// For expanded weights, the largest tile that runs here, that the vectors mostly fill, and that still gives every
+    /// multiprocessor enough blocks.
     fn default_tile(&self, parts: &[Part]) -> Tile {
         let weights = &parts[0].1;
         let is_suited = |&(tile, least): &(Tile, f32)| {
@@ -266,7 +267,8 @@ impl Matmul<'_> {
             let across = self.vectors.tokens().div_ceil(shape.vectors as usize);
             let blocks = (weights.rows as usize).div_ceil(shape.rows as usize) * across;
             let fills_the_gpu = blocks as f32 >= least * self.arithmetic.context.gpu.device().multiprocessors as f32;
-            fills_the_gpu && self.runs(tile, parts)
+            let is_half_empty = 2 * self.vectors.tokens() <= shape.vectors as usize;
+            (least == 0.0 || fills_the_gpu && !is_half_empty) && self.runs(tile, parts)
         };
         match self.route(weights) {
             Route::Bytes(_) if self.vectors.are_few() => Tile::NARROW,
