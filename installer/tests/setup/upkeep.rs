@@ -38,14 +38,14 @@ fn a_model_is_fetched_located_switched_to_and_removed_by_its_short_name() {
     let mut machine = Sandbox::with_release();
     let server = Server::start();
     let model = fs::read(tiny_model()).unwrap();
-    server.add_repository(REPOSITORY, &[(PACK, &model), ("twin.gguf", &model)]);
+    server.add_repository(REPOSITORY, &[(PACK, &model), ("copy.gguf", &model)]);
     machine.connect(&server);
     machine.run("locate qwen3.5-9b").exits(2).says("`strata-setup download qwen3.5-9b` fetches 5.7 GB");
     machine.run("remove qwen3.5-9b --yes").exits(2).says("is not downloaded");
     assert_eq!(listed(&machine, "qwen3.5-9b")["path"], Value::Null);
     assert_eq!(["qwen3.5-9b", "qwen-ud-q4_k_xl"].map(|name| listed(&machine, name)["fit"].take()), ["ram", "disk"]);
 
-    let [path, twin] = ["qwen3.5-9b", &format!("{REPOSITORY}/twin.gguf")].map(|name| machine.download(name));
+    let [path, copy] = ["qwen3.5-9b", &format!("{REPOSITORY}/copy.gguf")].map(|name| machine.download(name));
     server.state().requests.clear();
     assert_eq!(machine.run("locate Qwen3.5-9B").succeeds().stdout.trim(), path.to_str().unwrap());
     assert_eq!(server.state().requests, []);
@@ -56,8 +56,8 @@ fn a_model_is_fetched_located_switched_to_and_removed_by_its_short_name() {
     machine.install("").succeeds();
     machine.run("remove qwen3.5-9b").exits(2).says("[y/N]");
     machine.run("remove qwen3.5-9b --yes").succeeds();
-    assert!(!path.is_symlink() && fs::read(twin).unwrap() == model, "the blob that both link to stays");
-    machine.run("remove twin --yes").succeeds();
+    assert!(!path.is_symlink() && fs::read(copy).unwrap() == model, "the blob that both link to stays");
+    machine.run("remove copy --yes").succeeds();
     assert!(inventory(&machine.home.join(".cache/huggingface")).keys().all(|file| file.ends_with("refs/main")));
 }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Result;
 use crate::error::ensure;
+use crate::pool::Pool;
 
 /// Positions in a page of the KV cache.
 pub const PAGE: usize = 256;
@@ -61,7 +62,7 @@ pub trait Embeddings {
     /// The values of all the rows.
     fn floats(&self) -> usize;
     /// Fills `out`, which is that long, with one row after another.
-    fn write(&self, out: &mut [f32]) -> Result<()>;
+    fn write(&self, out: &mut [f32], pool: &mut Pool) -> Result<()>;
 }
 
 impl<Values: AsRef<[f32]>> Embeddings for Values {
@@ -69,7 +70,7 @@ impl<Values: AsRef<[f32]>> Embeddings for Values {
         self.as_ref().len()
     }
 
-    fn write(&self, out: &mut [f32]) -> Result<()> {
+    fn write(&self, out: &mut [f32], _: &mut Pool) -> Result<()> {
         out.copy_from_slice(self.as_ref());
         Ok(())
     }

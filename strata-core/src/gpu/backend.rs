@@ -351,7 +351,7 @@ impl Backend for GpuBackend {
 
     fn occupancy(&self) -> Occupancy {
         let Self { context, footprint, .. } = self;
-        let kv_in_ram = self.loaded.as_ref().map_or(0, |loaded| loaded.layout.cells.ram_bytes() as u64);
+        let kv_in_ram = self.loaded.as_ref().map_or(0, |loaded| loaded.layout.kv_cache.ram_bytes() as u64);
         let ram = MemoryUse::of(footprint.ram, context.declared.bytes_in_ram() as u64, footprint.expert_ram, kv_in_ram);
         let Some(loaded) = &self.loaded else { return Occupancy { ram, ..Occupancy::default() } };
         let store = &loaded.offload.store;

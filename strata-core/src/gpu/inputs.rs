@@ -8,6 +8,7 @@ use super::micro_batch::MICRO_BATCHES;
 use super::pointer::Ptr;
 use crate::Result;
 use crate::backend::{Embeddings, Pass};
+use crate::pool::Pool;
 
 /// Holds a pass's two kinds of embeddings.
 struct InputBuffer {
@@ -67,9 +68,9 @@ pub struct Inputs<'a> {
 impl Inputs<'_> {
     /// # Safety
     /// No kernel that reads `place` is queued or running.
-    pub unsafe fn write(&self, place: Ptr<f32>, embeddings: &dyn Embeddings) -> Result<()> {
+    pub unsafe fn write(&self, place: Ptr<f32>, embeddings: &dyn Embeddings, pool: &mut Pool) -> Result<()> {
         // SAFETY: the caller vouches for the GPU, and the host has no other slice of this memory.
         let out = unsafe { self.memory.slice_mut(place, embeddings.floats()) };
-        embeddings.write(out)
+        embeddings.write(out, pool)
     }
 }

@@ -85,7 +85,7 @@ impl Loaded {
         layout.logits.summaries = summaries.summaries;
         layout.shortlists = summaries.shortlists;
         stream.fill(fixed.address(), 0, fixed_bytes)?;
-        layout.cells.allocate_ram(gpu)?;
+        layout.kv_cache.allocate_ram(gpu)?;
 
         let total = declared.file_bytes();
         let mut done = 0;
@@ -279,7 +279,7 @@ impl Loaded {
         let inputs = self.input_buffers.inputs(&context.gpu, self.headers.places, pass)?;
         for (place, embeddings) in [(inputs.embeddings, pass.embeddings), (inputs.ngrams, pass.ngrams)] {
             // SAFETY: no pass is running.
-            unsafe { inputs.write(place, embeddings) }?;
+            unsafe { inputs.write(place, embeddings, cpu.pool()) }?;
         }
         let graph = |part| self.graphs.get(&(pass.shape(), part));
         let launch = |part: Part| graph(part).map_or(Ok(()), |(graph, _)| part.stream(context).launch_graph(graph));

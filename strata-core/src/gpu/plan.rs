@@ -36,7 +36,7 @@ const STAGED_EXPERTS: usize = 80;
 pub struct Layout {
     pub weights: DenseWeights,
     pub recurrent: Recurrent,
-    pub cells: KvCache,
+    pub kv_cache: KvCache,
     pub window: Workspace,
     /// For a window's later micro-batches.
     pub later: [Workspace; MICRO_BATCHES - 1],
@@ -52,7 +52,7 @@ impl Layout {
         Self {
             weights: DenseWeights::new(cursor, &context.declared).with_coarse_head(cursor, context),
             recurrent: Recurrent::new(cursor, context),
-            cells: KvCache::new(cursor, context),
+            kv_cache: KvCache::new(cursor, context),
             window: Workspace::for_window(cursor, context, rows),
             later: std::array::from_fn(|_| Workspace::for_window(cursor, context, MICRO_BATCH_ROWS)),
             shortlists: Ptr::NULL,
@@ -165,7 +165,7 @@ impl Plan {
         let Context { declared, settings, capacity, gpu, .. } = context;
         declared.check(gpu.device())?;
         let fixed_bytes = Cursor::measure(|cursor| Layout::new(cursor, context, vocabulary));
-        let cells = KvCache::new(&mut Cursor::at(0), context);
+        let kv_cache = KvCache::new(&mut Cursor::at(0), context);
         let (shape, least_blocks) = least_pool(context);
         let least_pool = least_blocks * shape.bytes();
         let free = gpu.free_bytes()?;
@@ -248,11 +248,11 @@ impl Plan {
         // An APU takes its VRAM out of the RAM.
         let shared_ram = if gpu.device().integrated { vram } else { 0 };
         let footprint = Footprint {
-            ram: shared_ram + expert_ram + (cells.ram_bytes() + working_ram(context, max_rows, streams)) as u64,
+            ram: shared_ram + expert_ram + (kv_cache.ram_bytes() + working_ram(context, max_rows, streams)) as u64,
             expert_ram,
             // After the state come the rows to replay.
             checkpoint: shape.state + usize::from(shape.state > 0),
-            page: cells.page_bytes(),
+            page: kv_cache.page_bytes(),
             vram,
             experts_in_vram: slots.residents().count(),
             experts,

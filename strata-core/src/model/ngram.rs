@@ -9,6 +9,7 @@ use super::vision::as_text;
 use crate::Result;
 use crate::backend::{Buffer, Embeddings, Linear, MemoryShape, Ngram, Ops};
 use crate::gguf::ReadAhead;
+use crate::pool::Pool;
 
 /// A table that a token reads beside its embedding.
 pub struct NgramTable {
@@ -126,8 +127,8 @@ impl Embeddings for NgramTable {
         self.table.floats()
     }
 
-    fn write(&self, out: &mut [f32]) -> Result<()> {
-        self.table.write(out).map(|()| self.table.read_in_background(self.later.take()))
+    fn write(&self, out: &mut [f32], pool: &mut Pool) -> Result<()> {
+        self.table.write(out, pool).map(|()| self.table.read_in_background(self.later.take()))
     }
 }
 

@@ -11,7 +11,7 @@ use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -130,6 +130,22 @@ impl Pool {
             // SAFETY: each task has its own chunk.
             work(index, unsafe { values.write(index * len, len.min(total - index * len)) });
         });
+    }
+
+    /// The same for work that may fail. It gives the first error, once every chunk has had its turn.
+    pub fn try_for_each_chunk<T: Send + Sync>(
+        &mut self,
+        values: &mut [T],
+        len: usize,
+        work: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let failure = OnceLock::new();
+        self.for_each_chunk(values, len, |index, chunk| {
+            if let Err(error) = work(index, chunk) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// Runs the stages in order, as one job.

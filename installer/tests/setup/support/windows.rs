@@ -22,9 +22,9 @@ pub fn provided_release() -> Option<PathBuf> {
 /// Links the files of a folder into another, or copies them if that is on another drive.
 pub fn mirror(from: &Path, to: &Path) {
     for file in inventory(from).into_keys() {
-        let twin = to.join(file.strip_prefix(from).unwrap());
-        fs::create_dir_all(twin.parent().unwrap()).unwrap();
-        fs::hard_link(&file, &twin).or_else(|_| fs::copy(&file, &twin).map(drop)).unwrap();
+        let copy = to.join(file.strip_prefix(from).unwrap());
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::hard_link(&file, &copy).or_else(|_| fs::copy(&file, &copy).map(drop)).unwrap();
     }
 }
 

@@ -144,7 +144,10 @@ impl EncoderOps for Encoding<'_> {
     fn attention(&mut self) -> Result<()> {
         let Self { pass, compute, output, .. } = self;
         let shape @ EncoderShape { heads, width, .. } = &pass.shape;
-        let (simd, cache, head_width, patches) = (compute.simd, kv_cache(shape), shape.head_width(), pass.patches());
+        let simd = compute.simd;
+        let cache = kv_cache(shape);
+        let head_width = shape.head_width();
+        let patches = pass.patches();
         let rotations = pass.rotations();
         // The parts are 0 for queries, 1 for keys and 2 for values.
         let head_of =

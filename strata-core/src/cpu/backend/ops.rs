@@ -156,7 +156,7 @@ impl Ops for Runner<'_> {
         let embeddings = self.pass.embeddings;
         let mut values = self.write(out);
         let width = embeddings.floats() / self.pass.rows.len();
-        embeddings.write(&mut values[..embeddings.floats()])?;
+        embeddings.write(&mut values[..embeddings.floats()], &mut self.compute.pool)?;
         // From the last stream back, so that a row is not overwritten before it is copied.
         for place in (0..values.len()).step_by(width).rev() {
             let first = place / out.width * width;
@@ -167,7 +167,7 @@ impl Ops for Runner<'_> {
     }
 
     fn embed_ngrams(&mut self, out: Buffer) -> Result<()> {
-        self.pass.ngrams.write(&mut self.write(out))?;
+        self.pass.ngrams.write(&mut self.write(out), &mut self.compute.pool)?;
         self.done("embed", out)
     }
 

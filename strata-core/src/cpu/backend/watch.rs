@@ -40,7 +40,10 @@ impl Watch {
     }
 
     pub fn begin(&mut self, pass: &Pass) {
-        (self.is_long, self.since, self.step, self.is_finite) = (pass.rows.len() > MAX_WINDOW, Instant::now(), 0, true);
+        self.is_long = pass.rows.len() > MAX_WINDOW;
+        self.since = Instant::now();
+        self.step = 0;
+        self.is_finite = true;
     }
 
     /// An operation has ended and left these values.

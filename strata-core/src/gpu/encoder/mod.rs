@@ -192,20 +192,18 @@ impl EncoderOps for Encoding<'_> {
             scale: (shape.head_width() as f32).sqrt().recip(),
             ..AttentionArgs::default()
         };
-        // Rows that stand after all the keys see them all.
-        let (position, end) = (args.capacity, patches as i32);
-        let (width, lines, capacity) = (args.padded, args.capacity, args.capacity);
         let flash = FlashArgs {
             attention,
             queries,
             keys,
             values,
-            width,
-            key_width: width,
-            lines,
-            capacity,
-            position,
-            end,
+            width: args.padded,
+            key_width: args.padded,
+            lines: args.capacity,
+            capacity: args.capacity,
+            // Rows that stand after all the keys see them all.
+            position: args.capacity,
+            end: patches as i32,
             ..FlashArgs::default()
         };
         let kernel = match padded {

@@ -1,7 +1,6 @@
 //! Streams a vision encoder's matrices from their file to VRAM, as plain rows of halves, while earlier ones multiply.
 
 use std::cell::RefCell;
-use std::sync::OnceLock;
 
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
@@ -78,13 +77,7 @@ impl MatrixStream {
 
 fn read_halves(pool: &mut Pool, source: &Rows, columns: usize, out: &mut [u16]) -> Result<()> {
     let rows = TASK.div_ceil(columns);
-    let failure = OnceLock::new();
-    pool.for_each_chunk(out, rows * columns, |task, out| {
-        if let Err(error) = read_rows(source, task * rows, columns, out) {
-            failure.get_or_init(|| error);
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+    pool.try_for_each_chunk(out, rows * columns, |task, out| read_rows(source, task * rows, columns, out))
 }
 
 /// Fills `out` with the rows from `first` on.

@@ -158,7 +158,7 @@ impl Loaded {
         }
         tables.reserve(slot, &positions, |page, original| {
             blocks.add_page(page);
-            self.layout.cells.fill_in_ram(page, original);
+            self.layout.kv_cache.fill_in_ram(page, original);
             let to = memory.at(blocks.page(page));
             match original {
                 _ if to.is_null() => Ok(()),
@@ -205,7 +205,7 @@ impl Loaded {
     pub fn share_pages(&mut self, context: &Context, from: usize, to: usize, positions: usize) -> Result<()> {
         self.slots.tables.share(from, to, positions);
         self.slots.stale_pages[to] = true;
-        self.layout.cells.forget_lines(&context.stream)
+        self.layout.kv_cache.forget_lines(&context.stream)
     }
 
     pub fn copy_state(&mut self, context: &Context, from: usize, to: usize) -> Result<()> {
@@ -242,7 +242,7 @@ impl Loaded {
         let mut bytes = vec![0; pages.len() * self.footprint.page];
         for (&page, bytes) in tables.of(slot)[pages].iter().zip(bytes.chunks_mut(self.footprint.page.max(1))) {
             let (in_ram, in_vram) = bytes.split_at_mut(bytes.len() - blocks.shape.page);
-            in_ram.copy_from_slice(self.layout.cells.in_ram(page));
+            in_ram.copy_from_slice(self.layout.kv_cache.in_ram(page));
             context.stream.download(in_vram, memory.at(blocks.page(page)).address())?;
         }
         Ok(bytes)
@@ -251,11 +251,11 @@ impl Loaded {
     pub fn write_pages(&mut self, context: &Context, slot: usize, first_page: usize, bytes: &[u8]) -> Result<()> {
         let pages = bytes.chunks(self.footprint.page.max(1));
         self.require(context, slot, first_page * PAGE..(first_page + pages.len()) * PAGE)?;
-        self.layout.cells.forget_lines(&context.stream)?;
+        self.layout.kv_cache.forget_lines(&context.stream)?;
         let Slots { tables, blocks, memory, .. } = &self.slots;
         for (&page, bytes) in tables.of(slot)[first_page..].iter().zip(pages) {
             let (in_ram, in_vram) = bytes.split_at(bytes.len() - blocks.shape.page);
-            self.layout.cells.in_ram(page).copy_from_slice(in_ram);
+            self.layout.kv_cache.in_ram(page).copy_from_slice(in_ram);
             context.stream.upload(memory.at(blocks.page(page)).address(), in_vram)?;
         }
         Ok(())
@@ -269,10 +269,10 @@ impl Loaded {
             context.stream.upload(self.layout.recurrent.table.address(), bytemuck::cast_slice(&states))?;
         }
         if slots.stale_pages[slot] {
-            let cells = &self.layout.cells;
-            let addresses = |&page: &usize| cells.addresses(page, slots.memory.at(slots.blocks.page(page)));
+            let kv_cache = &self.layout.kv_cache;
+            let addresses = |&page: &usize| kv_cache.addresses(page, slots.memory.at(slots.blocks.page(page)));
             let pages: Vec<KvPage> = slots.tables.of(slot).iter().map(addresses).collect();
-            context.stream.upload(cells.table_of(slot).address(), bytemuck::cast_slice(&pages))?;
+            context.stream.upload(kv_cache.table_of(slot).address(), bytemuck::cast_slice(&pages))?;
         }
         self.slots.stale_states = false;
         self.slots.stale_pages[slot] = false;

@@ -213,6 +213,8 @@ impl ExpertOffload {
         if self.holds_all() {
             let used: usize = layers.iter().map(|&layer| context.declared.expert_layers[layer].used).sum();
             self.store.counters.routed_to_vram += (pass.rows.len() * used) as u64;
+            // A look-up of embeddings may have woken the workers.
+            pool.rest();
             return Ok(());
         }
         if pass.is_chunk {

@@ -134,7 +134,7 @@ impl Recorder<'_> {
         let weights = &self.layout.weights;
         let scratch = self.workspace.attention;
         let state = self.layout.recurrent.layer(layer.memory);
-        let (cache, lines) = self.layout.cells.layer(layer.memory, state);
+        let (cache, lines) = self.layout.kv_cache.layer(layer.memory, state);
         let norm = |norm: Option<Norm>| norm.map(|norm| weights.norm(&norm)).unwrap_or_default();
         let indexer = layer.shape.indexer.zip(inputs.index).map(|(shape, inputs)| Indexer {
             query: self.values(inputs.query),

@@ -192,7 +192,7 @@ impl<'a> Recorder<'a> {
         // Looked up only now, while the GPU works on what is queued. A graph's are written before each launch.
         if !self.pass_context.replayed {
             // SAFETY: earlier passes have ended, and this one has yet to queue the kernel that reads `place`.
-            unsafe { self.pass_context.inputs.write(place, embeddings) }?;
+            unsafe { self.pass_context.inputs.write(place, embeddings, self.cpu.pool()) }?;
         }
         let to = self.output(out);
         let width = embeddings.floats() / self.pass.rows.len();

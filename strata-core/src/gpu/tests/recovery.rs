@@ -7,6 +7,7 @@ use strata_sim::{Knob, Simulator};
 use super::*;
 use crate::gpu::SplitLoader;
 use crate::gpu::driver::testing;
+use crate::pool::Pool;
 use crate::{ErrorKind, Result};
 
 /// A target pass over the rows in `x`.
@@ -91,7 +92,7 @@ fn embeddings_that_cannot_be_read_fail_only_their_pass() {
             self.0
         }
 
-        fn write(&self, _: &mut [f32]) -> Result<()> {
+        fn write(&self, _: &mut [f32], _: &mut Pool) -> Result<()> {
             Err(crate::Error::new(ErrorKind::File, "the disk failed"))
         }
     }

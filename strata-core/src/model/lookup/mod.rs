@@ -4,19 +4,22 @@ mod ahead;
 mod reader;
 
 use std::cell::{Cell, RefCell};
-use std::thread;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::ahead::{Background, RowsAhead};
 use self::reader::Reader;
 use crate::backend::Embeddings;
 use crate::error::ensure;
 use crate::gguf::Rows;
-use crate::{Result, os, quant};
+use crate::pool::Pool;
+use crate::{Result, quant};
 
 /// With fewer values than this for each, threads cost more than they save.
-const VALUES_PER_THREAD: usize = 1 << 17;
+const VALUES_PER_THREAD: usize = 1 << 16;
 /// A read from the file cache takes as long as decoding about this many values.
 const VALUES_PER_READ: usize = 512;
+/// One thread reads about so many rows in a draft step. The look-up's threads are quicker with any more.
+const READS_PER_STEP: usize = 256;
 /// Rows that were read ahead look cached, so a table counts as cold for this many look-ups after a slow read.
 const COLD_LOOK_UPS: u32 = 64;
 
@@ -67,10 +70,10 @@ impl Table {
         self.expected.get_mut().extend(indices);
     }
 
-    /// Reads the expected rows, so that the next look-up need not.
+    /// Reads the first of the expected rows, so that the next look-up need not.
     pub fn look_ahead(&self) {
         let mut expected = self.expected.borrow_mut();
-        self.ahead.borrow_mut().read(&self.rows, &expected, || true);
+        self.ahead.borrow_mut().read(&self.rows, &expected[..expected.len().min(READS_PER_STEP)], || true);
         expected.clear();
     }
 
@@ -91,6 +94,26 @@ impl Table {
         }
         Ok(())
     }
+
+    /// [`read`] on as many threads as pay.
+    fn share_out(&self, ahead: &RowsAhead, out: &mut [f32], pool: &mut Pool) -> Result<bool> {
+        let Self { rows, scale, selected, .. } = self;
+        let reads = selected.len().saturating_sub(ahead.len());
+        let threads = pool.threads().min((out.len() + reads * VALUES_PER_READ) / VALUES_PER_THREAD);
+        if threads < 2 {
+            return read(rows, *scale, selected, ahead, out);
+        }
+        let share = selected.len().div_ceil(threads);
+        let has_met_the_disk = AtomicBool::new(false);
+        pool.try_for_each_chunk(out, share * rows.columns, |task, out| {
+            let indices = &selected[task * share..][..out.len() / rows.columns];
+            if read(&rows.for_own_thread(), *scale, indices, ahead, out)? {
+                has_met_the_disk.store(true, Ordering::Relaxed);
+            }
+            Ok(())
+        })?;
+        Ok(has_met_the_disk.into_inner())
+    }
 }
 
 impl Embeddings for Table {
@@ -98,35 +121,16 @@ impl Embeddings for Table {
         self.selected.len() * self.rows.columns
     }
 
-    fn write(&self, out: &mut [f32]) -> Result<()> {
+    fn write(&self, out: &mut [f32], pool: &mut Pool) -> Result<()> {
         let is_for_this = |background: &mut Background| self.selected.first() == Some(&background.first_index);
         let from_background = self.background.borrow_mut().take_if(is_for_this).map(|mut thread| thread.stop());
         let mut ahead = self.ahead.borrow_mut();
-        let written =
-            share_out(&self.rows, self.scale, &self.selected, from_background.as_ref().unwrap_or(&ahead), out);
+        let written = self.share_out(from_background.as_ref().unwrap_or(&ahead), out, pool);
         ahead.clear();
         self.expected.borrow_mut().clear();
         self.cold_for.set(if written? { COLD_LOOK_UPS } else { self.cold_for.get().saturating_sub(1) });
         Ok(())
     }
-}
-
-/// [`read`] on as many threads as pay.
-fn share_out(rows: &Rows, scale: f32, indices: &[usize], ahead: &RowsAhead, out: &mut [f32]) -> Result<bool> {
-    let reads = indices.len().saturating_sub(ahead.len());
-    let useful_threads = (out.len() + reads * VALUES_PER_READ) / VALUES_PER_THREAD;
-    if useful_threads < 2 {
-        return read(rows, scale, indices, ahead, out);
-    }
-    let share = indices.len().div_ceil(useful_threads.min(os::allowed_threads()));
-    thread::scope(|scope| {
-        let parts = indices.chunks(share).zip(out.chunks_mut(share * rows.columns));
-        let read = |indices, out| read(&rows.for_own_thread(), scale, indices, ahead, out);
-        let readers: Vec<_> = parts.map(|(indices, out)| scope.spawn(move || read(indices, out))).collect();
-        readers.into_iter().try_fold(false, |any, reader| {
-            Ok(any | reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
-        })
-    })
 }
 
 /// Tells whether rows came from the disk.
@@ -153,6 +157,7 @@ fn read(rows: &Rows, scale: f32, indices: &[usize], ahead: &RowsAhead, out: &mut
 mod tests {
     use std::io::Write;
     use std::sync::Arc;
+    use std::thread;
     use std::time::{Duration, Instant};
 
     use rustix::fs::{Advice, fadvise};
@@ -190,7 +195,8 @@ mod tests {
         let (mut table, block) = cold_table(200_000);
         let mut period = vec![0.0; block.len() / 90 * 160];
         quant::decode(table.rows.format, &block, &mut period);
-        for count in [1, 3 * IN_FLIGHT, 64] {
+        for (count, threads) in [(1, 3), (3 * IN_FLIGHT, 1), (3 * IN_FLIGHT + 1, 3), (64, 3), (203, 7)] {
+            let pool = &mut Pool::new(Some(threads)).unwrap();
             let indices = random_rows(&table, count);
             let values = indices.iter().flat_map(|index| &period[index * 160 % period.len()..][..160]);
             let expected: Vec<_> = values.map(|value| 0.5 * value).collect();
@@ -198,7 +204,7 @@ mod tests {
             evict(&table);
             for _ in 0..2 {
                 let mut found = vec![0.0; table.floats()];
-                table.write(&mut found).unwrap();
+                table.write(&mut found, pool).unwrap();
                 assert!(found == expected, "{count} rows");
             }
         }
@@ -209,7 +215,8 @@ mod tests {
         let mut table = cold_table(10_000).0;
         let look_up = |table: &mut Table, indices: &[usize]| {
             let mut found = vec![0.0; indices.len() * table.width()];
-            table.select(indices.iter().copied()).and_then(|()| table.write(&mut found)).map(|()| found)
+            let pool = &mut Pool::new(Some(2)).unwrap();
+            table.select(indices.iter().copied()).and_then(|()| table.write(&mut found, pool)).map(|()| found)
         };
         let (window, chunk) = ([7, 9000, 7, 3], Vec::from_iter(100..5000));
         let expected = [&window[..], &chunk].map(|indices| look_up(&mut table, indices).unwrap());
@@ -239,6 +246,7 @@ mod tests {
     fn benchmark_a_cold_table() {
         let mut table = cold_table(90_000_000).0;
         let mut ahead = ReadAhead::default();
+        let pool = &mut Pool::new(None).unwrap();
         for (tokens, repeats) in [(4, 200), (4096, 3)].repeat(2) {
             let (mut times, mut found) = ([Duration::ZERO; 4], vec![1.0; 16 * tokens * 160]);
             for _ in 0..repeats {
@@ -255,7 +263,9 @@ mod tests {
                     let start = Instant::now();
                     match way {
                         0 => indices.iter().for_each(|&index| table.rows.read(index, &mut [0; 90]).unwrap()),
-                        _ => table.select(indices.iter().copied()).and_then(|()| table.write(&mut found)).unwrap(),
+                        _ => {
+                            table.select(indices.iter().copied()).and_then(|()| table.write(&mut found, pool)).unwrap()
+                        }
                     }
                     *time += start.elapsed() / repeats;
                 }

@@ -185,8 +185,12 @@ impl Tensors<'_> {
     /// With the side of a patch, the width and the heads.
     fn network(&mut self, model_width: usize) -> Result<(Network, [usize; 3])> {
         let size = |key| self.binder.size(&format!("vision.{key}"));
-        let (patch, width, heads) = (size("patch_size")?, size("embedding_length")?, size("attention.head_count")?);
-        let (hidden, blocks, out) = (size("feed_forward_length")?, size("block_count")?, size("projection_dim")?);
+        let patch = size("patch_size")?;
+        let width = size("embedding_length")?;
+        let heads = size("attention.head_count")?;
+        let hidden = size("feed_forward_length")?;
+        let blocks = size("block_count")?;
+        let out = size("projection_dim")?;
         if out != model_width {
             return Err(fault(
                 self.file,

@@ -15,6 +15,7 @@ use crate::Result;
 use crate::backend::{Backend, Embeddings, Lags, Row};
 use crate::config::Settings;
 use crate::images::{Grid, Pixels, Placement};
+use crate::pool::Pool;
 
 const IMAGE_BIT: u32 = 1 << 31;
 /// The embeddings of the latest images are kept, up to so many tokens.
@@ -160,8 +161,8 @@ impl Embeddings for WithImages<'_> {
         self.text.floats()
     }
 
-    fn write(&self, out: &mut [f32]) -> Result<()> {
-        self.text.write(out)?;
+    fn write(&self, out: &mut [f32], pool: &mut Pool) -> Result<()> {
+        self.text.write(out, pool)?;
         let Some(vision) = self.vision else { return Ok(()) };
         for (out, row) in out.chunks_exact_mut(vision.encoder.width).zip(self.rows) {
             vision.embedding(row.slot, row.position + self.ahead).inspect(|embedding| out.copy_from_slice(embedding));
