@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::ahead::{Background, RowsAhead};
-use self::reader::Reader;
+use self::reader::{IN_FLIGHT, Reader};
 use crate::backend::Embeddings;
 use crate::error::ensure;
 use crate::gguf::Rows;
@@ -103,7 +103,8 @@ impl Table {
         if threads < 2 {
             return read(rows, *scale, selected, ahead, out);
         }
-        let share = selected.len().div_ceil(threads);
+        // Some threads are slower than others, so a long look-up has more tasks than threads.
+        let share = selected.len().div_ceil(threads).min(2 * IN_FLIGHT);
         let has_met_the_disk = AtomicBool::new(false);
         pool.try_for_each_chunk(out, share * rows.columns, |task, out| {
             let indices = &selected[task * share..][..out.len() / rows.columns];
@@ -162,7 +163,6 @@ mod tests {
 
     use rustix::fs::{Advice, fadvise};
 
-    use super::reader::IN_FLIGHT;
     use super::*;
     use crate::gguf::{ReadAhead, Shard};
     use crate::quant::{Format, random_blocks};
