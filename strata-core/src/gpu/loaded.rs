@@ -149,7 +149,7 @@ impl Loaded {
                 self.launch(context, cpu, pass, program, Launch::Stepped)?;
             }
         }
-        if is_draft && self.layout.weights.coarse_head.is_some() {
+        if self.layout.weights.coarse_head_for(pass).is_some() {
             self.summaries.merge_shortlists(pass.outputs.len());
         }
         Ok(())

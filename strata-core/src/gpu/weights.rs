@@ -7,7 +7,7 @@ use super::launcher::Grid;
 use super::mapped::Mapped;
 use super::pointer::{Cursor, Ptr};
 use crate::Result;
-use crate::backend::{Declared, Matrix, Norm, NormKind, Vector, packed_size};
+use crate::backend::{Declared, Matrix, Norm, NormKind, Pass, Vector, packed_size};
 use crate::error::ensure;
 use crate::experts::read_packed;
 use crate::gguf::Rows;
@@ -17,6 +17,8 @@ use crate::quant::{Format, TILE, grids, packed_bytes, packed_format};
 
 /// Each of the two buffers that matrices pass through.
 const STAGING_BYTES: usize = 96 << 20;
+/// With more rows, their shortlists take longer than the coarse head saves.
+const MOST_SHORTLISTS: usize = 16;
 /// A smaller vocabulary takes too little time to be worth a coarse head.
 const LEAST_COARSE_ROWS: usize = 16_384;
 
@@ -57,7 +59,7 @@ pub struct DenseWeights {
     /// The largest magnitude in each vector.
     largest: Vec<f32>,
     /// A copy in Q2_0 of the output matrix that drafts use, for `kernels/shortlist.cu`.
-    pub coarse_head: Option<Weights>,
+    coarse_head: Option<Weights>,
 }
 
 impl DenseWeights {
@@ -92,6 +94,11 @@ impl DenseWeights {
             pays.then(|| self.describe(&coarse, cursor.take(packed_size(&coarse))))
         });
         Self { coarse_head, ..self }
+    }
+
+    /// The coarse head, if this pass takes it.
+    pub fn coarse_head_for(&self, pass: &Pass) -> Option<Weights> {
+        self.coarse_head.filter(|_| pass.stage.is_draft() && pass.outputs.len() <= MOST_SHORTLISTS)
     }
 
     /// Queues the making of the coarse head, once the weights are loaded.

@@ -11,7 +11,7 @@ impl Recorder<'_> {
         let head = self.layout.weights.matrix(matrix);
         let outputs = self.pass.outputs.len();
         let logits = self.layout.logits;
-        let coarse = self.layout.weights.coarse_head.filter(|_| self.pass.stage.is_draft());
+        let coarse = self.layout.weights.coarse_head_for(self.pass);
         let x = self.input(x, &[head])?.skip(self.pass.outputs.start * x.width);
         self.multiply_window(&[(logits.logits, coarse.unwrap_or(head), 1)], x, outputs, scale)?;
         if let Some(soft_cap) = soft_cap {

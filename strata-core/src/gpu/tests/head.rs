@@ -75,3 +75,13 @@ fn so_has_that_of_a_real_output_matrix() {
         assert!(recall(&settings, &head, 16) > 0.9);
     }
 }
+
+#[test]
+fn many_rows_take_the_whole_head() {
+    let head = stored(Format::Q8_0, 128, &random_blocks(Format::Q8_0, 16_500 * 128, 1));
+    let input = random_values(18 * 128, 2);
+    for settings in gpus() {
+        let whole = summaries(&Settings { draft_shortlist: false, ..settings.clone() }, &head, &input);
+        assert!(summaries(&settings, &head, &input) == whole);
+    }
+}
