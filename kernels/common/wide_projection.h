@@ -60,7 +60,7 @@ DEVICE void multiply(const ProjectArgs& args, const ProjectPart& part, int block
     using Packed = fragments::Packed<F>;
     const Weights& weights = part.weights;
     u32 g = lane_id() / 4, t = lane_id() % 4;
-    int tile = block * part.tiles_per_block + warp_id(), first_vector = block_x() * WIDE_BATCH;
+    int tile = block * part.tiles_per_block + warp_id(), first_vector = block_x() * part.batch;
     int count = weights.columns >> 8;
     const u8* next = weights.data + lesser(tile, (weights.rows - 1) >> 4) * weights.tile_bytes;
     Packed packed;
@@ -104,6 +104,7 @@ template <int Sets> DEVICE void multiply(const ProjectArgs& args, const PartBloc
 KERNEL(project_wide, WIDE_THREADS, 3, ProjectArgs) {
     SHARED wide_projection::Step steps[2];
     PartBlock own = PartBlock::of(args);
-    if (args.vectors - block_x() * WIDE_BATCH > WIDE_BATCH / 2) wide_projection::multiply<4>(args, own, steps);
+    int vectors = lesser(args.vectors - block_x() * own.part.batch, own.part.batch);
+    if (vectors > WIDE_BATCH / 2) wide_projection::multiply<4>(args, own, steps);
     else wide_projection::multiply<2>(args, own, steps);
 }

@@ -74,20 +74,28 @@ impl Recorder<'_> {
     /// Launches those projections that `project_wide` is faster for, and returns the others.
     fn launch_wide(&self, projections: &[Projection], common: ProjectArgs) -> Result<Vec<Projection>> {
         let vectors = common.vectors as usize;
-        let (suited, others): (Vec<_>, Vec<_>) = projections.iter().partition(|(_, weights, _)| suits_wide(weights));
-        let part = |(out, weights, _): Projection| ProjectPart {
-            out,
-            weights,
-            tiles_per_block: (WIDE_THREADS / 32) as i32,
-            batch: WIDE_BATCH as i32,
-            ..ProjectPart::default()
+        let (suited, others): (Vec<Projection>, Vec<_>) =
+            projections.iter().partition(|(_, weights, _)| suits_wide(weights));
+        let cut = |batch: usize| {
+            let part = |&(out, weights, _): &Projection| ProjectPart {
+                out,
+                weights,
+                tiles_per_block: (WIDE_THREADS / 32) as i32,
+                batch: batch as i32,
+                ..ProjectPart::default()
+            };
+            Vec::from_iter(suited.iter().map(part))
         };
-        let parts = Vec::from_iter(suited.into_iter().map(part));
-        // A warp goes along a whole row, so the kernel needs blocks for most of the multiprocessors.
-        let blocks: usize = parts.iter().map(|part| part.blocks() * part.batches(vectors)).sum();
-        let fills_the_gpu = 4 * blocks >= 3 * self.context.gpu.device().multiprocessors as usize;
-        match &self.kernels.project_wide {
-            Some(kernel) if vectors > BATCH && fills_the_gpu && common.slice_spans == 0 => {
+        // A warp goes along a whole row, so the kernel needs many blocks. Half batches make more, and unpack more often.
+        let multiprocessors = self.context.gpu.device().multiprocessors as usize;
+        let fills_the_gpu = |(batch, least_quarters): (usize, usize)| {
+            let parts = cut(batch);
+            let blocks: usize = parts.iter().map(|part| part.blocks() * part.batches(vectors)).sum();
+            (4 * blocks >= least_quarters * multiprocessors).then_some(parts)
+        };
+        let parts = [(WIDE_BATCH, 6), (WIDE_BATCH / 2, 3)].into_iter().find_map(fills_the_gpu);
+        match self.kernels.project_wide.as_ref().zip(parts) {
+            Some((kernel, parts)) if vectors > BATCH && common.slice_spans == 0 => {
                 for (args, blocks) in parts.chunks(PROJECT_PARTS).map(|parts| with_parts(common, parts)) {
                     kernel.launch(self.stream, Grid::new(blocks, WIDE_THREADS), &args)?;
                 }
