@@ -155,6 +155,18 @@ impl ExpertOffload {
         context.stream.record(sent)
     }
 
+    /// Has PCIe start on the first layer's likeliest misses, while the host looks the embeddings up.
+    pub fn start_early(&mut self, context: &Context, ring: Ring) -> Result<()> {
+        if self.holds_all() || !context.declared.sliced_ffns.is_empty() {
+            return Ok(());
+        }
+        // What is queued may still use the ring's memory for something else.
+        self.streamer.emptied.iter().try_for_each(|emptied| context.stream.record(emptied))?;
+        context.stream.flush()?;
+        self.line_up_likely_misses(context, ring, 0, false);
+        self.start_batches(context, None)
+    }
+
     /// Computes a layer whose counts have been requested. `sort` queues the kernels that read [`Self::order`], and
     /// `queue` those of some experts in that order.
     pub fn stream(
@@ -332,10 +344,15 @@ impl ExpertOffload {
                 ram.read_ahead(&mut store.files, (0..ram.experts()).filter(is_missing));
             }
         }
+        self.line_up_likely_misses(context, ring, next, is_long);
+    }
+
+    fn line_up_likely_misses(&mut self, context: &Context, ring: Ring, layer: usize, from_files: bool) {
         // A fixed share is one of all misses.
         if context.settings.prefill_cpu_share.is_none_or(|share| share == 0.0) {
-            let bytes = store.ram[next].layout.bytes;
-            streamer.push(ring, next, &store.likely_misses(next, PARTS * (ring.part_bytes / bytes), is_long), bytes);
+            let bytes = self.store.ram[layer].layout.bytes;
+            let misses = self.store.likely_misses(layer, PARTS * (ring.part_bytes / bytes), from_files);
+            self.streamer.push(ring, layer, &misses, bytes);
         }
     }
 
@@ -409,6 +426,7 @@ impl ExpertOffload {
     /// Waits for what a chunk has queued, and forgets what the ring holds.
     pub fn drain(&mut self, context: &Context) -> Result<()> {
         self.streamer.batches.clear();
+        self.streamer.started = 0;
         self.streamer.read_ahead = 0;
         context.stream.synchronize()?;
         context.sides.iter().try_for_each(Stream::synchronize)?;

@@ -28,7 +28,7 @@ use super::workspace::{Workspace, header_bytes};
 use crate::Result;
 use crate::backend::{
     Activation, Attention, AttentionInputs, Buffer, DeltaInputs, DeltaNet, Embeddings, Ffn, Head, Linear, Matrix,
-    Mixer, Moe, Ngram, Norm, Ops, Pass, Program, Scale,
+    Mixer, Moe, Ngram, Norm, Ops, Pass, Program, Scale, Stage,
 };
 use crate::experts::ExpertCompute;
 use crate::quant::arithmetic::GROUP;
@@ -240,6 +240,9 @@ impl<'a> Recorder<'a> {
 impl Ops for Recorder<'_> {
     fn embed(&mut self, out: Buffer) -> Result<()> {
         self.enter("the embedding", None)?;
+        if self.is_chunk() && self.pass.stage == Stage::Target {
+            self.offload.start_early(self.context, self.pass_context.ring)?;
+        }
         self.spread(out, self.pass.embeddings, self.pass_context.inputs.embeddings)
     }
 
