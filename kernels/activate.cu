@@ -1,8 +1,7 @@
 // The elementwise steps between a chunk's matmuls. Each reads f32 outputs and writes the next matmul's input.
 //
-// `activate` makes [vectors][width] hidden values of the gate and up outputs. `blend_streams` ends a mixer: it averages
-// the [rows][streams][width] normed streams, each value weighted by the sigmoid of its gate. `add_expert_biases` follows
-// a matmul of routed experts that have biases.
+// `activate` makes [vectors][width] hidden values of the gate and up outputs. `add_expert_biases` follows a matmul
+// of routed experts that have biases.
 #include "common/vectors.h"
 
 // Any grid; a warp takes a vector at a time.
@@ -34,26 +33,4 @@ KERNEL(add_expert_biases, 256, 1, GemmArgs) {
         Floats4& sums = *(Floats4*)(part.out + (i64)vector * part.weights.rows + row);
         sums = four([&](int k) { return sums.f[k] + bias.f[k]; });
     }
-}
-
-// Grid: rows.
-KERNEL(blend_streams, 1024, 1, BlendArgs) {
-    int row = block_x();
-    for (int stream = thread_id(); args.factors && stream < args.streams; stream += block_threads()) {
-        float& factor = args.factors[row * args.streams + stream];
-        factor = 2 * fast_sigmoid(factor / args.streams);
-    }
-    float scale = args.normed.half_scales[row];
-    store_vector<Block>(args.x, row, args.width, [&](int column) {
-        Floats4 sum = {};
-#pragma unroll 4
-        for (int stream = 0; stream < args.streams; stream++) {
-            i64 index = ((i64)row * args.streams + stream) * args.width + column;
-            u64 normed = *(const u64*)(args.normed.halves + index);
-            Floats4 gates = load_four(args.gates + index);
-            sum =
-                four([&](int k) { return fused(half_to_float(normed >> 16 * k), fast_sigmoid(gates.f[k]), sum.f[k]); });
-        }
-        return four([&](int k) { return sum.f[k] * scale / args.streams; });
-    });
 }

@@ -4,12 +4,14 @@
 // writes them out in whole lines. `widen_rows` turns rocBLAS's FP16 outputs into floats where they lie.
 #include "common/halves.h"
 
-// Grid: groups of GEMM_ROWS rows, steps along them.
+// Grid: each matrix's groups of GEMM_ROWS rows one after another; steps along them.
 KERNEL(expand, GEMM_ROWS, 1, ExpandArgs) {
     enum { PIECES = STEP / 8 };
     SHARED Words4 rows[GEMM_ROWS][PIECES + 1];
-    const Weights& weights = args.weights;
-    int first_row = block_x() * GEMM_ROWS, first = block_y() * STEP;
+    const ExpandPart& part = args.parts[part_index(args, block_x())];
+    const Weights& weights = part.weights;
+    int first_row = (block_x() - part.end_block + divide_up(weights.rows, GEMM_ROWS)) * GEMM_ROWS;
+    int first = block_y() * STEP;
     const u8* tile = weights.data + lesser(first_row + thread_id(), weights.rows - 1) / TILE * weights.tile_bytes;
     store_halves(rows[thread_id()], weights, tile, first, thread_id() % TILE);
     block_sync();
@@ -17,7 +19,7 @@ KERNEL(expand, GEMM_ROWS, 1, ExpandArgs) {
     int piece = thread_id() % PIECES, column = first + 8 * piece;
     for (int row = thread_id() / PIECES; row < GEMM_ROWS; row += GEMM_ROWS / PIECES)
         if (first_row + row < weights.rows && column < weights.columns)
-            *(Words4*)(args.out + (i64)(first_row + row) * weights.columns + column) = rows[row][piece];
+            *(Words4*)(part.out + (i64)(first_row + row) * weights.columns + column) = rows[row][piece];
 }
 
 // Grid: vectors. Going from the end of their outputs to the start, a float overwrites only halves that have been read.

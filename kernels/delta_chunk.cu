@@ -1,4 +1,4 @@
-// One conversation's rows of a chunk through a gated DeltaNet, sixteen rows at a time on the matrix units.
+// A chunk's rows through a gated DeltaNet, sixteen rows at a time on the matrix units.
 //
 // Within such a step, let γ_t be the decay from its start through row t, and M the matrix at its start. Then
 //
@@ -28,22 +28,33 @@ struct KeyStep { KeyTiles keys, queries, turned_keys; };
 struct ValueStep { GlobalVectors solve, attend; LaneRows fades[ROW_LANES], tails[ROW_LANES]; };
 static_assert(sizeof(KeyStep) == DELTA_KEY_STEP_BYTES && sizeof(ValueStep) == DELTA_VALUE_STEP_BYTES);
 
-DEVICE KeyStep& key_step(const DeltaArgs& args, int step, int head) {
-    return ((KeyStep*)args.key_steps)[step * args.key_heads + head];
-}
-DEVICE ValueStep& value_step(const DeltaArgs& args, int step, int head) {
-    return ((ValueStep*)args.value_steps)[step * args.value_heads + head];
-}
+// A run's part of the scratch arrays. Its last step may be short, so each run has room for one more.
+struct Steps {
+    const DeltaArgs& args;
+    u32 first;
 
-// A step takes less time than a load from VRAM, so the block brings a later one's inputs into the cache.
-DEVICE void prefetch_step(const DeltaArgs& args, int step, int key_head, int head) {
-    enum { LINE = 128 };
-    int own = thread_id(), column = 64 * block_x() + own % 2 * 32;
-    if (own * LINE < sizeof(KeyStep)) prefetch((const u8*)&key_step(args, step, key_head) + own * LINE);
-    if (own * LINE < sizeof(ValueStep)) prefetch((const u8*)&value_step(args, step, head) + own * LINE);
-    if (own < 2 * ROWS && column < args.head_width)
-        prefetch(args.values + ((i64)(step * ROWS + own / 2) * args.value_heads + head) * args.head_width + column);
-}
+    DEVICE Steps(const DeltaArgs& args, int run)
+        : args(args), first(args.pass.header->runs[run].first_row / ROWS + run) {}
+
+    DEVICE KeyStep& of_keys(int step, int head) const {
+        return ((KeyStep*)args.key_steps)[(first + step) * args.key_heads + head];
+    }
+    DEVICE ValueStep& of_values(int step, int head) const {
+        return ((ValueStep*)args.value_steps)[(first + step) * args.value_heads + head];
+    }
+    DEVICE u32 row_floats() const { return args.value_heads * args.head_width; }
+    DEVICE float* values(int row) const { return args.values + (u64)(first * ROWS + row) * row_floats(); }
+
+    // A step takes less time than a load from VRAM, so the block brings a later one's inputs into the cache.
+    DEVICE void prefetch_step(int step, int key_head, int head) const {
+        enum { LINE = 128 };
+        u32 own = thread_id(), column = 64 * block_x() + own % 2 * 32;
+        if (own * LINE < sizeof(KeyStep)) prefetch((const u8*)&of_keys(step, key_head) + own * LINE);
+        if (own * LINE < sizeof(ValueStep)) prefetch((const u8*)&of_values(step, head) + own * LINE);
+        if (own < 2 * ROWS && column < args.head_width)
+            prefetch(values(step * ROWS + own / 2) + (head * args.head_width + column));
+    }
+};
 
 // One of a key step's operands.
 struct Prefetched {
@@ -58,6 +69,51 @@ struct Prefetched {
 
     DEVICE VectorTile operator[](int tile) const { return FETCHES_AHEAD ? tiles[tile] : source[tile].get(); }
 };
+
+// Convolves four neighbouring channels of some rows from `first` on. Inputs past the run's end repeat its last.
+template <int Rows> DEVICE void convolve(Floats4 (&outputs)[Rows], const DeltaHead& head, int own, int first) {
+    // With more, the inputs do not fit in registers, and each is loaded once for each tap.
+    enum { USUAL_TAPS = 4 };
+    int channel = head.channel(own), taps = head.args.taps;
+    auto input = [&](int row) { return load_four(&head.input(channel, lesser(row, head.run.rows - 1))); };
+    auto earlier_input = [&](int row) {
+        int position = head.run.position + row;
+        if (row >= 0) return input(row);
+        if (position < 0 || row <= -taps) return Floats4{};
+        return load_four(&head.remembered(own, (u32)position % head.ring_size()));
+    };
+    const float* last_weight = head.args.convolution + (u32)((channel + 1) * taps - 1);
+    auto weights_of = [&](int back) {
+        return four([&](int k) { return back < taps ? last_weight[k * taps - back] : 0; });
+    };
+    auto add = [](Floats4& sum, Floats4 weight, Floats4 x) {
+        sum = four([&](int k) { return fused(weight.f[k], x.f[k], sum.f[k]); });
+    };
+    for (Floats4& sum : outputs) sum = {};
+    if (taps <= USUAL_TAPS) {
+        Floats4 inputs[USUAL_TAPS - 1 + Rows];
+#pragma unroll
+        for (int i = USUAL_TAPS - 2 + Rows; i >= 0; i--) {
+            int t = i - (USUAL_TAPS - 1);
+            inputs[i] = t < 0 ? earlier_input(first + t) : input(first + t);
+        }
+        Floats4 weights[USUAL_TAPS];
+#pragma unroll
+        for (int back = 0; back < USUAL_TAPS; back++) weights[back] = weights_of(back);
+#pragma unroll
+        for (int i = 0; i < Rows * USUAL_TAPS; i++) {
+            int t = i / USUAL_TAPS, tap = i % USUAL_TAPS;
+            add(outputs[t], weights[USUAL_TAPS - 1 - tap], inputs[t + tap]);
+        }
+    } else {
+#pragma unroll 1
+        for (int back = taps - 1; back >= 0; back--)
+#pragma unroll
+            for (int t = 0; t < Rows; t++) add(outputs[t], weights_of(back), earlier_input(first + t - back));
+    }
+#pragma unroll
+    for (Floats4& sum : outputs) sum = four([&](int k) { return fast_silu(sum.f[k]); });
+}
 
 // A warp makes one value head's step. `scratch` is its own.
 DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][ROWS][ROWS + 1],
@@ -91,7 +147,7 @@ DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][RO
         if (solves) scratch[KEY][t][own] = column[t];
     warp_sync();
 
-    ValueStep& step = value_step(head.args, block_x(), head.number);
+    ValueStep& step = Steps(head.args, block_z()).of_values(block_x(), head.number);
     step.solve.put([&](int t, int s) { return scratch[KEY][t][s]; });
     step.attend.put([&](int t, int s) { return scratch[QUERY][t][s]; });
     float last = shuffle(faded, ROWS - 1);
@@ -106,7 +162,7 @@ DEVICE void prepare_value_step(const DeltaHead& head, const float (&grams)[2][RO
 }
 }  // namespace
 
-// Grid: steps, key heads. It also leaves the convolved values in `values`.
+// Grid: steps, key heads, conversations. It also leaves the convolved values in `values`.
 KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     enum { WARPS = ROWS * ROWS / 32 };
     SHARED Floats4 quads[2][ROWS][DELTA_WIDTH / 4 + 1];
@@ -114,27 +170,26 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     auto value = [&](int kind, int t, int i) -> float& { return ((float*)quads[kind][t])[i]; };
     int width = args.head_width, first = block_x() * ROWS,
         sharing = divide_up(args.value_heads - block_y(), args.key_heads);
+    if (first >= args.pass.header->runs[block_z()].rows) return;
+    Steps prepared(args, block_z());
 
-    // The channels are the query's, the key's, and those of each value head that shares them, all padded alike.
-    for (int job = thread_id(); job < (2 + sharing) * DELTA_WIDTH; job += block_threads()) {
-        int part = job / DELTA_WIDTH, kind = lesser<int>(part, VALUE), i = job % DELTA_WIDTH;
-        DeltaHead head(args, args.run, block_y() + (part - kind) * args.key_heads);
-        Convolution convolution(head, kind * width + lesser(i, width - 1), first);
-        int rows = i < width ? head.run.rows - first : 0;
-        float inputs[ROWS];
+    // The parts are the query, the key, and each value head that shares them. A warp takes half the rows of one.
+    for (int job = warp_id(); job < 2 * (2 + sharing); job += WARPS) {
+        int part = job / 2, kind = lesser<int>(part, VALUE), first_own = job % 2 * ROWS / 2;
+        DeltaHead head(args, block_z(), block_y() + (part - kind) * args.key_heads);
+        bool is_inside = 4 * lane_id() < width;
+        Floats4 outputs[ROWS / 2];
+        convolve(outputs, head, kind * width + (is_inside ? 4 * lane_id() : 0), first + first_own);
+        float* values = prepared.values(first + first_own) + head.number * width;
 #pragma unroll
-        for (int t = 0; t < ROWS; t++) inputs[t] = t < rows ? head.input(convolution.channel, first + t) : 0;
-#pragma unroll
-        for (int t = 0; t < ROWS; t++) {
-            float output = t < rows ? convolution.step(inputs[t]) : 0;
-            if (kind != VALUE) value(kind, t, i) = output;
-            else if (i < width) args.values[((i64)(first + t) * args.value_heads + head.number) * width + i] = output;
+        for (int t = 0; t < ROWS / 2; t++, values += prepared.row_floats()) {
+            if (!is_inside || first + first_own + t >= head.run.rows) outputs[t] = {};
+            if (kind == VALUE && is_inside) ((Floats4*)values)[lane_id()] = outputs[t];
         }
-    }
-    block_sync();
-    for (int job = warp_id(); job < 2 * ROWS; job += WARPS) {
-        Floats4& own = quads[job / ROWS][job % ROWS][lane_id()];
-        own = normalised(own, width, job / ROWS == QUERY);
+        if (kind == VALUE) continue;
+#pragma unroll
+        for (int t = 0; t < ROWS / 2; t++)
+            quads[kind][first_own + t][lane_id()] = normalised(outputs[t], width, kind == QUERY);
     }
     block_sync();
 
@@ -144,7 +199,7 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     for (int quad = 0; quad < DELTA_WIDTH / 4; quad++)
         for (int kind = 0; kind < 2; kind++) dots[kind] = dot(quads[kind][t][quad], quads[KEY][s][quad], dots[kind]);
     for (int kind = 0; kind < 2; kind++) grams[kind][t][s] = dots[kind];
-    KeyStep& step = key_step(args, block_x(), block_y());
+    KeyStep& step = prepared.of_keys(block_x(), block_y());
     for (int tile = warp_id(); tile < KEY_TILES; tile += WARPS) {
         step.keys[tile].put([&](int t, int i) { return value(KEY, t, 16 * tile + i); });
         step.queries[tile].put([&](int t, int i) { return value(QUERY, t, 16 * tile + i); });
@@ -152,21 +207,23 @@ KERNEL(delta_prepare, ROWS * ROWS, 3, DeltaArgs) {
     }
     block_sync();
     for (int other = warp_id(); other < sharing; other += WARPS)
-        prepare_value_step(DeltaHead(args, args.run, block_y() + other * args.key_heads), grams, scratch[warp_id()]);
+        prepare_value_step(DeltaHead(args, block_z(), block_y() + other * args.key_heads), grams, scratch[warp_id()]);
 }
 
-// Grid: groups of columns, value heads. A warp keeps 16 columns of the matrix, and turns their values into outputs.
-// Those columns are the rows of its tiles, so each product's sums are the next one's operand.
-KERNEL(delta_scan, 128, 1, DeltaArgs) {
-    DeltaHead head(args, args.run, block_y());
+// A warp keeps 16 columns of the matrix, and turns their values into outputs. Those columns are the rows of its tiles,
+// so each product's sums are the next one's operand.
+static DEVICE void scan(const DeltaArgs& args, int width) {
+    DeltaHead head(args, block_z(), block_y());
+    Steps prepared(args, block_z());
     const PassRun& run = head.run;
-    int width = args.head_width, key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS);
+    int key_head = block_y() % args.key_heads, steps = divide_up(run.rows, ROWS);
     for (int own = block_x() * block_threads() + thread_id(); own < 3 * width; own += grid_x() * block_threads())
         for (int row = greater(0, run.rows + 1 - args.taps); row < run.rows; row++)
             head.remembered(own, (run.position + row) % head.ring_size()) = head.input(head.channel(own), row);
     int first_column = 16 * (block_x() * block_warps() + warp_id()), tiles = divide_up(width, 16);
     if (first_column >= width) return;
     auto column = [&](int r) { return first_column + tile_row(r); };
+    auto has_column = [&](int r) { return width % 16 == 0 || column(r) < width; };
 
     TileSums<float> matrix[KEY_TILES], next_values;
     // Each operand is fetched for the next step as soon as this one has used it.
@@ -175,31 +232,32 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
 #pragma unroll
         for (int tile = 0; tile < KEY_TILES; tile++)
             each_tile_sum([&](int r, int v) {
-                visit(matrix[tile][r][v], column(r) < width, head.matrix(column(r), 16 * tile + tile_vector(v)));
+                visit(matrix[tile][r][v], has_column(r), head.matrix(column(r), 16 * tile + tile_vector(v)));
             });
     };
     auto value_at = [&](int step, int r, int v) {
-        return args.values + ((i64)(step * ROWS + tile_vector(v)) * args.value_heads + head.number) * width + column(r);
+        u32 own = tile_vector(0) * prepared.row_floats() + head.number * width + column(0);
+        return prepared.values(step * ROWS + tile_vector(v) - tile_vector(0)) + own + (column(r) - column(0));
     };
     VectorTile solve, attend;
     LaneRows fades, tails;
     auto fetch_value_step = [&](int step) {
-        const ValueStep& next = value_step(args, step, head.number);
+        const ValueStep& next = prepared.of_values(step, head.number);
         solve = next.solve.get(), attend = next.attend.get();
         fades = next.fades[lane_in_row()], tails = next.tails[lane_in_row()];
-        each_tile_sum([&](int r, int v) { next_values[r][v] = column(r) < width ? *value_at(step, r, v) : 0; });
+        each_tile_sum([&](int r, int v) { next_values[r][v] = has_column(r) ? *value_at(step, r, v) : 0; });
     };
     each_entry([](float& entry, bool inside, const float* stored) { entry = inside ? *stored : 0; });
-    keys.fetch(key_step(args, 0, key_head).keys);
-    queries.fetch(key_step(args, 0, key_head).queries);
-    turned_keys.fetch(key_step(args, 0, key_head).turned_keys);
+    keys.fetch(prepared.of_keys(0, key_head).keys);
+    queries.fetch(prepared.of_keys(0, key_head).queries);
+    turned_keys.fetch(prepared.of_keys(0, key_head).turned_keys);
     fetch_value_step(0);
 
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
         int following = lesser(step + 1, steps - 1);
-        const KeyStep& next = key_step(args, following, key_head);
-        if (step + STEPS_AHEAD < steps) prefetch_step(args, step + STEPS_AHEAD, key_head, head.number);
+        const KeyStep& next = prepared.of_keys(following, key_head);
+        if (step + STEPS_AHEAD < steps) prepared.prefetch_step(step + STEPS_AHEAD, key_head, head.number);
         // A step is linear in the matrix and the values. If they overflow as halves, it is taken again with less of both.
         TileSums<float> outputs, errors;
         float shrunk = 1;
@@ -228,8 +286,8 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
             shrunk *= SHRINK;
             scale_matrix(SHRINK);
             each_tile_sum([&](int r, int v) { next_values[r][v] *= SHRINK; });
-            keys.fetch(key_step(args, step, key_head).keys);
-            queries.fetch(key_step(args, step, key_head).queries);
+            keys.fetch(prepared.of_keys(step, key_head).keys);
+            queries.fetch(prepared.of_keys(step, key_head).queries);
         }
         each_tile_sum([&](int r, int v) { errors[r][v] *= tails.f[v]; });
         float fade = shuffle(fades.f[LANE_VECTORS - 1], 31);
@@ -248,7 +306,7 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
             each_tile_sum([&](int r, int v) { outputs[r][v] /= shrunk; });
         }
         each_tile_sum([&](int r, int v) {
-            if (column(r) < width) *value_at(step, r, v) = outputs[r][v];
+            if (has_column(r)) *value_at(step, r, v) = outputs[r][v];
         });
     }
     each_entry([](float entry, bool inside, float* stored) {
@@ -256,15 +314,23 @@ KERNEL(delta_scan, 128, 1, DeltaArgs) {
     });
 }
 
-// Grid: the run's rows. A warp takes a head at a time.
+// Grid: groups of columns, value heads, conversations. A warp is alone on its scheduler, so each branch holds it up.
+// Most fall away where the width is known.
+KERNEL(delta_scan, 128, 1, DeltaArgs) {
+    if (FETCHES_AHEAD && args.head_width == DELTA_WIDTH) scan(args, DELTA_WIDTH);
+    else scan(args, args.head_width);
+}
+
+// Grid: rows. A warp takes a head at a time.
 KERNEL(delta_gate, 512, 1, DeltaArgs) {
-    int width = args.head_width, row = args.first_row + block_x();
+    int width = args.head_width, row = block_x(), run = args.pass.rows[row].run;
+    const float* of_row = Steps(args, run).values(row - args.pass.header->runs[run].first_row);
     Floats4 weights = lane_values(args.norm.weight, width);
     store_to_fit<Block>(args.out, row, [&](float half_factor) {
         float largest = 0;
         for (int head = warp_id(); head < args.value_heads; head += block_warps()) {
             i64 first = ((i64)row * args.value_heads + head) * width;
-            const float* values = args.values + ((i64)block_x() * args.value_heads + head) * width;
+            const float* values = of_row + head * width;
             Floats4 outputs = gated(args, lane_values(values, width), lane_values(args.gate + first, width), weights);
             largest = largest_of(outputs, largest);
             store_activations(args.out, first + 4 * lane_id(), outputs, 4 * lane_id() < width, half_factor);

@@ -18,6 +18,38 @@ struct Chunk {
     float decays[CHUNK], betas[CHUNK];
 };
 
+// One channel's convolution along a run.
+struct Convolution {
+    int channel;
+    // By how far back they reach.
+    float weights[DELTA_TAPS], recent[DELTA_TAPS];
+
+    DEVICE Convolution(const DeltaHead& head, int own) : channel(head.channel(own)) {
+        int taps = head.args.taps, place = (u32)head.run.position % head.ring_size();
+        const float* last_weight = head.args.convolution + (u32)((channel + 1) * taps - 1);
+#pragma unroll
+        for (int back = 0; back < DELTA_TAPS; back++) weights[back] = recent[back] = 0;
+#pragma unroll
+        for (int back = 0; back < DELTA_TAPS; back++) {
+            if (back >= taps) break;
+            weights[back] = last_weight[-back];
+            if (back == 0 || back > head.run.position) continue;
+            recent[back] = head.remembered(own, place - back + (place < back ? head.ring_size() : 0));
+        }
+    }
+
+    DEVICE float step(float input) {
+        float sum = 0;
+        recent[0] = input;
+#pragma unroll
+        for (int back = DELTA_TAPS - 1; back >= 0; back--) {
+            sum = fused(weights[back], recent[back], sum);
+            if (back > 0) recent[back] = recent[back - 1];
+        }
+        return fast_silu(sum);
+    }
+};
+
 struct Quarter {
     float f[32];
 
@@ -68,7 +100,7 @@ KERNEL(delta_net, 4 * DELTA_WIDTH, 1, DeltaArgs) {
     if (run.position > 0) matrix.load(stored, 4 * block_threads());
     bool convolves = thread_id() < 3 * width;
     int own = convolves ? thread_id() : 0, kind = quotient(own, width), place = (u32)run.position % head.ring_size();
-    Convolution convolution(head, own, 0);
+    Convolution convolution(head, own);
     int replayed = run.replay + run.logged;
     Floats4 norm = lane_values(args.norm.weight, width);
     // Keys past the head's width stay zero throughout.

@@ -50,8 +50,12 @@ KERNEL(quantise_vectors, 1024, 1, QuantiseArgs) {
 // Makes what the halves of `x` lack. Grid: vectors.
 KERNEL(half_rests, 1024, 1, QuantiseArgs) {
     float factor = 1 / args.x.half_scales[block_x()];
-    for (i64 i = block_x() * args.width + thread_id(); i < (block_x() + 1) * args.width; i += block_threads())
-        args.rests[i] = float_to_half(args.x.values[i] * factor - half_to_float(args.x.halves[i]));
+    for (i64 i = block_x() * args.width + 4 * thread_id(); i < (block_x() + 1) * args.width; i += 4 * block_threads()) {
+        Floats4 values = load_four(args.x.values + i);
+        u64 halves = *(const u64*)(args.x.halves + i);
+        auto rest = [&](int k) { return values.f[k] * factor - half_to_float(halves >> 16 * k); };
+        *(u64*)(args.rests + i) = pack_halves(rest(0), rest(1)) | (u64)pack_halves(rest(2), rest(3)) << 32;
+    }
 }
 
 // Grid: rows.

@@ -191,7 +191,7 @@ def dynamic_shared_bytes(name: str) -> int:
     )
     if name == "gemm_halves":
         return (rows + vectors) * 2 * step + 16 * padding
-    if tile := re.search(rf"ExpandedTile {name.removeprefix('gemm_').upper()} = {{(.*)}}", header):
+    if tile := re.search(rf"ExpandedTile {name.removeprefix('gemm_').removesuffix('_streams').upper()} = {{(.*)}}", header):
         rows, vectors, columns, stages, *_ = map(int, tile[1].split(","))
         return stages * (rows + vectors) * (2 * columns + padding)
     return 0

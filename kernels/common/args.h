@@ -302,8 +302,6 @@ struct DeltaArgs {
     Ptr<u8> key_steps, value_steps;
     // Whether `delta_net` only brings the stored matrices up to date, for a chunk.
     int only_replays;
-    // The run that a chunk's other kernels take, and its first row.
-    int run, first_row;
     // The neighbouring value heads that share a key head, or 0 if they take the key heads in turns.
     int neighbours;
     int head_floats, key_heads, value_heads, head_width, taps, silu_gate;
@@ -676,14 +674,19 @@ struct ActivateArgs {
     int up_stride;
 };
 
-// The last step of a chunk's mixer.
+// The last step of a chunk's mixer. A block has 32 columns of four streams.
+constexpr ExpandedTile BLEND = {128, 128, 32, 2, 64, 32};
 struct BlendArgs {
+    // The matmul that makes the gates' logits. It has one part, with no `out`.
+    GemmArgs up;
     Activations x;
     // The logits of `inject`, which become the factors; null if there are none.
     Ptr<float> factors;
     Activations normed;
-    Ptr<float> gates;
     int width, streams;
+    float inverse_streams;
+    // More than four streams take several launches. The sum of the earlier ones waits in the values of `x`.
+    int first_stream;
 };
 
 struct RankedLogit {
@@ -726,9 +729,16 @@ struct ShortlistArgs {
     float scale, soft_cap;
 };
 
-struct ExpandArgs {
+struct ExpandPart {
     Ptr<u16> out;
     Weights weights;
+    // One past this part's last block.
+    i64 end_block;
+};
+
+// The matrices have the same columns.
+struct ExpandArgs {
+    ExpandPart parts[PROJECT_PARTS];
 };
 
 // After rocBLAS has multiplied the halves of `x` by expanded weights. Each vector's outputs start as halves.

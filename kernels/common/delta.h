@@ -1,4 +1,4 @@
-// What a DeltaNet's kernels for windows and for chunks share: a head's memory, and the convolution of its channels.
+// What a DeltaNet's kernels for windows and for chunks share: a head's memory, its inputs and its norms.
 #pragma once
 #include "arithmetic.h"
 
@@ -52,39 +52,6 @@ struct DeltaHead {
 
     DEVICE float beta(int row) const {
         return fast_sigmoid(args.beta[(run.first_row + row) * args.value_heads + number]);
-    }
-};
-
-// One channel's convolution, from row `first` of a run on.
-struct Convolution {
-    int channel;
-    // By how far back they reach.
-    float weights[DELTA_TAPS], recent[DELTA_TAPS];
-
-    DEVICE Convolution(const DeltaHead& head, int own, int first) : channel(head.channel(own)) {
-        int taps = head.args.taps, place = first < taps ? (u32)(head.run.position + first) % head.ring_size() : 0;
-        const float* last_weight = head.args.convolution + (u32)((channel + 1) * taps - 1);
-#pragma unroll
-        for (int back = 0; back < DELTA_TAPS; back++) weights[back] = recent[back] = 0;
-#pragma unroll
-        for (int back = 0; back < DELTA_TAPS; back++) {
-            if (back >= taps) break;
-            weights[back] = last_weight[-back];
-            if (back == 0 || back > head.run.position + first) continue;
-            recent[back] = back <= first ? head.input(channel, first - back)
-                                         : head.remembered(own, place - back + (place < back ? head.ring_size() : 0));
-        }
-    }
-
-    DEVICE float step(float input) {
-        float sum = 0;
-        recent[0] = input;
-#pragma unroll
-        for (int back = DELTA_TAPS - 1; back >= 0; back--) {
-            sum = fused(weights[back], recent[back], sum);
-            if (back > 0) recent[back] = recent[back - 1];
-        }
-        return fast_silu(sum);
     }
 };
 

@@ -15,6 +15,8 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
     const GemmArgs& args;
     const ProjectPart& part;
     int rows, steps, first_row, first_vector, line, piece;
+    // The matrix's rows between two of this thread's lines.
+    int row_step = LINES_AT_ONCE;
     // What is copied next: this thread's first pieces, the lines from those on, and the steps before the rows end.
     const u8 *weights, *x;
     int rows_left, vectors_left, steps_left;
@@ -22,9 +24,19 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
     bool has_rests;
 
     DEVICE ExpandedJob(const GemmArgs& args) : args(args), part(args.parts[part_index(args, block_y())]) {
-        rows = part.weights.rows;
-        first_row = (block_y() - part.end_block + divide_up(rows, Rows)) * Rows;
+        first_row = (block_y() - part.end_block + divide_up(part.weights.rows, Rows)) * Rows;
         first_vector = block_x() * Vectors;
+        start();
+    }
+
+    // For any grid: a run of LINES_AT_ONCE rows in every `row_step` of the first matrix.
+    DEVICE ExpandedJob(const GemmArgs& args, int first_row, int row_step, int first_vector)
+        : args(args), part(args.parts[0]), first_row(first_row), first_vector(first_vector), row_step(row_step) {
+        start();
+    }
+
+    DEVICE void start() {
+        rows = part.weights.rows;
         line = (u32)thread_id() / PIECES;
         piece = (u32)thread_id() % PIECES;
         rows_left = rows - first_row - line;
@@ -52,7 +64,7 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
 #pragma unroll
         for (int i = share; i < COPIES; i += Shares) {
             bool is_row = i * LINES_AT_ONCE < Rows;
-            int below = i * LINES_AT_ONCE - (is_row ? 0 : Rows);
+            int below = is_row ? i * row_step : i * LINES_AT_ONCE - Rows;
             const u8* from = (is_row ? weights : x) + (u64)(u32)below * line_bytes;
             if (below < (is_row ? rows_left : vectors_left))
                 copy(i, (Words4*)(to + i * LINES_AT_ONCE * Stride), (const Words4*)from);

@@ -11,7 +11,7 @@ enum { STEP = GEMM_STEP, ROW_TILES = 2 };
 
 template <int Vectors> using WarpSums = TileSums<float>[ROW_TILES][Vectors / 16];
 
-DEVICE int part_index(const GemmArgs& args, int block) {
+template <class Args> DEVICE int part_index(const Args& args, int block) {
     int index = 0;
     while (block >= args.parts[index].end_block) index++;
     return index;

@@ -90,7 +90,7 @@ fn expected_instructions(arch: &str, module: &str) -> Vec<&'static str> {
     match module.split('.').next() {
         Some("project" | "ffn" | "mix") => vec![dot4],
         Some("gemm_bytes") => vec![bytes],
-        Some("gemm_halves" | "gemm_expanded" | "attention" | "flash") => vec![halves],
+        Some("gemm_halves" | "gemm_expanded" | "blend" | "attention" | "flash") => vec![halves],
         Some("tile_probes") => vec![bytes, halves],
         _ => vec![],
     }
@@ -172,7 +172,7 @@ fn hot_kernels_for_amd_keep_to_their_counts() {
 
 #[test]
 fn two_blocks_of_a_prompt_kernel_fit_on_a_gaming_card() {
-    let kernels = "gemm_(bytes.*|halves|expanded_lean)|flash_[0-9]+|delta_(prepare|scan)|score_tiles";
+    let kernels = "gemm_(bytes.*|halves|expanded_lean)|flash_[0-9]+|delta_(prepare|scan)|score_tiles|blend_streams";
     for arch in ["sm_86", "sm_89", "sm_120"].into_iter().flat_map(architectures) {
         for (name, counts) in report(&arch, &["--kernels", kernels]) {
             assert!(counts["Blocks"] >= 2, "{arch}/{name}: {counts:?}");

@@ -1,6 +1,6 @@
 //! What a model declares, and the device that loads it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::experts::{ExpertLayer, ExpertRows};
 use super::layers::{AttentionShape, DeltaShape, Ffn, MemoryShape, Mixer, Moe};
@@ -49,6 +49,8 @@ pub struct Declared {
     pub matrices: Vec<Rows>,
     pub vectors: Vec<Vec<f32>>,
     pub buffer_widths: Vec<usize>,
+    /// The ids of the [temporary](Declare::declare_temporary) buffers of each kind of block.
+    pub temporaries: BTreeMap<&'static str, BTreeSet<usize>>,
     pub expert_layers: Vec<ExpertLayer>,
     pub memories: Vec<MemoryShape>,
     pub ffns: Vec<Ffn>,
@@ -178,6 +180,12 @@ pub trait Declare {
 
     fn declare_buffer(&mut self, width: usize) -> Buffer {
         Buffer { width, id: enlist(&mut self.declared().buffer_widths, width) }
+    }
+
+    /// Says that a buffer is written and read within one kind of `block`, with no mixer, feed-forward network or other
+    /// block between. A backend may give those the same memory.
+    fn declare_temporary(&mut self, block: &'static str, buffer: Buffer) {
+        self.declared().temporaries.entry(block).or_default().insert(buffer.id);
     }
 
     /// The experts of one layer agree in shape and formats, and a row is routed to `used` of them.

@@ -178,10 +178,16 @@ impl Catalogue {
         Ok(self.modules.find(name)?.map(|found| Kernel::new(found, false)))
     }
 
-    /// Queues the turning of a packed matrix into plain rows of halves.
-    pub fn expand_weights(&self, stream: &Stream, out: Ptr<u16>, weights: Weights) -> Result<()> {
-        let blocks = [(weights.rows as usize).div_ceil(GEMM_ROWS), (weights.columns as usize).div_ceil(GEMM_STEP), 1];
-        self.expand.launch(stream, Grid::new(blocks, GEMM_ROWS), &ExpandArgs { out, weights })
+    /// Queues the turning of packed matrices into plain rows of halves. One launch takes as many as a matmul has parts.
+    pub fn expand_weights(&self, stream: &Stream, matrices: &[(Ptr<u16>, Weights)]) -> Result<()> {
+        let mut args = ExpandArgs::default();
+        let mut blocks = 0;
+        for (index, &(out, weights)) in matrices.iter().enumerate() {
+            blocks += (weights.rows as usize).div_ceil(GEMM_ROWS);
+            args.parts[index] = ExpandPart { out, weights, end_block: blocks as i64 };
+        }
+        let steps = (args.parts[0].weights.columns as usize).div_ceil(GEMM_STEP);
+        self.expand.launch(stream, Grid::new([blocks, steps, 1], GEMM_ROWS), &args)
     }
 }
 

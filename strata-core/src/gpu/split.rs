@@ -61,6 +61,10 @@ impl Declare for SplitLoader {
         self.cards.iter_mut().fold(Buffer { id: 0, width }, |_, (loader, _)| loader.declare_buffer(width))
     }
 
+    fn declare_temporary(&mut self, block: &'static str, buffer: Buffer) {
+        self.cards.iter_mut().for_each(|(loader, _)| loader.declare_temporary(block, buffer));
+    }
+
     fn declare_inputs(&mut self, embeddings: usize, ngrams: usize, residual: Buffer) {
         for (loader, layers) in &mut self.cards {
             loader.declare_inputs(if layers.start == 0 { embeddings } else { residual.width }, ngrams, residual);

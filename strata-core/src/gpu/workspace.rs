@@ -1,5 +1,7 @@
 //! Where a pass keeps its activations: the model's buffers, and the operations' scratch arrays.
 
+use std::collections::HashMap;
+
 use super::Context;
 use super::args::*;
 use super::gemm::ExpandScratch;
@@ -130,11 +132,22 @@ impl Workspace {
         let ffn = [dense, ffn(outputs * declared.most(|layer| layer.layout().width), outputs * width)];
         let own = &mut if is_chunk { start } else { *cursor };
         let attention = AttentionScratch::new(own, context, rows, is_chunk);
-        cursor.pass(own);
-
+        let mut after_scratch = *own;
         let own = &mut { start };
-        let delta = take_delta_scratch(own, declared, if is_chunk { rows } else { 0 });
-        cursor.pass(own);
+        let delta_steps = if is_chunk { rows / DELTA_STEP + context.capacity.slots.min(rows) } else { 0 };
+        let delta = take_delta_scratch(own, declared, delta_steps);
+        after_scratch.pass(own);
+        cursor.pass(&after_scratch);
+
+        // So do its blocks' temporaries, but not with the scratch of attention and DeltaNet, which read them.
+        let mut temporaries = HashMap::new();
+        for ids in declared.temporaries.values().filter(|_| is_chunk) {
+            let own = &mut { after_scratch };
+            temporaries.extend(ids.iter().map(|&id| (id, own.take(rows * declared.buffer_widths[id]))));
+            cursor.pass(own);
+        }
+        let buffer = |(id, width)| temporaries.get(&id).copied().unwrap_or_else(|| cursor.take(rows * width));
+        let buffers = declared.buffer_widths.iter().enumerate().map(buffer).collect();
         let weights: usize = declared.matrices.iter().map(|matrix| matrix.count * matrix.columns).sum();
 
         let logits = |count: usize| if is_chunk { count } else { count.next_multiple_of(TILE) * ROUTER_SLICES };
@@ -142,7 +155,7 @@ impl Workspace {
         let places = cursor.take(experts + 1);
         let sources = cursor.take(outputs);
         Self {
-            buffers: declared.buffer_widths.iter().map(|width| cursor.take(rows * width)).collect(),
+            buffers,
             pass: PassView { header: header.cast(), rows: header.skip(header_bytes(0)).cast() },
             quantised: Activations::quantised(cursor, rows * widest_buffer, is_chunk),
             mix_partials: cursor.take(if is_chunk { 0 } else { rows * MIX_PARTIALS }),
@@ -185,8 +198,7 @@ impl Workspace {
     }
 }
 
-fn take_delta_scratch(cursor: &mut Cursor, declared: &Declared, rows: usize) -> DeltaArgs {
-    let steps = rows.div_ceil(DELTA_STEP);
+fn take_delta_scratch(cursor: &mut Cursor, declared: &Declared, steps: usize) -> DeltaArgs {
     let most = |size: fn(DeltaShape) -> usize| steps * declared.delta_shapes().map(size).max().unwrap_or(0);
     DeltaArgs {
         values: cursor.take(most(|shape| DELTA_STEP * shape.value_heads * shape.head_width)),

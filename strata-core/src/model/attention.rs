@@ -72,7 +72,8 @@ pub fn bind(binder: &mut Binder, layer: Attention) -> Result<Box<AttentionBlock>
 pub fn bind_from(binder: &mut Binder, layer: Attention, source: KvSource) -> Result<Box<AttentionBlock>> {
     let width = binder.width()?;
     let AttentionShape { heads, kv_heads, key_width, value_width, window, indexer, .. } = layer.shape;
-    let query = binder.buffer("query", heads * (key_width + if layer.gated { value_width } else { 0 }));
+    let gate_width = if layer.gated { value_width } else { 0 };
+    let query = binder.temporary("attention", "query", heads * (key_width + gate_width));
     let [key, value] = if window.is_some() { ["windowed key", "windowed value"] } else { ["key", "value"] };
     let key = binder.buffer(key, kv_heads * key_width);
     let value = if source.keys_are_values { key } else { binder.buffer(value, kv_heads * value_width) };

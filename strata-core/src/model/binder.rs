@@ -200,6 +200,13 @@ impl<'a> Binder<'a> {
         *self.buffers.entry((name, width)).or_insert_with(|| self.loader.declare_buffer(width))
     }
 
+    /// A buffer that only this kind of block uses, and that it needs no more once it has its output.
+    pub fn temporary(&mut self, block: &'static str, name: &'static str, width: usize) -> Buffer {
+        let buffer = self.buffer(name, width);
+        self.loader.declare_temporary(block, buffer);
+        buffer
+    }
+
     /// A memory shared by all layers that name the same block as its `owner`.
     pub fn shared_memory(&mut self, owner: usize, shape: MemoryShape) -> Memory {
         *self.memories.entry(owner).or_insert_with(|| self.loader.declare_memory(shape))

@@ -63,8 +63,8 @@ fn bind_rest(
     let channels = shape.channels();
     let values = heads * shape.head_width;
     let inputs = DeltaInputs {
-        qkv: binder.buffer("delta qkv", channels),
-        gate: binder.buffer("delta gate", values),
+        qkv: binder.temporary("DeltaNet", "delta qkv", channels),
+        gate: binder.temporary("DeltaNet", "delta gate", values),
         alpha: binder.buffer("delta alpha", heads),
         beta: binder.buffer("delta beta", heads),
     };

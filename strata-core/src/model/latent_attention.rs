@@ -79,8 +79,8 @@ pub fn bind(binder: &mut Binder) -> Result<Box<LatentBlock>> {
     let latent = binder.ungroup("attn_kv_a_mqa", width, 1, [&[rank], &[turned]])?;
     let mut projections = vec![(value, latent[0].into()), (key, latent[1].into())];
 
-    let fixed_query = binder.buffer("fixed query", heads * fixed);
-    let query = binder.buffer("query", heads * turned);
+    let fixed_query = binder.temporary("attention", "fixed query", heads * fixed);
+    let query = binder.temporary("attention", "query", heads * turned);
     let queries = |binder: &mut Binder, name, columns| {
         let [fixed, turned] = binder.ungroup(name, columns, heads, [&[fixed], &[turned]])?;
         Ok([(fixed_query, fixed.into()), (query, turned.into())])
@@ -108,7 +108,7 @@ pub fn bind(binder: &mut Binder) -> Result<Box<LatentBlock>> {
         ..attention::declare(binder, shape, rope)
     };
     let [keys, values] = head_matrices(binder, sizes)?.map(|rows| binder.loader.declare_matrix(rows));
-    let latent_query = binder.buffer("latent query", heads * rank);
+    let latent_query = binder.temporary("attention", "latent query", heads * rank);
     Ok(Box::new(LatentBlock {
         projections,
         low_rank,
@@ -117,7 +117,7 @@ pub fn bind(binder: &mut Binder) -> Result<Box<LatentBlock>> {
         keys,
         inputs: AttentionInputs { latent_query: Some(latent_query), ..AttentionInputs::new(query, key, value) },
         layer,
-        sums: binder.buffer("latent sums", heads * rank),
+        sums: binder.temporary("attention", "latent sums", heads * rank),
         heads: binder.buffer("heads", heads * value_width),
         values,
         output: binder.linear("attn_output", heads * value_width, width)?,

@@ -161,9 +161,9 @@ impl NgramBlock {
         let taps = binder.size("ple.conv_kernel")?;
         let dilation = binder.size("ple.ngram_size")?;
         Ok(Self {
-            embedding: binder.buffer("ngram embedding", width),
-            key: (binder.buffer("wide", wide), binder.matrix("ple_key", width, wide)?.into()),
-            value: (binder.buffer("ngram value", width), binder.matrix("ple_value", width, width)?.into()),
+            embedding: binder.temporary("n-gram", "ngram embedding", width),
+            key: (binder.temporary("n-gram", "ngram key", wide), binder.matrix("ple_key", width, wide)?.into()),
+            value: (binder.temporary("n-gram", "ngram value", width), binder.matrix("ple_value", width, width)?.into()),
             layer: Ngram {
                 key_norm: binder.norm("ple_norm_key", width, streams)?,
                 query_norm: binder.norm("ple_norm_query", width, streams)?,

@@ -224,8 +224,8 @@ impl Mtp {
             state_norm: binder.norm("nextn.hnorm", wide, 1)?,
             fuse: binder.matrix("nextn.eh_proj", 2 * width, width)?.into(),
             stack: Stack::new(binder, ["MTP residual", "MTP hidden"], vec![layer], output, head, target.branch_scale),
-            states: binder.buffer("wide", wide),
-            pairs: binder.buffer("MTP pairs", 2 * wide),
+            states: binder.temporary("MTP input", "MTP states", wide),
+            pairs: binder.temporary("MTP input", "MTP pairs", 2 * wide),
         })
     }
 

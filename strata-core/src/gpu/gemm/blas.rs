@@ -109,7 +109,7 @@ impl BlasRoute {
         let rows = weights.rows as usize;
         let vectors = matmul.vectors.tokens();
         let expanded = matmul.scratch.weights;
-        kernels.expand_weights(stream, expanded, weights)?;
+        kernels.expand_weights(stream, &[(expanded, weights)])?;
         let shape = Shape { rows, columns: weights.columns as usize, stride: rows };
         let x = matmul.x;
         let call =

@@ -29,7 +29,7 @@ use super::driver::Gpu;
 use super::launcher::{Catalogue, Grid, Kernel};
 use super::pointer::{Cursor, Ptr};
 use crate::config::Settings;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::quant::Format;
 use crate::{Log, Result};
 
@@ -96,6 +96,13 @@ impl ExpandScratch {
     pub fn new(cursor: &mut Cursor, weights: usize, inputs: usize) -> Self {
         let capacity = weights.min(EXPANDED_WEIGHTS);
         Self { rests: cursor.take(inputs), weights: cursor.take(capacity), capacity }
+    }
+
+    /// Queues the expanding of a matrix, for a kernel that does more than multiply. That must be the next to read it.
+    pub fn expand(self, context: &Context, weights: Weights) -> Result<Weights> {
+        ensure!(size(&weights) <= self.capacity, Config, "a GPU takes mixers of up to {EXPANDED_WEIGHTS} weights");
+        context.kernels.expand_weights(&context.stream, &[(self.weights, weights)])?;
+        Ok(Weights { data: self.weights.cast(), ..weights })
     }
 }
 
@@ -334,15 +341,17 @@ impl Matmul<'_> {
             let mut args = common;
             let mut blocks = 0;
             let mut taken = 0;
+            let mut packed = Vec::new();
             for part in &mut args.parts {
                 let fits = |(_, weights): &&Part| taken + size(weights) <= scratch.capacity;
                 let Some(&(out, weights)) = parts.next_if(fits) else { break };
-                kernels.expand_weights(stream, scratch.weights.skip(taken), weights)?;
+                packed.push((scratch.weights.skip(taken), weights));
                 blocks += (weights.rows as usize).div_ceil(tile.rows as usize);
                 let weights = Weights { data: scratch.weights.skip(taken).cast(), ..weights };
                 *part = ProjectPart { out, weights, end_block: blocks as i32, ..ProjectPart::default() };
                 taken += size(&weights);
             }
+            kernels.expand_weights(stream, &packed)?;
             let grid = Grid::new([vectors.div_ceil(tile.vectors as usize), blocks, 1], tile.threads());
             kernel.launch(stream, grid.sharing(tile.shared_bytes()), &args)?;
         }

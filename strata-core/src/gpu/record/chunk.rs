@@ -9,6 +9,7 @@ use crate::gpu::launcher::Grid;
 use crate::gpu::pointer::Ptr;
 use crate::gpu::weights::DenseWeights;
 use crate::gpu::workspace::{FfnScratch, Workspace};
+use crate::quant::arithmetic::GROUP;
 
 /// Enough blocks of `activate` to fill any GPU.
 const ACTIVATE_BLOCKS: usize = 4096;
@@ -97,7 +98,7 @@ impl<'a> Recorder<'a> {
         let gemm = self.gemm();
         let weights = &self.layout.weights;
         let rows = &Vectors::Dense(self.rows);
-        let FfnScratch { gate: low, up: gates, hidden, .. } = self.workspace.ffn[0];
+        let FfnScratch { gate: low, up: spare, hidden, .. } = self.workspace.ffn[0];
         let streams = residual.width / x.width;
         let up = weights.matrix(mixer.up);
         let factors = inject.map_or(Ptr::NULL, |inject| self.output(inject));
@@ -109,14 +110,27 @@ impl<'a> Recorder<'a> {
         let normed = Activations { halves: hidden.halves, ..gemm.arithmetic.needed(hidden, &matrices, false) };
         self.add_and_norm(self.norm_args(normed, residual, branch, &mixer.norm), residual)?;
         gemm.multiply(&parts, normed, rows, false)?;
-        self.quantised = None;
-        let out = gemm.arithmetic.needed(self.workspace.quantised, &[up], false);
+        // The blend writes the workspace's quantised forms while it reads these.
+        let halves = spare.skip(self.rows.next_multiple_of(4)).cast();
+        let out = Activations { halves, half_scales: spare, ..Activations::default() };
         let scale = (streams as f32).recip();
         gemm.activate(ActivateArgs { out, gate: low, width: up.columns, scale, ..ActivateArgs::default() }, rows)?;
-        gemm.multiply(&[(gates, up)], out, rows, false)?;
-        let width = x.width as i32;
-        let streams = streams as i32;
-        let args = BlendArgs { x: self.quantised_output(x, x.width), factors, normed, gates, width, streams };
-        self.kernels.blend_streams.launch(self.stream, Grid::per_vector(x.width, self.rows), &args)
+
+        let mut args = BlendArgs {
+            up: GemmArgs { x: out, vectors: self.rows as i32, ..GemmArgs::default() },
+            x: self.quantised_output(x, x.width),
+            factors,
+            normed,
+            width: x.width as i32,
+            streams: streams as i32,
+            inverse_streams: scale,
+            first_stream: 0,
+        };
+        args.up.parts[0].weights = self.workspace.gemm.expand(self.context, up)?;
+        let grid = Grid::new([x.width / GROUP, self.rows.div_ceil(BLEND.vectors as usize), 1], BLEND.threads());
+        (0..args.streams).step_by(BLEND.rows as usize / GROUP).try_for_each(|first_stream| {
+            let args = BlendArgs { first_stream, ..args };
+            self.kernels.blend_streams.launch(self.stream, grid.sharing(BLEND.shared_bytes()), &args)
+        })
     }
 }

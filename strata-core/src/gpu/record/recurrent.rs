@@ -41,16 +41,14 @@ impl Recorder<'_> {
             let most_runs = if self.pass.has_one_slot() { 1 } else { self.context.capacity.slots };
             return kernels.delta_net.launch(stream, heads(self.rows.min(most_runs)), &args);
         }
-        kernels.delta_net.launch(stream, heads(self.pass.runs().count()), &DeltaArgs { only_replays: 1, ..args })?;
-        let columns = Grid::new([shape.head_width.div_ceil(64), shape.value_heads, 1], 128);
-        for (run, rows) in self.pass.run_rows().enumerate() {
-            let args = DeltaArgs { run: run as i32, first_row: rows.start as i32, ..args };
-            let steps = Grid::new([rows.len().div_ceil(DELTA_STEP), shape.key_heads, 1], DELTA_STEP * DELTA_STEP);
-            kernels.delta_prepare.launch(stream, steps, &args)?;
-            kernels.delta_scan.launch(stream, columns, &args)?;
-            kernels.delta_gate.launch(stream, Grid::new([rows.len(), 1, 1], 32 * shape.value_heads.min(16)), &args)?;
-        }
-        Ok(())
+        let runs = self.pass.runs().count();
+        let longest = self.pass.run_rows().map(|rows| rows.len()).max().unwrap_or(0);
+        kernels.delta_net.launch(stream, heads(runs), &DeltaArgs { only_replays: 1, ..args })?;
+        let steps = Grid::new([longest.div_ceil(DELTA_STEP), shape.key_heads, runs], DELTA_STEP * DELTA_STEP);
+        kernels.delta_prepare.launch(stream, steps, &args)?;
+        let columns = Grid::new([shape.head_width.div_ceil(64), shape.value_heads, runs], 128);
+        kernels.delta_scan.launch(stream, columns, &args)?;
+        kernels.delta_gate.launch(stream, Grid::new([self.rows, 1, 1], 32 * shape.value_heads.min(16)), &args)
     }
 
     pub(super) fn convolve_ngrams(

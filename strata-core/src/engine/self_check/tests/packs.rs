@@ -3,7 +3,7 @@
 use super::builtin::mixer;
 use super::sample::{self, Sizes, VOCABULARY};
 use super::*;
-use crate::backend::{Row, Stage};
+use crate::backend::{DeltaShape, Gate, Row, Stage};
 use crate::config::KvChoice;
 use crate::model::tests::{cpu, open_files};
 use crate::model::{Model, Run};
@@ -73,8 +73,18 @@ fn mixers_of_the_real_size_agree_with_the_cpu_and_so_do_those_whose_streams_cut_
         mixer(1216, 4, 32, [Q6_K, Q8_0], Some(BF16)),
         mixer(96, 3, 32, [Q8_0, F16], Some(Q4_0)),
         mixer(160, 2, 64, [F32, Q2_0], Some(Q2_0)),
+        mixer(64, 6, 32, [BF16, BF16], Some(BF16)),
     ];
     testing::gpus().iter().for_each(|gpu| check(&mixers, gpu, Extent::Brief));
+}
+
+#[test]
+fn a_delta_net_agrees_with_the_cpu_whatever_its_taps() {
+    let shape =
+        |taps, head_width| DeltaShape { key_heads: 1, value_heads: 2, head_width, taps, neighbours_share: false };
+    let layers =
+        [shape(1, 32), shape(3, 48), shape(5, 16), shape(8, 32)].map(|shape| Operation::DeltaNet(shape, Gate::Silu));
+    testing::gpus().iter().for_each(|gpu| check(&layers, gpu, Extent::Full));
 }
 
 /// The logits of the target and of the MTP head, in a prompt chunk and then in a decode window.
