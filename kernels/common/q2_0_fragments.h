@@ -75,11 +75,7 @@ template <class Fill> DEVICE Sums multiply(int columns, int vectors, const u8* t
 #pragma unroll
         for (int i = 0; i < 2; i++)
             if (i < count) runs[i].load(tile + i * RUN_BYTES);
-        if (first_vector == 0) {
-            // The registers have room for few runs, and each later one would wait for VRAM anew.
-            for (int at = 2 * RUN_BYTES + 128 * lane_id(); at < count * RUN_BYTES; at += 128 * 32) prefetch(tile + at);
-            stage.take(fill);
-        }
+        if (first_vector == 0) stage.take(fill);
         // Vectors past the last repeat it. The zeros are read from other banks than the codes.
         auto vector = [&](u32 n) { return lesser<u32>(first_vector + n, vectors - 1); };
         bool has_codes = g % 2 == t / 2;
