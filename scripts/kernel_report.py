@@ -191,7 +191,8 @@ def dynamic_shared_bytes(name: str) -> int:
     )
     if name == "gemm_halves":
         return (rows + vectors) * 2 * step + 16 * padding
-    if tile := re.search(rf"ExpandedTile {name.removeprefix('gemm_').removesuffix('_streams').upper()} = {{(.*)}}", header):
+    tile_name = "BLEND" if name == "blend_streams" else name.removeprefix("gemm_").upper()
+    if tile := re.search(rf"ExpandedTile {tile_name} = {{(.*)}}", header):
         rows, vectors, columns, stages, *_ = map(int, tile[1].split(","))
         return stages * (rows + vectors) * (2 * columns + padding)
     return 0
