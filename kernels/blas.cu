@@ -10,8 +10,7 @@ KERNEL(expand, GEMM_ROWS, 1, ExpandArgs) {
     SHARED Words4 rows[GEMM_ROWS][PIECES + 1];
     const ExpandPart& part = args.parts[part_index(args, block_x())];
     const Weights& weights = part.weights;
-    int first_row = (block_x() - part.end_block + divide_up(weights.rows, GEMM_ROWS)) * GEMM_ROWS;
-    int first = block_y() * STEP;
+    int first_row = first_row_of(part, block_x(), GEMM_ROWS), first = block_y() * STEP;
     const u8* tile = weights.data + lesser(first_row + thread_id(), weights.rows - 1) / TILE * weights.tile_bytes;
     store_halves(rows[thread_id()], weights, tile, first, thread_id() % TILE);
     block_sync();

@@ -24,7 +24,7 @@ template <int Rows, int Vectors, int Columns, int Threads> struct ExpandedJob {
     bool has_rests;
 
     DEVICE ExpandedJob(const GemmArgs& args) : args(args), part(args.parts[part_index(args, block_y())]) {
-        first_row = (block_y() - part.end_block + divide_up(part.weights.rows, Rows)) * Rows;
+        first_row = first_row_of(part, block_y(), Rows);
         first_vector = block_x() * Vectors;
         start();
     }

@@ -17,6 +17,11 @@ template <class Args> DEVICE int part_index(const Args& args, int block) {
     return index;
 }
 
+// The first row of one of a part's blocks, which have `rows` each.
+template <class Part> DEVICE int first_row_of(const Part& part, int block, int rows) {
+    return (block - part.end_block + divide_up(part.weights.rows, rows)) * rows;
+}
+
 // A value for each row whose sums a lane holds. A warp's rows are dealt out so that these are neighbours in the matrix.
 enum { OWN_ROWS = ROW_TILES * LANE_ROWS };
 struct alignas(4 * OWN_ROWS) OwnRows { float f[OWN_ROWS]; };
@@ -40,7 +45,7 @@ template <int Vectors> struct GemmJob {
     DEVICE explicit GemmJob(const GemmArgs& args, int own_row = unpacked_row())
         : part(args.parts[part_index(args, block_x())]) {
         u64 data = (u64)part.weights.data;
-        first_row = (block_x() - part.end_block + divide_up(part.weights.rows, GEMM_ROWS)) * GEMM_ROWS;
+        first_row = first_row_of(part, block_x(), GEMM_ROWS);
         first_output = block_y() * Vectors;
         vectors = lesser(args.vectors - first_output, Vectors);
         if (const ChunkRouting& routing = args.routing; routing.tiles) {
