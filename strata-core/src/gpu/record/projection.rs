@@ -12,6 +12,9 @@ use crate::quant::Format;
 const MOST_ROUNDS: usize = 10;
 /// What a block's start and end cost, in rounds.
 const FIXED_ROUNDS: usize = 3;
+/// The batches of `project_wide`, the best first, each with the blocks that it needs for every multiprocessor. A warp
+/// goes along a whole row, so the kernel needs many. Half batches make more, and unpack more often.
+const WIDE_BATCHES: [(usize, f32); 2] = [(WIDE_BATCH, 1.5), (WIDE_BATCH / 2, 0.75)];
 
 /// Where a projection's outputs go, its matrix, and the slices that this has been [cut into](Weights::sliced).
 pub(super) type Projection = (Ptr<f32>, Weights, usize);
@@ -74,9 +77,11 @@ impl Recorder<'_> {
     /// Launches those projections that `project_wide` is faster for, and returns the others.
     fn launch_wide(&self, projections: &[Projection], common: ProjectArgs) -> Result<Vec<Projection>> {
         let vectors = common.vectors as usize;
+        let kernel = self.kernels.project_wide.as_ref().filter(|_| vectors > BATCH && common.slice_spans == 0);
+        let Some(kernel) = kernel else { return Ok(projections.to_vec()) };
         let (suited, others): (Vec<Projection>, Vec<_>) =
             projections.iter().partition(|(_, weights, _)| suits_wide(weights));
-        let cut = |batch: usize| {
+        for (batch, least_blocks) in WIDE_BATCHES {
             let part = |&(out, weights, _): &Projection| ProjectPart {
                 out,
                 weights,
@@ -84,25 +89,16 @@ impl Recorder<'_> {
                 batch: batch as i32,
                 ..ProjectPart::default()
             };
-            Vec::from_iter(suited.iter().map(part))
-        };
-        // A warp goes along a whole row, so the kernel needs many blocks. Half batches make more, and unpack more often.
-        let multiprocessors = self.context.gpu.device().multiprocessors as usize;
-        let fills_the_gpu = |(batch, least_quarters): (usize, usize)| {
-            let parts = cut(batch);
+            let parts = Vec::from_iter(suited.iter().map(part));
             let blocks: usize = parts.iter().map(|part| part.blocks() * part.batches(vectors)).sum();
-            (4 * blocks >= least_quarters * multiprocessors).then_some(parts)
-        };
-        let parts = [(WIDE_BATCH, 6), (WIDE_BATCH / 2, 3)].into_iter().find_map(fills_the_gpu);
-        match self.kernels.project_wide.as_ref().zip(parts) {
-            Some((kernel, parts)) if vectors > BATCH && common.slice_spans == 0 => {
+            if blocks as f32 >= least_blocks * self.context.gpu.device().multiprocessors as f32 {
                 for (args, blocks) in parts.chunks(PROJECT_PARTS).map(|parts| with_parts(common, parts)) {
                     kernel.launch(self.stream, Grid::new(blocks, WIDE_THREADS), &args)?;
                 }
-                Ok(others)
+                return Ok(others);
             }
-            _ => Ok(projections.to_vec()),
         }
+        Ok(projections.to_vec())
     }
 
     /// Each of `heads` runs of the matrix's rows takes its own slice of a row of `x`. These matrices are so small beside
